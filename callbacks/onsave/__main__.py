@@ -1,0 +1,3 @@
+from onsave.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""What every other part needs: errors, messages and safe file writes."""

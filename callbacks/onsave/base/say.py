@@ -1,0 +1,25 @@
+"""Messages for the person watching the run.
+
+They go straight to standard error: training scripts often silence `logging`, and a lost checkpoint must be loud.
+"""
+
+import sys
+
+from onsave.base.secrets import redact
+
+
+def note(message: str) -> None:
+    _write("onsave: ", message)
+
+
+def warning(message: str) -> None:
+    _write("warning: ", message)
+
+
+def error(message: str) -> None:
+    _write("error: ", message)
+
+
+def _write(label: str, message: str) -> None:
+    text = redact(message).replace("\n", "\n" + " " * len(label))
+    print(label + text, file=sys.stderr, flush=True)

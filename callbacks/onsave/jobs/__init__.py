@@ -1,0 +1,1 @@
+"""A job is a command, resources, a launcher and a scheduler."""

@@ -1,0 +1,1 @@
+"""A run's records on disk, under `<output_dir>/_onsave/`."""

@@ -1,0 +1,134 @@
+"""Reads and writes the records under `<output_dir>/_onsave/`."""
+
+import os
+from dataclasses import asdict, fields
+from functools import cache
+from pathlib import Path
+from types import GenericAlias
+from typing import Any, Literal, TypeVar, get_args, get_origin
+from urllib.parse import quote
+
+from onsave.base.errors import BadInput
+from onsave.base.files import UnreadableFile, parse_json, write_json
+from onsave.ledger.records import JobRecord, PushRecord, RunRecord, SaveRecord
+from onsave.ledger.view import Entry, RunView
+
+Record = TypeVar("Record", RunRecord, SaveRecord, PushRecord, JobRecord)
+
+
+class Ledger:
+    def __init__(self, output_dir: Path) -> None:
+        self.output_dir = output_dir.expanduser().absolute()
+        self.root = self.output_dir / "_onsave"  # `push_to_hub` leaves out names that begin with an underscore
+        self.steps = self.root / "steps"
+        self.template = self.root / "template"
+        self.objects = self.root / "objects"
+        self.revisions = self.root / "revisions"
+        self.worker_log = self.root / "worker.log"
+        self._run = self.root / "run.json"
+
+    def exists(self) -> bool:
+        return self._run.exists()
+
+    def folder_of(self, step: int, save_id: str) -> Path:
+        return self.steps / f"{step:09d}" / save_id
+
+    def write_run(self, run: RunRecord) -> None:
+        write_json(self._run, asdict(run))
+
+    def write_save(self, save: SaveRecord) -> None:
+        # Not flushed: this runs on the training thread, where a flush would wait for the checkpoint's own data.
+        write_json(self.folder_of(save.step, save.save_id) / "save.json", asdict(save), durable=False)
+
+    def write_push(self, entry: Entry, push: PushRecord) -> None:
+        write_json(entry.folder / "push.json", asdict(push))
+        entry.push = push
+
+    def write_job(self, entry: Entry, job: JobRecord) -> None:
+        write_json(entry.folder / f"job-{quote(job.benchmark, safe='')}.json", asdict(job))
+        entry.jobs[job.benchmark] = job
+
+    def read_run(self) -> RunRecord:
+        try:
+            return _read(str(self._run), RunRecord)
+        except (FileNotFoundError, NotADirectoryError):
+            raise BadInput(
+                f"{self.output_dir} has no onsave records. Give the output_dir of a run that used push_to_hub_revision."
+            ) from None
+
+    def read(self) -> RunView:
+        view = RunView(self.root, self.read_run(), [], [])
+        for step in _folders_in(str(self.steps)):
+            view.entries += _read_step(step, view.damaged)
+        return view
+
+    def read_step(self, step: int) -> list[Entry]:
+        """The saves of one step, oldest first."""
+        return _read_step(str(self.steps / f"{step:09d}"), [])
+
+
+# Below, paths are strings: over thousands of records, building `Path` objects costs more than the reading.
+
+
+def _folders_in(folder: str) -> list[str]:
+    try:
+        with os.scandir(folder) as found:
+            return sorted(item.path for item in found if item.is_dir())
+    except FileNotFoundError:
+        return []
+
+
+def _read_step(folder: str, damaged: list[str]) -> list[Entry]:
+    entries = [entry for save in _folders_in(folder) if (entry := _read_entry(save, damaged))]
+    entries.sort(key=lambda entry: (entry.save.saved_at, entry.save.save_id))
+    for entry in entries[:-1]:
+        entry.superseded = True
+    return entries
+
+
+def _read_entry(folder: str, damaged: list[str]) -> Entry | None:
+    def read(name: str, kind: type[Record]) -> Record | None:
+        try:
+            return _read(f"{folder}/{name}", kind)
+        except FileNotFoundError:
+            return None
+        except (UnreadableFile, OSError) as error:
+            damaged.append(str(error))
+            return None
+
+    if (save := read("save.json", SaveRecord)) is None:
+        return None
+    entry = Entry(Path(folder), save, read("push.json", PushRecord) or PushRecord())
+    for name in sorted(os.listdir(folder)):  # noqa: PTH208
+        if name.startswith("job-") and (job := read(name, JobRecord)):
+            entry.jobs[job.benchmark] = job
+    return entry
+
+
+def _read(path: str, kind: type[Record]) -> Record:
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+        stored = parse_json(file.read(), path)
+    known = {}
+    for name, (types, choices) in _shape_of(kind).items():
+        if name in stored:
+            value = known[name] = stored[name]
+            if not isinstance(value, types) or (choices and value not in choices):
+                raise UnreadableFile(f"{path} is damaged: {name} is {repr(value)[:40]}")
+    try:
+        return kind(**known)
+    except TypeError:
+        raise UnreadableFile(f"{path} is damaged: a field is missing") from None
+
+
+@cache
+def _shape_of(kind: type) -> dict[str, tuple[Any, tuple[str, ...]]]:
+    """For each field of a record, its types and the values that it is limited to."""
+    shape: dict[str, tuple[Any, tuple[str, ...]]] = {}
+    for field in fields(kind):
+        if get_origin(field.type) is Literal:
+            shape[field.name] = (str, get_args(field.type))
+        elif isinstance(field.type, GenericAlias):
+            shape[field.name] = (get_origin(field.type), ())
+        else:
+            shape[field.name] = (float | int if field.type is float else field.type, ())
+    return shape

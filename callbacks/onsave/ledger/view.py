@@ -1,0 +1,71 @@
+"""A run as its records show it at one moment."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from onsave.ledger.records import CheckpointState, JobRecord, PushRecord, RunRecord, SaveRecord
+
+
+@dataclass
+class Entry:
+    """One save of one step, and all that has happened to it."""
+
+    folder: Path
+    save: SaveRecord
+    push: PushRecord = field(default_factory=PushRecord)
+    jobs: dict[str, JobRecord] = field(default_factory=dict)  # by benchmark
+    superseded: bool = False
+
+    @property
+    def step(self) -> int:
+        return self.save.step
+
+    @property
+    def state(self) -> CheckpointState:
+        if self.superseded:
+            return "superseded"
+        if self.save.skipped and self.push.commit is None:
+            return "skipped"
+        return self.push.state
+
+    @property
+    def reason(self) -> str | None:
+        """Why it is not published."""
+        if self.state == "skipped":
+            return self.save.skipped
+        return self.push.error if self.state in ("pending", "failed") else None
+
+    @property
+    def pin(self) -> Path:
+        return self.folder / "pin"
+
+    def job_folder(self, job: JobRecord) -> Path:
+        return self.folder / "jobs" / job.name
+
+    def job_log(self, job: JobRecord) -> Path:
+        return self.job_folder(job) / "log.txt"
+
+    def score(self, by: str) -> float | None:
+        """The score named `benchmark/metric`, if it has arrived."""
+        benchmark, _, metric = by.partition("/")
+        return self.jobs[benchmark].scores.get(metric) if benchmark in self.jobs else None
+
+
+@dataclass
+class RunView:
+    root: Path  # the `_onsave` folder
+    run: RunRecord
+    entries: list[Entry]  # by step, then by time of saving
+    damaged: list[str]  # a message for each record that could not be read
+
+    @property
+    def current(self) -> list[Entry]:
+        """The save that counts for each step."""
+        return [entry for entry in self.entries if not entry.superseded]
+
+    def in_state(self, *states: CheckpointState) -> list[Entry]:
+        return [entry for entry in self.entries if entry.state in states]
+
+    def path_of(self, entry: Entry) -> Path | None:
+        """The revision's folder, in the local store."""
+        return self.root / entry.push.path if entry.push.path and entry.state == "published" else None

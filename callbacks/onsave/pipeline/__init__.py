@@ -1,0 +1,1 @@
+"""Moves each checkpoint one way: pin, export, publish, submit, score."""

@@ -1,0 +1,64 @@
+"""Turns keys into `Settings`, or into problems that name each wrong key."""
+
+from collections.abc import Mapping
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from onsave.base.errors import unknown
+from onsave.base.problems import KeyPath, Problem, Problems
+from onsave.settings.run import STOCK_KEYS, TOP_LEVEL_KEYS, Settings
+
+
+def parse_settings(keys: Mapping[str, Any]) -> Settings:
+    """The keys of the `onsave:` block may stand in their block, as in a recipe, or beside the others."""
+    flat = dict(keys)
+    block = flat.pop("onsave", None) or {}
+    if not isinstance(block, Mapping):
+        raise Problems([Problem("onsave must be a block of keys, such as onsave: {scheduler: local}.", ("onsave",))])
+    try:
+        return Settings.model_validate({**block, **flat})
+    except ValidationError as error:
+        raise Problems(_in_recipe(problem) for problem in problems_in(error, Settings)) from None
+
+
+def problems_in(error: ValidationError, model: type[BaseModel]) -> list[Problem]:
+    return [Problem(_explain(details, model), details["loc"]) for details in error.errors()]
+
+
+def _in_recipe(problem: Problem) -> Problem:
+    if not problem.key or problem.key[0] in (*TOP_LEVEL_KEYS, *STOCK_KEYS):
+        return problem
+    return Problem(problem.message, ("onsave", *problem.key))
+
+
+def _explain(details: ErrorDetails, model: type[BaseModel]) -> str:
+    key = details["loc"]
+    if details["type"] == "extra_forbidden":
+        return _about(key[:-1], unknown("key", str(key[-1]), _section_at(model, key[:-1]).model_fields))
+    if details["type"] == "value_error":
+        return _about(key, str(details["ctx"]["error"]))
+    if details["type"] == "missing":
+        return _about(key, "this key is required. Add it.")
+    wanted = "Input should be a block of keys" if details["type"] == "model_type" else details["msg"]
+    given = "" if "hub_token" in key else f", not {repr(details['input'])[:60]}"
+    return _about(key, f"{wanted.replace('Input should', 'must').split(', unable')[0]}{given}.")
+
+
+def _about(key: KeyPath, message: str) -> str:
+    name = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).lstrip(".")
+    return f"{name}: {message}" if name else message
+
+
+def _section_at(model: type[BaseModel], key: KeyPath) -> type[BaseModel]:
+    for part in key:
+        if isinstance(part, str) and part in model.model_fields:
+            model = _section_in(model.model_fields[part].annotation) or model
+    return model
+
+
+def _section_in(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_section_in, get_args(annotation))), None)

@@ -1,0 +1,158 @@
+"""All settings of a run: the recipe's top-level keys, and those of its `onsave:` block."""
+
+import re
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    SecretStr,
+    model_validator,
+)
+
+from onsave.settings.benchmarks import BenchmarkSettings
+from onsave.settings.jobs import (
+    ClusterSettings,
+    LaunchSettings,
+    LocalSettings,
+    RaySettings,
+    SchedulerName,
+    SlurmSettings,
+)
+from onsave.settings.types import AbsolutePath, Many, Section, canonical, one_of
+
+PUSH = "push_to_hub_revision"
+
+# Ours, at the top level of a recipe.
+TOP_LEVEL_KEYS = ("callbacks", "hub_model_revision", "overwrite_hub_revision", "system_prompt", "benchmarks")
+# The Trainer's and trl's, which we read too. Every other setting lives in the `onsave:` block.
+STOCK_KEYS = ("hub_model_id", "hub_revision", "hub_token", "hub_private_repo", "trust_remote_code", "report_to")
+
+_SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+Dtype = Annotated[
+    str,
+    one_of("dtype", "auto", *_SHORT_DTYPES.values()),
+    BeforeValidator(lambda given: _SHORT_DTYPES.get(name := str(given).lower().removeprefix("torch."), name)),
+]
+Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+def _branch_prefix(prefix: str) -> str:
+    if not re.fullmatch(r"\w[\w.+-]{0,99}", prefix, re.ASCII) or ".." in prefix:
+        raise ValueError(f'"{prefix}" cannot begin a branch name. Use up to 100 letters, digits, ".", "-" and "_".')
+    return prefix
+
+
+def _repo_id(repo: str) -> str:
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w([\w.-]{0,94}\w)?", repo, re.ASCII) or ".." in repo or "--" in repo:
+        raise ValueError(f'"{repo}" is not a Hub repo. Write "name" or "owner/name".')
+    return repo
+
+
+class Ranking(Section):
+    """The score by which checkpoints are compared."""
+
+    by: str | None = None  # benchmark/metric
+    mode: Annotated[str, one_of("mode", "max", "min")] = "max"
+
+    @model_validator(mode="after")
+    def _names_a_metric(self) -> Self:
+        if self.by is not None and not all(self.by.partition("/")):
+            raise ValueError(f'by: "{self.by}" must be benchmark/metric, such as "gsm8k/exact_match".')
+        return self
+
+
+class Keep(Ranking):
+    """A retention policy: what any of its rules keeps, stays."""
+
+    last: PositiveInt | None = None
+    every: PositiveInt | None = None
+    best: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if not (self.last or self.every or self.best):
+            raise ValueError("it would keep nothing. Give last, every or best.")
+        if self.best and not self.by:
+            raise ValueError("best needs the score to rank by. Add by: benchmark/metric.")
+        return self
+
+
+class BestBranch(Ranking):
+    by: str
+
+
+class DiskSettings(Section):
+    budget: ByteSize | None = None
+    min_free: ByteSize = ByteSize(2**30)
+    when_full: Annotated[str, one_of("choice", "skip", "wait")] = "skip"
+
+
+class Settings(Section):
+    callbacks: Many[Annotated[str, BeforeValidator(canonical)]] = []
+    hub_model_revision: Annotated[str, AfterValidator(_branch_prefix)] | None = None
+    overwrite_hub_revision: bool = False
+    system_prompt: str | None = None
+    benchmarks: Many[BenchmarkSettings] = []
+
+    hub_model_id: Annotated[str, AfterValidator(_repo_id)] | None = None
+    hub_revision: str | None = None
+    hub_token: SecretStr | None = Field(default=None, exclude=True)
+    hub_private_repo: bool = True
+    trust_remote_code: bool = False
+    report_to: Many[str] = []
+
+    dtype: Dtype = "auto"
+    max_shard_size: Annotated[ByteSize, Field(gt=0)] = ByteSize(5 * 10**9)
+    publish_every: PositiveInt | None = None
+    baseline: bool = False
+    resume_from_hub: bool = False
+    score_card: bool = False
+    best_branch: BestBranch | None = None
+    keep: Keep | None = None
+    keep_revisions: Keep | None = None
+    disk: DiskSettings = DiskSettings()
+
+    scheduler: SchedulerName = "auto"
+    slurm: SlurmSettings = SlurmSettings()
+    local: LocalSettings = LocalSettings()
+    ray: RaySettings = RaySettings()
+    cluster: ClusterSettings = ClusterSettings()
+    catalogue: Many[AbsolutePath] = []
+    max_jobs: PositiveInt | None = None
+    job_retries: NonNegativeInt = 2
+    launch: LaunchSettings = LaunchSettings()
+
+    hub_timeout: Annotated[Seconds, Field(gt=0)] = 60
+    drain_timeout: Seconds = 300
+    fail_on_unfinished: bool = False
+    preemption_margin: Seconds = 300
+
+    @model_validator(mode="after")
+    def _has_a_usable_prefix(self) -> Self:
+        if self.publishes:
+            _branch_prefix(self.prefix)  # it may be the stock hub_revision
+        return self
+
+    @property
+    def publishes(self) -> bool:
+        return PUSH in self.callbacks
+
+    @property
+    def prefix(self) -> str:
+        return self.hub_model_revision or self.hub_revision or "main"
+
+    @property
+    def token(self) -> str | None:
+        return self.hub_token.get_secret_value() if self.hub_token else None
+
+    def branch(self, step: int) -> str:
+        return f"{self.prefix}-step-{step:09d}"
+
+    def stored(self) -> dict[str, Any]:
+        """As the run's record holds them: without the token."""
+        return self.model_dump(mode="json", exclude_defaults=True)

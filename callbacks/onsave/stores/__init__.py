@@ -1,0 +1,1 @@
+"""Where revisions live: the Hub, or plain folders."""

@@ -1,0 +1,1 @@
+"""Scores sent to the experiment trackers in `report_to`."""

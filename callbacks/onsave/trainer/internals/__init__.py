@@ -1,0 +1,1 @@
+"""Every use of a private name of the Trainer or of trl is in this package."""
