@@ -1,0 +1,71 @@
+"""TensorBoard: the scores are a run of their own, in a folder inside the training run's.
+
+TensorBoard takes a step lower than the last for a restart and forgets the higher ones, so a late score cannot be
+appended. Each delivery writes the whole curve again in order. Beside the Trainer's event file that would also make
+TensorBoard stop following it, hence the folder.
+"""
+
+import gc
+import sys
+import time
+from pathlib import Path
+
+from onsave.base.errors import OnsaveError
+from onsave.base.files import scratch_beside
+from onsave.trackers.known import NoActiveRun, Where
+from onsave.trackers.places import existing
+from onsave.trackers.scores import PREFIX, Scores, extend_history
+
+_EVENTS = "events.out.tfevents.{}.onsave"
+
+
+def find(output_dir: Path | None) -> Where:
+    folders = _open_folders()
+    if not folders:
+        raise NoActiveRun
+    local = [Path(folder).resolve() for folder in folders if "://" not in folder]
+    if not local:
+        raise OnsaveError(f"{folders[0]} is not a local folder.")
+    inside = [folder for folder in local if output_dir and folder.is_relative_to(output_dir.resolve())]
+    return {"folder": str(max(inside or local, key=lambda folder: folder.stat().st_mtime if folder.exists() else 0))}
+
+
+def _open_folders() -> list[str]:
+    """TensorBoard has no active run to ask for, and the Trainer names its folder after the clock: find the writers."""
+    libraries = [sys.modules.get(name) for name in ("torch.utils.tensorboard", "tensorboardX")]
+    kinds = tuple(library.SummaryWriter for library in libraries if library)
+    kinds += tuple(derived for kind in kinds for derived in kind.__subclasses__())
+    writers = [item for item in gc.get_referrers(*kinds) if type(item) in kinds]
+    return [str(writer.file_writer.get_logdir()) for writer in writers if getattr(writer, "file_writer", None)]
+
+
+def write(where: Where, scores: list[Scores]) -> None:
+    folder = existing(where["folder"]) / PREFIX
+    curve: dict[int, dict[str, float]] = {}
+    latest = {(item.step, item.benchmark): item for item in extend_history(folder / "scores.json", scores)}
+    for item in latest.values():
+        curve.setdefault(item.step, {}).update(item.tagged())
+
+    older = sorted(folder.glob(_EVENTS.format("*")))
+    # Files are read in order of name, and the clocks of two machines may disagree.
+    number = max([int(time.time()), *(int(file.name.split(".")[3]) + 1 for file in older)])
+    scratch = scratch_beside(folder / "events")
+    _write_events(scratch, curve)
+    scratch.replace(folder / _EVENTS.format(number))
+    for file in older:
+        file.unlink(missing_ok=True)
+
+
+def _write_events(path: Path, curve: dict[int, dict[str, float]]) -> None:
+    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    # START makes a TensorBoard that is already running drop what it read from the older file.
+    contents = [{"file_version": "brain.Event:2"}, {"session_log": {"status": SessionLog.START}}]
+    for step, values in sorted(curve.items()):
+        summary = {"value": [{"tag": tag, "simple_value": value} for tag, value in values.items()]}
+        contents.append({"step": step, "summary": summary})
+    with path.open("wb") as file:
+        records = RecordWriter(file)
+        for content in contents:
+            records.write(Event(wall_time=time.time(), **content).SerializeToString())
