@@ -1,0 +1,113 @@
+"""A recipe: our keys and the training script's, each with the place where it was given."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from onsave.base.problems import KeyPath, Problem, Problems
+from onsave.settings.document import as_text, as_yaml, place, read_document
+from onsave.settings.parse import parse_settings
+from onsave.settings.run import PUSH, STOCK_KEYS, TOP_LEVEL_KEYS, Settings
+from onsave.settings.types import canonical
+
+OUR_KEYS = (*TOP_LEVEL_KEYS, "onsave", PUSH)  # the last is open-r1's switch for the callback of that name
+DEFAULT_OUTPUT_DIR = "trainer_output"  # the Trainer's
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str = ""
+    keys: dict[str, Any] = field(default_factory=dict, repr=False)  # in our spelling, with values as typed
+    places: dict[KeyPath, str] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)  # met while reading
+
+    @cached_property
+    def settings(self) -> Settings:
+        try:
+            return parse_settings(our_keys(self.keys) | stock_keys(self.keys))
+        except Problems as error:
+            raise Problems(self.locate(error.problems)) from None
+
+    @property
+    def training(self) -> dict[str, Any]:
+        """The keys that are not ours, as YAML reads them."""
+        return {key: as_yaml(value) for key, value in self.keys.items() if key not in OUR_KEYS}
+
+    @property
+    def output_dir(self) -> Path:
+        return absolute(str(self.keys.get("output_dir") or DEFAULT_OUTPUT_DIR))
+
+    def locate(self, problems: Iterable[Problem]) -> list[Problem]:
+        """Give each problem the file and line of its key, or of the nearest block that holds it."""
+        return [replace(problem, place=problem.place or self._place_of(problem.key)) for problem in problems]
+
+    def _place_of(self, key: KeyPath) -> str:
+        key = tuple(map(canonical, key))
+        known = (self.places[key[:end]] for end in range(len(key), 0, -1) if key[:end] in self.places)
+        return next(known, self.name)
+
+
+def read_recipe(path: Path) -> Recipe:
+    """A recipe whose `settings` are valid. Raises `Problems` otherwise."""
+    recipe = load_recipe(path)
+    try:
+        _ = recipe.settings
+    except Problems as error:
+        raise Problems([*recipe.problems, *error.problems]) from None
+    if recipe.problems:
+        raise Problems(recipe.problems)
+    return recipe
+
+
+def load_recipe(path: Path) -> Recipe:
+    """A recipe as it stands. Raises `Problems` only if it cannot be read at all."""
+    document = read_document(path := expanded(str(path)))
+    if not isinstance(document.content, dict):
+        raise Problems([Problem('it holds no keys. Write lines such as "key: value", with a space.', place=str(path))])
+    places = {key: place(str(path), line) for key, line in document.lines.items()}
+    recipe = Recipe(str(path), {}, places, document.problems)
+    for name, value in document.content.items():
+        if (key := canonical(name)) in recipe.keys:
+            recipe.problems.extend(recipe.locate([Problem(f"{key} is given in two spellings. Keep one.", (key,))]))
+        recipe.keys[key] = value
+    return recipe
+
+
+def our_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Our share of a recipe's keys, as `parse_settings` takes them."""
+    ours = {key: as_text(keys[key]) for key in OUR_KEYS if keys.get(key) is not None}
+    push = truth(ours.pop(PUSH, False))
+    if push is None:
+        raise Problems([Problem(f"{PUSH}: must be true or false.", (PUSH,))])
+    listed = ours.get("callbacks", [])
+    listed = listed if isinstance(listed, list) else [listed]
+    if push and PUSH not in map(canonical, listed):
+        ours["callbacks"] = [*listed, PUSH]
+    return ours
+
+
+def stock_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: as_text(keys[key]) for key in STOCK_KEYS if keys.get(key) is not None}
+
+
+def truth(value: Any) -> bool | None:
+    """What a word such as "yes" or "False" says, or None if it is no such word."""
+    try:
+        return TypeAdapter(bool).validate_python(as_text(value))
+    except ValidationError:
+        return None
+
+
+def expanded(path: str) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:  # "~name" of no known user is an ordinary name
+        return Path(path)
+
+
+def absolute(path: str) -> Path:
+    return expanded(path).absolute()
