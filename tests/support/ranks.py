@@ -15,6 +15,8 @@ from pathlib import Path
 
 import cloudpickle
 
+from tests.support.hub import point_client_at
+
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.support.preload"])
 
@@ -100,10 +102,7 @@ def _main(call, env, cwd, place):
     os.environ.update(env)
     os.chdir(cwd)
     atexit._clear()
-    from huggingface_hub import constants
-
-    constants.ENDPOINT = env["HF_ENDPOINT"]  # read at import, which was before this test
-    constants.HUGGINGFACE_CO_URL_TEMPLATE = constants.ENDPOINT + "/{repo_id}/resolve/{revision}/{filename}"
+    point_client_at(env)
     try:
         function, args, kwargs = pickle.loads(call)
         place.write_bytes(cloudpickle.dumps(function(*args, **kwargs)))

@@ -1,0 +1,62 @@
+"""`onsave.json`: the proof of which save a revision holds."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path, PurePosixPath
+from typing import Self
+
+from onsave.base.files import FORMAT, UnreadableFile, parse_json, sha256_of
+
+MANIFEST = "onsave.json"
+
+
+@dataclass(frozen=True)
+class Digest:
+    size: int
+    sha256: str
+
+    @classmethod
+    def of(cls, content: bytes) -> Self:
+        return cls(len(content), hashlib.sha256(content).hexdigest())
+
+    @classmethod
+    def of_file(cls, path: Path, sha256: str | None = None) -> Self:
+        return cls(path.stat().st_size, sha256 or sha256_of(path))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    run_id: str
+    step: int
+    save_id: str
+    saved_at: float
+    files: dict[str, Digest]
+
+    @classmethod
+    def parse(cls, content: bytes, name: str) -> Self:
+        stored = parse_json(content, name)
+        try:
+            manifest = cls(
+                run_id=str(stored["run_id"]),
+                step=int(stored["step"]),
+                save_id=str(stored["save_id"]),
+                saved_at=float(stored["saved_at"]),
+                files={path: Digest(file["size"], file["sha256"]) for path, file in stored["files"].items()},
+            )
+        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+            raise UnreadableFile(f"{name} is damaged: {error!r}") from None
+        # These become paths on this machine.
+        for path in (*manifest.files, manifest.save_id, manifest.run_id):
+            if not path or path.startswith("/") or ".." in PurePosixPath(path).parts:
+                raise UnreadableFile(f'{name} is damaged: "{path}" points outside its folder')
+        return manifest
+
+    def encode(self) -> bytes:
+        return json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode() + b"\n"
+
+    def differences(self, found: dict[str, Digest]) -> list[str]:
+        """A line for each file that is not as listed here."""
+        lines = [f"{name} is missing" for name in self.files if name not in found]
+        lines += [f"{name} differs" for name, digest in self.files.items() if found.get(name, digest) != digest]
+        return lines + [f"{name} is extra" for name in found if name not in self.files and name != MANIFEST]

@@ -1,0 +1,164 @@
+"""A Hub on loopback that the real client talks to through `HF_ENDPOINT`, with faults on demand."""
+
+import json
+import math
+import threading
+import time
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+from tests.support.hub_repo import File, Repo
+from tests.support.hub_routes import ROUTES, Reply, refusal
+
+TOKEN = "hf_" + "PlantedTestToken" * 2
+
+
+@dataclass
+class Fault:
+    """What happens to requests, by the name of their function in `hub_routes`. No names means all."""
+
+    routes: tuple
+    times: float = math.inf
+    status: int | None = None
+    message: str = "Internal error"
+    headers: dict | None = None
+    delay: float = 0
+    freeze: bool = False  # no answer until `mend()`
+    drop: str | None = None  # close the connection "before" or "after" the work is done
+
+
+class Hub:
+    def __init__(self):
+        self.tokens = {TOKEN: "write"}
+        self.repos = {}
+        self.contents = {}  # by sha256
+        self.xet_bytes = 0
+        self.calls = []  # (route, time)
+        self._faults = []
+        self._mended = threading.Event()
+        self._lock = threading.RLock()
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server.hub = self
+        self._server.handle_error = lambda *_: None  # clients get killed here on purpose
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+
+    def close(self):
+        self.mend()
+        self._server.shutdown()
+        self._server.server_close()
+
+    def fail(self, *routes, **fault):
+        self._faults.append(Fault(routes, **fault))
+
+    def mend(self):
+        self._faults = []
+        mended, self._mended = self._mended, threading.Event()
+        mended.set()
+
+    def count(self, route):
+        return sum(name == route for name, _ in self.calls)
+
+    def keep(self, content):
+        file = File.of(content)
+        self.contents[file.sha256] = content
+        return file
+
+    def write(self, name, branch, changes, squash=False):
+        """Commit as somebody else would. A content of None deletes the file."""
+        repo = self.repos.setdefault(name, Repo(private=False))
+        old = (repo.branches.pop(branch) if squash else repo.branches.setdefault(branch, repo.find("main"))).files
+        files = old | {path: content is not None and self.keep(content) for path, content in changes.items()}
+        return repo.commit(branch, "An edit", {path: file for path, file in files.items() if file}).sha
+
+    def read(self, name, revision):
+        return {path: self.contents[file.sha256] for path, file in self.repos[name].find(revision).files.items()}
+
+    def answer(self, request):
+        """The reply, or None to drop the connection."""
+        for methods, pattern, function in ROUTES:
+            if request.method in methods and (match := pattern.fullmatch(request.route)):
+                return self._call(function, request, match.groupdict())
+        return refusal(404, f"No route {request.method} {request.route}")
+
+    def _call(self, function, request, arguments):
+        with self._lock:
+            self.calls.append((function.__name__, time.monotonic()))
+            active = (f for f in self._faults if f.times > 0 and (not f.routes or function.__name__ in f.routes))
+            fault, mended = next(active, Fault(())), self._mended
+            fault.times -= 1
+        mended.wait(600 if fault.freeze else fault.delay)
+        if fault.status:
+            return refusal(fault.status, fault.message, **(fault.headers or {}))
+        if fault.drop == "before":
+            return None
+        try:
+            with self._lock:
+                reply = function(self, request, **arguments)
+        except Reply as refused:
+            reply = refused
+        return None if fault.drop else reply if isinstance(reply, Reply) else Reply(reply)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def serve(self):
+        self.method, self.route = self.command, unquote(urlsplit(self.path).path)
+        self.token = self.headers.get("Authorization", "").removeprefix("Bearer ")
+        self.body = self._read_body()
+        if (reply := self.server.hub.answer(self)) is None:
+            self.close_connection = True
+            return
+        body = reply.body if isinstance(reply.body, bytes) else json.dumps(reply.body).encode()
+        self.send_response(reply.status)
+        for name, value in {"Content-Type": "application/json", "Content-Length": len(body), **reply.headers}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.method != "HEAD":
+            self.wfile.write(body)
+
+    do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = serve
+
+    @property
+    def json(self):
+        return json.loads(self.body)
+
+    def _read_body(self):
+        if self.headers.get("Transfer-Encoding") != "chunked":
+            return self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        chunks = []
+        while size := int(self.rfile.readline(), 16):
+            chunks.append(self.rfile.read(size))
+            self.rfile.readline()
+        self.rfile.readline()
+        return b"".join(chunks)
+
+    def log_message(self, *args):
+        pass
+
+
+def point_client_at(env, assign=setattr):
+    """The client reads its environment once, at import. Bring one that is already imported up to date."""
+    from huggingface_hub import constants, hf_api
+
+    assign(constants, "ENDPOINT", env["HF_ENDPOINT"])
+    assign(constants, "HUGGINGFACE_CO_URL_TEMPLATE", env["HF_ENDPOINT"] + "/{repo_id}/resolve/{revision}/{filename}")
+    if "HF_HOME" in env:
+        assign(constants, "HF_HUB_CACHE", env["HF_HOME"] + "/hub")
+    assign(hf_api.api, "endpoint", env["HF_ENDPOINT"])
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path_factory):
+    server = Hub()
+    env = {"HF_ENDPOINT": server.url, "HF_TOKEN": TOKEN, "HF_HOME": str(tmp_path_factory.mktemp("hf"))}
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    point_client_at(env, monkeypatch.setattr)
+    yield server
+    server.close()

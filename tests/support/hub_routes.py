@@ -1,0 +1,229 @@
+"""The part of the Hub's HTTP interface that the real client and `from_pretrained` use."""
+
+import base64
+import hashlib
+import json
+import re
+import time
+from dataclasses import dataclass, field
+
+import yaml
+
+from tests.support.hub_repo import File, Repo
+
+USER, ORGANIZATION = "tester", "acme"
+ROUTES = []
+REPO = r"(?P<name>[^/]+/[^/]+?)"
+API = f"/api/models/{REPO}"
+
+
+@dataclass
+class Reply(Exception):
+    body: object = field(default_factory=dict)
+    status: int = 200
+    headers: dict = field(default_factory=dict)
+
+
+def refusal(status, message, code=None, **headers):
+    return Reply({"error": message}, status, {"X-Error-Message": message, "X-Error-Code": code or "", **headers})
+
+
+def route(methods, pattern):
+    def register(function):
+        ROUTES.append((methods.split(), re.compile(pattern), function))
+        return function
+
+    return register
+
+
+def authorize(hub, request, write=False):
+    role = hub.tokens.get(request.token)
+    if role is None:
+        raise refusal(401, "Invalid credentials in Authorization header")
+    if write and role != "write":
+        raise refusal(403, "You don't have the rights to write here")
+
+
+def find_repo(hub, request, name, write=False):
+    if request.token or write:
+        authorize(hub, request, write)
+    repo = hub.repos.get(name)
+    if repo is None or (repo.private and not request.token):
+        raise refusal(404 if request.token else 401, "Repository not found", "RepoNotFound")
+    return repo
+
+
+def find_commit(hub, request, name, revision, write=False):
+    commit = find_repo(hub, request, name, write).find(revision or "main")
+    if commit is None:
+        raise refusal(404, "Revision not found", "RevisionNotFound")
+    return commit
+
+
+@route("GET", "/api/whoami-v2")
+def whoami(hub, request):
+    authorize(hub, request)
+    token = {"accessToken": {"role": hub.tokens[request.token]}}
+    return {"name": USER, "orgs": [{"name": ORGANIZATION, "roleInOrg": "write"}], "auth": token}
+
+
+@route("POST", "/api/repos/create")
+def create_repo(hub, request):
+    authorize(hub, request, write=True)
+    owner = request.json.get("organization") or USER
+    if owner not in (USER, ORGANIZATION):
+        raise refusal(403, f"You don't have the rights to create a model under the namespace {owner}")
+    name = f"{owner}/{request.json['name']}"
+    if name in hub.repos:
+        return Reply({"error": "You already created this model repo", "url": f"{hub.url}/{name}"}, 409)
+    hub.repos[name] = Repo(private=request.json.get("visibility") == "private")
+    hub.write(name, "main", {".gitattributes": b"*.safetensors filter=lfs\n"}, squash=True)
+    return {"url": f"{hub.url}/{name}"}
+
+
+@route("POST", "/api/validate-yaml")
+def validate_yaml(hub, request):
+    content = request.json["content"]
+    try:
+        yaml.safe_load(content.split("---")[1] if content.startswith("---") else "")
+    except yaml.YAMLError as error:
+        return Reply({"errors": [{"message": str(error)}]}, 400)
+    return {}
+
+
+@route("GET", f"{API}/auth-check(?P<write>/write)?")
+def auth_check(hub, request, name, write):
+    find_repo(hub, request, name, bool(write))
+    return {}
+
+
+@route("GET", f"{API}/refs")
+def refs(hub, request, name):
+    branches = find_repo(hub, request, name).branches
+    found = [{"name": key, "ref": f"refs/heads/{key}", "targetCommit": head.sha} for key, head in branches.items()]
+    return {"branches": found, "converts": [], "tags": []}
+
+
+@route("GET", f"{API}/commits/(?P<revision>[^/]+)")
+def commits(hub, request, name, revision):
+    history = hub.repos[name].history(find_commit(hub, request, name, revision).sha)
+    common = {"authors": [], "date": "2026-01-01T00:00:00.000Z", "message": ""}
+    return [{"id": commit.sha, "title": commit.title, **common} for commit in history]
+
+
+@route("GET", f"{API}/tree/(?P<revision>[^/]+)(?:/(?P<folder>.+))?")
+def tree(hub, request, name, revision, folder):
+    files = find_commit(hub, request, name, revision).files
+    found = [file.describe(path) for path, file in files.items() if not folder or path.startswith(folder + "/")]
+    if folder and not found:
+        raise refusal(404, "Entry not found", "EntryNotFound")
+    return found
+
+
+@route("POST DELETE", f"{API}/branch/(?P<branch>.+)")
+def branch(hub, request, name, branch):
+    repo = find_repo(hub, request, name, write=True)
+    if request.method == "DELETE":
+        find_commit(hub, request, name, branch)
+        del repo.branches[branch]
+    elif branch in repo.branches:
+        raise refusal(409, "Reference already exists")
+    else:
+        repo.branches[branch] = find_commit(hub, request, name, request.json.get("startingPoint"))
+    return {}
+
+
+@route("POST", f"{API}/super-squash/(?P<branch>.+)")
+def squash(hub, request, name, branch):
+    find_commit(hub, request, name, branch, write=True)
+    hub.write(name, branch, {}, squash=True)
+    return {}
+
+
+@route("POST", f"{API}/preupload/(?P<revision>.+)")
+def preupload(hub, request, name, revision):
+    find_commit(hub, request, name, revision, write=True)
+
+    def mode(file):
+        binary = b"\0" in base64.b64decode(file["sample"])
+        return "lfs" if binary or file["size"] > 10**7 or file["path"].endswith(".safetensors") else "regular"
+
+    return {"files": [{"path": f["path"], "uploadMode": mode(f), "shouldIgnore": False} for f in request.json["files"]]}
+
+
+@route("POST", f"{API}/commit/(?P<branch>.+)")
+def commit(hub, request, name, branch):
+    head = find_commit(hub, request, name, branch, write=True)
+    header, *changes = (json.loads(line) for line in request.body.splitlines())
+    if header["value"].get("parentCommit", head.sha) != head.sha:
+        raise refusal(412, "A commit has happened since. Please refresh and try again.")
+    files = dict(head.files)
+    for kind, change in ((line["key"], line["value"]) for line in changes):
+        if kind == "file":
+            files[change["path"]] = hub.keep(base64.b64decode(change["content"]))
+        elif kind == "deletedFile":
+            if files.pop(change["path"], None) is None:
+                raise refusal(404, "A file with this name doesn't exist", "EntryNotFound")
+        elif change["oid"] in hub.contents or hub.xet_bytes:  # Xet data goes into a sink
+            files[change["path"]] = File(change["oid"], change["size"], change["oid"][:40], lfs=True)
+        else:
+            raise refusal(400, "Your push was rejected because an LFS pointer pointed to a file that does not exist")
+    sha = hub.repos[name].commit(branch, header["value"]["summary"], files).sha
+    return {"commitOid": sha, "commitUrl": f"{hub.url}/{name}/commit/{sha}"}
+
+
+@route("GET", f"{API}/xet-write-token/.+")
+def xet_token(hub, request, name):
+    find_repo(hub, request, name, write=True)
+    expiry = int(time.time()) + 3600
+    headers = {"X-Xet-Cas-Url": hub.url, "X-Xet-Access-Token": "cas", "X-Xet-Token-Expiration": str(expiry)}
+    return Reply({"casUrl": hub.url, "accessToken": "cas", "exp": expiry}, headers=headers)
+
+
+@route("POST", "/v1/xorbs/.+")
+def xet_chunks(hub, request):
+    hub.xet_bytes += len(request.body)
+    return {"was_inserted": True}
+
+
+@route("POST", "(?:/v1)?/shards")
+def xet_shards(hub, request):
+    return {"result": 1}
+
+
+@route("GET", f"{API}(?:/revision/(?P<revision>.+))?")
+def info(hub, request, name, revision):
+    head = find_commit(hub, request, name, revision)
+    files = [{"rfilename": path, "size": file.size} for path, file in head.files.items()]
+    return {"id": name, "sha": head.sha, "private": hub.repos[name].private, "siblings": files}
+
+
+@route("POST", rf"/{REPO}\.git/info/lfs/objects/batch")
+def lfs_batch(hub, request, name):
+    find_repo(hub, request, name, write=True)
+
+    def actions(oid):
+        return {} if oid in hub.contents else {"actions": {"upload": {"href": f"{hub.url}/lfs/{oid}?signature=s"}}}
+
+    return {"transfer": "basic", "objects": [{**item, **actions(item["oid"])} for item in request.json["objects"]]}
+
+
+@route("PUT", "/lfs/(?P<oid>[0-9a-f]+)")
+def lfs_put(hub, request, oid):
+    if hashlib.sha256(request.body).hexdigest() != oid:
+        raise refusal(400, "The content does not match its checksum")
+    hub.contents[oid] = request.body
+    return {}
+
+
+@route("GET HEAD", f"/{REPO}/resolve/(?P<revision>[^/]+)/(?P<path>.+)")
+def resolve(hub, request, name, revision, path):
+    head = find_commit(hub, request, name, revision)
+    if (file := head.files.get(path)) is None:
+        raise refusal(404, "Entry not found", "EntryNotFound", **{"X-Repo-Commit": head.sha})
+    headers = {"X-Repo-Commit": head.sha, "ETag": f'"{file.sha256 if file.lfs else file.git_oid}"'}
+    content = hub.contents[file.sha256]
+    if span := re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers.get("Range", "")):
+        start, end = int(span[1]), min(int(span[2] or file.size), file.size - 1)
+        return Reply(content[start : end + 1], 206, {**headers, "Content-Range": f"bytes {start}-{end}/{file.size}"})
+    return Reply(content, headers=headers)
