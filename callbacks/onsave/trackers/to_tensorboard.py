@@ -17,6 +17,7 @@ from onsave.trackers.places import existing
 from onsave.trackers.scores import PREFIX, Scores, extend_history
 
 _EVENTS = "events.out.tfevents.{}.onsave"
+_RECENT = 30
 
 
 def find(output_dir: Path | None) -> Where:
@@ -52,7 +53,10 @@ def write(where: Where, scores: list[Scores]) -> None:
     scratch = scratch_beside(folder / "events")
     _write_events(scratch, curve)
     scratch.replace(folder / _EVENTS.format(number))
-    for file in older:
+    # TensorBoard's Python loader stalls for good if the file that it is on disappears, so recent ones are only emptied.
+    for file in older[-_RECENT:]:
+        file.write_bytes(b"")
+    for file in older[:-_RECENT]:
         file.unlink(missing_ok=True)
 
 

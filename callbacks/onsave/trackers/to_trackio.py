@@ -23,8 +23,9 @@ def find(output_dir: Path | None) -> Where:
     where = {"project": run.project, "run": run.name, "run_id": run.id}
     if server := trackio.context_vars.current_server.get():  # a Space's id, or a URL
         return {**where, "server": without_credentials(server)}
-    folder = str(trackio.utils.TRACKIO_DIR.resolve())
-    return {**where, "folder": folder, "storage": trackio.utils.get_storage_mode()}
+    folder = trackio.utils.TRACKIO_DIR.resolve()
+    folder.mkdir(parents=True, exist_ok=True)  # Trackio waits for its first row, and a score may come sooner
+    return {**where, "folder": str(folder), "storage": trackio.utils.get_storage_mode()}
 
 
 def write(where: Where, scores: list[Scores]) -> None:

@@ -69,6 +69,7 @@ def _log(where: Where, scores: list[Scores], scratch: str, **options: str) -> Pa
         silent=True,
         save_code=False,
         disable_git=True,
+        x_disable_machine_info=True,
         x_disable_meta=True,
         x_disable_stats=True,
         x_save_requirements=False,
