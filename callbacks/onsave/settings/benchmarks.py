@@ -1,14 +1,155 @@
 """One entry of the `benchmarks` list."""
 
-from pydantic import PositiveInt
+import re
+from abc import ABC, abstractmethod
+from typing import Annotated, Any, Self
+from urllib.parse import quote
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    ModelWrapValidatorHandler,
+    NonNegativeInt,
+    PositiveInt,
+    PrivateAttr,
+    field_serializer,
+    model_validator,
+)
 
 from onsave.settings.jobs import LauncherName, Resources
-from onsave.settings.types import Many, Section
+from onsave.settings.types import AbsolutePath, Many, Passthrough, Section, one_of
+
+KINDS = ("command", "harness", "function")
+HARNESS_KEYS = (
+    "tasks",
+    "task_files",
+    "python",
+    "backend",
+    "num_fewshot",
+    "chat_template",
+    "generation",
+    "limit",
+    "batch_size",
+    "model_args",
+)
+_LONGEST_NAME = 200  # once quoted, as it is in the name of a job's record
+
+
+def _name(name: str) -> str:
+    if not name.strip() or "/" in name or not name.isprintable():
+        raise ValueError(f'{name!r} cannot name a benchmark. Use printable text without "/".')
+    if len(quote(name, safe="")) > _LONGEST_NAME:
+        raise ValueError(f'the name "{name[:20]}..." is too long. Shorten it.')
+    return name
+
+
+def _passable(text: str) -> str:
+    if re.search("[\0\ud800-\udfff]", text):
+        raise ValueError("it holds a character, such as NUL, that no program can be given. Remove it.")
+    return text
+
+
+def _reference(reference: str) -> str:
+    module, _, function = reference.rpartition(":")
+    if not module or not function:
+        raise ValueError(f'"{reference}" does not name a function. Write "module:function" or "file.py:function".')
+    return reference
+
+
+Text = Annotated[str, AfterValidator(_passable)]
+Number = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class BenchmarkObject(ABC):
+    """An entry that is given as a Python object."""
+
+    @abstractmethod
+    def _entry(self) -> dict[str, Any]:
+        """Its keys, as a recipe would have them."""
+
+
+class Generation(Section):
+    """Spelt the same for every harness and back end."""
+
+    max_new_tokens: PositiveInt | None = None
+    temperature: Number | None = None
+    top_p: Annotated[Number, Field(gt=0, le=1)] | None = None
+    top_k: PositiveInt | None = None
+    min_p: Annotated[Number, Field(le=1)] | None = None
+    repetition_penalty: Number | None = None
+    stop: Many[str] | None = None
+
+
+class Resolved(Section):
+    """What onsave found out about an entry when the run started. No recipe sets this."""
+
+    sources: str = ""  # a digest of the user's code and task files
+    import_path: list[str] = Field(default_factory=list)
+    function: str | None = None  # the digest of a stored object
+    parameters: dict[str, str] = Field(default_factory=dict)  # name -> the digest of a stored object
+    sizer: str | None = None  # the function that chooses resources, packed
 
 
 class BenchmarkSettings(Section):
-    name: str
-    command: Many[str] | None = None
+    # A key that is None takes its value from the catalogue or the run.
+    name: Annotated[str, AfterValidator(_name)]
     every: PositiveInt | None = None
     resources: Resources | None = None
     launcher: LauncherName = "python"
+    system_prompt: Text | None = None
+    trust_remote_code: bool | None = None
+
+    command: Annotated[Many[Text], Field(min_length=1)] | None = None
+    function: Annotated[Text, AfterValidator(_reference)] | None = None
+
+    harness: Annotated[str, one_of("harness", "lm-eval", "lighteval")] | None = None
+    tasks: Annotated[Many[Text], Field(min_length=1)] | None = None
+    task_files: Annotated[AbsolutePath, AfterValidator(_passable)] | None = None
+    python: Annotated[AbsolutePath, AfterValidator(_passable)] | None = None
+    backend: Annotated[str, one_of("back end", "hf", "vllm", "auto")] | None = None
+    num_fewshot: NonNegativeInt | None = None
+    chat_template: bool | None = None
+    generation: Generation | None = None
+    limit: PositiveInt | None = None
+    batch_size: PositiveInt | None = None
+    model_args: Passthrough | None = None
+
+    resolved: Resolved | None = None
+    _object: BenchmarkObject | None = PrivateAttr(None)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _in_any_form(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        if isinstance(given, BenchmarkObject):
+            entry = validate(given._entry())
+            entry._object = given
+            return entry
+        if callable(given):
+            raise ValueError("a function is not a benchmark yet. Wrap it: onsave.Benchmark(function).")
+        return validate({"name": given} if isinstance(given, str | int | float) else given)
+
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        kinds = [kind for kind in KINDS if getattr(self, kind)]
+        if len(kinds) > 1:
+            raise ValueError(f"it has both {kinds[0]} and {kinds[1]}. Keep one.")
+        if self.harness and not self.tasks:
+            raise ValueError("a harness needs tasks. Add tasks: [name].")
+        if self.harness and (self.launcher != "python" or (self.resources and self.resources.nodes > 1)):
+            raise ValueError("a harness starts its own processes, on one node. Remove launcher and nodes.")
+        if kinds and not self.harness and (extra := [key for key in HARNESS_KEYS if getattr(self, key) is not None]):
+            raise ValueError(f"{extra[0]} is a setting of harnesses, and this is a {kinds[0]}. Remove it.")
+        return self
+
+    @field_serializer("resources", when_used="unless-none")
+    def _as_given(self, resources: Resources) -> dict[str, Any]:
+        # `gpus: 0` must not be dropped as a default: without it, the job would be sized for GPUs.
+        return resources.model_dump(mode="json", exclude_unset=True)
+
+    @property
+    def is_defined(self) -> bool:
+        """Whether it says what to run. If not, its name is looked up in the catalogue."""
+        return any(getattr(self, kind) for kind in KINDS)
+
+    def stored(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_defaults=True)

@@ -1,0 +1,112 @@
+"""EleutherAI's lm-evaluation-harness."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from onsave.base.problems import Problem
+from onsave.benchmarks.harnesses.harness import Evaluation, renamed, without_none
+from onsave.benchmarks.harnesses.models import base_of, downloaded, merged, tokenizer_of
+from onsave.benchmarks.result import STDERR
+from onsave.benchmarks.revision import Revision
+from onsave.benchmarks.sources import task_files_in
+from onsave.settings.benchmarks import BenchmarkSettings
+
+
+class LmEval:
+    module = "lm_eval"
+
+    def problems(self, benchmark: BenchmarkSettings, home: Path) -> Iterator[Problem]:
+        folders = [folder for folder in (_task_folder(benchmark), home / "tasks") if folder]
+        for task in benchmark.tasks or []:
+            is_name = re.fullmatch(r"[\w.-]+", task) and not Path(task).exists()  # not a pattern or a path
+            if is_name and not any(_is_named_in(folder, task) for folder in folders):
+                yield Problem(f'lm-eval has no task "{task}". See `lm-eval ls tasks`, or give your own task_files.')
+
+    def load_from(self, revision: Revision, backend: str, scratch: Path, trust_remote_code: bool) -> Revision:
+        if not revision.facts.get("adapter"):
+            return revision
+        # lm-eval has one `revision` for the adapter and its base model, so the adapter's commit is fetched for it.
+        return downloaded(revision) if backend == "hf" else merged(revision, scratch, trust_remote_code)
+
+    def config(self, evaluation: Evaluation) -> dict[str, Any]:
+        benchmark, folder = evaluation.benchmark, _task_folder(evaluation.benchmark)
+        generation = renamed(evaluation.generation, max_new_tokens="max_gen_toks", stop="until")
+        if "temperature" in generation:
+            generation["do_sample"] = generation["temperature"] > 0  # most tasks turn sampling off
+        return without_none(
+            {
+                "model": evaluation.backend,
+                "model_args": {**_model(evaluation.revision), **_layout(evaluation), **(benchmark.model_args or {})},
+                "device": "cuda" if evaluation.has_gpus else None,
+                "batch_size": benchmark.batch_size or ("auto" if evaluation.has_gpus else 1),
+                "tasks": benchmark.tasks,
+                "include_path": str(folder) if folder else None,
+                "num_fewshot": benchmark.num_fewshot,
+                "limit": benchmark.limit,
+                "apply_chat_template": evaluation.uses_chat_template,
+                "system_instruction": benchmark.system_prompt,
+                "gen_kwargs": generation,
+                "trust_remote_code": benchmark.trust_remote_code,
+                "output_path": str(evaluation.output / "results.json"),
+            }
+        )
+
+    def arguments(self, evaluation: Evaluation, config: Path) -> list[str]:
+        return ["run", "--config", str(config)]
+
+    def scores(self, benchmark: BenchmarkSettings, report: dict[str, Any]) -> dict[str, dict[str, Any]]:
+        tasks = {task: metrics for task, row in report["results"].items() if (metrics := _metrics(row))}
+        # A group that has a score of its own stands for its members: MMLU has 57.
+        asked = benchmark.tasks or []
+        return {task: tasks[task] for task in asked} if tasks.keys() >= set(asked) else tasks
+
+
+def _task_folder(benchmark: BenchmarkSettings) -> Path | None:
+    if not benchmark.task_files:
+        return None
+    path = Path(benchmark.task_files)
+    return path if path.is_dir() else path.parent
+
+
+def _is_named_in(folder: Path, task: str) -> bool:
+    """Searches the task files as text, likeliest first. lm-eval's own index parses over ten thousand of them."""
+    word = re.compile(rb"(?<![\w.-])" + re.escape(task.encode()) + rb"(?![\w.-])")
+    likeliest = folder / task.partition("_")[0]
+    places = [likeliest, folder] if likeliest.is_dir() else [folder]
+    files = (file for place in places for file in task_files_in(place))
+    return any(task.encode() in (text := file.read_bytes()) and word.search(text) for file in files)
+
+
+def _model(revision: Revision) -> dict[str, Any]:
+    if not revision.facts.get("adapter"):
+        return without_none({"pretrained": revision.model, "revision": revision.commit or None})
+    base = {"pretrained": base_of(revision), "revision": revision.facts.get("base_revision")}
+    return without_none({**base, "peft": revision.model, "tokenizer": tokenizer_of(revision)})
+
+
+def _layout(evaluation: Evaluation) -> dict[str, Any]:
+    layout = evaluation.layout
+    if evaluation.backend == "hf":
+        return {"parallelize": True} if layout.split > 1 else {}
+    return without_none(
+        {
+            "tokenizer_revision": evaluation.revision.commit or None,  # or the tokenizer would come from main
+            "tensor_parallel_size": layout.split,
+            "data_parallel_size": layout.copies,
+            "max_model_len": evaluation.vllm_length,
+        }
+    )
+
+
+def _metrics(row: dict[str, Any]) -> dict[str, Any]:
+    """lm-eval writes `metric,filter`. A metric's first filter gets the plain name, and others `metric.filter`."""
+    metrics = {}
+    for key, value in row.items():
+        metric, _, filter_name = key.partition(",")
+        if filter_name and not metric.endswith(STDERR):
+            name = f"{metric}.{filter_name}" if metric in metrics else metric
+            metrics[name] = value
+            metrics[name + STDERR] = row.get(f"{metric}{STDERR},{filter_name}")
+    return metrics

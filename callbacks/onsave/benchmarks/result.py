@@ -1,0 +1,72 @@
+"""The scores that a job leaves in its folder."""
+
+import json
+import math
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onsave.base.errors import OnsaveError
+
+RESULT = "result.json"
+STDERR = "_stderr"
+_LARGEST = 16 * 2**20
+_EXAMPLE = 'Write an object of metric names and numbers, such as {"accuracy": 0.5}.'
+
+
+class InvalidResult(OnsaveError):
+    """A job gave no scores that can be used."""
+
+
+@dataclass(frozen=True)
+class Result:
+    scores: dict[str, float]
+    stderr: dict[str, float]  # standard errors, by metric
+
+
+def read_result(folder: Path) -> Result:
+    content = _content_of(folder / RESULT)
+    try:
+        given = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise InvalidResult(f"the result is not JSON: {error}. {_EXAMPLE}") from None
+    numbers = numbers_in(given)
+    errors = {name: numbers[name + STDERR] for name in numbers if name + STDERR in numbers}
+    taken = {name + STDERR for name in errors}
+    return Result({name: value for name, value in numbers.items() if name not in taken}, errors)
+
+
+def numbers_in(given: Any) -> dict[str, float]:
+    """Check that a result is what it should be: names and finite numbers."""
+    if not isinstance(given, dict):
+        raise InvalidResult(f"the result is not an object, but {given!r:.60}. {_EXAMPLE}")
+    if not given:
+        raise InvalidResult(f"the result is empty. {_EXAMPLE}")
+    for name, value in given.items():
+        if not isinstance(name, str) or not name or not name.isprintable():
+            raise InvalidResult(f"the result has a metric named {name!r:.60}. Name it with printable text.")
+        if not is_finite(value):
+            raise InvalidResult(f'the result\'s "{name:.60}" is {value!r:.60}, which is not a finite number.')
+    return {name: float(value) for name, value in given.items()}
+
+
+def is_finite(value: Any) -> bool:
+    try:
+        return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    except OverflowError:
+        return False
+
+
+def _content_of(path: Path) -> bytes:
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):  # reading a pipe would wait for ever
+            raise InvalidResult(f"the result is not a file. {_EXAMPLE}")
+        if status.st_size > _LARGEST:
+            raise InvalidResult(f"the result is over 16 MiB ({status.st_size:,} bytes). Put samples in another file.")
+        return path.read_bytes()
+    except FileNotFoundError:
+        raise InvalidResult("the job wrote no result. It must write JSON to the path in ONSAVE_RESULT.") from None
+    except OSError as error:
+        raise InvalidResult(f"the result cannot be read: {error}") from None

@@ -1,0 +1,146 @@
+"""The model that a benchmark scores, and what can be known of it without loading it."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+
+ADAPTER_CONFIG = "adapter_config.json"
+_BYTES_A_PARAMETER = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "float8": 1}
+_STORED_DTYPES = {"F64": "float64", "F32": "float32", "BF16": "bfloat16", "F16": "float16", "F8": "float8"}
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Revision:
+    """A published checkpoint. Load it with `from_pretrained(revision.model, revision=revision.commit)`."""
+
+    model: str  # a repo id or a folder
+    commit: str  # empty for a folder
+    step: int
+    facts: Json = field(default_factory=dict)
+    system_prompt: str = ""
+
+    @property
+    def parameters(self) -> int:
+        """How many there are; for an adapter, an estimate of its base model's. 0 if unknown."""
+        return self.facts.get("parameters", 0)
+
+    @property
+    def dtype(self) -> str:
+        return self.facts.get("dtype", "float32")
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.parameters * _BYTES_A_PARAMETER.get(self.dtype, 4)
+
+    @property
+    def attention_heads(self) -> int | None:
+        return self.facts.get("attention_heads")
+
+    @property
+    def key_value_heads(self) -> int | None:
+        return self.facts.get("key_value_heads", self.attention_heads)
+
+    @property
+    def base_model(self) -> str | None:
+        """What an adapter is applied to. None for a full model."""
+        return self.facts.get("base_model")
+
+
+def describe_model(folder: Path, template: Path | None) -> Json:
+    """The facts of an exported model. For an adapter, `template` holds the config of its base model."""
+    if adapter := _read(folder / ADAPTER_CONFIG):
+        config, counts = _read(template / "config.json") if template else {}, {}
+    else:
+        config, counts = _read(folder / "config.json"), _count_parameters(folder)
+    has_template = _has_chat_template([path.name for path in folder.iterdir()], lambda name: _read(folder / name))
+    return _facts(config, counts, adapter, has_template)
+
+
+def describe_hub_model(repo: str, commit: str, token: str | None = None) -> Json:
+    """The facts of a model on the Hub, from its small files."""
+    from huggingface_hub import HfApi
+    from huggingface_hub.errors import HfHubHTTPError
+
+    api = HfApi(token=token)
+
+    def read(name: str) -> Json:
+        return _read(Path(api.hf_hub_download(repo, name, revision=commit))) if name in names else {}
+
+    def config_of(base: str, revision: str | None) -> Json:
+        if Path(base).is_dir():
+            return _read(Path(base, "config.json"))
+        try:
+            return _read(Path(api.hf_hub_download(base, "config.json", revision=revision)))
+        except (HfHubHTTPError, ValueError):
+            return {}  # the job will say what is wrong with the base model
+
+    info = api.model_info(repo, revision=commit, timeout=60)
+    names = [file.rfilename for file in info.siblings or []]
+    if adapter := read(ADAPTER_CONFIG):
+        config, counts = config_of(adapter.get("base_model_name_or_path") or "", adapter.get("revision")), {}
+    else:
+        config, counts = read("config.json"), info.safetensors.parameters if info.safetensors else {}
+    return _facts(config, counts, adapter, _has_chat_template(names, read))
+
+
+def _read(path: Path) -> Json:
+    try:
+        content = json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
+def _count_parameters(folder: Path) -> dict[str, int]:
+    counts: Counter[str] = Counter()
+    for path in folder.glob("*.safetensors"):
+        with safe_open(path, "numpy") as file:  # reads the header only
+            for tensor in map(file.get_slice, file.keys()):
+                counts[tensor.get_dtype()] += math.prod(tensor.get_shape())
+    return counts
+
+
+def _has_chat_template(names: list[str], read: Callable[[str], Json]) -> bool:
+    return "chat_template.jinja" in names or bool(read("tokenizer_config.json").get("chat_template"))
+
+
+def _facts(config: Json, counts: dict[str, int], adapter: Json, has_chat_template: bool) -> Json:
+    text = {**config, **(config.get("text_config") or {})}  # a multimodal model nests its language model
+    commonest = max(counts, key=counts.__getitem__, default="")
+    facts = {
+        "parameters": sum(counts.values()) or _estimate_parameters(text),
+        "dtype": _STORED_DTYPES.get(commonest.partition("_")[0]) or config.get("dtype") or config.get("torch_dtype"),
+        "attention_heads": _size(text, "num_attention_heads", "n_head", "num_heads"),
+        "key_value_heads": _size(text, "num_key_value_heads"),
+        "context_length": _size(text, "max_position_embeddings", "n_positions"),
+        "chat_template": has_chat_template,
+        "adapter": bool(adapter),
+        "base_model": adapter.get("base_model_name_or_path"),
+        "base_revision": adapter.get("revision"),
+    }
+    return {name: value for name, value in facts.items() if value}
+
+
+def _size(config: Json, *spellings: str) -> int:
+    return next((config[name] for name in spellings if isinstance(config.get(name), int)), 0)
+
+
+def _estimate_parameters(config: Json) -> int:
+    """Those of a transformer with gated feed-forward layers and the config's sizes."""
+    width = _size(config, "hidden_size", "n_embd", "d_model")
+    heads = _size(config, "num_attention_heads", "n_head", "num_heads") or 1
+    head_width = _size(config, "head_dim") or width // heads
+    attention = 2 * width * head_width * (heads + (_size(config, "num_key_value_heads") or heads))
+    experts = _size(config, "num_experts", "num_local_experts", "n_routed_experts") or 1
+    inner = _size(config, "moe_intermediate_size", "intermediate_size") or 8 * width // 3
+    layers = _size(config, "num_hidden_layers", "n_layer", "num_layers")
+    embeddings = width * _size(config, "vocab_size") * (1 if config.get("tie_word_embeddings") else 2)
+    return embeddings + layers * (attention + 3 * width * inner * experts)
