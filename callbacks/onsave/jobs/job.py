@@ -1,13 +1,16 @@
 """A job, and what a scheduler must be able to do with one."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Protocol
 
 from onsave.base.errors import OnsaveError
 from onsave.base.problems import Problem
+from onsave.jobs.outcome import JobStatus
+from onsave.jobs.plan import Plan
 from onsave.settings.jobs import ClusterSettings, Resources
+from onsave.settings.types import seconds_in
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,13 +23,47 @@ class Job:
     resources: Resources = field(default_factory=Resources)
     launcher: str = "python"
     after: tuple[str, ...] = ()  # Slurm: start once any of these job ids has ended, however it ended
+    launcher_config: str | None = None  # accelerate's
+    hosts: Mapping[str, int] = field(default_factory=dict)  # a hostfile's slots; they replace `nodes` and `nproc`
+    master_port: int | None = None
+    grace: float = 30  # seconds between asking the job to end and killing it
+    requeues: int = 0  # Slurm: how often a preempted job goes back into the queue
 
+    @property
+    def slots(self) -> list[int]:
+        """The number of processes on each node."""
+        one_a_gpu = 1 if self.launcher == "python" else max(self.resources.gpus, 1)
+        return list(self.hosts.values()) or [self.resources.nproc or one_a_gpu] * self.resources.nodes
 
-@dataclass(frozen=True)
-class JobStatus:
-    job_id: str
-    state: Literal["queued", "running", "succeeded", "failed", "cancelled", "lost"]  # lost: worth another attempt
-    reason: str = ""
+    def plan(self, scheduler: str) -> Plan:
+        return Plan(
+            name=self.name,
+            scheduler=scheduler,
+            command=list(self.command),
+            cwd=str(self.cwd.absolute()),
+            env=dict(self.env),
+            launcher=self.launcher,
+            launcher_config=self.launcher_config,
+            slots=self.slots,
+            hosts=list(self.hosts),
+            master_port=self.master_port,
+            gpus=self.resources.gpus,
+            cpus=self.resources.cpus,
+            memory=self.resources.memory,
+            time_limit=seconds_in(self.resources.time or "0") or None,
+            grace=self.grace,
+            requeues=self.requeues,
+        )
+
+    def contradictions(self) -> Iterator[str]:
+        """What no scheduler could run as it is asked."""
+        slots = self.slots
+        if self.launcher == "python" and sum(slots) > 1:
+            yield f"the python launcher starts one process, not {sum(slots)}. Use the torchrun launcher."
+        if self.launcher_config and self.launcher != "accelerate":
+            yield f"a launcher config is for accelerate, not {self.launcher}. Use the accelerate launcher, or drop it."
+        if self.launcher in ("accelerate", "deepspeed") and len(set(slots)) > 1:
+            yield f"{self.launcher} needs the same number of slots on every host. Even them out, or use torchrun."
 
 
 class SchedulerUnavailable(OnsaveError):
@@ -35,6 +72,11 @@ class SchedulerUnavailable(OnsaveError):
 
 class JobRefused(OnsaveError):
     """The scheduler answered, and will never run this job."""
+
+
+def refuse_if_any(problems: list[Problem]) -> None:
+    if errors := [problem.message for problem in problems if not problem.warning]:
+        raise JobRefused("\n".join(errors))
 
 
 class Scheduler(Protocol):

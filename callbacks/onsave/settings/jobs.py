@@ -1,13 +1,40 @@
 """Settings of jobs and of the schedulers that run them."""
 
+import re
 from typing import Annotated
 
-from pydantic import ByteSize, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, ByteSize, Field, NonNegativeInt, PositiveInt
 
-from onsave.settings.types import Duration, Many, Section, one_of
+from onsave.settings.types import AbsolutePath, Duration, Many, Section, one_of
 
 SchedulerName = Annotated[str, one_of("scheduler", "auto", "slurm", "local", "ray")]
 LauncherName = Annotated[str, one_of("launcher", "python", "torchrun", "accelerate", "mpirun", "deepspeed")]
+
+# Jobs are found by their name and read by their log, one job a submission.
+_OUR_OPTIONS = re.compile(r"(?:^|\s)(--(?:job-name|output|error|array|wait|wrap|test-only)(?=[= ]|$)|-[JoeaW])")
+
+
+def _slurm_name(name: str) -> str:
+    if not re.fullmatch(r"[^\s\\]+", name):
+        raise ValueError(f"{name!r} is not a name in Slurm. Write it without spaces.")
+    return name
+
+
+def _sbatch_option(given: str) -> str:
+    option = given.strip().removeprefix("#SBATCH").strip()
+    if not re.fullmatch(r"--?[A-Za-z][^\r\n]*", option):
+        raise ValueError(f'{given!r} is not an option of sbatch. Write one an item, such as "--constraint=h100".')
+    if ours := _OUR_OPTIONS.search(option):
+        raise ValueError(f"{ours[1]} would keep onsave from following the job. Remove it.")
+    return option
+
+
+def _devices(given: list[str]) -> list[str]:
+    """`0,1` is two devices, as in CUDA_VISIBLE_DEVICES."""
+    return list(dict.fromkeys(re.findall(r"[^,\s]+", ",".join(given))))
+
+
+SlurmName = Annotated[str, AfterValidator(_slurm_name)]
 
 
 class Resources(Section):
@@ -22,20 +49,20 @@ class Resources(Section):
 
 
 class SlurmSettings(Section):
-    partition: str | None = None
-    account: str | None = None
-    qos: str | None = None
+    partition: SlurmName | None = None
+    account: SlurmName | None = None
+    qos: SlurmName | None = None
     time: Duration | None = None  # of jobs whose resources name none
     setup: Many[str] = []
-    options: Many[str] = []
+    options: Many[Annotated[str, AfterValidator(_sbatch_option)]] = []
     follow_up: bool = True
-    follow_up_partition: str | None = None
+    follow_up_partition: SlurmName | None = None
     follow_up_time: Duration = "4:00:00"
 
 
 class LocalSettings(Section):
     max_jobs: PositiveInt = 1
-    gpus: Many[str] = []  # the devices that benchmarks may use
+    gpus: Annotated[Many[str], AfterValidator(_devices)] = []  # the devices that benchmarks may use
 
 
 class RaySettings(Section):
@@ -49,5 +76,14 @@ class ClusterSettings(Section):
     gpu_memory: ByteSize | None = None
 
 
-class LaunchSettings(Section):
-    """How `onsave launch --config` starts the recipe's training."""
+class LaunchSettings(Resources):
+    """How `onsave launch` starts a command, or the recipe's training."""
+
+    trl: str = "sft"  # the command that trains the recipe
+    scheduler: Annotated[str, one_of("scheduler", "local", "slurm", "ray")] = "local"
+    launcher: LauncherName | None = None  # default: accelerate with a config, torchrun for several processes
+    launcher_config: AbsolutePath | None = None
+    hostfile: AbsolutePath | None = None
+    master_port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    requeues: NonNegativeInt | None = None
+    slurm: SlurmSettings = SlurmSettings()  # laid over those of the benchmarks
