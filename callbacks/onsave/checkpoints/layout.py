@@ -9,6 +9,11 @@ from onsave.base.errors import BadInput
 TRAINER_STATE = "trainer_state.json"  # the Trainer writes it last
 DCP_WEIGHTS = "pytorch_model_fsdp_0"
 DCP_OPTIMIZER = "optimizer_0"
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+# What FSDP1, activation checkpointing and torch.compile put into the names of tensors.
+WRAPPER_NAMES = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 
 _NAME = re.compile(r"checkpoint-([0-9]+)")
 _SAFETENSORS = re.compile(r"(\w[\w.-]*/)?(adapter_)?model(-[0-9]+-of-[0-9]+)?\.safetensors(\.index\.json)?")
@@ -45,6 +50,8 @@ def layout_of(folder: Path) -> Layout:
         return Layout.PLAIN
     if (folder / DCP_WEIGHTS).is_dir() or (folder / ".metadata").exists() or any(folder.glob("*.distcp")):
         return Layout.DCP
-    if any(folder.glob("global_step*")):
+    if any(folder.glob(f"*/{ADAPTER_WEIGHTS}")):  # an adapter with a name of its own
+        return Layout.PLAIN
+    if any(folder.glob("global_step*")) or any(folder.glob("*_model_states.pt")):
         return Layout.ZERO
     raise BadInput(f"{folder} holds no weights: no safetensors, FSDP shards or DeepSpeed partitions.")

@@ -1,0 +1,34 @@
+"""Takes off what training has added to the names of tensors."""
+
+from collections.abc import Collection, Mapping
+
+from onsave.checkpoints.export.weight import Weight
+from onsave.checkpoints.layout import WRAPPER_NAMES
+
+_USUAL_PREFIX = "model."  # the key of the model's state in a distributed checkpoint
+_ANCHORS = 8  # names to look for; any one may be absent, as a tied weight is
+
+
+def without_wrappers(stored: Mapping[str, Weight]) -> dict[str, Weight]:
+    return {
+        ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES): weight
+        for name, weight in stored.items()
+    }
+
+
+def prefix_of(stored: Collection[str], known: Collection[str]) -> str:
+    """The prefix, such as `model.` or `app.model.module.`, under which most of the known names are stored."""
+    names = sorted(known)
+    anchors = names[:: len(names) // _ANCHORS + 1]
+    candidates = {key.removesuffix(name) for name in anchors for key in stored if f".{key}".endswith(f".{name}")}
+    if not candidates:
+        return _USUAL_PREFIX if any(key.startswith(_USUAL_PREFIX) for key in stored) else ""
+
+    def merit(prefix: str) -> tuple[int, bool, int]:  # a copy of the model, such as a moving average, matches too
+        return sum(prefix + name in stored for name in names), prefix == _USUAL_PREFIX, -len(prefix)
+
+    return max(sorted(candidates), key=merit)
+
+
+def below(prefix: str, stored: Mapping[str, Weight]) -> dict[str, Weight]:
+    return {name.removeprefix(prefix): weight for name, weight in stored.items() if name.startswith(prefix)}

@@ -1,0 +1,105 @@
+"""Finds where the tensors lie in what `torch.save` wrote: an uncompressed zip of a pickle and raw storages."""
+
+import io
+import math
+import os
+import struct
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO, Any, cast
+
+from onsave.checkpoints.dtypes import FROM_TORCH, ITEM_SIZE, torch_name
+from onsave.checkpoints.export.weight import Span
+from onsave.checkpoints.inert_pickle import InertUnpickler
+
+_STORAGE_TYPES = {
+    "torch.DoubleStorage": "F64",
+    "torch.FloatStorage": "F32",
+    "torch.HalfStorage": "F16",
+    "torch.BFloat16Storage": "BF16",
+    "torch.ComplexFloatStorage": "C64",
+    "torch.LongStorage": "I64",
+    "torch.IntStorage": "I32",
+    "torch.ShortStorage": "I16",
+    "torch.CharStorage": "I8",
+    "torch.ByteStorage": "U8",
+    "torch.BoolStorage": "BOOL",
+}
+_LOCAL_HEADER = struct.Struct("<26xHH")  # ends in the lengths of the name and of the padding before the data
+
+
+class Unusual(Exception):
+    """The tensor is not one run of little-endian bytes, so only torch can read it."""
+
+
+class Archive:
+    """The archive in a span of an open file. `content` is what was saved, with stand-ins for tensors."""
+
+    def __init__(self, file: IO[bytes], span: Span) -> None:
+        self._span = span
+        self._window = _Window(file.fileno(), span)
+        with zipfile.ZipFile(cast(IO[bytes], self._window)) as archive:
+            self._members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
+            self._little_endian = "byteorder" not in self._members or self._read(archive, "byteorder") == b"little"
+            self.content = InertUnpickler(io.BytesIO(self._read(archive, "data.pkl"))).load()
+
+    def locate(self, tensor: Any) -> tuple[str, tuple[int, ...], Span]:
+        """The dtype, shape and bytes of a tensor in `content`."""
+        match getattr(tensor, "name", None), getattr(tensor, "args", ()):
+            case "torch._utils._rebuild_parameter" | "torch._utils._rebuild_parameter_with_state", (data, *_):
+                return self.locate(data)
+            case "torch._utils._rebuild_tensor_v2", ((_, kind, key, *_), offset, shape, strides, _, _):
+                dtype = _STORAGE_TYPES.get(kind.name)
+            case "torch._utils._rebuild_tensor_v3", ((_, _, key, *_), offset, shape, strides, _, _, kind):
+                dtype = FROM_TORCH.get(torch_name(kind.name))
+            case _:
+                raise Unusual
+        member = self._members[f"data/{key}"]
+        raw = self._little_endian and member.compress_type == zipfile.ZIP_STORED
+        if not (dtype and raw and _is_row_major(shape, strides)):
+            raise Unusual
+        start, length = offset * ITEM_SIZE[dtype], math.prod(shape) * ITEM_SIZE[dtype]
+        if length and not 0 <= start <= member.file_size - length:
+            raise ValueError("a tensor is larger than its storage")
+        return dtype, tuple(shape), Span(self._span.path, self._data_start(member) + start, length)
+
+    def _read(self, archive: zipfile.ZipFile, name: str) -> bytes:
+        return archive.read(self._members[name])
+
+    def _data_start(self, member: zipfile.ZipInfo) -> int:
+        self._window.seek(member.header_offset)
+        skipped: int = sum(_LOCAL_HEADER.unpack(self._window.read(_LOCAL_HEADER.size)))
+        return self._span.start + member.header_offset + _LOCAL_HEADER.size + skipped
+
+
+def whole_file(path: Path) -> Span:
+    return Span(path, 0, path.stat().st_size)
+
+
+def _is_row_major(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    return 0 in shape or all(
+        size == 1 or stride == math.prod(shape[axis + 1 :])
+        for axis, (size, stride) in enumerate(zip(shape, strides, strict=True))
+    )
+
+
+class _Window(io.RawIOBase):
+    """A span as a file of its own: a shard file is many archives, one after another."""
+
+    def __init__(self, descriptor: int, span: Span) -> None:
+        self._descriptor, self._span, self._position = descriptor, span, 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        origin = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._span.length}[whence]
+        self._position = max(origin + offset, 0)
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(self._span.length - self._position, 0)
+        data = os.pread(self._descriptor, left if size < 0 else min(size, left), self._span.start + self._position)
+        self._position += len(data)
+        return data

@@ -1,0 +1,70 @@
+"""Streams weights into safetensors files, hashing them on the way."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from onsave.checkpoints.dtypes import ITEM_SIZE
+from onsave.checkpoints.export.weight import Weight
+from onsave.checkpoints.safetensors_header import ANNOTATIONS, LENGTH_BYTES
+
+_HASH_BACKLOG = 8  # blocks that may wait for the hashing thread
+
+
+def split(weights: Mapping[str, Weight], name: str, max_shard_size: float) -> dict[str, dict[str, Weight]]:
+    """Share the weights out among files, named as `save_pretrained` names them."""
+    shards: list[dict[str, Weight]] = [{}]
+    size = 0
+    for key, weight in weights.items():
+        if shards[-1] and size + weight.nbytes > max_shard_size:
+            shards.append({})
+            size = 0
+        shards[-1][key] = weight
+        size += weight.nbytes
+    if len(shards) == 1:
+        return {name: shards[0]}
+    numbered = name.replace(".", "-{:05d}-of-{:05d}.")
+    return {numbered.format(number, len(shards)): shard for number, shard in enumerate(shards, 1)}
+
+
+def index_of(shards: Mapping[str, Mapping[str, Weight]]) -> dict[str, object]:
+    return {
+        "metadata": {"total_size": sum(weight.nbytes for shard in shards.values() for weight in shard.values())},
+        "weight_map": {key: name for name, shard in shards.items() for key in shard},
+    }
+
+
+def safetensors_bytes(weights: Mapping[str, Weight], annotations: Mapping[str, str]) -> Iterator[bytes | memoryview]:
+    # Widest elements first, so that every tensor is aligned when the file is mapped into memory.
+    ordered = sorted(weights.items(), key=lambda item: -ITEM_SIZE[item[1].dtype])
+    entries: dict[str, object] = {ANNOTATIONS: {"format": "pt", **annotations}}
+    position = 0
+    for key, weight in ordered:
+        span = [position, position + weight.nbytes]
+        entries[key] = {"dtype": weight.dtype, "shape": weight.shape, "data_offsets": span}
+        position += weight.nbytes
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % LENGTH_BYTES)
+    yield len(header).to_bytes(LENGTH_BYTES, "little") + header
+    for _, weight in ordered:
+        yield from weight.blocks()
+
+
+def write(path: Path, blocks: Iterable[bytes | memoryview]) -> None:
+    with path.open("wb") as file:
+        file.writelines(blocks)
+
+
+def write_and_hash(path: Path, blocks: Iterable[bytes | memoryview]) -> str:
+    """Return the file's sha256. It takes about as long as the writing, so it runs on a thread beside it."""
+    digest = hashlib.sha256()
+    waiting: list[Future[None]] = []
+    with ThreadPoolExecutor(1) as hasher, path.open("wb") as file:
+        for block in blocks:
+            waiting.append(hasher.submit(digest.update, block))
+            file.write(block)
+            if len(waiting) > _HASH_BACKLOG:
+                waiting.pop(0).result()
+    return digest.hexdigest()

@@ -1,0 +1,51 @@
+"""`onsave export`: any checkpoint to a folder that `from_pretrained` loads."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from onsave.base import say
+from onsave.base.errors import BadInput
+from onsave.ledger.ledger import Ledger
+
+
+def export(
+    checkpoint: Annotated[Path, typer.Argument(help="A checkpoint folder, or a folder of weight shards.")],
+    dest: Annotated[Path, typer.Argument(help="The folder to write. It must be new or empty.")],
+    base: Annotated[
+        str | None, typer.Option(help="A model folder or Hub id with the config and tokenizer that the shards lack.")
+    ] = None,
+    dtype: Annotated[str, typer.Option(help="float32, bfloat16, float16, or auto: as the model was loaded.")] = "auto",
+) -> None:
+    """Turn a plain, FSDP or DeepSpeed checkpoint into a folder that from_pretrained loads."""
+    from onsave.checkpoints import export as exporter
+
+    checkpoint, dest = checkpoint.expanduser().resolve(), dest.expanduser().resolve()
+    if not checkpoint.is_dir():
+        raise BadInput(f"{checkpoint} is not a folder. Give a checkpoint folder, such as runs/sft/checkpoint-500.")
+    if dest.exists() and (not dest.is_dir() or any(dest.iterdir())):
+        raise BadInput(f"{dest} exists and is not an empty folder. Give a new name.")
+    exporter.export(checkpoint, dest, base=base or _template_near(checkpoint), dtype=_dtype(dtype), hashes=False)
+    say.note(f"exported {checkpoint} to {dest}")
+
+
+def _template_near(checkpoint: Path) -> Path | None:
+    """The template of the run whose checkpoint, or whose checkpoint's folder of shards, this is."""
+    from onsave.checkpoints.layout import step_of
+
+    folder = next((path for path in (checkpoint, checkpoint.parent) if step_of(path) is not None), None)
+    return template if folder and (template := Ledger(folder.parent).template).is_dir() else None
+
+
+def _dtype(given: str) -> str:
+    if given == "auto":  # the usual case does without pydantic's start-up time
+        return given
+    from pydantic import TypeAdapter, ValidationError
+
+    from onsave.settings.run import Dtype
+
+    try:
+        return str(TypeAdapter(Dtype).validate_python(given))
+    except ValidationError as error:
+        raise BadInput(str(error.errors()[0]["ctx"]["error"])) from None
