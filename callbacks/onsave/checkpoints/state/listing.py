@@ -1,0 +1,65 @@
+"""Finds checkpoints. The folders are the only authority."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onsave.base import say
+from onsave.base.errors import BadInput, OnsaveError
+from onsave.checkpoints import layout
+from onsave.checkpoints.integrity import damage, unresumable
+from onsave.checkpoints.stamp import read_stamp
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    path: Path
+    metadata: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Resumed(Checkpoint):
+    extra: Any
+
+
+def describe(folder: Path) -> Checkpoint | None:
+    """None unless the folder is a whole checkpoint."""
+    step = layout.step_of(folder)
+    if step is None or damage(folder):
+        return None
+    stamp = read_stamp(folder)
+    return Checkpoint(step, folder, stamp.metadata if stamp else {})
+
+
+def whole_in(output_dir: Path) -> list[Checkpoint]:
+    return list(filter(None, map(describe, layout.folders_in(output_dir).values())))
+
+
+def containing(output_dir: Path, path: Path) -> Checkpoint | None:
+    path = path.resolve()
+    folders = layout.folders_in(output_dir).values()
+    return next((describe(folder) for folder in folders if path.is_relative_to(folder.resolve())), None)
+
+
+def newest_resumable(output_dir: Path) -> Path | None:
+    """None only if there is no checkpoint at all: a fresh start would overwrite damaged ones that can be mended."""
+    passed_over: list[str] = []
+    for folder in reversed(layout.folders_in(output_dir).values()):
+        if reason := unresumable(folder):
+            passed_over.append(f"{folder.name}: {reason}")
+            continue
+        for line in passed_over:
+            say.warning(f"passing over {line}")
+        return folder
+    if passed_over:
+        advice = "Restore one of them. To start afresh, move them away or use another output folder."
+        raise OnsaveError("\n".join([f"no checkpoint in {output_dir} can be resumed:", *passed_over, advice]))
+    return None
+
+
+def resumable(folder: Path) -> Path:
+    """A checkpoint that the user named."""
+    if reason := unresumable(folder) if folder.is_dir() else "there is no such folder":
+        raise BadInput(f"cannot resume from {folder}: {reason}. Name another checkpoint.")
+    return folder

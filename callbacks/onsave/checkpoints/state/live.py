@@ -1,0 +1,127 @@
+"""The state of a live model and optimizer, under the names that checkpoints use, however they are wrapped."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from warnings import catch_warnings
+
+import torch
+from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from onsave.checkpoints.layout import WRAPPER_NAMES
+
+State = dict[str, Any]
+
+
+def unwrap(model: torch.nn.Module) -> torch.nn.Module:
+    """The model inside DDP and `torch.compile`."""
+    while True:
+        if isinstance(model, DataParallel | DistributedDataParallel):
+            model = model.module
+        elif "_orig_mod" in model._modules:
+            model = model._orig_mod
+        else:
+            return model
+
+
+def unwrap_optimizer(optimizer: Any) -> torch.optim.Optimizer:
+    """The optimizer inside accelerate's, whose `step` would also move the gradient scaler."""
+    while type(optimizer).__name__ == "AcceleratedOptimizer":
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def is_fsdp1(model: torch.nn.Module) -> bool:
+    return any(isinstance(module, FullyShardedDataParallel) for module in model.modules())
+
+
+def is_sharded(model: torch.nn.Module) -> bool:
+    # FSDP2 holds plain parameters from a forward pass until the backward pass, so ask the modules too.
+    return (
+        any(isinstance(parameter, DTensor) for parameter in model.parameters())
+        or any(isinstance(module, torch.distributed.fsdp.FSDPModule) for module in model.modules())
+        or is_fsdp1(model)
+    )
+
+
+def adapters_of(model: torch.nn.Module) -> list[str]:
+    return list(getattr(unwrap(model), "peft_config", ()))
+
+
+def model_state(model: torch.nn.Module) -> State:
+    """This rank's share of every parameter and buffer. Except under FSDP1 they are the live tensors themselves."""
+    model = unwrap(model)
+    with _sharded_if_fsdp1(model) as fsdp1:
+        state = model.state_dict() if fsdp1 else model.state_dict(keep_vars=True)
+    return {_plain_name(name): value for name, value in state.items()}
+
+
+def adapter_state(model: torch.nn.Module, state: State, adapter: str) -> State:
+    """The part of `state` that PEFT saves for an adapter, under PEFT's names."""
+    from peft import get_peft_model_state_dict
+
+    # "auto" would ask the Hub whether the vocabulary has changed.
+    return get_peft_model_state_dict(unwrap(model), state, adapter, save_embedding_layers=False)
+
+
+def sharded_weights(model: torch.nn.Module) -> State:
+    """What goes into the weight shards: of a PEFT model the adapter and whatever else is trained, of others all."""
+    state = model_state(model)
+    if not hasattr(unwrap(model), "active_peft_config"):
+        return state
+    adapter = adapter_state(model, state, unwrap(model).active_adapter)
+    taken = set(map(id, adapter.values()))
+    embeddings = _wrapped_embeddings(model)
+    return adapter | {
+        name: value
+        for name, value in state.items()
+        if id(value) not in taken and (is_trained(value) or id(value) in embeddings)
+    }
+
+
+def named_optimizer_state(model: torch.nn.Module, optimizer: Any) -> State:
+    """The optimizer's state by parameter name. torch's own function would take a step on an unused optimizer."""
+    model, optimizer = unwrap(model), unwrap_optimizer(optimizer)
+    with _sharded_if_fsdp1(model) as fsdp1:
+        if fsdp1:
+            return FullyShardedDataParallel.optim_state_dict(model, optimizer)
+    name_of = {id(parameter): _plain_name(name) for name, parameter in model.named_parameters()}
+    order = [name_of[id(parameter)] for group in optimizer.param_groups for parameter in group["params"]]
+    return by_name(optimizer.state_dict(), order)
+
+
+def by_name(optimizer_state: State, order: list[str]) -> State:
+    """Replace the positions by which an optimizer knows its parameters with their names."""
+    groups = optimizer_state["param_groups"]
+    return {
+        "state": {order[position]: slots for position, slots in optimizer_state["state"].items()},
+        "param_groups": [{**group, "params": [order[position] for position in group["params"]]} for group in groups],
+    }
+
+
+def is_trained(value: Any) -> bool:
+    return isinstance(value, torch.nn.Parameter) and value.requires_grad
+
+
+def _wrapped_embeddings(model: torch.nn.Module) -> set[int]:
+    """PEFT saves an embedding's own weights with an adapter that targets it."""
+    layers = [getattr(unwrap(model), f"get_{end}_embeddings", lambda: None)() for end in ("input", "output")]
+    return {id(layer.base_layer.weight) for layer in layers if hasattr(layer, "lora_A")}
+
+
+def _plain_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
+
+
+@contextmanager
+def _sharded_if_fsdp1(model: torch.nn.Module) -> Iterator[bool]:
+    if not is_fsdp1(model):
+        yield False
+        return
+    with (
+        catch_warnings(action="ignore", category=FutureWarning),
+        FullyShardedDataParallel.state_dict_type(model, StateDictType.SHARDED_STATE_DICT),
+    ):
+        yield True
