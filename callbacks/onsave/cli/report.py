@@ -1,0 +1,62 @@
+"""`onsave report`: the curve."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from onsave.base import say
+from onsave.base.errors import BadInput
+
+_STANDARD_OUTPUT = Path("-")
+
+
+def report(
+    output_dir: Annotated[Path, typer.Argument(help="The run's output_dir.")],
+    csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write every score and gap as CSV.")] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one page with every curve.")] = None,
+    by: Annotated[str | None, typer.Option(metavar="BENCHMARK/METRIC", help="The score that picks the best.")] = None,
+    mode: Annotated[Literal["max", "min"] | None, typer.Option(help="Whether higher or lower is better.")] = None,
+) -> None:
+    """Show each step's scores and the best step. A FILE of "-" is standard output."""
+    from rich.console import Console
+
+    from onsave.pipeline.snapshot import snapshot
+    from onsave.report import terminal
+    from onsave.report.curves import report_of
+    from onsave.report.spreadsheet import as_csv
+    from onsave.report.summary import printable
+
+    csv, html = _target("--csv", csv), _target("--html", html)
+    if csv and html and csv.resolve() == html.resolve():
+        raise BadInput(f"--csv and --html both name {csv}. Give each its own file.")
+    curves = report_of(snapshot(output_dir), by, mode)
+    for message in curves.view.damaged:
+        say.warning(printable(message))
+    # The files come first: a pager that is closed early ends the command.
+    if csv:
+        _write(csv, as_csv(curves))
+    if html:
+        from onsave.report.page import as_html
+
+        _write(html, as_html(curves, html.resolve().parent))
+    if _STANDARD_OUTPUT not in (csv, html):
+        sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # an ASCII locale has no "±"
+        terminal.show(curves, Console())
+
+
+def _target(flag: str, path: Path | None) -> Path | None:
+    path = path and path.expanduser()
+    if path and path.is_dir():
+        raise BadInput(f"{flag}: {path} is a folder. Give a file, such as {path / f'report.{flag[2:]}'}.")
+    return path
+
+
+def _write(path: Path, text: str) -> None:
+    if path == _STANDARD_OUTPUT:
+        sys.stdout.buffer.write(text.encode())
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(text.encode())  # in place, since it may be a link, a pipe or a device
+    say.note(f"wrote {path}")

@@ -1,0 +1,132 @@
+"""`onsave report`, with its table and its CSV."""
+
+import csv
+import io
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.reports import Run
+
+MANUAL = (Path(__file__).parents[2] / "docs" / "report.md").read_text(encoding="utf-8")
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "80")
+    run = Run(tmp_path / "runs" / "sft", "dates", ("held_out", 20))
+    for step, score in {10: 0.4, 20: 0.85, 30: None, 40: 0.7}.items():
+        entry = run.save(step)
+        if score:
+            run.job(entry, "dates", {"exact_match": score}, stderr={"exact_match": 0.05})
+        else:
+            run.job(entry, "dates", state="failed", error="exit status 1")
+        if step % 20 == 0:
+            run.job(entry, "held_out", {"loss": 50 / step})
+    return run
+
+
+def rows(text):
+    return list(csv.DictReader(io.StringIO(text)))
+
+
+def test_the_manual_shows_what_the_commands_do(run, cli):
+    commands, table = re.findall(r"```\w+\n(.*?)```", MANUAL, re.DOTALL)
+    results = [cli(*shlex.split(line, comments=True)[1:]) for line in commands.splitlines()]
+    assert [status for status, _, _ in results] == [0] * len(results)
+    assert results[0][1].split() == table.split()
+    assert Path("curve.html").read_text(encoding="utf-8").startswith("<!doctype html>")
+    assert all(f"`{column}`" in MANUAL for column in rows(Path("curve.csv").read_text())[0])
+    assert "Best: step 40 with held_out/loss 1.2500 (lower is better)" in results[-1][1]
+
+
+def test_csv_has_a_row_for_each_score_and_each_gap(run, cli):
+    _, out, _ = cli("report", run.folder, "--csv", "-")
+    dates = [row for row in rows(out) if row["benchmark"] == "dates"]
+    assert [[row[name] for name in ("step", "value", "stderr", "best", "state", "reason")] for row in dates] == [
+        ["10", "0.4", "0.05", "0", "done", ""],
+        ["20", "0.85", "0.05", "1", "done", ""],
+        ["30", "", "", "", "failed", "exit status 1"],
+        ["40", "0.7", "0.05", "0", "done", ""],
+    ]
+    assert Path(dates[2]["log"]).read_text() == "log of step 30\n"
+    assert len(rows(out)) == 6
+
+
+@pytest.mark.parametrize("name", ["=1+1", "+1", "-1", "@SUM(A1)", " =1", '=HYPERLINK("x","y")'])
+def test_a_formula_stays_text_and_a_negative_score_stays_a_number(tmp_path, cli, name):
+    run = Run(tmp_path, name).curve(name, name, {1: -0.5})
+    run.save(2, "failed", error=name)
+    scored, failed = rows(cli("report", tmp_path, "--csv", "-")[1])
+    assert scored["benchmark"] == scored["metric"] == failed["reason"] == f"'{name}"
+    assert scored["value"] == "-0.5"
+
+
+def test_markup_and_escapes_stay_text_in_the_terminal(tmp_path, cli):
+    run = Run(tmp_path, "[/bold]:smile:").curve("[/bold]:smile:", "\x1b[2J\u202e", {1: 0.5})
+    run.save(2, "failed", error="[red]\x1b]0;title\x07")
+    _, out, _ = cli("report", tmp_path)
+    assert r"[/bold]:smile:/\x1b[2J\u202e" in out
+    assert r"[red]\x1b]0;title\x07" in out
+    assert "\x1b" not in out
+
+
+def test_many_benchmarks_are_split_over_tables_and_no_number_is_cut(tmp_path, cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
+    run = Run(tmp_path)
+    entry = run.save(1)
+    for number in range(9):
+        run.job(entry, f"b{number}", {"acc": number / 10}, stderr={"acc": 0.01})
+    run.job(entry, "wide", {f"m{number}": 0.5 for number in range(57)})
+    _, out, _ = cli("report", tmp_path, "--by", "wide/m40")
+    assert all(f"0.{number}000 ± 0.0100" in out for number in range(9))
+    assert re.findall(r"\bm\d+", out) == ["m40", "m40"]
+    assert "wide has 56 more metrics" in out
+
+
+@pytest.mark.parametrize(("benchmarks", "message"), [((), "No benchmark has been run"), (("b",), "No scores yet")])
+@pytest.mark.parametrize("saves", [0, 1])
+def test_a_run_without_scores_says_so(tmp_path, cli, benchmarks, message, saves):
+    run = Run(tmp_path, *benchmarks)
+    for step in range(saves):
+        run.save(step, "pending")
+    status, out, _ = cli("report", tmp_path, "--html", tmp_path / "new" / "page.html", "--csv", tmp_path / "c.csv")
+    assert status == 0
+    assert message in out
+    assert message in (tmp_path / "new" / "page.html").read_text(encoding="utf-8")
+
+
+def test_a_damaged_record_is_named_and_the_rest_is_shown(run, cli):
+    (run.ledger.read_step(10)[0].folder / "save.json").write_text("{")
+    status, out, err = cli("report", run.folder, "--html", "page.html")
+    assert (status, "Best: step 20" in out, "save.json is damaged" in err) == (0, True, True)
+    assert "save.json is damaged" in Path("page.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["runs"], "has no onsave records"),
+        (["runs/sft", "--html", "runs"], "is a folder"),
+        (["runs/sft", "--html", "a", "--csv", "./a"], "Give each its own file"),
+        (["runs/sft", "--by", "dates"], "dates/exact_match"),
+        (["runs/sft", "--mode", "lowest"], "lowest"),
+    ],
+)
+def test_bad_input(run, cli, arguments, message):
+    status, _, err = cli("report", *arguments)
+    assert (status, message in err) == (2, True)
+
+
+@pytest.mark.slow
+def test_it_needs_no_torch_and_no_utf8_locale(run):
+    command = [sys.executable, "-X", "importtime", "-m", "onsave", "report", "runs/sft", "--html", "page.html"]
+    done = subprocess.run(command, env={**os.environ, "PYTHONIOENCODING": "ascii"}, capture_output=True, check=True)
+    assert b"Best: step 20" in done.stdout
+    assert not re.search(rb"\| +(torch|transformers)$", done.stderr, re.MULTILINE)

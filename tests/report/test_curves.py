@@ -1,0 +1,107 @@
+"""Which scores count, which step is best, and what is a gap."""
+
+import pytest
+
+from onsave.base.errors import BadInput
+from onsave.report.curves import report_of
+from tests.support.reports import Run
+
+VALUES = {1: 0.5, 2: 0.9, 3: 0.1}
+
+
+def report(run, **flags):
+    return report_of(run.ledger.read(), **flags)
+
+
+def gaps(run):
+    return {
+        (benchmark.name, step): (slot.gap.state, slot.gap.reason)
+        for benchmark in report(run).benchmarks
+        for step, slot in benchmark.slots.items()
+        if slot.gap
+    }
+
+
+@pytest.mark.parametrize(
+    ("metric", "best"),
+    [
+        *[(name, 2) for name in ("acc", "exact_match", "pass@1", "gloss", "answer_rate", "loss_tasks/acc")],
+        *[(name, 3) for name in ("loss", "eval_loss", "word_perplexity", "bits_per_byte", "WER", "error_rate")],
+    ],
+)
+def test_the_name_of_a_metric_gives_its_direction(tmp_path, metric, best):
+    assert report(Run(tmp_path, "b").curve("b", metric, VALUES)).ranked.best.step == best
+
+
+@pytest.mark.parametrize(
+    ("settings", "flags", "best"),
+    [
+        ({}, {}, ("a/acc", 1)),
+        ({}, {"mode": "min"}, ("a/acc", 2)),
+        ({}, {"by": "b/loss"}, ("b/loss", 1)),
+        ({"keep": {"last": 1}}, {}, ("a/acc", 1)),
+        ({"keep": {"best": 1, "by": "b/loss"}}, {}, ("b/loss", 2)),  # the recipe's default mode is max
+        ({"keep": {"best": 1, "by": "b/loss"}, "best_branch": {"by": "a/acc", "mode": "min"}}, {}, ("a/acc", 2)),
+        ({"best_branch": {"by": "a/acc", "mode": "min"}}, {"by": "a/acc"}, ("a/acc", 2)),
+        ({"best_branch": {"by": "a/acc"}}, {"by": "b/loss", "mode": "max"}, ("b/loss", 2)),
+    ],
+)
+def test_flags_then_the_recipe_then_the_first_score_decide(tmp_path, settings, flags, best):
+    run = Run(tmp_path, "a", "b", **settings)
+    for step, (acc, loss) in {1: (0.9, 1.0), 2: (0.1, 2.0)}.items():
+        entry = run.save(step)
+        run.job(entry, "b", {"loss": loss})
+        run.job(entry, "a", {"acc": acc})
+    ranked = report(run, **flags).ranked
+    assert (ranked.name, ranked.best.step) == best
+
+
+def test_no_other_score_stands_in_for_the_one_in_the_recipe(tmp_path):
+    found = report(Run(tmp_path, "a", "b", best_branch={"by": "b/acc"}).curve("a", "acc", VALUES))
+    assert (found.ranked, found.awaited) == (None, "b/acc")
+
+
+def test_a_misspelt_score_gets_a_suggestion(tmp_path):
+    with pytest.raises(BadInput, match='Did you mean "dates/acc"'):
+        report(Run(tmp_path, "dates").curve("dates", "acc", VALUES), by="date/acc")
+
+
+def test_a_superseded_save_does_not_count_and_a_pruned_one_does(tmp_path):
+    run = Run(tmp_path, "b").curve("b", "acc", VALUES).curve("b", "acc", {2: 0.2})
+    run.job(run.save(4, "pruned"), "b", {"acc": 0.6})
+    curve = report(run).ranked
+    assert {step: point.value for step, point in curve.points.items()} == {1: 0.5, 2: 0.2, 3: 0.1, 4: 0.6}
+    assert curve.best.step == 4
+
+
+def test_each_gap_has_its_reason(tmp_path):
+    run = Run(tmp_path, "b")
+    run.save(1, "pending", error="503 from the Hub")
+    run.save(2, "failed", error="a shard is short")
+    run.save(3, skipped="the disk is full")
+    run.job(run.save(4), "b", state="failed", error="exit status 1")
+    run.job(run.save(5), "b", state="submitted")
+    run.job(run.save(6), "b", {"acc": float("nan")})
+    assert list(gaps(run).values()) == [
+        ("pending", "503 from the Hub"),
+        ("failed", "a shard is short"),
+        ("skipped", "the disk is full"),
+        ("failed", "exit status 1"),
+        ("submitted", "the job is queued"),
+        ("missing", "the result has no scores"),
+    ]
+
+
+def test_steps_left_out_on_purpose_are_not_gaps(tmp_path):
+    run = Run(tmp_path, ("b", 10))
+    run.save(1, skipped="publish_every is 2")
+    run.save(2)
+    run.save(4, "failed")
+    run.save(10, "failed")
+    run.save(12, "pending", last=True)
+    assert list(gaps(run)) == [("b", 10), ("b", 12)]
+    assert [entry.step for entry in report(run).entries] == [2, 4, 10, 12]
+
+
+def test_a_benchmark_that_is_not_in_the_recipe_is_shown(tmp_path):
+    assert report(Run(tmp_path).curve("added", "acc", VALUES)).ranked.name == "added/acc"

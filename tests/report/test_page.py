@@ -1,0 +1,126 @@
+import os
+import re
+import shutil
+import subprocess
+from urllib.parse import unquote
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from lxml import html
+
+from onsave.report.chart import Chart
+from onsave.report.curves import Curve, Point, Slot, report_of
+from onsave.report.page import as_html
+from tests.support.needs import missing
+from tests.support.reports import Run, long_run
+
+MARKUP = "\"'><script>document.title='ran'</script><img src=x>{{7*7}}"
+
+
+def source(run, folder=None):
+    return as_html(report_of(run.ledger.read()), folder or run.folder)
+
+
+def page(run, folder=None):
+    return html.fromstring(source(run, folder))
+
+
+def path_of(document, part):
+    return document.xpath(f"//path[@class='{part}']/@d")[0]
+
+
+def test_the_line_breaks_at_a_gap_and_not_at_a_step_that_was_not_due(tmp_path):
+    run = Run(tmp_path, ("b", 2)).curve("b", "acc", {2: 0.1, 4: 0.2, 8: 0.4, 10: 0.5, 14: 0.6})
+    run.save(3)
+    run.job(run.save(6), "b", state="failed", error="out of memory")
+    run.save(12, skipped="the disk is full")
+    document = page(run)
+    assert [len(stretch.split()) // 2 for stretch in path_of(document, "line").split("M")[1:]] == [2, 2]
+    assert path_of(document, "dots").count("M") == 5
+    assert document.xpath("//rect[starts-with(@class, 'gap ')]/title/text()") == [
+        "step 6: failed: out of memory",
+        "step 12: skipped: the disk is full",
+    ]
+
+
+def test_an_error_bar_spans_one_standard_error_each_way(tmp_path):
+    run = Run(tmp_path, "b")
+    run.job(run.save(1), "b", {"acc": 0.5}, stderr={"acc": 0.1})
+    run.job(run.save(2), "b", {"acc": 0.9})
+    document = page(run)
+    levels = {text.text: text.get("y") for text in document.xpath("//text[@x='-8']")}
+    ((low, high),) = re.findall(r" ([\d.]+)V([\d.]+)", path_of(document, "whiskers"))
+    assert (float(low), float(high)) == (float(levels["0.4"][:-1]), float(levels["0.6"][:-1]))
+
+
+def test_local_links_lead_from_the_page_to_real_files(tmp_path):
+    run = Run(tmp_path / "my run #1?", "b").curve("b", "acc", {1: 0.5})
+    run.job(run.save(2, "pruned"), "b", {"acc": 0.1})
+    (folder := tmp_path / "pages").mkdir()
+    links = set(page(run, folder).xpath("//a/@href"))
+    assert all(link.startswith("../my%20run%20%231%3F/") and (folder / unquote(link)).exists() for link in links)
+    assert sorted(link.rpartition("/")[2] for link in links) == ["log.txt", "log.txt", "main-step-000000001"]
+
+
+def test_only_web_addresses_become_links(tmp_path):
+    run = Run(tmp_path)
+    run.save(1, url="https://hub.example/acme/model/commit/1")
+    run.save(2, url="javascript:alert(1)")
+    assert page(run).xpath("//a/@href") == ["https://hub.example/acme/model/commit/1"]
+
+
+def with_markup_everywhere(folder):
+    run = Run(folder, MARKUP, hub_model_id=MARKUP)
+    run.job(run.save(1, revision=MARKUP, url=f"https://hub.example/{MARKUP}"), MARKUP, {MARKUP: 0.5, "\ud800": 1})
+    run.job(run.save(2), MARKUP, state="failed", error=MARKUP)
+    run.save(3, skipped=MARKUP)
+    return run
+
+
+def test_names_stay_text_and_nothing_is_fetched(tmp_path):
+    document = html.fromstring(source(with_markup_everywhere(tmp_path)).encode())
+    assert document.xpath("//script | //img | //link | //*[@src]") == []
+    assert document.xpath("//h3")[0].text_content() == f"{MARKUP} {MARKUP}"
+    assert "url(" not in document.findtext(".//style")
+
+
+@pytest.mark.slow
+def test_in_a_real_browser_names_stay_text(tmp_path):
+    if not (chromium := shutil.which("chromium")):
+        missing("chromium is not installed")
+    file = tmp_path / "report.html"
+    file.write_bytes(source(with_markup_everywhere(tmp_path)).encode())
+    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
+    flags += ["--disable-background-networking", "--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    flags += [f"--user-data-dir={tmp_path / 'profile'}", *(["--no-sandbox"] if os.geteuid() == 0 else [])]
+    shown = subprocess.run([chromium, *flags, "--dump-dom", file.as_uri()], capture_output=True, check=True).stdout
+    document = html.fromstring(shown)
+    assert document.findtext("head/title").startswith(MARKUP)
+    assert document.xpath("//script | //img") == []
+    assert len(document.xpath("//figure//svg/svg/path")) == 2
+
+
+@pytest.mark.slow
+def test_300_checkpoints_with_57_metrics_make_a_page_of_modest_size(tmp_path):
+    text = source(long_run(tmp_path, 300))
+    document = html.fromstring(text)
+    assert len(document.xpath("//table[@class='steps']/tbody/tr")) == 300
+    assert len(document.xpath("//details//figure")) == 57
+    assert path_of(document, "band").count("Z") == path_of(document, "line").count("M") == 4
+    assert len(text) < 2 * 2**20
+
+
+numbers = st.floats(allow_nan=False, allow_infinity=False)
+
+
+@settings(max_examples=200)
+@given(st.dictionaries(st.integers(0, 10**9), st.tuples(numbers, st.none() | numbers.map(abs)), min_size=1, max_size=9))
+def test_any_finite_scores_are_drawn_inside_the_plot(scores):
+    slot = Slot(None, None, None)
+    points = {step: Point(slot, step, *scores[step]) for step in sorted(scores)}
+    chart = Chart(Curve("b", "m", dict.fromkeys(points, slot), points, False), list(points))
+    drawn = [float(number) for number in re.findall(r"-?[\d.]+", chart.dots + chart.line + chart.whiskers)]
+    assert all(0 <= number <= 100 for number in [*drawn, *chart.x_ticks, *chart.y_ticks])
+    assert chart.x_ticks
+    assert len(chart.y_ticks) > 1

@@ -1,0 +1,74 @@
+"""Runs that exist only as records, for the report to draw."""
+
+import hashlib
+import math
+import random
+
+from onsave.ledger.ledger import Ledger
+from onsave.ledger.records import JobRecord, PushRecord, RunRecord, SaveRecord
+from onsave.ledger.view import Entry
+
+
+class Run:
+    def __init__(self, folder, *benchmarks, **settings):
+        """A benchmark is a name, or a name and its `every`."""
+        self.folder, self.ledger, self._saves = folder, Ledger(folder), 0
+        pairs = [(item, None) if isinstance(item, str) else item for item in benchmarks]
+        listed = [{"name": name, "command": ["true"], **({"every": every} if every else {})} for name, every in pairs]
+        settings = {"callbacks": ["push_to_hub_revision"], "scheduler": "local", "benchmarks": listed, **settings}
+        self.ledger.write_run(RunRecord(run_id="5f2c9e7a41d0", settings=settings, cwd=str(folder)))
+
+    def save(self, step, state="published", *, skipped=None, last=False, **push):
+        self._saves += 1
+        save = SaveRecord(step=step, save_id=f"s{self._saves}", saved_at=self._saves, skipped=skipped, last=last)
+        self.ledger.write_save(save)
+        entry = Entry(self.ledger.folder_of(step, save.save_id), save)
+        if skipped:
+            return entry
+        if state in ("published", "pruned"):
+            revision, commit = f"main-step-{step:09d}", hashlib.sha1(save.save_id.encode()).hexdigest()
+            push = {"revision": revision, "commit": commit, **(push or {"path": f"revisions/{revision}"})}
+            (self.ledger.revisions / revision).mkdir(parents=True, exist_ok=True)
+        self.ledger.write_push(entry, PushRecord(state=state, **push))
+        return entry
+
+    def job(self, entry, benchmark, scores=None, state="done", **fields):
+        name = hashlib.sha1(ascii(benchmark).encode()).hexdigest()[:8]
+        job = JobRecord(
+            benchmark=benchmark, commit=entry.push.commit, state=state, name=name, scores=scores or {}, **fields
+        )
+        self.ledger.write_job(entry, job)
+        entry.job_folder(job).mkdir(parents=True, exist_ok=True)
+        entry.job_log(job).write_text(f"log of step {entry.step}\n")
+
+    def curve(self, benchmark, metric, values):
+        for step, value in values.items():
+            self.job(self.save(step), benchmark, {metric: value})
+        return self
+
+
+def long_run(folder, checkpoints):
+    """Four benchmarks with made-up scores, one of them with 57 metrics, and gaps of each kind if there is room."""
+    noise = random.Random(0)
+    run = Run(folder, "math", ("code", 500), "held_out", "subjects")
+    for index in range(1, checkpoints + 1):
+        step, progress = index * 100, 1 - math.exp(-4 * index / checkpoints)
+        if index in (120, 121, 122, 123, 124):
+            run.save(step, skipped="the disk budget was reached")
+            continue
+        if index == 200:
+            run.save(step, "failed", error="403 from the Hub: storage limit reached")
+            continue
+        entry = run.save(step, last=index == checkpoints)
+        if index in (60, 62):
+            run.job(entry, "math", state="failed", error="exit status 1")
+        elif index > 290:
+            run.job(entry, "math", state="running")
+        else:
+            run.job(entry, "math", {"acc": 0.2 + 0.4 * progress + noise.gauss(0, 0.008)}, stderr={"acc": 0.021})
+        if step % 500 == 0 or index == checkpoints:
+            run.job(entry, "code", {"pass@1": 0.1 + 0.2 * progress + noise.gauss(0, 0.01)}, stderr={"pass@1": 0.02})
+        run.job(entry, "held_out", {"perplexity": 30 - 21 * progress + 3 * (index / checkpoints) ** 3})
+        scores = {f"subject_{n}/acc": 0.25 + progress * (n % 7 + 2) / 16 + noise.gauss(0, 0.01) for n in range(57)}
+        run.job(entry, "subjects", scores, stderr=dict.fromkeys(scores, 0.03))
+    return run
