@@ -1,0 +1,181 @@
+"""Keys of recipes written for earlier versions of trl, or for open-r1's own scripts.
+
+Each is translated, or is harmless and warned of, or is refused: none that changes training is dropped in silence.
+"""
+
+import json
+import math
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import ValidationError
+
+from onsave.base.problems import Problem
+from onsave.settings.document import as_text
+from onsave.settings.mixture import Mixture
+from onsave.settings.parse import problems_in
+from onsave.settings.recipe import truth
+from onsave.settings.values import number_in
+
+RENAMED = {
+    "torch_dtype": "dtype",
+    "max_seq_length": "max_length",
+    "evaluation_strategy": "eval_strategy",
+    "dataset_config_name": "dataset_config",
+    "preprocessing_num_workers": "dataset_num_proc",
+    "use_liger": "use_liger_kernel",
+    "no_cuda": "use_cpu",
+}
+VARIABLES = {"wandb_entity": "WANDB_ENTITY", "wandb_project": "WANDB_PROJECT", "wandb_run_group": "WANDB_RUN_GROUP"}
+HARMLESS = {
+    "overwrite_output_dir": "It neither empties the folder nor turns resuming off.",
+    "vllm_device": "Choose where vLLM runs with vllm_mode: colocate or server.",
+    "logging_dir": "Set TENSORBOARD_LOGGING_DIR under env instead.",
+    "save_safetensors": "Weights are always saved as safetensors.",
+}
+_REWARD_OPTIONS = (
+    *("code_language", "code_provider", "code_eval_test_batch_size", "code_eval_scoring_mode", "ioi_provider"),
+    *("parallel_code_exec_per_proc", "e2b_router_url", "morph_router_url", "max_completion_len", "soft_punish_cache"),
+    *("cosine_min_value_wrong", "cosine_max_value_wrong", "cosine_min_value_correct", "cosine_max_value_correct"),
+    *("cosine_max_len", "repetition_n_grams", "repetition_max_penalty"),
+)
+REFUSED = {
+    "max_prompt_length": "Prompts are no longer cut. Shorten or filter them in the data set, then remove this key.",
+    "dataset_splits": "Write each split under datasets, as in datasets: [{path: NAME, split: train_sft}].",
+    "dataset_configs": "Write each configuration under datasets, as in datasets: [{path: NAME, name: CONFIG}].",
+    **dict.fromkeys(
+        _REWARD_OPTIONS,
+        "It belongs to open-r1's reward functions. Train with open-r1's script, or name a function of your own "
+        "under reward_funcs, as module.function, and remove this key.",
+    ),
+}
+
+
+@dataclass
+class Translation:
+    keys: dict[str, Any]  # the recipe's, with today's keys in place of the older ones
+    origins: dict[str, str] = field(default_factory=dict)  # today's key: the older key that it came from
+    notices: list[Problem] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    # What no key of trl expresses, and is carried out by us:
+    variables: dict[str, str] = field(default_factory=dict)
+    chat_template: str | None = None
+    mixture: Mixture | None = None
+
+    def notice(self, key: str, meaning: str) -> None:
+        self.notices.append(Problem(f"{key} {meaning}.", (key,)))
+
+    def ignore(self, key: str, advice: str) -> None:
+        self.problems.append(Problem(f"{key} is no longer read, and the run is the same. {advice}", (key,), True))
+
+    def refuse(self, key: str, message: str) -> None:
+        self.problems.append(Problem(f"{key}: {message}", (key,)))
+
+    def rename(self, old: str, new: str, value: Any) -> None:
+        if self.keys.get(new) not in (None, value):
+            self.refuse(old, f"{new} is its name today, and is given another value. Remove {old}.")
+        else:
+            self.keys[new], self.origins[new] = value, old
+            self.notice(old, f"is read as {new}")
+
+
+def translate(keys: Mapping[str, Any], declared: Container[str]) -> Translation:
+    """`declared` are the keys that the training script reads itself, which are left to it."""
+    older = {key: value for key, value in keys.items() if key in OLDER_KEYS and key not in declared}
+    result = Translation({key: value for key, value in keys.items() if key not in older})
+    for key, value in older.items():
+        if key in RENAMED and RENAMED[key] not in declared:
+            result.refuse(key, f"its name today is {RENAMED[key]}, which this command does not have. Remove it.")
+        elif key in RENAMED:
+            result.rename(key, RENAMED[key], value)
+        elif key in HARMLESS or value is None:
+            result.ignore(key, HARMLESS.get(key, "Remove it."))
+        elif key in REFUSED:
+            result.refuse(key, f"trl has no such key, and leaving it out would change training. {REFUSED[key]}")
+        elif key not in _BLOCKS and not isinstance(value, str):
+            result.refuse(key, "must be one value. Put text that begins with { or [ in quotes.")
+        elif key in VARIABLES:
+            result.variables[VARIABLES[key]] = str(value)
+            result.notice(key, f"sets {VARIABLES[key]}")
+        else:
+            _CONVERTERS[key](result, as_text(value))
+    if keys.get("system_prompt") and "system_prompt" not in declared and "num_generations" in declared:
+        _training_prompt(result, meant_for_training=bool(older) or not keys.get("benchmarks"))
+    return result
+
+
+def _warmup_ratio(result: Translation, text: str) -> None:
+    ratio = number_in(text)
+    if ratio is None or not 0 <= ratio <= 1:
+        result.refuse("warmup_ratio", f'must be a number from 0 to 1, not "{text[:60]}".')
+    elif number_in(result.keys.get("warmup_steps")):
+        result.ignore("warmup_ratio", "warmup_steps always overrode it. Keep one.")
+    else:
+        result.keys.pop("warmup_steps", None)
+        # warmup_steps: 1 would be one step, not all of them.
+        result.rename("warmup_ratio", "warmup_steps", repr(min(float(ratio), math.nextafter(1, 0))))
+
+
+def _chat_template(result: Translation, template: str) -> None:
+    if result.keys.get("chat_template_path"):
+        result.refuse("chat_template", "chat_template_path is given too. Keep one.")
+    else:
+        result.chat_template = template
+        result.notice("chat_template", "is set on the tokenizer")
+
+
+def _dataset_mixture(result: Translation, block: Any) -> None:
+    if rivals := [key for key in ("dataset_name", "datasets", "test_split_size") if result.keys.get(key)]:
+        result.refuse("dataset_mixture", f"{rivals[0]} is given too. Keep one.")
+        return
+    try:
+        result.mixture = Mixture.model_validate(block)
+    except ValidationError as error:
+        for problem in problems_in(error, Mixture):
+            result.problems.append(Problem(f"dataset_mixture: {problem.message}", ("dataset_mixture", *problem.key)))
+        return
+    result.keys["datasets"] = [{"path": ingredient.id} for ingredient in result.mixture.datasets]
+    result.origins["datasets"] = "dataset_mixture"
+    result.notice("dataset_mixture", "is loaded as open-r1 loads it: a weight is the share of its own data set")
+
+
+def _dataset_mixer(result: Translation, shares: Any) -> None:
+    entries = shares.items() if isinstance(shares, dict) else [("NAME", "1.0")]
+    datasets = [{"path": name, "split": f"train[:{100 * (number_in(share) or 1):.0f}%]"} for name, share in entries]
+    result.refuse("dataset_mixer", f"trl has no such key. With your own splits, write datasets: {json.dumps(datasets)}")
+
+
+def _dataset_prompt_column(result: Translation, column: str) -> None:
+    if column == "prompt":
+        result.ignore("dataset_prompt_column", "Remove it.")
+    else:
+        remedy = f'Rename the column "{column}" in the data set and remove this key, or train with open-r1\'s script.'
+        result.refuse("dataset_prompt_column", f'trl reads the column "prompt" only. {remedy}')
+
+
+def _group_by_length(result: Translation, switch: str) -> None:
+    if truth(switch) is False:
+        result.ignore("group_by_length", "Remove it.")
+    else:
+        result.rename("group_by_length", "train_sampling_strategy", "group_by_length")
+
+
+def _training_prompt(result: Translation, meant_for_training: bool) -> None:
+    message = (
+        "system_prompt goes to benchmarks only, whereas open-r1's GRPO script also put it before each training "
+        "prompt. To train with it, put it in the data set. To keep it for benchmarks, move it into the onsave block."
+    )
+    result.problems.append(Problem(message, ("system_prompt",), warning=not meant_for_training))
+
+
+_BLOCKS = ("dataset_mixture", "dataset_mixer")
+_CONVERTERS: dict[str, Callable[[Translation, Any], None]] = {
+    "warmup_ratio": _warmup_ratio,
+    "chat_template": _chat_template,
+    "dataset_mixture": _dataset_mixture,
+    "dataset_mixer": _dataset_mixer,
+    "dataset_prompt_column": _dataset_prompt_column,
+    "group_by_length": _group_by_length,
+}
+OLDER_KEYS = frozenset({*RENAMED, *VARIABLES, *HARMLESS, *REFUSED, *_CONVERTERS})

@@ -1,0 +1,140 @@
+"""Estimates what a run will store, from the model's config alone."""
+
+import math
+import os
+import shutil
+import tempfile
+import warnings
+from argparse import Namespace
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
+from rich.filesize import decimal
+
+from onsave.base.problems import Problem, Problems
+from onsave.settings.run import Settings
+
+_FREE_PRIVATE_QUOTA = 100 * 10**9
+_MOMENTS = 2  # Adam's, for each trained parameter
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """In bytes. If the number of saves depends on the data, the totals are those of one save."""
+
+    parameters: int
+    checkpoint: int
+    revision: int
+    disk: int
+    hub: int
+
+
+def saved_steps(values: Namespace) -> range | None:
+    """The steps at which the Trainer saves, but for the last, if they do not depend on the data."""
+    if values.save_strategy != "steps" or values.max_steps <= 0 or not 0 < values.save_steps < math.inf:
+        return None
+    every = int(values.save_steps) if values.save_steps >= 1 else math.ceil(values.max_steps * values.save_steps)
+    return range(every, min(values.max_steps, 2**62), every)
+
+
+def published_steps(settings: Settings, values: Namespace) -> range | None:
+    if (steps := saved_steps(values)) is None:
+        return None
+    every = math.lcm(steps.step, settings.publish_every or 1)
+    return range(every, steps.stop, every)
+
+
+def count_saves(values: Namespace) -> int | None:
+    if (steps := saved_steps(values)) is not None:
+        return len(steps) + 1
+    if values.save_strategy == "steps" and 0 < values.save_steps < 1:
+        return math.ceil(1 / values.save_steps)
+    if values.save_strategy == "epoch" and values.max_steps <= 0 and 0 < values.num_train_epochs < math.inf:
+        return math.ceil(values.num_train_epochs)
+    return None
+
+
+def estimate_storage(settings: Settings, values: Namespace) -> Estimate | None:
+    """None if the model's config cannot be read here. Raises `Problems` if there is no such model."""
+    if not getattr(values, "model_name_or_path", None):
+        return None
+    try:
+        config = _config(values.model_name_or_path, getattr(values, "model_revision", None), settings.token)
+        parameters, trained = _count_parameters(config, values)
+    except Problems:
+        raise
+    except Exception:  # offline, custom code, an adapter: training will say so if it matters
+        return None
+    loaded = _size_of(getattr(values, "dtype", None), _size_of(config.dtype, 4))
+    adapter = trained < parameters
+    saved = 4 if adapter or values.fsdp or values.deepspeed else loaded  # these train in float32
+    checkpoint = trained * saved * (1 if values.save_only_model else 1 + _MOMENTS)
+    revision = trained * _size_of(settings.dtype, 4 if adapter else loaded) if settings.publishes else 0
+    saves = count_saves(values) or 1
+    steps = published_steps(settings, values)
+    revisions = revision * ((saves if steps is None else len(steps) + 1) + settings.baseline)
+    disk = checkpoint * _kept(saves, settings, values) + trained * loaded  # the final model too
+    if settings.hub_model_id:
+        return Estimate(parameters, checkpoint, revision, disk, revisions)
+    return Estimate(parameters, checkpoint, revision, disk + revisions, 0)
+
+
+def storage_problems(estimate: Estimate, settings: Settings, output_dir: Path) -> list[Problem]:
+    problems = []
+    nearest = next(folder for folder in (output_dir, *output_dir.parents) if os.access(folder, os.F_OK))
+    free = shutil.disk_usage(nearest).free
+    if estimate.disk > free:
+        message = f"the run needs about {decimal(estimate.disk)} in {output_dir}, which has {decimal(free)} free."
+        problems.append(Problem(f"{message} Save less often, or set save_total_limit.", ("output_dir",), True))
+    if settings.hub_private_repo and estimate.hub > _FREE_PRIVATE_QUOTA and not settings.keep_revisions:
+        message = f"the revisions take about {decimal(estimate.hub)}, and a free account holds 100 GB in private."
+        problems.append(Problem(f"{message} Check your quota, or set onsave.publish_every.", ("hub_model_id",), True))
+    return problems
+
+
+def _kept(saves: int, settings: Settings, values: Namespace) -> int:
+    """The most checkpoints on disk at once: a new one is written before an old one goes."""
+    if (keep := settings.keep) and not keep.every:
+        return min(saves, (keep.last or 1) + (keep.best or 0) + 1)
+    return min(saves, values.save_total_limit + 1) if (values.save_total_limit or 0) > 0 else saves
+
+
+def _size_of(dtype: Any, otherwise: int) -> int:
+    return getattr(getattr(torch, str(dtype).removeprefix("torch."), None), "itemsize", otherwise)
+
+
+def _config(model: str, revision: str | None, token: str | None) -> Any:
+    key = ("model_name_or_path",)
+    if not os.access(model, os.F_OK) and (model.startswith(("/", ".")) or model.count("/") > 1):
+        raise Problems([Problem(f"model_name_or_path: there is no folder {model}. Correct the path.", key)])
+    options = {"revision": revision, "token": token, "trust_remote_code": False}
+    try:
+        return transformers.AutoConfig.from_pretrained(model, local_files_only=True, **options)
+    except OSError:
+        pass
+    try:
+        with tempfile.TemporaryDirectory() as cache:  # a check leaves nothing behind
+            return transformers.AutoConfig.from_pretrained(model, cache_dir=cache, **options)
+    except OSError as error:
+        if isinstance(error.__cause__, RepositoryNotFoundError | RevisionNotFoundError):
+            message = f'model_name_or_path: "{model}" is no folder, and the Hub has no such model or revision for you.'
+            raise Problems([Problem(f"{message} Correct the name, or log in: hf auth login", key)]) from None
+        raise
+
+
+def _count_parameters(config: Any, values: Namespace) -> tuple[int, int]:
+    """How many the model has, and how many are trained."""
+    kind = getattr(transformers, (config.architectures or [""])[0], None)
+    with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+        model = kind(config) if kind else transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        parameters = model.num_parameters()
+        if not getattr(values, "use_peft", False):
+            return parameters, parameters
+        from peft import get_peft_model
+        from trl import get_peft_config
+
+        return parameters, get_peft_model(model, get_peft_config(values)).get_nb_trainable_parameters()[0]
