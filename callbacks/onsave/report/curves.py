@@ -132,7 +132,7 @@ def report_of(view: RunView, by: str | None = None, mode: str | None = None) -> 
     by = by or next(iter([*modes, *names]), None)
     if by and mode:
         modes[by] = mode
-    benchmarks = [_benchmark(name, slots[name], points[name], by, modes) for name in slots if slots[name]]
+    benchmarks = [_benchmark(name, slots[name], points[name], by, modes) for name in slots]
     ranked = next((curve for benchmark in benchmarks for curve in benchmark.curves if curve.name == by), None)
     return Report(view, entries, benchmarks, ranked, None if ranked else by)
 

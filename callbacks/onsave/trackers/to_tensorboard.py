@@ -65,11 +65,12 @@ def _write_events(path: Path, curve: dict[int, dict[str, float]]) -> None:
     from tensorboard.summary.writer.record_writer import RecordWriter
 
     # START makes a TensorBoard that is already running drop what it read from the older file.
-    contents = [{"file_version": "brain.Event:2"}, {"session_log": {"status": SessionLog.START}}]
+    events = [Event(file_version="brain.Event:2"), Event(session_log={"status": SessionLog.START})]
     for step, values in sorted(curve.items()):
         summary = {"value": [{"tag": tag, "simple_value": value} for tag, value in values.items()]}
-        contents.append({"step": step, "summary": summary})
+        events.append(Event(step=step, summary=summary))
     with path.open("wb") as file:
         records = RecordWriter(file)
-        for content in contents:
-            records.write(Event(wall_time=time.time(), **content).SerializeToString())
+        for event in events:
+            event.wall_time = time.time()
+            records.write(event.SerializeToString())

@@ -9,6 +9,7 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from onsave.base.files import whole_folder
 from onsave.trackers.known import NoActiveRun, Where
@@ -60,7 +61,7 @@ def _write_offline(where: Where, scores: list[Scores], scratch: str) -> None:
         shutil.copytree(written, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("logs", "tmp"))
 
 
-def _log(where: Where, scores: list[Scores], scratch: str, **options: str) -> Path:
+def _log(where: Where, scores: list[Scores], scratch: str, **options: Any) -> Path:
     """Log to the companion run, and return its folder."""
     import wandb
 
