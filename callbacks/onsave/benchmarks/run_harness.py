@@ -48,10 +48,10 @@ def run(assignment: Assignment) -> None:
 
 def command_for(evaluation: Evaluation, config: Path) -> list[str]:
     harness = HARNESSES[str(evaluation.benchmark.harness)]
-    command = [str(evaluation.benchmark.python), "-m"]
+    command = [str(evaluation.benchmark.python)]
     if evaluation.backend == "hf" and evaluation.layout.copies > 1:  # vLLM starts its copies itself
-        command += ["torch.distributed.run", "--standalone", f"--nproc-per-node={evaluation.layout.copies}", "-m"]
-    return [*command, harness.module, *harness.arguments(evaluation, config)]
+        command += ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={evaluation.layout.copies}"]
+    return [*command, *harness.arguments(evaluation, config)]
 
 
 def flattened(tasks: dict[str, dict[str, Any]]) -> dict[str, Any]:

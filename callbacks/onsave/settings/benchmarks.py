@@ -10,9 +10,9 @@ from pydantic import (
     Field,
     ModelWrapValidatorHandler,
     NonNegativeInt,
+    PlainSerializer,
     PositiveInt,
     PrivateAttr,
-    field_serializer,
     model_validator,
 )
 
@@ -58,6 +58,8 @@ def _reference(reference: str) -> str:
 
 Text = Annotated[str, AfterValidator(_passable)]
 Number = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+# `gpus: 0` must not be dropped as a default when it is stored: without it, the job would be sized for GPUs.
+ResourcesAsGiven = Annotated[Resources, PlainSerializer(lambda given: given.model_dump(exclude_unset=True))]
 
 
 class BenchmarkObject(ABC):
@@ -94,7 +96,7 @@ class BenchmarkSettings(Section):
     # A key that is None takes its value from the catalogue or the run.
     name: Annotated[str, AfterValidator(_name)]
     every: PositiveInt | None = None
-    resources: Resources | None = None
+    resources: ResourcesAsGiven | None = None
     launcher: LauncherName = "python"
     system_prompt: Text | None = None
     trust_remote_code: bool | None = None
@@ -140,11 +142,6 @@ class BenchmarkSettings(Section):
         if kinds and not self.harness and (extra := [key for key in HARNESS_KEYS if getattr(self, key) is not None]):
             raise ValueError(f"{extra[0]} is a setting of harnesses, and this is a {kinds[0]}. Remove it.")
         return self
-
-    @field_serializer("resources", when_used="unless-none")
-    def _as_given(self, resources: Resources) -> dict[str, Any]:
-        # `gpus: 0` must not be dropped as a default: without it, the job would be sized for GPUs.
-        return resources.model_dump(mode="json", exclude_unset=True)
 
     @property
     def is_defined(self) -> bool:

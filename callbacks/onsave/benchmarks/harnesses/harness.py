@@ -57,7 +57,7 @@ class Harness(Protocol):
         """Settings go in a file: on their command lines, both harnesses cut text at commas."""
 
     def arguments(self, evaluation: Evaluation, config: Path) -> list[str]:
-        """What follows the name of the harness on its command line."""
+        """What follows the interpreter on the command line."""
 
     def scores(self, benchmark: BenchmarkSettings, report: dict[str, Any]) -> dict[str, dict[str, Any]]:
         """The metrics of each task, from the harness's results file."""

@@ -59,7 +59,7 @@ class Lighteval:
             "--max-samples": benchmark.limit,
         }
         flags = [str(word) for option in without_none(options).items() for word in option]
-        return [_SUBCOMMANDS[evaluation.backend], str(config), ",".join(tasks_of(benchmark)), *flags]
+        return ["-m", self.module, _SUBCOMMANDS[evaluation.backend], str(config), ",".join(tasks_of(benchmark)), *flags]
 
     def scores(self, benchmark: BenchmarkSettings, report: dict[str, Any]) -> dict[str, dict[str, Any]]:
         rows = {task: row for task, row in report["results"].items() if task != "all"}

@@ -13,6 +13,8 @@ from onsave.benchmarks.revision import Revision
 from onsave.benchmarks.sources import task_files_in
 from onsave.settings.benchmarks import BenchmarkSettings
 
+_OWN_TASKS = Path(__file__).with_name("scripts") / "lm_eval_own_tasks.py"
+
 
 class LmEval:
     module = "lm_eval"
@@ -54,7 +56,8 @@ class LmEval:
         )
 
     def arguments(self, evaluation: Evaluation, config: Path) -> list[str]:
-        return ["run", "--config", str(config)]
+        program = [str(_OWN_TASKS)] if evaluation.benchmark.task_files else ["-m", self.module]
+        return [*program, "run", "--config", str(config)]
 
     def scores(self, benchmark: BenchmarkSettings, report: dict[str, Any]) -> dict[str, dict[str, Any]]:
         tasks = {task: metrics for task, row in report["results"].items() if (metrics := _metrics(row))}
