@@ -5,7 +5,7 @@ Sizes and headers are compared, and no tensor is read: a check takes millisecond
 
 import json
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from onsave.base.errors import OnsaveError
@@ -17,7 +17,7 @@ from onsave.checkpoints.stamp import STAMP, Stamp, read_stamp
 from onsave.checkpoints.state import names
 
 _UNFINISHED = "checkpoint-is-incomplete.txt"  # there while `enable_jit_checkpoint` saves
-_NEVER_READ = ("training_args.bin", _UNFINISHED)  # the first holds the Hub token, so downloads lack it
+_NEVER_READ = (names.ARGUMENTS, _UNFINISHED)  # the first holds the Hub token, so downloads lack it
 _TORCH_FILES = ("optimizer", "scheduler", "scaler", "rng_state", "extra_state", "pytorch_model", "global_step")
 
 
@@ -30,9 +30,9 @@ def damage(folder: Path) -> str | None:
         return str(error)
 
 
-def unresumable(folder: Path) -> str | None:
-    """Why training cannot go on from the folder, or None."""
-    return damage(folder) or next(_missing_state(folder), None)
+def unresumable(folder: Path, needs: Sequence[str] = ()) -> str | None:
+    """Why training cannot go on from the folder, or None. `needs` are files that only some runs have."""
+    return damage(folder) or next(_missing_state(folder, needs), None)
 
 
 def world_size_of(folder: Path) -> int:
@@ -112,11 +112,11 @@ def _missing_partitions(folder: Path) -> Iterator[str]:
                 yield f"{partitions.name} lacks a rank's *_{kind}_states.pt"
 
 
-def _missing_state(folder: Path) -> Iterator[str]:
+def _missing_state(folder: Path, needs: Sequence[str]) -> Iterator[str]:
     if not any(folder.glob("rng_state*.pth")) and not any(folder.glob("optimizer*")):
         yield "it holds weights but no training state (save_only_model)"
     world = world_size_of(folder)
-    needed = [names.rng(rank, world) for rank in range(world)]
+    needed = [*needs, *(names.rng(rank, world) for rank in range(world))]
     if any(folder.glob("extra_state*.pt")):  # a raw loop, which need have no optimizer or scheduler
         needed += [names.extra(rank, world) for rank in range(world)]
     elif any(folder.glob("global_step*")):

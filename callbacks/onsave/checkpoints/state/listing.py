@@ -1,5 +1,6 @@
 """Finds checkpoints. The folders are the only authority."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -42,11 +43,11 @@ def containing(output_dir: Path, path: Path) -> Checkpoint | None:
     return next((describe(folder) for folder in folders if path.is_relative_to(folder.resolve())), None)
 
 
-def newest_resumable(output_dir: Path) -> Path | None:
+def newest_resumable(output_dir: Path, needs: Sequence[str] = ()) -> Path | None:
     """None only if there is no checkpoint at all: a fresh start would overwrite damaged ones that can be mended."""
     passed_over: list[str] = []
     for folder in reversed(layout.folders_in(output_dir).values()):
-        if reason := unresumable(folder):
+        if reason := unresumable(folder, needs):
             passed_over.append(f"{folder.name}: {reason}")
             continue
         for line in passed_over:
@@ -58,8 +59,8 @@ def newest_resumable(output_dir: Path) -> Path | None:
     return None
 
 
-def resumable(folder: Path) -> Path:
+def resumable(folder: Path, needs: Sequence[str] = ()) -> Path:
     """A checkpoint that the user named."""
-    if reason := unresumable(folder) if folder.is_dir() else "there is no such folder":
+    if reason := unresumable(folder, needs) if folder.is_dir() else "there is no such folder":
         raise BadInput(f"cannot resume from {folder}: {reason}. Name another checkpoint.")
     return folder

@@ -4,6 +4,8 @@ import re
 
 OPTIMIZER = "optimizer.pt"
 SCHEDULER = "scheduler.pt"
+SCALER = "scaler.pt"
+ARGUMENTS = "training_args.bin"
 GATHERED_WEIGHTS = "pytorch_model_fsdp.bin"  # these two under FSDP's FULL_STATE_DICT
 GATHERED_OPTIMIZER = "optimizer.bin"
 LATEST = "latest_checkpointed_iteration.txt"  # beside the checkpoints

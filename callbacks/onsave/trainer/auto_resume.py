@@ -1,0 +1,67 @@
+"""auto_resume: one command for the first launch and for every restart."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import Trainer
+
+from onsave.base import say
+from onsave.base.errors import BadInput
+from onsave.checkpoints import layout, ranks
+from onsave.checkpoints.state import listing, names
+from onsave.checkpoints.state.zero import check_partitions
+from onsave.trainer.binding import RunCallback
+from onsave.trainer.global_batch import check_global_batch
+from onsave.trainer.internals.patching import wrap
+from onsave.trainer.internals.resuming import resume_strictly
+
+
+class AutoResumeCallback(RunCallback):
+    """Makes `train()` go on from the newest whole checkpoint, with all of its state or not at all."""
+
+    name = "auto_resume"
+
+    def bind(self, trainer: Trainer) -> None:
+        if trainer.args.save_only_model:
+            raise BadInput(
+                "auto_resume needs the optimizer's state, which save_only_model leaves out. Drop one of them."
+            )
+        wrap(trainer, "train", self._train)
+        resume_strictly(trainer, self._check_batch)
+
+    def _train(self, stock: Any, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **more: Any) -> Any:
+        if trial is not None:  # the search decides where a trial starts
+            return stock(resume_from_checkpoint, trial, *args, **more)
+        trainer = self.binding.trainer
+        self.binding.fetch_state()
+        named = _path_in(resume_from_checkpoint) or _path_in(trainer.args.resume_from_checkpoint)
+        folder = ranks.on_main(lambda: self._choose(named))
+        if folder:
+            ranks.on_all(lambda: check_partitions(folder, deepspeed=trainer.is_deepspeed_enabled))
+        return stock(folder and str(folder), None, *args, **more)
+
+    def _choose(self, named: Path | None) -> Path | None:
+        trainer = self.binding.trainer
+        output_dir = Path(trainer.args.output_dir).absolute()
+        needs = [names.SCALER] if trainer.accelerator.scaler is not None else []
+        folder: Path | None
+        if named and named.resolve().parent == output_dir.resolve():
+            folder = listing.resumable(named, needs)
+            say.warning(f"every start goes back to {named.name} for as long as resume_from_checkpoint names it.")
+        elif named and not layout.folders_in(output_dir):
+            folder = listing.resumable(named, needs)
+        else:
+            folder = listing.newest_resumable(output_dir, needs)
+        say.note(f"resuming from {folder}" if folder else f"no checkpoint in {output_dir} yet: starting afresh")
+        return folder
+
+    def _check_batch(self, folder: Path, dataloader: Any) -> None:
+        if not self.binding.trainer.state.is_hyper_param_search:  # a search may change the batch on purpose
+            check_global_batch(self.binding.trainer, folder, dataloader)
+
+
+def _path_in(given: Any) -> Path | None:
+    """`true` and `false` name no checkpoint. From a recipe they arrive as text."""
+    if not given or str(given).lower() in ("true", "false"):
+        return None
+    return Path(given).expanduser().absolute()

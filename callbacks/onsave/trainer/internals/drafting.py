@@ -1,0 +1,101 @@
+"""Runs the Trainer's own save into a draft, with its large writes put off.
+
+The Trainer, its subclasses and the stateful callbacks still write every small file, so the folder is the stock one.
+"""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import Trainer, TrainerState
+
+from onsave.checkpoints import layout
+from onsave.checkpoints.state import names, parts
+from onsave.checkpoints.state.draft import Draft
+from onsave.checkpoints.state.processor import ProcessorFiles
+from onsave.trainer.internals import core
+from onsave.trainer.internals.patching import is_stock, replaced, wrap
+
+
+def intercept_saves(trainer: Trainer, *, save: Any, loop: Any, finalize: Any) -> None:
+    """Each is called in place of a method of the trainer, and is given that method first."""
+    core.require(trainer, "_get_output_dir", "_save", "_save_optimizer_and_scheduler", "_push_from_checkpoint")
+    wrap(trainer, "_save_checkpoint", save)
+    wrap(trainer, "_inner_training_loop", loop)
+    wrap(trainer, "_finalize_training", finalize)
+
+
+def run_dir(trainer: Trainer, trial: Any) -> str:
+    return trainer._get_output_dir(trial=trial)
+
+
+def gathers(trainer: Trainer) -> bool:
+    return trainer.is_fsdp_enabled and "FULL" in str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
+
+
+def capture(trainer: Trainer, save: Callable[[], None], draft: Draft, folder: str, files: ProcessorFiles) -> None:
+    """`save` is the stock save. `folder` is the output folder, spelt as the Trainer spells it."""
+    stock_save_model = trainer.save_model
+
+    def save_model(*args: Any, **kwargs: Any) -> None:
+        with draft.attempt():  # a barrier follows, at which the other ranks would wait for ever
+            stock_save_model(*args, **kwargs)
+
+    changes = {
+        "save_model": save_model,
+        "_get_output_dir": lambda trial: str(draft.folder.parent),  # so rotation finds nothing to delete yet
+        "_push_from_checkpoint": lambda checkpoint_folder: None,
+    }
+    if is_stock(trainer, "_save") and not trainer.is_fsdp_enabled:
+        changes["_save"] = partial(_add_weights, trainer, draft, files, trainer._save)
+    if is_stock(trainer, "_save_optimizer_and_scheduler"):
+        changes["_save_optimizer_and_scheduler"] = partial(_add_optimizer, trainer, draft)
+    with draft.attempt(), replaced(trainer, **changes):
+        save()
+    with draft.attempt():
+        _point_at_best(trainer, draft, folder)
+
+
+def push(trainer: Trainer, state: TrainerState, folder: str) -> None:
+    """What the stock `push_to_hub` does after a save."""
+    with replaced(trainer, state=state):
+        trainer._push_from_checkpoint(folder)
+
+
+def _add_weights(
+    trainer: Trainer, draft: Draft, files: ProcessorFiles, stock: Any, output_dir: str, state_dict: Any = None
+) -> None:
+    if state_dict is not None or output_dir != str(draft.folder):  # a subclass's `save_model` has other plans
+        stock(output_dir, state_dict)
+    elif trainer.args.should_save:
+        parts.add_plain_weights(draft, trainer.model)
+        processor = trainer.processing_class
+        if processor is None:
+            processor = getattr(trainer.data_collator, "tokenizer", None)
+        if processor is not None:
+            files.write(processor, draft.folder)
+        torch.save(trainer.args, draft.folder / names.ARGUMENTS)
+
+
+def _add_optimizer(trainer: Trainer, draft: Draft, output_dir: str) -> None:
+    if trainer.is_fsdp_enabled:
+        (parts.add_gathered if gathers(trainer) else parts.add_sharded)(draft, trainer.model, trainer.optimizer)
+    elif trainer.args.should_save:
+        parts.add_plain_optimizer(draft, trainer.optimizer)
+    if trainer.args.should_save:
+        torch.save(trainer.lr_scheduler.state_dict(), draft.folder / names.SCHEDULER)
+
+
+def _point_at_best(trainer: Trainer, draft: Draft, folder: str) -> None:
+    """The Trainer has looked for the best checkpoint beside the draft."""
+    state = trainer.state
+    if not state.best_global_step:
+        return
+    best = layout.folder_of(draft.destination.parent, state.best_global_step)
+    spelt = os.path.join(folder, best.name)  # noqa: PTH118 (Path would drop a leading "./")
+    if state.best_model_checkpoint != spelt and (best == draft.destination or best.exists()):
+        state.best_model_checkpoint = spelt
+        if trainer.args.should_save:
+            state.save_to_json(draft.folder / layout.TRAINER_STATE)
