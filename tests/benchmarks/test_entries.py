@@ -32,6 +32,11 @@ def test_a_command_gets_the_revision_and_its_text_unchanged(tmp_path):
     assert read_result(job.folder).scores == {"a": 1}
 
 
+def test_a_job_starts_no_more_threads_than_it_has_cpus(tmp_path):
+    assert job_for({**COMMAND, "resources": {"cpus": 3}}, tmp_path).env["OMP_NUM_THREADS"] == "3"
+    assert "OMP_NUM_THREADS" not in job_for(COMMAND, tmp_path).env
+
+
 def test_keys_are_read_as_typed():
     typed = {"Name": "<b>=1", "harness": "LM_Eval", "tasks": "x", "num-fewshot": "2", "chat_template": "no"}
     (entry,) = resolved(

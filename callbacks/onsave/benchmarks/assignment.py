@@ -28,7 +28,7 @@ class Assignment:
             "ONSAVE_MODEL": self.revision.model,
             "ONSAVE_REVISION": self.revision.commit,
             "ONSAVE_STEP": str(self.revision.step),
-            "ONSAVE_SYSTEM_PROMPT": self.benchmark.system_prompt or "",
+            "ONSAVE_SYSTEM_PROMPT": self.revision.system_prompt,
             "ONSAVE_RESULT": str(self.result),
         }
         if self.benchmark.command:

@@ -2,7 +2,6 @@
 
 import shutil
 import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
@@ -12,6 +11,7 @@ from onsave.base.errors import BadInput
 from onsave.base.problems import Problem
 from onsave.benchmarks.harnesses import HARNESSES, interpreter_variable
 from onsave.benchmarks.harnesses.interpreter import installed_in
+from onsave.jobs.plan import module_command
 from onsave.settings.benchmarks import BenchmarkSettings
 from onsave.settings.run import Settings
 
@@ -75,7 +75,7 @@ def _function_problems(entry: BenchmarkSettings) -> Iterator[Problem]:
     if entry.resolved.function:  # given as an object, and stored
         return
     # In a process of its own: importing a module may set seeds or take a GPU, which would change training.
-    command = [sys.executable, "-B", "-m", "onsave.benchmarks.importing", entry.function, *entry.resolved.import_path]
+    command = module_command("onsave.benchmarks.importing", entry.function, *entry.resolved.import_path)
     try:
         subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=_IMPORT_TIMEOUT, check=True)
     except subprocess.CalledProcessError as error:

@@ -35,7 +35,7 @@ class Benchmark(BenchmarkObject):
         self._function = function
         self._parameters: dict[str, Any] = {}
         self._sizer: Sizer | None = None
-        self._keys = {
+        self._keys: dict[str, Any] = {
             "name": function.__name__ if name is None else name,
             "function": f"{function.__module__}:{function.__qualname__}",
             "every": every,

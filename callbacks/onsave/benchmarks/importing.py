@@ -29,5 +29,6 @@ def _import_file(file: Path) -> ModuleType:
 
 
 if __name__ == "__main__":
+    sys.dont_write_bytecode = True
     sys.path[:0] = sys.argv[2:]
     import_function(sys.argv[1])

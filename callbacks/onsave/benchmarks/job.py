@@ -2,6 +2,7 @@
 
 import base64
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -13,6 +14,7 @@ from onsave.benchmarks.result import RESULT
 from onsave.benchmarks.revision import Revision
 from onsave.benchmarks.sizing import size_for
 from onsave.jobs.job import Job
+from onsave.jobs.plan import module_command
 from onsave.settings.benchmarks import BenchmarkSettings, Resolved
 from onsave.settings.jobs import ClusterSettings, Resources
 from onsave.settings.parse import problems_in
@@ -29,6 +31,7 @@ def build_job(
     hardware: ClusterSettings,
 ) -> Job:
     """Writes nothing: all that the job needs is in its command and environment."""
+    revision = replace(revision, system_prompt=benchmark.system_prompt or "")
     resources = _resources_for(benchmark, revision, hardware)
     assignment = Assignment(
         benchmark=benchmark,
@@ -38,13 +41,15 @@ def build_job(
         gpus=resources.gpus,
         gpu_memory=hardware.gpu_memory,
     )
+    # Only Slurm confines a job to its CPUs. Elsewhere torch would start a thread on every core, beside training's.
+    threads = {"OMP_NUM_THREADS": str(resources.cpus)} if resources.cpus and benchmark.launcher == "python" else {}
     entry_point = "onsave.benchmarks.run_harness" if benchmark.harness else "onsave.benchmarks.run_function"
     return Job(
         name=name,
-        command=tuple(benchmark.command or (sys.executable, "-m", entry_point)),
+        command=tuple(benchmark.command or module_command(entry_point)),
         folder=folder,
         cwd=cwd,
-        env=assignment.to_env(),
+        env={**assignment.to_env(), **threads},
         resources=resources,
         launcher=benchmark.launcher,
     )

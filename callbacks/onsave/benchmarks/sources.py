@@ -5,6 +5,7 @@ import inspect
 import os
 import site
 import sys
+import sysconfig
 from collections.abc import Callable, Iterable
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -18,8 +19,8 @@ _TASK_FILES = (".py", ".yaml")
 
 def import_path() -> list[str]:
     """Where this process finds modules that are not installed, such as those beside the training script."""
-    installed = (sys.prefix, sys.base_prefix, site.getusersitepackages())
-    folders = [Path(folder).absolute() for folder in [*sys.path, "."]]
+    installed = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+    folders = [Path(folder).absolute() for folder in [*sys.path, "."] if Path(folder).is_dir()]
     return list(dict.fromkeys(str(folder) for folder in folders if not any(map(folder.is_relative_to, installed))))
 
 

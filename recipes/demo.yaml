@@ -1,0 +1,33 @@
+# A small model learns to rewrite dates as YYYYMMDD, and lm-eval scores every checkpoint.
+# It needs no token, GPU or Slurm. From the repository's root: trl sft --config recipes/demo.yaml
+
+model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+dataset_name: recipes/data/dates
+output_dir: runs/demo
+
+use_cpu: true
+dtype: float32
+bf16: false
+gradient_checkpointing: false
+learning_rate: 1.0e-4
+lr_scheduler_type: constant
+per_device_train_batch_size: 8
+max_steps: 12
+logging_steps: 4
+save_steps: 4
+save_total_limit: 1
+save_only_model: true
+report_to: none
+
+# Without a hub_model_id, the revisions are folders under runs/demo/_onsave/revisions.
+callbacks: [push_to_hub_revision]
+benchmarks:
+  - name: dates
+    harness: lm-eval
+    tasks: [dates]
+    task_files: configs/lm_eval
+    batch_size: 20
+    resources: {cpus: 1}
+onsave:
+  scheduler: local
+  baseline: true # also score the model before its first step

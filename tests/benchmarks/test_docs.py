@@ -1,0 +1,77 @@
+"""The examples of docs/benchmarks.md, and the shipped data."""
+
+import re
+import runpy
+import shutil
+
+import pytest
+import yaml
+
+from onsave.base.files import files_in
+from onsave.benchmarks.catalogue import Catalogue
+from onsave.benchmarks.resolve import benchmark_problems
+from onsave.benchmarks.result import read_result
+from onsave.benchmarks.revision import Revision
+from onsave.benchmarks.sizing import Layout, lay_out
+from onsave.settings.benchmarks import BenchmarkSettings, Generation
+from onsave.settings.parse import parse_settings
+from tests.support.benchmarks import ROOT, job_for, resolved, run
+
+PAGE = (ROOT / "docs/benchmarks.md").read_text(encoding="utf-8")
+
+
+def examples(language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)
+
+
+def test_the_recipe_passes_its_checks(tmp_path, lighteval):
+    shutil.copytree(ROOT / "configs/lm_eval", tmp_path / "configs/lm_eval")
+    (tmp_path / "my_eval.py").touch()
+    (tmp_path / "my_evals.py").write_text("def length(revision): ...")
+    assert benchmark_problems(parse_settings(yaml.safe_load(examples("yaml")[0]))) == []
+
+
+def test_the_result_is_valid(tmp_path):
+    (tmp_path / "result.json").write_text(examples("json")[0])
+    assert read_result(tmp_path).stderr == {"accuracy": 0.02}
+
+
+def test_the_catalogue_is_extended_both_ways(tmp_path):
+    (tmp_path / "catalogue.yaml").write_text(examples("yaml")[1])
+    assert [entry.num_fewshot for entry in resolved("piqa", "gsm8k", catalogue="catalogue.yaml")] == [None, 8]
+    exec(examples("python")[0], {})
+    assert resolved("piqa")[0].tasks == ["piqa"]
+
+
+@pytest.mark.slow
+def test_the_function_scores_a_revision(tmp_path):
+    from tests.support import tiny
+
+    exec(examples("python")[1], script := {"__name__": "__main__"})
+    run(job := job_for(script["benchmark"], tmp_path, Revision(str(tiny.save_model(tmp_path / "model")), "", 1)))
+    assert read_result(job.folder).scores == {"tokens": 5}
+
+
+def test_the_tables_are_complete():
+    keys = {*BenchmarkSettings.model_fields, *Generation.model_fields} - {"resolved", "function"}
+    assert [key for key in keys if f"`{key}`" not in PAGE] == []
+    rows = [f"| `{name}` | {entry.harness} | `{entry.tasks[0]}` |" for name, entry in Catalogue().entries.items()]
+    assert [row for row in rows if row not in PAGE] == []
+
+
+def test_the_sizing_table_is_right():
+    rows = re.findall(r"\| ([\d.]+)B \| (\d+) \| (\d+) \| (\d+) \| (\d+) \|", PAGE)
+    assert rows
+    for billions, *numbers in rows:
+        heads, shared, split, copies = map(int, numbers)
+        facts = {"parameters": float(billions) * 1e9, "attention_heads": heads, "key_value_heads": shared}
+        assert lay_out(Revision("m", "", 1, {**facts, "dtype": "bfloat16"}), 8, 80 * 10**9) == Layout(split, copies)
+
+
+def test_the_dates_data_is_what_its_generator_writes(tmp_path):
+    runpy.run_path(str(ROOT / "recipes/data/make_dates.py"))["main"](tmp_path)
+    made, shipped = (
+        {name: path.read_bytes() for name, path in files_in(folder).items()}
+        for folder in (tmp_path, ROOT / "recipes/data/dates")
+    )
+    assert made == shipped
