@@ -14,6 +14,7 @@ from onsave.settings.types import canonical
 
 MAX_SIZE = 2**20
 MAX_DEPTH = 50
+_TOO_DEEP = f"it is nested over {MAX_DEPTH} deep. Check the brackets and aliases."
 _NULLS = ("", "~", "null", "Null", "NULL")
 _TAGS = {f"tag:yaml.org,2002:{name}": name for name in ("str", "int", "float", "bool", "null", "seq", "map")}
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # libyaml also accepts a tab after a colon
@@ -98,6 +99,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, name: str) -> Problems
     """PyYAML's own message quotes the line, which may hold a token."""
     lines = text.split("\n")
     marks = [mark.line for mark in (error.problem_mark, error.context_mark) if mark and mark.line < len(lines)]
+    if "exceeded max" in str(error.problem):  # libyaml reads ahead, and may meet its own limit before we meet ours
+        return _refusal(name, marks[0] + 1 if marks else None, _TOO_DEEP)
     for index in marks:
         if re.match(r" *\t", lines[index]):
             return _refusal(name, index + 1, "this line is indented with a tab. YAML needs spaces: replace the tabs.")
@@ -128,12 +131,12 @@ class _Reader:
     def node(self, event: Any, key: KeyPath) -> Any:
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
-                raise self.refusal(event, f"*{event.anchor} needs a complete &{event.anchor} above it, or quotes.")
+                raise self.refusal(event, "this alias has no complete anchor above it. Put text with a * in quotes.")
             value, size, depth = self.anchors[event.anchor]
             self.grow(event, size, len(key) + depth)
             return value
         if event.tag not in (None, "!", *_TAGS):
-            raise self.refusal(event, f"the tag {event.tag} is not allowed. Remove it, or put the text in quotes.")
+            raise self.refusal(event, "the tag here is not allowed. Remove it, or put text with a ! in quotes.")
         size_before, deepest_before, self.deepest = self.size, self.deepest, 0
         if isinstance(event, yaml.ScalarEvent):
             self.grow(event, len(event.value) or 1, len(key))
@@ -182,7 +185,7 @@ class _Reader:
         self.size += size
         self.deepest = max(self.deepest, depth)
         if depth > MAX_DEPTH:
-            raise self.refusal(event, f"it is nested over {MAX_DEPTH} deep. Check the brackets and aliases.")
+            raise self.refusal(event, _TOO_DEEP)
         if self.size > MAX_SIZE:
             raise self.refusal(event, "its aliases expand to over 1 MiB. Use fewer of them.")
 

@@ -48,8 +48,8 @@ def _convert(value: Any, members: list[Any], choices: Sequence[Any] | None = Non
         item = next(iter(get_args(sequence)), Any)
         given = value if isinstance(value, list) else [value]
         return [_item(each, item, choices) for each in given if each is not None]
-    enum = next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Enum)), None)
-    if isinstance(value, str) and (choices := choices or (enum and [member.value for member in enum])):
+    enums = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Enum)]
+    if isinstance(value, str) and (choices := choices or [member.value for enum in enums for member in enum]):
         return _choice(value, choices)
     if (isinstance(value, dict) and dict in kinds) or not kinds.keys() & _WANTED.keys():
         return _free(value)

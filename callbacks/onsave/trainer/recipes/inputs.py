@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers import TrainingArguments
 
-from onsave.base.problems import Problem
+from onsave.base.problems import KeyPath, Problem
 from onsave.trainer.internals import trl_cli
 from onsave.trainer.recipes.review import Review
 
@@ -61,8 +61,8 @@ def _key_in(message: str, review: Review) -> tuple[str, ...]:
 
 
 def _missing_files(values: Namespace) -> list[Problem]:
-    named = [(key, getattr(values, key, None)) for key in _FILE_KEYS]
-    paths = [((key,), path) for key, path in named if isinstance(path, str) and re.search(r"\.(json|jinja|j2)$", path)]
+    named: list[tuple[KeyPath, Any]] = [((key,), getattr(values, key, None)) for key in _FILE_KEYS]
+    paths = [(key, path) for key, path in named if isinstance(path, str) and re.search(r"\.(json|jinja|j2)$", path)]
     for index, entry in enumerate(values.datasets or []):
         if isinstance(entry, dict) and entry.get("path") in _FILE_FORMATS and not entry.get("data_dir"):
             files = entry.get("data_files")

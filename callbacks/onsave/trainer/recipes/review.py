@@ -68,7 +68,7 @@ def review_recipe(parser: Any, recipe: Recipe, flags: Sequence[Flag], *, others_
     _read_our_keys(review)
     if not others_allowed:
         review.add(_unknown(review))
-    review.add(registry.callback_problems(review.settings.callbacks))
+    review.add(_callback_problems(review.settings.callbacks))
     review.add(argument_problems(review.settings, review.values))
     return review
 
@@ -127,6 +127,16 @@ def _salvaged(keys: Mapping[str, Any], problems: list[Problem]) -> Settings:
         return parse_settings(kept)
     except Problems:
         return Settings()
+
+
+def _callback_problems(names: list[str]) -> list[Problem]:
+    problems = registry.callback_problems(names)
+    for index, name in enumerate(names):
+        try:
+            registry.CALLBACKS.get(name)  # a plugin that cannot be imported would fail only after the model has loaded
+        except BadInput as error:
+            problems.append(Problem(str(error), ("callbacks", index)))
+    return problems
 
 
 def _unknown(review: Review) -> list[Problem]:
