@@ -3,7 +3,6 @@
 import json
 import sys
 
-import psutil
 import pytest
 
 from onsave.base.files import files_in
@@ -12,7 +11,7 @@ from onsave.jobs.outcome import recorded_outcome
 from onsave.jobs.schedulers import open_scheduler
 from onsave.settings.run import Settings
 from tests.support.slurm import wait_until
-from tests.support.slurm_jobs import FOREVER, finish, log_of, pid_of, run, status_of
+from tests.support.slurm_jobs import FOREVER, finish, gone, log_of, pid_of, run, status_of
 
 pytestmark = pytest.mark.slow
 
@@ -24,7 +23,7 @@ print("to stdout"); print("to stderr", file=sys.stderr)
 """
 
 
-@pytest.fixture(params=["local", "slurm"])
+@pytest.fixture(params=["local", "slurm", "ray"])
 def settings(request):
     if request.param != "local":
         request.getfixturevalue(request.param)
@@ -34,13 +33,6 @@ def settings(request):
 @pytest.fixture
 def scheduler(settings):
     return open_scheduler(settings)
-
-
-def gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_a_job_gets_its_text_unchanged_and_nothing_of_the_submitter(scheduler, make_job, monkeypatch):

@@ -94,6 +94,11 @@ class Cluster:
     def wait_until_idle(self, timeout=180):
         wait_until(lambda: not self.run("squeue", "--noheader"), timeout)
 
+    def release_requeued(self, job_id):
+        """Wait until the job is back in the queue, and spare it most of the pause that Slurm adds."""
+        wait_until(lambda: self.run("squeue", "--noheader", f"--jobs={job_id}", "--format=%T").strip() == "PENDING")
+        self.run("scontrol", "update", f"JobId={job_id}", "StartTime=now+1")
+
     def stop_controller(self):
         self._stop("slurmctld")
 

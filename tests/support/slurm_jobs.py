@@ -1,6 +1,14 @@
-"""Following the jobs of any scheduler."""
+"""Jobs to run on any scheduler, and ways to follow them."""
+
+import json
+from pathlib import Path
+
+import psutil
 
 from tests.support.slurm import wait_until
+
+ALL_REDUCE = str(Path(__file__).parents[1] / "jobs/all_reduce.py")
+AWKWARD = ["a; $b", "$$ ${local_rank}", ":", "--mca", "--no", "", 'it\'s "é"\n']  # some launcher rewrites each
 
 # Python code for a job that runs until it is ended, and shows when it has begun.
 FOREVER = "import os, time; open('pid', 'w').write(str(os.getpid())); time.sleep(600)"
@@ -27,3 +35,18 @@ def pid_of(job):
     """Wait for a `FOREVER` job to begin."""
     path = job.cwd / "pid"
     return int(wait_until(lambda: path.exists() and path.read_text()))
+
+
+def gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def reduced(folder, world=2):
+    """The reports of `ALL_REDUCE`, after checking the sum and the arguments."""
+    reports = [json.loads(path.read_text()) for path in sorted(folder.glob("rank-*.json"))]
+    assert [report["sum"] for report in reports] == [world * (world + 1) // 2] * world
+    assert all(report["argv"] == AWKWARD for report in reports)
+    return reports

@@ -17,7 +17,7 @@ from onsave.jobs.folder import CANCEL, LOG, OUTCOME, STARTED, Started, known_id
 from onsave.jobs.outcome import JobStatus, exited, record_outcome
 from onsave.jobs.plan import PREEMPTED_FILE, Plan
 from onsave.jobs.spread import start_nodes
-from onsave.jobs.supervise import Ending, Supervisor, caught_signals
+from onsave.jobs.supervise import Ending, NodeLost, Supervisor, caught_signals
 
 WHEN_ACCEPTED = "--when-accepted"
 SET_UP_FAILED = "--set-up-failed"
@@ -57,7 +57,7 @@ def run(folder: Path) -> JobStatus | None:
             ending = Supervisor(start(plan), signals, plan.grace).wait(time_limit, cancelled)
     except OnsaveError as error:
         say.error(str(error))
-        return JobStatus(job_id, "failed", str(error))
+        return JobStatus(job_id, "lost" if isinstance(error, NodeLost) else "failed", str(error))
     if plan.scheduler == "slurm":
         if preempted.exists():
             ending = replace(ending, status=Exit.PREEMPTED)

@@ -9,10 +9,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from onsave.base.errors import OnsaveError
+
 Cause = Literal["exit", "signal", "interrupt", "timeout", "cancel"]
 
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 _POLL_SECONDS = 0.05
+
+
+class NodeLost(OnsaveError):
+    """A child went out of reach with its machine."""
 
 
 class Child(Protocol):

@@ -48,13 +48,16 @@ class Resources(Section):
     time: Duration | None = None
 
 
-class SlurmSettings(Section):
+class SlurmJobSettings(Section):
     partition: SlurmName | None = None
     account: SlurmName | None = None
     qos: SlurmName | None = None
-    time: Duration | None = None  # of jobs whose resources name none
     setup: Many[str] = []
     options: Many[Annotated[str, AfterValidator(_sbatch_option)]] = []
+
+
+class SlurmSettings(SlurmJobSettings):
+    time: Duration | None = None  # of jobs whose resources name none
     follow_up: bool = True
     follow_up_partition: SlurmName | None = None
     follow_up_time: Duration = "4:00:00"
@@ -86,4 +89,4 @@ class LaunchSettings(Resources):
     hostfile: AbsolutePath | None = None
     master_port: Annotated[int, Field(ge=1, le=65535)] | None = None
     requeues: NonNegativeInt | None = None
-    slurm: SlurmSettings = SlurmSettings()  # laid over those of the benchmarks
+    slurm: SlurmJobSettings = SlurmJobSettings()  # laid over those of the benchmarks

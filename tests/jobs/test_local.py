@@ -1,0 +1,123 @@
+"""What only the local scheduler does."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import asdict, replace
+
+import pytest
+
+from onsave.base.files import write_json
+from onsave.jobs.folder import Accepted, read_record
+from onsave.jobs.local import LocalScheduler
+from onsave.jobs.plan import runner_command
+from onsave.settings.jobs import LocalSettings
+from tests.support.slurm import wait_until
+from tests.support.slurm_jobs import FOREVER, finish, gone, log_of, pid_of, run, status_of
+
+DEVICES = "import os; print('devices', repr(os.environ['CUDA_VISIBLE_DEVICES']), flush=True)\n"
+WAIT_FOR_GO = "import time\nwhile not os.path.exists('go'): time.sleep(0.05)"
+
+
+def local(**settings):
+    return LocalScheduler(LocalSettings(**settings))
+
+
+def rewrite_accepted(job, **changes):
+    path = job.folder / "accepted.json"
+    write_json(path, asdict(replace(read_record(path, Accepted), **changes)))
+
+
+def test_the_queue_is_bounded_also_for_a_later_process(make_job):
+    first, second = make_job(DEVICES + WAIT_FOR_GO), make_job()
+    scheduler, later = local(), local()
+    scheduler.submit(first, {})
+    status_of(later, first)
+
+    assert scheduler.submit(second, {}) is later.submit(second, {}) is status_of(later, second) is None
+
+    (first.cwd / "go").touch()
+    finish(later, first)
+    assert run(later, second).state == "succeeded"
+
+
+def test_jobs_keep_off_the_training_gpus(make_job, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    job = make_job(DEVICES, gpus=1)
+    assert [problem.warning for problem in local().check(job)] == [True]
+    run(local(), job)
+    assert "devices ''" in log_of(job)
+
+
+def test_listed_gpus_are_shared_out(make_job):
+    scheduler = local(max_jobs=3, gpus=["5,6", 7])
+    jobs = [make_job(DEVICES + WAIT_FOR_GO, gpus=gpus) for gpus in (2, 1, 1)]
+    assert [bool(scheduler.submit(job, {})) for job in jobs] == [True, True, False]
+    (jobs[0].cwd / "go").touch()
+    assert [finish(scheduler, job) and log_of(job) for job in jobs[:2]] == ["devices '5,6'\n", "devices '7'\n"]
+
+
+@pytest.mark.slow
+def test_the_time_limit_ends_a_job_and_all_it_started_even_if_they_resist(make_job):
+    child = f"import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN); {FOREVER}"
+    code = "import subprocess, sys; subprocess.run([sys.executable, '-c', sys.argv[1]], start_new_session=True)"
+    job = make_job(code, child, time="0:05", grace=0.5)
+    status = run(local(), job)
+    assert (status.state, status.reason) == ("failed", "it reached its time limit of 5 s")
+    assert wait_until(lambda: gone(pid_of(job)))
+
+
+@pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGTERM])
+def test_a_killed_runner_is_lost_and_takes_its_command_along(make_job, signum):
+    job = make_job(FOREVER)
+    runner = int(local().submit(job, {}))
+    pid = pid_of(job)
+    os.kill(runner, signum)
+    assert finish(local(), job).state == "lost"
+    assert wait_until(lambda: gone(pid))
+
+
+def test_a_reused_pid_is_neither_the_job_nor_cancelled(make_job):
+    job = make_job()
+    run(local(), job)
+    (job.folder / "outcome.json").unlink()
+    with subprocess.Popen(["sleep", "600"]) as other:
+        rewrite_accepted(job, job_id=str(other.pid), born=1.0)
+        status = status_of(local(), job)
+        (job.folder / "outcome.json").unlink()
+        local().cancel(str(other.pid), job.folder)
+        other.kill()
+    assert (status.state, other.returncode) == ("lost", -signal.SIGKILL)
+
+
+@pytest.mark.slow
+def test_a_job_on_another_host_is_followed_and_cancelled_through_its_folder(make_job):
+    job = make_job(FOREVER)
+    job_id = local().submit(job, {})
+    pid_of(job)
+    rewrite_accepted(job, host="elsewhere")
+    assert status_of(local(), job).state == "running"
+    local().cancel(job_id, job.folder)
+    assert finish(local(), job).state == "cancelled"
+
+
+def test_a_job_on_a_host_that_has_long_been_silent_is_lost(make_job):
+    job = make_job()
+    write_json(job.folder / "accepted.json", {"job_id": str(os.getpid()), "host": "elsewhere"})
+    os.utime(job.folder / "accepted.json", (time.time() - 3600,) * 2)
+    assert status_of(local(), job).state == "lost"
+
+
+def test_a_job_whose_submitter_died_before_recording_it_never_runs(make_job):
+    job = make_job("open('ran', 'w')")
+    job.plan("local").store(job.folder)
+    subprocess.run(runner_command(job.folder, "--when-accepted"), stdin=subprocess.DEVNULL)
+    assert not (job.cwd / "ran").exists()
+    assert status_of(local(), job) is None
+
+
+def test_the_runner_imports_little():
+    code = "import sys, onsave.jobs.runner; print(*{'pydantic', 'torch', 'ray', 'psutil', 'yaml'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout == b"\n"

@@ -1,0 +1,97 @@
+"""Ray's part of jobs, on a real cluster. What it shares with the other schedulers is in test_schedulers.py."""
+
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from onsave.jobs.job import SchedulerUnavailable
+from onsave.jobs.ray_scheduler import RayScheduler
+from onsave.settings.jobs import RaySettings
+from tests.support.ranks import free_port
+from tests.support.slurm import wait_until
+from tests.support.slurm_jobs import ALL_REDUCE, AWKWARD, FOREVER, finish, gone, log_of, pid_of, reduced, run, status_of
+
+pytestmark = pytest.mark.slow
+
+MANAGER = """
+import onsave, pytest, ray
+
+@ray.remote
+def where():
+    return ray.get_runtime_context().get_node_id(), len(ray.get_gpu_ids())
+
+def places(workers):
+    return ray.get([where.options(**worker).remote() for worker in workers])
+
+def groups():
+    return [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
+
+with onsave.RayResourceManager() as connected:
+    assert sorted(node.get("GPU", 0) for node in connected.nodes()) == [0, 4, 4]
+
+    with onsave.RayResourceManager() as cluster:
+        found = places(cluster.reserve(3, gpus=2, per_host=2))
+        assert found[0] == found[1] != found[2] and found[2][1] == 2
+        with pytest.raises(TimeoutError, match=r"waited 1 s .* 4 GPU.*Free: .*2 GPU"):
+            cluster.reserve(gpus=4, timeout=1)
+        with pytest.raises(onsave.OnsaveError, match="can never fit"):
+            cluster.reserve(gpus=5)
+        assert len(groups()) == 1
+    assert not groups()
+
+    with pytest.raises(ZeroDivisionError), onsave.RayResourceManager() as cluster:
+        workers = cluster.reserve(2, whole_nodes=True)
+        assert [(worker["num_cpus"], worker["num_gpus"]) for worker in workers] == [(8, 4), (3, 4)]
+        1 / 0
+    assert not groups()
+
+    assert len(connected.reserve(8, gpus=1, spread=True)) == 8  # 3 CPUs serve 4 GPUs
+assert not ray.is_initialized()
+"""
+
+
+@pytest.fixture
+def scheduler(ray):
+    yield RayScheduler(RaySettings())
+    wait_until(lambda: not ray.placement_groups())
+
+
+def test_two_workers_reduce_across_two_nodes(scheduler, make_job):
+    job = make_job(command=("python", ALL_REDUCE, *AWKWARD), launcher="torchrun", nodes=2, gpus=3, nproc=1)
+    assert run(scheduler, job).state == "succeeded", log_of(job)
+    ranks = [report["env"] for report in reduced(job.cwd)]
+    assert [env["GROUP_RANK"] for env in ranks] == ["0", "1"]
+    assert [len(env["CUDA_VISIBLE_DEVICES"].split(",")) for env in ranks] == [3, 3]  # no node has six
+    assert scheduler.hardware().gpus_per_node == 4
+
+
+def test_a_job_waits_for_busy_nodes_and_ends_at_its_time_limit(scheduler, make_job):
+    first, second = make_job(FOREVER, cpus=8), make_job(FOREVER, cpus=8, time="0:01")
+    scheduler.submit(first, {})
+    pid = pid_of(first)
+    assert scheduler.submit(second, {}) == scheduler.submit(second, {})  # as after a lost reply: one job
+    assert status_of(scheduler, second).state == "queued"
+
+    psutil.Process(pid).parent().parent().kill()  # the actor that stands for the node
+
+    assert finish(scheduler, first).state == "lost"
+    wait_until(lambda: gone(pid))
+    assert "time limit" in finish(scheduler, second).reason
+
+
+def test_the_resource_manager(scheduler):
+    done = subprocess.run([sys.executable, "-c", MANAGER], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_cluster_that_does_not_answer(ray, make_job, monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS")
+    monkeypatch.delenv("RAY_API_SERVER_ADDRESS")
+    scheduler, job = RayScheduler(RaySettings(address=f"http://127.0.0.1:{free_port()}")), make_job()
+    assert [problem.warning for problem in scheduler.check(job)] == [True]
+    with pytest.raises(SchedulerUnavailable, match="Ray did not answer"):
+        scheduler.submit(job, {})
+    with pytest.raises(SchedulerUnavailable):
+        status_of(scheduler, job)

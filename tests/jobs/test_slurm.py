@@ -1,0 +1,253 @@
+"""What only Slurm does, on a real cluster without accounting."""
+
+import json
+import os
+import shutil
+import subprocess
+import time
+
+import pytest
+
+from onsave.jobs import slurm_commands
+from onsave.jobs.job import JobRefused, SchedulerUnavailable
+from onsave.jobs.outcome import recorded_outcome
+from onsave.jobs.schedulers import resolve_scheduler
+from onsave.jobs.slurm import SlurmScheduler
+from onsave.settings.jobs import SlurmSettings
+from tests.support.slurm import wait_until
+from tests.support.slurm_jobs import ALL_REDUCE, AWKWARD, FOREVER, finish, log_of, pid_of, reduced, run, status_of
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("slurm")]
+
+# Stands in for training with save_on_preemption. It ends well once `finish` exists.
+PREEMPTIBLE = """
+import os, signal, sys, time
+def save(*_):
+    open(os.environ["ONSAVE_PREEMPTED_FILE"], "w")
+    os._exit(1)
+for number in (signal.SIGUSR1, signal.SIGTERM):
+    signal.signal(number, save)
+print("start", os.environ.get("SLURM_RESTART_COUNT", 0), flush=True)
+while not os.path.exists("finish"):
+    time.sleep(0.05)
+"""
+
+
+def on_slurm(**settings):
+    return SlurmScheduler(SlurmSettings(**settings))
+
+
+def wait_for_start(job, count):
+    wait_until(lambda: (job.folder / "log.txt").exists() and f"start {count}" in log_of(job))
+
+
+def as_if_forgotten(job):
+    """What a look-up says once squeue no longer lists the job, and if the job recorded no outcome."""
+    (job.folder / "outcome.json").unlink(missing_ok=True)
+    return on_slurm().look_up({"unknown-to-slurm": job.folder})["unknown-to-slurm"]
+
+
+@pytest.fixture
+def wrap(tmp_path, monkeypatch):
+    """`wrap("sbatch", lines)` puts a script in front of a command. `$real` is the command."""
+    (tmp_path / "bin").mkdir()
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
+
+    def install(name, lines):
+        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\nreal={shutil.which(name)}\n{lines}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+
+    return install
+
+
+def test_auto_is_slurm_while_a_controller_answers(slurm, monkeypatch):
+    assert resolve_scheduler("auto") == "slurm"
+    assert resolve_scheduler("ray") == "ray"
+    monkeypatch.setenv("SLURM_CONF", str(slurm.folder / "absent.conf"))
+    assert resolve_scheduler("auto") == "local"
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    assert resolve_scheduler("auto") == "slurm"
+
+
+def test_settings_and_resources_reach_the_job(make_job, monkeypatch):
+    monkeypatch.setenv("SBATCH_PARTITION", "main")
+    code = """
+import json, os
+from onsave.jobs.slurm_allocation import current_job_id, end_time
+json.dump([dict(os.environ), current_job_id(), end_time()], open("report", "w"))
+"""
+    job = make_job(code, gpus=2, cpus=3)
+    scheduler = on_slurm(partition="cpu", time="2:00:00", setup=["export FROM_SET_UP=$(echo yes)"])
+    status = run(scheduler, job)
+    env, job_id, end = json.loads((job.cwd / "report").read_text())
+    names = ("SLURM_JOB_PARTITION", "CUDA_VISIBLE_DEVICES", "SLURM_CPUS_PER_TASK", "FROM_SET_UP")
+    assert [env[name] for name in names] == ["cpu", "0,1", "3", "yes"]
+    assert job_id == status.job_id
+    assert end == pytest.approx(time.time() + 7200, abs=600)
+    assert scheduler.hardware().gpus_per_node == on_slurm().hardware().gpus_per_node == 4
+
+
+def test_a_person_can_run_the_script_again(make_job):
+    job = make_job("open('input')")
+    assert run(on_slurm(), job).state == "failed"
+    (job.cwd / "input").touch()
+    subprocess.run(["sbatch", job.folder / "job.sbatch"], check=True)
+    assert wait_until(lambda: (outcome := recorded_outcome(job.folder)) and outcome.state == "succeeded")
+
+
+def test_a_failed_set_up_line_fails_the_job(make_job):
+    job = make_job("open('ran', 'w')")
+    status = run(on_slurm(setup=["true", "no-such-module"]), job)
+    assert (status.state, status.reason) == ("failed", "a line of slurm.setup ended the job with exit status 127")
+    assert not (job.cwd / "ran").exists()
+
+
+def test_a_bad_partition_is_refused_for_good(make_job):
+    scheduler = on_slurm(partition="nowhere")
+    assert "invalid partition" in scheduler.check(make_job())[0].message
+    with pytest.raises(JobRefused, match="nowhere"):
+        scheduler.submit(make_job(), {})
+
+
+def test_a_submit_limit_means_no_room(make_job, wrap):
+    """Real limits need Slurm's accounting."""
+    refusal = "Batch job submission failed: Job violates accounting/QOS policy"
+    wrap("sbatch", f"echo 'sbatch: error: QOSMaxSubmitJobPerUserLimit\nsbatch: error: {refusal}' >&2; exit 1")
+    assert on_slurm().submit(make_job(), {}) is None
+
+
+def test_an_sbatch_that_timed_out_yet_ran_is_found_by_name(slurm, make_job, wrap):
+    wrap("sbatch", '$real "$@" >/dev/null; exec sleep 600')
+    job = make_job()
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SchedulerUnavailable, match="timed out"):
+        patch.setattr(slurm_commands, "TIMEOUT", 3)
+        on_slurm(options="--hold").submit(job, {})
+    status = status_of(on_slurm(), job)
+    assert (status.job_id, status.state, status.reason) == (slurm.jobs()[0].id, "queued", "JobHeldUser")
+
+
+def test_one_query_answers_for_all_jobs_and_none_is_needed_for_ended_ones(make_job, wrap, tmp_path, monkeypatch):
+    done, held = make_job(), [make_job() for _ in range(3)]
+    run(on_slurm(), done)
+    for job in held:
+        on_slurm(options="--hold").submit(job, {})
+    monkeypatch.setenv("SQUEUE_PARTITION", "cpu")
+    wrap("squeue", f'echo >> {tmp_path}/queries; exec $real "$@"')
+
+    assert on_slurm().look_up({}) == {}
+    assert status_of(on_slurm(), done).state == "succeeded"
+    found = on_slurm().look_up({job.name: job.folder for job in held})
+
+    assert [status.state for status in found.values()] == ["queued"] * 3
+    assert (tmp_path / "queries").read_text() == "\n"
+
+
+def test_with_the_controller_down_nothing_is_known_and_nothing_is_lost(slurm, make_job, monkeypatch):
+    job = make_job()
+    on_slurm(options="--hold").submit(job, {})
+    slurm.stop_controller()
+    assert resolve_scheduler("auto") == "local"
+    with pytest.raises(SchedulerUnavailable):
+        on_slurm().submit(make_job(), {})
+    with monkeypatch.context() as patch:
+        patch.setattr(slurm_commands, "TIMEOUT", 0.5)
+        assert [problem.warning for problem in on_slurm().check(job)] == [True]
+        with pytest.raises(SchedulerUnavailable):
+            status_of(on_slurm(), job)
+    slurm.start_controller()
+    assert status_of(on_slurm(), job).state == "queued"
+    assert as_if_forgotten(job).state == "lost"
+
+
+def test_scancel_is_known_as_such_even_after_slurm_has_forgotten(slurm, make_job):
+    job = make_job(FOREVER)
+    job_id = on_slurm().submit(job, {})
+    pid_of(job)
+    slurm.run("scancel", job_id)
+    slurm.wait_until_idle()
+    assert recorded_outcome(job.folder).state == as_if_forgotten(job).state == "cancelled"
+
+
+def test_a_job_on_a_failed_node_is_lost(slurm, make_job):
+    job = make_job(FOREVER)
+    on_slurm(options="--nodelist=n2").submit(job, {})
+    pid_of(job)
+    try:
+        slurm.run("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=test")
+        assert finish(on_slurm(), job).state == "lost"
+    finally:
+        slurm.run("scontrol", "update", "NodeName=n2", "State=RESUME", check=False)  # it may be back by itself
+        wait_until(lambda: slurm.run("sinfo", "-h", "-p", "main", "-o", "%D %t").strip() == "2 idle")
+
+
+@pytest.mark.parametrize(
+    ("line", "state", "reason"),
+    [
+        ("*** JOB 7 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO TIME LIMIT ***", "failed", "time limit"),
+        ("*** JOB 7 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO PREEMPTION ***", "lost", "preempted"),
+        ("Detected 1 oom-kill event(s) in StepId=7.batch.", "failed", "out of memory"),
+        ("*** JOB 77 ON n1 CANCELLED AT 2026-01-01T00:00:00 ***", "lost", "without an exit status"),
+    ],
+)
+def test_the_log_tells_why_a_forgotten_job_ended(make_job, line, state, reason):
+    job = make_job()
+    job.folder.mkdir(parents=True)
+    (job.folder / "accepted.json").write_text('{"format": 1, "job_id": "7"}')
+    (job.folder / "log.txt").write_text(f"output\nslurmstepd-n1: error: {line}\n")
+    status = status_of(on_slurm(), job)
+    assert status.state == state and reason in status.reason
+    assert recorded_outcome(job.folder) == status
+
+
+def test_a_job_starts_after_any_of_those_it_waits_for(slurm, make_job):
+    ids = [on_slurm(options="--hold").submit(make_job(), {}) for _ in range(2)]
+    job = make_job(after=tuple(ids))
+    on_slurm().submit(job, {})
+    assert status_of(on_slurm(), job).state == "queued"
+    slurm.run("scancel", ids[1])
+    assert finish(on_slurm(), job).state == "succeeded"
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "mpirun"])
+def test_ranks_reduce_across_two_nodes(make_job, launcher):
+    job = make_job(command=("python", ALL_REDUCE, *AWKWARD), launcher=launcher, nodes=2, gpus=1)
+    assert run(on_slurm(), job).state == "succeeded", log_of(job)
+    assert [report["env"]["SLURMD_NODENAME"] for report in reduced(job.cwd)] == ["n1", "n2"]
+
+
+def test_requeues_are_bounded_and_append_to_the_log(slurm, make_job):
+    job = make_job(PREEMPTIBLE, requeues=1)
+    job_id = on_slurm().submit(job, {})
+    wait_for_start(job, 0)
+    slurm.run("scancel", "--batch", "--signal=USR1", job_id)  # as Slurm does before the time limit
+    slurm.release_requeued(job_id)
+    wait_for_start(job, 1)
+    slurm.run("scancel", "--signal=TERM", job_id)  # as it does at a preemption with grace time
+
+    status = finish(on_slurm(), job)
+
+    assert (status.state, status.exit_status) == ("failed", 75)
+    assert "used all its requeues" in status.reason
+    assert "start 0" in log_of(job)
+
+
+def test_a_job_that_slurm_requeues_itself_goes_on(slurm, make_job):
+    job = make_job(PREEMPTIBLE, requeues=1)
+    job_id = on_slurm().submit(job, {})
+    wait_for_start(job, 0)
+    slurm.run("scontrol", "requeue", job_id)
+    slurm.release_requeued(job_id)
+    assert not status_of(on_slurm(), job).ended
+    (job.cwd / "finish").touch()
+    assert finish(on_slurm(), job).state == "succeeded"
+
+
+def test_a_cancelled_job_saves_but_does_not_come_back(slurm, make_job):
+    job = make_job(PREEMPTIBLE, requeues=1)
+    job_id = on_slurm().submit(job, {})
+    wait_for_start(job, 0)
+    slurm.run("scancel", job_id)
+    assert finish(on_slurm(), job).state == "cancelled"
+    slurm.wait_until_idle()
+    assert "start 1" not in log_of(job)
+    assert list(job.folder.glob("preempted-*")), log_of(job)
