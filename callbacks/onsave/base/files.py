@@ -19,6 +19,10 @@ class UnreadableFile(OnsaveError):
     """A stored file is damaged, or was written by a later version."""
 
 
+class DamagedFile(UnreadableFile):
+    pass
+
+
 def scratch_beside(path: Path) -> Path:
     """An unused name on the same file system. The underscore hides it from rotation and from `push_to_hub`."""
     return path.with_name(f"_tmp-{secrets.token_hex(4)}-{path.name}")
@@ -53,9 +57,9 @@ def parse_json(content: bytes, name: str) -> dict[str, Any]:
     try:
         fields = json.loads(content)
     except (ValueError, RecursionError) as error:
-        raise UnreadableFile(f"{name} is damaged: {error}") from None
+        raise DamagedFile(f"{name} is damaged: {error}") from None
     if not isinstance(fields, dict) or not isinstance(version := fields.pop("format", None), int):
-        raise UnreadableFile(f"{name} is damaged: it has no format version")
+        raise DamagedFile(f"{name} is damaged: it has no format version")
     if version > FORMAT:
         raise UnreadableFile(f"{name} has format {version}, and this onsave reads up to {FORMAT}. Upgrade onsave.")
     return fields

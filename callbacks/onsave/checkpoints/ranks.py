@@ -1,5 +1,6 @@
 """The few things that ranks do together. Each also works in a single process."""
 
+import os
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -24,6 +25,10 @@ def world_size() -> int:
 
 def is_main() -> bool:
     return rank() == 0
+
+
+def spans_hosts() -> bool:
+    return world_size() > int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def barrier() -> None:

@@ -1,5 +1,7 @@
 """Reads and writes the records under `<output_dir>/_onsave/`."""
 
+import hashlib
+import json
 import os
 from dataclasses import asdict, fields
 from functools import cache
@@ -9,7 +11,8 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 from urllib.parse import quote
 
 from onsave.base.errors import BadInput
-from onsave.base.files import UnreadableFile, parse_json, write_json
+from onsave.base.files import DamagedFile, UnreadableFile, parse_json, read_json, write_json
+from onsave.ledger.pulse import Pulse
 from onsave.ledger.records import JobRecord, PushRecord, RunRecord, SaveRecord
 from onsave.ledger.view import Entry, RunView
 
@@ -25,6 +28,8 @@ class Ledger:
         self.objects = self.root / "objects"
         self.revisions = self.root / "revisions"
         self.worker_log = self.root / "worker.log"
+        self.changes = Pulse(self.root / "changed")  # any record was written
+        self.progress = Pulse(self.root / "progress")  # an upload or a job moved on
         self._run = self.root / "run.json"
 
     def exists(self) -> bool:
@@ -34,19 +39,45 @@ class Ledger:
         return self.steps / f"{step:09d}" / save_id
 
     def write_run(self, run: RunRecord) -> None:
-        write_json(self._run, asdict(run))
+        self._write(self._run, asdict(run))
 
     def write_save(self, save: SaveRecord) -> None:
         # Not flushed: this runs on the training thread, where a flush would wait for the checkpoint's own data.
-        write_json(self.folder_of(save.step, save.save_id) / "save.json", asdict(save), durable=False)
+        self._write(self.folder_of(save.step, save.save_id) / "save.json", asdict(save), durable=False)
 
     def write_push(self, entry: Entry, push: PushRecord) -> None:
-        write_json(entry.folder / "push.json", asdict(push))
+        self._write(entry.folder / "push.json", asdict(push))
         entry.push = push
 
     def write_job(self, entry: Entry, job: JobRecord) -> None:
-        write_json(entry.folder / f"job-{quote(job.benchmark, safe='')}.json", asdict(job))
+        self._write(entry.folder / f"job-{quote(job.benchmark, safe='')}.json", asdict(job))
         entry.jobs[job.benchmark] = job
+
+    def write_plan(self, plan: dict[str, Any]) -> str:
+        """Store how a benchmark is to be run, and return the id by which records name it."""
+        if not (path := self._plan(plan_id := id_of(plan))).exists():
+            write_json(path, plan)
+        return plan_id
+
+    def read_plan(self, plan_id: str) -> dict[str, Any]:
+        try:
+            return read_json(self._plan(plan_id))
+        except FileNotFoundError:
+            raise UnreadableFile(f"{self._plan(plan_id)} is missing. `onsave bench` writes it again.") from None
+
+    def write_note(self, name: str, note: dict[str, Any] | None) -> None:
+        """Store, or with None remove, what is known of the run as a whole. Any note can be lost without harm."""
+        if note is None:
+            (self.root / f"{name}.json").unlink(missing_ok=True)
+            self.changes.beat()
+        else:
+            self._write(self.root / f"{name}.json", note, durable=False)
+
+    def read_note(self, name: str) -> dict[str, Any]:
+        try:
+            return read_json(self.root / f"{name}.json")
+        except (FileNotFoundError, UnreadableFile):
+            return {}
 
     def read_run(self) -> RunRecord:
         try:
@@ -55,6 +86,8 @@ class Ledger:
             raise BadInput(
                 f"{self.output_dir} has no onsave records. Give the output_dir of a run that used push_to_hub_revision."
             ) from None
+        except DamagedFile as error:
+            raise DamagedFile(f"{error}. Move it aside and start training again, which writes it anew.") from None
 
     def read(self) -> RunView:
         view = RunView(self.root, self.read_run(), [], [])
@@ -65,6 +98,17 @@ class Ledger:
     def read_step(self, step: int) -> list[Entry]:
         """The saves of one step, oldest first."""
         return _read_step(str(self.steps / f"{step:09d}"), [])
+
+    def _plan(self, plan_id: str) -> Path:
+        return self.root / "plans" / f"{plan_id}.json"
+
+    def _write(self, path: Path, fields: dict[str, Any], durable: bool = True) -> None:
+        write_json(path, fields, durable=durable)
+        self.changes.beat()
+
+
+def id_of(plan: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(plan, sort_keys=True).encode()).hexdigest()[:16]
 
 
 # Below, paths are strings: over thousands of records, building `Path` objects costs more than the reading.
@@ -83,6 +127,10 @@ def _read_step(folder: str, damaged: list[str]) -> list[Entry]:
     entries.sort(key=lambda entry: (entry.save.saved_at, entry.save.save_id))
     for entry in entries[:-1]:
         entry.superseded = True
+    if entries and entries[-1].state in ("pending", "published", "failed"):
+        newest = entries[-1]
+        due = {name: JobRecord(benchmark=name, plan=plan) for name, plan in newest.save.plans.items()}
+        newest.jobs = due | newest.jobs
     return entries
 
 
@@ -113,11 +161,11 @@ def _read(path: str, kind: type[Record]) -> Record:
         if name in stored:
             value = known[name] = stored[name]
             if not isinstance(value, types) or (choices and value not in choices):
-                raise UnreadableFile(f"{path} is damaged: {name} is {repr(value)[:40]}")
+                raise DamagedFile(f"{path} is damaged: {name} is {repr(value)[:40]}")
     try:
         return kind(**known)
     except TypeError:
-        raise UnreadableFile(f"{path} is damaged: a field is missing") from None
+        raise DamagedFile(f"{path} is damaged: a field is missing") from None
 
 
 @cache

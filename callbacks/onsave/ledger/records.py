@@ -8,6 +8,10 @@ JobState = Literal["pending", "submitted", "running", "done", "failed", "cancell
 IN_FLIGHT = ("submitted", "running")
 UNFINISHED = ("pending", *IN_FLIGHT)
 
+# How the reasons begin for which a checkpoint is skipped on purpose.
+OFF_CADENCE = "publish_every"
+NOT_OURS = "it was in the output folder before this run began"
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunRecord:
@@ -26,7 +30,10 @@ class SaveRecord:
     step: int
     save_id: str
     saved_at: float  # of two saves of one step, the later counts
+    revision: str = ""  # the branch that it goes to
     files: dict[str, list[int]] = field(default_factory=dict)  # pinned name -> size, mtime in ns, inode
+    state_files: dict[str, list[int]] = field(default_factory=dict)  # the same, for `resume_from_hub`
+    plans: dict[str, str] = field(default_factory=dict)  # benchmark that is due -> id of its plan
     last: bool = False  # training ended here
     skipped: str | None = None  # why it will not be published
 
@@ -43,7 +50,9 @@ class PushRecord:
     path: str | None = None  # the folder in the local store, relative to `_onsave/`
     model: dict[str, Any] = field(default_factory=dict)  # what benchmarks are sized by
     error: str | None = None
+    attempts: int = 0
     blocked: bool = False  # the token or the quota has to be mended first
+    foreign: bool = False  # given to `onsave bench --model`, so not ours to verify or prune
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +60,7 @@ class JobRecord:
     """Written by whoever submits and collects the job: first the intent, then what became of it."""
 
     benchmark: str
+    plan: str = ""
     definition: str = ""  # a digest of all that decides the score
     commit: str = ""
     state: JobState = "pending"
@@ -59,8 +69,8 @@ class JobRecord:
     attempt: int = 0
     losses: int = 0  # attempts lost to node failure or preemption
     job_id: str | None = None
+    unanswered_at: float = 0  # when a submission got no answer, and so may yet show up
     scores: dict[str, float] = field(default_factory=dict)
     stderr: dict[str, float] = field(default_factory=dict)  # standard errors, by metric
     error: str | None = None
     log_tail: str | None = None
-    reported_to: list[str] = field(default_factory=list)  # trackers that have the scores

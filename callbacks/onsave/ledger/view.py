@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from onsave.ledger.records import CheckpointState, JobRecord, PushRecord, RunRecord, SaveRecord
+from onsave.ledger.records import NOT_OURS, OFF_CADENCE, CheckpointState, JobRecord, PushRecord, RunRecord, SaveRecord
 
 
 @dataclass
@@ -36,8 +36,36 @@ class Entry:
         return self.push.error if self.state in ("pending", "failed") else None
 
     @property
+    def is_off_cadence(self) -> bool:
+        return self.state == "skipped" and str(self.reason).startswith(OFF_CADENCE)
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether it was skipped against the user's wish."""
+        return self.state == "skipped" and not str(self.reason).startswith((OFF_CADENCE, NOT_OURS))
+
+    @property
     def pin(self) -> Path:
         return self.folder / "pin"
+
+    @property
+    def state_pin(self) -> Path:
+        return self.folder / "state"
+
+    @property
+    def template(self) -> Path:
+        """The config and tokenizer of the start that saved it, if training has been started again since."""
+        return self.folder / "template"
+
+    @property
+    def staging(self) -> Path:
+        """Exists while the checkpoint is being exported and uploaded."""
+        return self.folder / "staging"
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether the store holds a revision that this run published from this save."""
+        return self.state == "published" and not self.push.foreign
 
     def job_folder(self, job: JobRecord) -> Path:
         return self.folder / "jobs" / job.name
@@ -62,6 +90,12 @@ class RunView:
     def current(self) -> list[Entry]:
         """The save that counts for each step."""
         return [entry for entry in self.entries if not entry.superseded]
+
+    @property
+    def unsent_states(self) -> list[Entry]:
+        """Saves whose training state is pinned for `resume_from_hub`, oldest first."""
+        pinned = [entry for entry in self.entries if entry.save.state_files and entry.state_pin.exists()]
+        return sorted(pinned, key=lambda entry: entry.save.saved_at)
 
     def in_state(self, *states: CheckpointState) -> list[Entry]:
         return [entry for entry in self.entries if entry.state in states]

@@ -12,15 +12,19 @@ from onsave.settings.run import STOCK_KEYS, TOP_LEVEL_KEYS, Settings
 
 
 def parse_settings(keys: Mapping[str, Any]) -> Settings:
+    try:
+        return Settings.model_validate(flattened(keys))
+    except ValidationError as error:
+        raise Problems(_in_recipe(problem) for problem in problems_in(error, Settings)) from None
+
+
+def flattened(keys: Mapping[str, Any]) -> dict[str, Any]:
     """The keys of the `onsave:` block may stand in their block, as in a recipe, or beside the others."""
     flat = dict(keys)
     block = flat.pop("onsave", None) or {}
     if not isinstance(block, Mapping):
         raise Problems([Problem("onsave must be a block of keys, such as onsave: {scheduler: local}.", ("onsave",))])
-    try:
-        return Settings.model_validate({**block, **flat})
-    except ValidationError as error:
-        raise Problems(_in_recipe(problem) for problem in problems_in(error, Settings)) from None
+    return {**block, **flat}
 
 
 def problems_in(error: ValidationError, model: type[BaseModel]) -> list[Problem]:

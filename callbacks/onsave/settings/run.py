@@ -150,8 +150,15 @@ class Settings(Section):
     def token(self) -> str | None:
         return self.hub_token.get_secret_value() if self.hub_token else None
 
+    @property
+    def state_branch(self) -> str:
+        return f"{self.prefix}-state"
+
     def branch(self, step: int) -> str:
         return f"{self.prefix}-step-{step:09d}"
+
+    def is_step_branch(self, branch: str) -> bool:
+        return bool(re.fullmatch(rf"{re.escape(self.prefix)}-step-[0-9]{{9,}}", branch))
 
     def stored(self) -> dict[str, Any]:
         """As the run's record holds them: without the token."""

@@ -1,10 +1,16 @@
 """The private parts of the Trainer that every callback relies on."""
 
 import inspect
+from pathlib import Path
+from typing import Any
 
 from transformers import Trainer
 
 from onsave.base.errors import BadInput
+
+SAVE = "_save_checkpoint"
+AFTER_STEP = "_maybe_log_save_evaluate"  # runs after each step, and once more after each epoch
+FINALIZE = "_finalize_training"  # runs while the model still has the last step's weights
 
 
 def calling_trainer() -> Trainer:
@@ -24,3 +30,42 @@ def require(owner: object, *names: str) -> None:
             f"{label} has no {', '.join(missing)}, which onsave relies on. "
             "Install the library versions that this onsave supports, or upgrade onsave."
         )
+
+
+def run_dir(trainer: Trainer) -> Path:
+    """Where checkpoints go: in a hyperparameter search, the trial's own folder."""
+    require(trainer, "_get_output_dir")
+    return Path(trainer._get_output_dir(trial=_trial(trainer))).absolute()
+
+
+def save_checkpoint(trainer: Trainer) -> None:
+    """On every rank. Save as the Trainer does when a save is due."""
+    trainer._save_checkpoint(trainer.model_wrapped, _trial(trainer))
+    trainer.control = trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
+
+
+def save_weights(trainer: Trainer, folder: Path) -> None:
+    """On every rank. Saving a sharded optimizer before its first step would make it take one, so that is left out."""
+    trainer.save_model(str(folder), _internal_call=True)
+    if saves_fsdp_shards(trainer):
+        from accelerate.utils import save_fsdp_model
+        from transformers.trainer import get_fsdp_ckpt_kwargs
+
+        plugin = trainer.accelerator.state.fsdp_plugin
+        save_fsdp_model(plugin, trainer.accelerator, trainer.model, str(folder), **get_fsdp_ckpt_kwargs())
+
+
+def saves_fsdp_shards(trainer: Trainer) -> bool:
+    return trainer.is_fsdp_enabled and "FULL" not in str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
+
+
+def saves_only_shards(trainer: Trainer) -> bool:
+    """Whether the weights are saved as one file a rank, and never as a loadable model."""
+    if trainer.is_deepspeed_enabled:
+        zero = trainer.accelerator.state.deepspeed_plugin.deepspeed_config.get("zero_optimization", {})
+        return zero.get("stage") == 3 and zero.get("stage3_gather_16bit_weights_on_model_save") is not True
+    return saves_fsdp_shards(trainer)
+
+
+def _trial(trainer: Trainer) -> Any:
+    return getattr(trainer, "_trial", None)

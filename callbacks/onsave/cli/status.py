@@ -1,0 +1,43 @@
+import json
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from onsave.base import say
+from onsave.cli.options import Out
+from onsave.ledger.ledger import Ledger
+from onsave.pipeline.backlog import Backlog
+from onsave.pipeline.snapshot import snapshot
+from onsave.pipeline.summary import troubles
+from onsave.report.status import as_json, as_lines
+
+_WATCH_INTERVAL = 2
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
+
+
+def status(
+    out: Out,
+    to_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Follow the run until its work is done.")] = False,
+) -> None:
+    """Show the run, step by step."""
+    shown = None
+    with suppress(KeyboardInterrupt):
+        while True:
+            backlog = _read(out)
+            text = json.dumps(as_json(backlog.view)) if to_json else "\n".join(as_lines(backlog.view))
+            if text != shown:
+                print(_CLEAR_SCREEN if watch and sys.stdout.isatty() else "", shown := text, sep="", flush=True)
+            if not watch or backlog.is_over:
+                break
+            time.sleep(_WATCH_INTERVAL)
+        for line in backlog.view.damaged if to_json else troubles(backlog):
+            say.warning(line)
+
+
+def _read(out: Path) -> Backlog:
+    return Backlog(Ledger(out), snapshot(out))

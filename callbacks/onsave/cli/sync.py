@@ -1,0 +1,22 @@
+from typing import Annotated
+
+import typer
+
+from onsave.cli.options import Out, Wait
+from onsave.ledger.ledger import Ledger
+from onsave.pipeline.backlog import Goal
+
+
+def sync(
+    out: Out,
+    wait: Wait = False,
+    retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Try failed and skipped work again.")] = False,
+    timeout: Annotated[
+        float | None, typer.Option(min=0, help="Seconds without progress before giving up. Default: drain_timeout.")
+    ] = None,
+) -> None:
+    """Finish what is pending: uploads, submissions and scores."""
+    from onsave.pipeline.sync import sync as sync_run
+
+    goal = Goal.ALL_JOBS_ENDED if wait else Goal.SUBMITTED
+    raise typer.Exit(sync_run(Ledger(out), goal, patience=timeout, retry_failed=retry_failed).exit_status())

@@ -1,0 +1,26 @@
+import typer
+
+from onsave.base import say
+from onsave.base.errors import Exit
+from onsave.cli.options import Out
+from onsave.ledger.ledger import Ledger
+
+
+def verify(out: Out) -> None:
+    """Compare each published revision with its manifest, without downloading weights."""
+    from onsave.pipeline.verify import verify_revisions
+
+    view = (ledger := Ledger(out)).read()
+    ours, wrong = [entry for entry in view.entries if entry.is_ours], 0
+    for entry, differences in verify_revisions(ledger, ours):
+        wrong += bool(differences)
+        for line in differences or ["ok"]:
+            print(f"{entry.save.revision}: {line}", flush=True)
+    print(f"{len(ours) - wrong} of {len(ours)} revisions match their manifests.")
+    for line in view.damaged:
+        say.warning(line)
+    if unpublished := view.in_state("pending", "failed"):
+        say.warning(f"not published, and so not checked: steps {', '.join(str(entry.step) for entry in unpublished)}.")
+    if wrong or view.damaged or view.in_state("failed"):
+        raise typer.Exit(Exit.FAILED)
+    raise typer.Exit(Exit.PENDING if unpublished else Exit.OK)

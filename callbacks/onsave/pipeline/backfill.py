@@ -1,0 +1,121 @@
+"""Runs benchmarks on revisions that are already published."""
+
+import re
+import time
+import uuid
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from onsave.base.errors import BadInput
+from onsave.benchmarks.resolve import definition_of, resolve_benchmarks
+from onsave.jobs.schedulers import open_scheduler, resolve_scheduler
+from onsave.ledger.ledger import Ledger, id_of
+from onsave.ledger.records import IN_FLIGHT, JobRecord, PushRecord, RunRecord, SaveRecord
+from onsave.ledger.view import Entry, RunView
+from onsave.pipeline.collect import another_attempt
+from onsave.pipeline.dispatch import Dispatch
+from onsave.pipeline.plans import SCHEDULING_KEYS, Plan, is_due
+from onsave.pipeline.publish import describe_on_hub
+from onsave.pipeline.reconcile import lease
+from onsave.pipeline.task import Task, hardware_of
+from onsave.settings.run import Settings
+from onsave.stores.open import bound_hub_calls, open_hub
+
+
+def view_or_new(ledger: Ledger) -> RunView:
+    if ledger.exists():
+        return ledger.read()
+    return RunView(ledger.root, RunRecord(run_id=uuid.uuid4().hex, settings={}, cwd=str(Path.cwd())), [], [])
+
+
+def with_runs_scheduling(recipe: Settings, view: RunView) -> Settings:
+    """Where the recipe does not say how jobs are to be run, they run as the run's own did."""
+    run = Settings.model_validate(view.run.settings)
+    settings = recipe.model_copy(
+        update={k: getattr(run, k) for k in SCHEDULING_KEYS if k not in recipe.model_fields_set}
+    )
+    return settings.model_copy(update={"scheduler": resolve_scheduler(settings.scheduler)})
+
+
+def foreign_entry(
+    ledger: Ledger, view: RunView, settings: Settings, model: str, revision: str, step: int | None
+) -> Entry:
+    """An entry for any revision on the Hub. It is not stored yet."""
+    bound_hub_calls(there := settings.model_copy(update={"hub_model_id": model}))
+    hub = open_hub(there)
+    if (head := hub.head(revision)) is None:
+        raise BadInput(f"the Hub has no revision {revision} of {model}, or the token may not read it.")
+    if known := next((entry for entry in view.in_state("published") if entry.push.commit == head.commit), None):
+        return known
+    if step is None:
+        in_name = re.search(r"step[-_]?([0-9]+)", revision)
+        step = head.manifest.step if head.manifest else int(in_name[1]) if in_name else 0
+    for other in view.current:
+        moved = other.push.foreign and (other.push.repo, other.push.revision) == (hub.repo, revision)
+        if other.step == step and not moved:
+            raise BadInput(f"step {step} of {ledger.output_dir} is taken. Give another --step, or another folder.")
+    save = SaveRecord(step=step, save_id=head.commit[:12], saved_at=time.time(), revision=revision, last=True)
+    url = hub.address(revision, head.commit).url
+    push = PushRecord(state="published", repo=hub.repo, revision=revision, commit=head.commit, url=url, foreign=True)
+    return Entry(ledger.folder_of(step, save.save_id), save, push)
+
+
+def missing_tasks(entries: list[Entry], settings: Settings, objects: Path | None) -> Iterator[Task]:
+    """Each benchmark that a revision lacks, has in another definition, or failed under another plan."""
+    for benchmark in resolve_benchmarks(settings, objects):
+        plan = Plan(benchmark, settings, Path.cwd())
+        plan_id, definition = id_of(plan.stored()), definition_of(benchmark)
+        for entry in entries:
+            job = entry.jobs.get(benchmark.name)
+            stands = job and (
+                job.plan == plan_id or (job.state in ("done", *IN_FLIGHT) and job.definition == definition)
+            )
+            if not stands and is_due(benchmark.every, entry.step, entry.save.last):
+                yield Task(entry, benchmark.name, plan)
+
+
+def enqueue_missing(ledger: Ledger, view: RunView, entries: list[Entry], settings: Settings) -> int:
+    """Record the missing jobs as pending, for `reconcile` to submit. Returns how many there were."""
+    if not ledger.exists():
+        ledger.write_run(view.run)
+    for entry in entries:
+        if entry.push.foreign:
+            ledger.write_push(entry, entry.push)
+            ledger.write_save(entry.save)
+    with lease(ledger, Dispatch.name):
+        folders = {entry.folder for entry in entries}
+        current = [entry for entry in ledger.read().in_state("published") if entry.folder in folders]
+        tasks = list(missing_tasks(current, settings, ledger.objects))
+        for task in tasks:
+            _enqueue(ledger, task)
+    return len(tasks)
+
+
+def _enqueue(ledger: Ledger, task: Task) -> None:
+    entry, plan_id = task.entry, ledger.write_plan(task.plan.stored())
+    if not entry.push.model:
+        ledger.write_push(entry, _described(entry.push))
+    if (old := entry.jobs.get(task.benchmark)) and old.state in IN_FLIGHT and old.job_id:
+        open_scheduler(Plan.parse(ledger.read_plan(old.plan)).scheduling).cancel(old.job_id, entry.job_folder(old))
+    ledger.write_job(entry, _record_for(task, plan_id))
+
+
+def scripts(ledger: Ledger, view: RunView, tasks: list[Task], settings: Settings) -> Iterator[tuple[Task, str]]:
+    """What would be submitted for each task."""
+    scheduler = open_scheduler(settings)
+    hardware = hardware_of(scheduler, settings)
+    for task in tasks:
+        task.entry.push = _described(task.entry.push)
+        task.entry.jobs[task.benchmark] = _record_for(task, "")
+        yield task, scheduler.script(task.job(ledger, task.intent(view.run.run_id), hardware))
+
+
+def _record_for(task: Task, plan_id: str) -> JobRecord:
+    old = task.entry.jobs.get(task.benchmark)
+    return another_attempt(old, plan_id) if old else JobRecord(benchmark=task.benchmark, plan=plan_id)
+
+
+def _described(push: PushRecord) -> PushRecord:
+    """With the facts that jobs are sized by, which a revision that was not published from this disk lacks."""
+    return push if push.model or not push.repo else replace(push, model=describe_on_hub(push.repo, str(push.commit)))

@@ -1,0 +1,51 @@
+"""What a job's status means for its record."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from onsave.base.secrets import redact
+from onsave.benchmarks.result import InvalidResult, read_result
+from onsave.jobs.job import JobStatus
+from onsave.ledger.records import JobRecord
+from onsave.ledger.view import Entry
+
+
+def updated(entry: Entry, job: JobRecord, status: JobStatus, retries: int = 0) -> JobRecord:
+    job = replace(job, job_id=status.job_id or job.job_id, error=None)
+    match status.state:
+        case "queued":
+            return replace(job, state="submitted")
+        case "running":
+            return replace(job, state="running")
+        case "cancelled":
+            return replace(job, state="cancelled", error=status.reason or None)
+        case "lost" if job.losses < retries:
+            return replace(another_attempt(job), losses=job.losses + 1, error=status.reason or None)
+        case "lost":
+            return _failed(entry, job, f"lost {job.losses + 1} times, last because: {status.reason}")
+        case "failed":
+            return _failed(entry, job, status.reason)
+    try:
+        result = read_result(entry.job_folder(job))
+    except InvalidResult as error:
+        return _failed(entry, job, str(error))
+    return replace(job, state="done", scores=result.scores, stderr=result.stderr)
+
+
+def another_attempt(job: JobRecord, plan: str | None = None) -> JobRecord:
+    """A new attempt has a new name, so that the scheduler's memory of the last cannot be mistaken for it."""
+    return JobRecord(benchmark=job.benchmark, plan=plan or job.plan, attempt=job.attempt + 1)
+
+
+def _failed(entry: Entry, job: JobRecord, reason: str) -> JobRecord:
+    return replace(job, state="failed", error=redact(reason), log_tail=_tail(entry.job_log(job)))
+
+
+def _tail(log: Path) -> str | None:
+    try:
+        with log.open("rb") as file:
+            file.seek(max(0, log.stat().st_size - 4000))
+            text = file.read(4000).decode(errors="replace")
+    except OSError:
+        return None
+    return "\n".join(redact(text).strip().splitlines()[-15:]) or None

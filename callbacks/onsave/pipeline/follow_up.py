@@ -1,0 +1,66 @@
+"""The CPU-only Slurm job that finishes a run's work, so that no GPU waits for an upload."""
+
+import os
+import secrets
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from onsave.base import say
+from onsave.base.errors import OnsaveError
+from onsave.jobs.job import Job
+from onsave.jobs.schedulers import open_scheduler
+from onsave.ledger.ledger import Ledger
+from onsave.pipeline.backlog import Goal
+from onsave.pipeline.sync import sync
+from onsave.settings.jobs import Resources
+from onsave.settings.run import Settings
+
+_MEMORY = "4GiB"  # export works a tensor at a time
+
+
+def submit_follow_up(ledger: Ledger, settings: Settings, after: list[str]) -> str | None:
+    """Have the run synced once any of these jobs has ended. Returns the job's id, or None with a warning."""
+    run, slurm = ledger.read_run(), settings.slurm
+    slurm = slurm.model_copy(update={"partition": slurm.follow_up_partition or slurm.partition})
+    scheduler = open_scheduler(settings.model_copy(update={"scheduler": "slurm", "slurm": slurm}))
+    # Named after the job that it follows, so a requeued training job finds it and submits no second one.
+    name = f"onsave-{run.run_id[:8]}-after-{max(after)}"
+    job = Job(
+        name=name,
+        command=(sys.executable, "-P", "-m", "onsave.pipeline.follow_up", str(ledger.output_dir)),
+        folder=ledger.root / "follow-ups" / name,
+        cwd=Path(run.cwd),
+        resources=Resources(cpus=2, memory=_MEMORY, time=slurm.follow_up_time),
+        after=tuple(after),
+    )
+    token = settings.token or os.environ.get("HF_TOKEN")
+    try:
+        known = scheduler.look_up({name: job.folder}).get(name)
+        if known and known.state == "queued":
+            return known.job_id
+        if known:
+            job = replace(job, name=f"{name}-{secrets.token_hex(2)}")
+            job = replace(job, folder=job.folder.with_name(job.name))
+        if job_id := scheduler.submit(job, {"HF_TOKEN": token} if token else {}):
+            return job_id
+        reason = "Slurm takes no more jobs at present."
+    except OnsaveError as error:
+        reason = str(error)
+    say.warning(f"no follow-up job could be submitted: {reason}")
+    return None
+
+
+def main(output_dir: Path) -> int:
+    ledger = Ledger(output_dir)
+    backlog = sync(ledger, Goal.LOCAL_JOBS_ENDED)
+    # Rather than hold a CPU for hours, come back when there is a score to collect or room for another job.
+    if running := [job.job_id for job in backlog.in_flight if job.scheduler == "slurm" and job.job_id]:
+        settings = Settings.model_validate(backlog.view.run.settings)
+        if submit_follow_up(ledger, settings, running if backlog.unsubmitted else running[-1:]):
+            return 0
+    return (sync(ledger, Goal.ALL_JOBS_ENDED) if backlog.in_flight else backlog).exit_status()
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))

@@ -1,0 +1,91 @@
+"""Applies `keep` to checkpoint folders, and `keep_revisions` to the store."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from onsave.base.files import remove_folder
+from onsave.checkpoints import layout
+from onsave.checkpoints.integrity import unresumable
+from onsave.checkpoints.retention import Candidate, doomed, ranked
+from onsave.ledger.ledger import Ledger
+from onsave.ledger.records import UNFINISHED
+from onsave.ledger.view import Entry, RunView
+from onsave.pipeline.intake import entry_of
+from onsave.settings.run import Keep, Settings
+from onsave.stores.store import Store
+
+
+def surplus_checkpoints(output_dir: Path, keep: Keep, view: RunView | None) -> list[Path]:
+    """The folders that the policy does not keep. A run that publishes nothing has no view."""
+    folders = layout.folders_in(output_dir)
+    entries = {entry.step: entry for entry in view.current} if view else {}
+    # In the order of saving: after a rollback, the highest steps are the abandoned ones.
+    steps = sorted(folders, key=lambda step: _saved_at(folders[step], entries.get(step)))
+    resumable = next((step for step in reversed(steps) if not unresumable(folders[step])), None)
+    needed = {resumable, _trainers_best(folders[resumable]) if resumable is not None else None}
+    candidates = [
+        _candidate(entries[step], keep) if step in entries else Candidate(step, protected=view is not None)
+        for step in steps
+    ]
+    surplus = [step for step in doomed(candidates, keep) if step not in needed]
+    # A folder that has been saved again since is not what its record describes.
+    return [folders[step] for step in surplus if view is None or entry_of(folders[step], step, [entries[step]])]
+
+
+def surplus_revisions(view: RunView, settings: Settings) -> list[Entry]:
+    if (keep := settings.keep_revisions) is None:
+        return []
+    ours = {e.step: e for e in sorted(_in_this_store(view, settings), key=lambda entry: entry.save.saved_at)}
+    surplus = doomed([_candidate(entry, keep) for entry in ours.values()], keep)
+    best = best_revision(view, settings)
+    return [ours[step] for step in surplus if ours[step] is not best]
+
+
+def best_revision(view: RunView, settings: Settings) -> Entry | None:
+    if (ranking := settings.best_branch) is None:
+        return None
+    ours = {entry.step: entry for entry in _in_this_store(view, settings)}
+    order = ranked([Candidate(step, entry.score(ranking.by)) for step, entry in ours.items()], ranking)
+    return ours[order[0]] if order else None
+
+
+def prune_checkpoints(output_dir: Path, keep: Keep, view: RunView | None) -> None:
+    for folder in surplus_checkpoints(output_dir, keep, view):
+        remove_folder(folder)
+
+
+def prune_revisions(ledger: Ledger, view: RunView, settings: Settings, store: Store) -> None:
+    for entry in surplus_revisions(view, settings):
+        head = store.head(entry.save.revision)
+        if head and head.commit == entry.push.commit:  # a branch that somebody has written to since is theirs
+            store.delete(entry.save.revision)
+        ledger.write_push(entry, replace(entry.push, state="pruned"))
+
+
+def _candidate(entry: Entry, keep: Keep) -> Candidate:
+    score = entry.score(keep.by) if keep.by else None
+    unpublished = entry.state not in ("published", "pruned") and not entry.is_off_cadence
+    awaited = any(job.state in UNFINISHED for job in entry.jobs.values())
+    # Its job failed, or gave no such metric: it might have been the best.
+    unranked = bool(keep.best) and score is None and str(keep.by).partition("/")[0] in entry.jobs
+    return Candidate(entry.step, score, protected=unpublished or awaited or unranked)
+
+
+def _in_this_store(view: RunView, settings: Settings) -> list[Entry]:
+    """Leaves out what was published before the recipe's destination was changed."""
+    name = settings.hub_model_id
+    ours = [entry for entry in view.entries if entry.is_ours and settings.is_step_branch(entry.save.revision)]
+    return [entry for entry in ours if name in (entry.push.repo, str(entry.push.repo).partition("/")[2] or None)]
+
+
+def _saved_at(folder: Path, entry: Entry | None) -> float:
+    return entry.save.saved_at if entry else folder.stat().st_mtime
+
+
+def _trainers_best(newest: Path) -> int | None:
+    """The step that `load_best_model_at_end` will want."""
+    try:
+        return json.loads((newest / layout.TRAINER_STATE).read_bytes()).get("best_global_step")
+    except (OSError, ValueError):
+        return None

@@ -1,0 +1,41 @@
+"""Keeps the trials of a sweep apart: each has its own folder and its own branch prefix."""
+
+import re
+import sys
+from pathlib import Path
+
+from onsave.base import say
+from onsave.ledger.ledger import Ledger
+from onsave.settings.run import Settings
+
+
+def for_trial(settings: Settings, trial: str) -> Settings:
+    name = re.sub(r"[^A-Za-z0-9_+-]+", "_", trial)[-48:]
+    return settings.model_copy(update={"hub_model_revision": f"{settings.prefix[:50]}-{name}"})
+
+
+def place_tune_trial(output_dir: str) -> tuple[str | None, str]:
+    """The name of the Ray Tune trial that this process runs, if any, and the output folder that it is to use."""
+    trial = _tune_trial()
+    return trial, str(_folder_for(trial, Path(output_dir))) if trial else output_dir
+
+
+def _tune_trial() -> str | None:
+    if "ray.tune" not in sys.modules:
+        return None
+    from ray.tune.trainable.trainable_fn_utils import _in_tune_session
+
+    return f"run-{sys.modules['ray.tune'].get_context().get_trial_id()}" if _in_tune_session() else None
+
+
+def _folder_for(trial: str, output_dir: Path) -> Path:
+    """`output_dir`, unless another trial has taken it: then the two would overwrite each other's checkpoints."""
+    claim = Ledger(output_dir).root / "trial"
+    claim.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        claim.symlink_to(trial)  # made with its content in one step, also on NFS
+    except FileExistsError:
+        if str(claim.readlink()) != trial:
+            say.note(f"{output_dir} is another trial's, so this one saves to {output_dir / trial}")
+            return output_dir / trial
+    return output_dir

@@ -1,0 +1,76 @@
+"""A run, step by step: as JSON for programs, and as a table for people."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from onsave.base.files import FORMAT
+from onsave.ledger.records import JobRecord
+from onsave.ledger.view import Entry, RunView
+
+_METRICS_SHOWN = 3
+
+
+def as_json(view: RunView) -> dict[str, Any]:
+    checkpoints = [_checkpoint(view, entry) for entry in view.entries]
+    return {"format": FORMAT, "run_id": view.run.run_id, "checkpoints": checkpoints, "damaged": view.damaged}
+
+
+def as_lines(view: RunView) -> Iterator[str]:
+    """Columns are padded here, because rich takes seconds to lay out thousands of rows."""
+    names = sorted({name for entry in view.entries for name in entry.jobs})
+    rows = [["step", "state", "revision", "commit", *names]]
+    for entry in view.entries:
+        jobs = [_job_cell(entry.jobs.get(name)) for name in names]
+        rows.append([str(entry.step), entry.state, entry.save.revision, (entry.push.commit or "")[:8], *jobs])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join([row[0].rjust(widths[0]), *map(str.ljust, row[1:], widths[1:])]).rstrip() for row in rows]
+    for line in (*lines, *_explanations(view)):
+        yield "".join(char if char.isprintable() else " " for char in line) if not line.isprintable() else line
+
+
+def _checkpoint(view: RunView, entry: Entry) -> dict[str, Any]:
+    path = view.path_of(entry)
+    return {
+        "step": entry.step,
+        "state": entry.state,
+        "repo": entry.push.repo or (None if entry.push.commit else view.run.settings.get("hub_model_id")),
+        "revision": entry.save.revision,
+        "commit": entry.push.commit,
+        "path": str(path) if path else None,
+        "error": entry.reason,
+        "last": entry.save.last,
+        "benchmarks": {name: _job(entry, job) for name, job in entry.jobs.items()},
+    }
+
+
+def _job(entry: Entry, job: JobRecord) -> dict[str, Any]:
+    return {
+        "state": job.state,
+        "job_id": job.job_id,
+        "scores": job.scores,
+        "stderr": job.stderr,
+        "error": job.error,
+        "log": f"{entry.folder}/jobs/{job.name}/log.txt" if job.name else None,
+        "log_tail": job.log_tail,
+    }
+
+
+def _job_cell(job: JobRecord | None) -> str:
+    if job is None:
+        return ""
+    if job.state != "done":
+        return f"{job.state} ({job.job_id})" if job.job_id and job.scheduler == "slurm" else job.state
+    scores = [f"{metric} {value:.4g}" for metric, value in job.scores.items()]
+    return ", ".join(scores if len(scores) <= _METRICS_SHOWN else [*scores[:_METRICS_SHOWN], "..."])
+
+
+def _explanations(view: RunView) -> Iterator[str]:
+    for entry in view.current:
+        if entry.reason and not entry.is_off_cadence:
+            yield from ("", f"step {entry.step}, {entry.state}: {entry.reason}")
+        for job in entry.jobs.values():
+            if job.error:
+                yield from ("", f"step {entry.step}, {job.benchmark} {job.state}: {job.error}")
+            if job.log_tail:
+                yield f"  the end of {entry.job_log(job)}:"
+                yield from (f"  | {line}" for line in job.log_tail.splitlines())

@@ -1,0 +1,40 @@
+"""Adds callbacks to a trainer that is already built."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from transformers import Trainer
+
+from onsave.base.errors import BadInput
+from onsave.manager import CheckpointManager
+from onsave.settings.parse import parse_settings
+from onsave.settings.run import PUSH
+from onsave.trainer.binding import Binding
+from onsave.trainer.callback import RunCallback
+from onsave.trainer.registry import make_callbacks
+
+
+def attach(
+    trainer: Trainer, callbacks: str | Iterable[str] = (PUSH,), *, model_config: Any = None, **keys: Any
+) -> CheckpointManager:
+    """Add the named callbacks to any `Trainer`, on every rank, and return its run's manager.
+
+    `**keys` are the recipe's keys, with those of the `onsave:` block beside them. What is not given is read from the
+    training arguments. A callback that the trainer has already is not added again.
+    """
+    if not isinstance(trainer, Trainer):
+        raise BadInput(f"attach needs a Trainer, not {type(trainer).__name__}. Other loops use CheckpointManager.")
+    names = parse_settings(
+        {**keys, "callbacks": callbacks if isinstance(callbacks, str) else list(callbacks)}
+    ).callbacks
+    made = make_callbacks(names, model_config, keys)
+    Binding.of(trainer).configure([], keys)
+    present = {type(callback) for callback in trainer.callback_handler.callbacks}
+    for callback in made:
+        if type(callback) not in present:
+            trainer.add_callback(callback)
+            if isinstance(callback, RunCallback):
+                callback.join(trainer)
+            else:
+                callback.on_init_end(trainer.args, trainer.state, trainer.control, model=trainer.model)
+    return Binding.of(trainer).manager

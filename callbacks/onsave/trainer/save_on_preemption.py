@@ -1,0 +1,82 @@
+"""save_on_preemption: when the job is about to be taken away, all ranks save the same step and exit."""
+
+import math
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers import Trainer
+
+from onsave.base import say
+from onsave.base.errors import Exit
+from onsave.checkpoints import ranks
+from onsave.jobs.slurm_allocation import end_time
+from onsave.trainer.callback import RunCallback
+from onsave.trainer.internals import core
+from onsave.trainer.internals.patching import wrap
+
+_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+
+
+class SaveOnPreemptionCallback(RunCallback):
+    name = "save_on_preemption"
+
+    def bind(self, trainer: Trainer) -> None:
+        self._signalled = self._epoch_ended = False
+        self._deadline = math.inf
+        self._former_handlers: dict[signal.Signals, Any] = {}
+        self._group: Any = None
+        wrap(trainer, core.AFTER_STEP, self._after_step)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        margin = self.binding.settings.preemption_margin
+        if threading.current_thread() is threading.main_thread():
+            self._former_handlers = {number: signal.signal(number, self._on_signal) for number in _SIGNALS}
+        else:
+            say.warning("training is not on the main thread, so save_on_preemption cannot see signals.")
+        if ranks.world_size() > 1 and self._group is None:
+            self._group = dist.new_group(backend="gloo")  # on the CPU, so that agreeing never waits for a GPU
+        if ranks.is_main() and (end := end_time()):
+            self._deadline = end - min(margin, (end - time.time()) / 2)  # a short job must still get to train
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._epoch_ended = True
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # SIGUSR1 stays ours: Slurm's warning could still come, and must not kill a run that has finished.
+        if (former := self._former_handlers.get(signal.SIGTERM)) is not None:
+            signal.signal(signal.SIGTERM, former)
+
+    def _on_signal(self, number: int, frame: Any) -> None:
+        self._signalled = True
+        # Data loader workers may have got the signal too, and torch would raise their death in the middle of the save.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+
+    def _after_step(self, stock: Any, *args: Any, **kwargs: Any) -> None:
+        stock(*args, **kwargs)
+        trainer = self.binding.trainer
+        epoch_ended, self._epoch_ended = self._epoch_ended, False
+        epoch_is_ending = float(trainer.state.epoch or 0).is_integer() and not epoch_ended  # let its evaluation run
+        if not trainer.control.should_training_stop and not epoch_is_ending and self._any_rank_must_leave():
+            self._save_and_exit(trainer.state.global_step)
+
+    def _any_rank_must_leave(self) -> bool:
+        must_leave = torch.tensor(int(self._signalled or time.time() >= self._deadline), device="cpu")
+        if self._group is not None:
+            dist.all_reduce(must_leave, op=dist.ReduceOp.MAX, group=self._group)
+        return bool(must_leave)
+
+    def _save_and_exit(self, step: int) -> None:
+        self.binding.save_now()
+        self.binding.current_run().interrupt()
+        if ranks.is_main():
+            say.warning(f"preempted: step {step} is saved, and training is not finished. Run the same command again.")
+        if marker := os.environ.get("ONSAVE_PREEMPTED_FILE"):  # torchrun hides the exit statuses of its ranks
+            Path(marker).touch()
+        ranks.barrier()  # a launcher kills the other ranks as soon as one exits
+        raise SystemExit(int(Exit.PREEMPTED))
