@@ -1,5 +1,8 @@
 """`onsave export`: any checkpoint to a folder that `from_pretrained` loads."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -26,8 +29,20 @@ def export(
         raise BadInput(f"{checkpoint} is not a folder. Give a checkpoint folder, such as runs/sft/checkpoint-500.")
     if dest.exists() and (not dest.is_dir() or any(dest.iterdir())):
         raise BadInput(f"{dest} exists and is not an empty folder. Give a new name.")
-    exporter.export(checkpoint, dest, base=base or _template_near(checkpoint), dtype=_dtype(dtype), hashes=False)
+    with _no_garbage_collection():
+        exporter.export(checkpoint, dest, base=base or _template_near(checkpoint), dtype=_dtype(dtype), hashes=False)
     say.note(f"exported {checkpoint} to {dest}")
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Searching the objects that torch and transformers make on import takes seconds, then and again at exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _template_near(checkpoint: Path) -> Path | None:

@@ -6,7 +6,7 @@ from typing import Any
 from onsave.base import say
 from onsave.base.errors import BadInput
 from onsave.checkpoints.export.plan import Plan
-from onsave.checkpoints.export.weight import Weight
+from onsave.checkpoints.export.weight import Weight, in_memory
 
 _REMEDY = "Give --base with the config of the model that was trained."
 
@@ -65,5 +65,5 @@ def _alike(one: Weight | None, other: Weight | None) -> bool:
     """Weights that were trained apart, whatever the config says, differ in their first block already."""
     if one is None or other is None or (one.dtype, one.shape) != (other.dtype, other.shape):
         return False
-    first, second = (bytes(next(weight.blocks(), b"")) for weight in (one, other))
+    first, second = (bytes(next(in_memory(weight.pieces()), b"")) for weight in (one, other))
     return first.startswith(second) or second.startswith(first)

@@ -44,7 +44,7 @@ _PROCESSING = (
 )
 _TEMPLATES = "additional_chat_templates"
 _SECOND_PROCESSORS = ("_tokenizer", "_processor", "_feature_extractor")  # how the names of their folders end
-_NOT_CUSTOM_CODE = "zero_to_fp32.py"  # DeepSpeed leaves it in every checkpoint
+_DEEPSPEED_SCRIPTS = ("zero_to_fp32.py", "zero_to_torch.py")  # it leaves them in every checkpoint
 
 _TOP_LEVEL = (*CONFIGS, *_PROCESSING, "*.py")
 PATTERNS = [
@@ -63,7 +63,7 @@ def companions_in(folder: Path) -> dict[str, Path]:
                 found |= {f"{_TEMPLATES}/{path.name}": path for path in Path(entry).glob("*.jinja")}
             elif entry.is_dir() and entry.name.endswith(_SECOND_PROCESSORS):
                 found |= {f"{entry.name}/{name}": path for name, path in companions_in(Path(entry)).items()}
-            elif _ALLOWED.match(entry.name) and entry.name != _NOT_CUSTOM_CODE and entry.is_file():
+            elif _ALLOWED.match(entry.name) and entry.name not in _DEEPSPEED_SCRIPTS and entry.is_file():
                 found[entry.name] = Path(entry)
     return found
 

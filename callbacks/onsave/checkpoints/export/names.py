@@ -1,11 +1,13 @@
 """Takes off what training has added to the names of tensors."""
 
+import re
 from collections.abc import Collection, Mapping
 
 from onsave.checkpoints.export.weight import Weight
 from onsave.checkpoints.layout import WRAPPER_NAMES
 
 _USUAL_PREFIX = "model."  # the key of the model's state in a distributed checkpoint
+_TRAINING_STATE = re.compile(r"optim|sched|rng|scaler", re.IGNORECASE)
 _ANCHORS = 8  # names to look for; any one may be absent, as a tied weight is
 
 
@@ -28,6 +30,11 @@ def prefix_of(stored: Collection[str], known: Collection[str]) -> str:
         return sum(prefix + name in stored for name in names), prefix == _USUAL_PREFIX, -len(prefix)
 
     return max(sorted(candidates), key=merit)
+
+
+def left_out(prefix: str, stored: Collection[str]) -> list[str]:
+    """What lies outside the prefix and is not plainly training state."""
+    return sorted(key for key in stored if not key.startswith(prefix) and not _TRAINING_STATE.search(key))
 
 
 def below(prefix: str, stored: Mapping[str, Weight]) -> dict[str, Weight]:

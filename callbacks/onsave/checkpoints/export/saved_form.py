@@ -1,10 +1,12 @@
 """Works out what form a checkpoint's tensors are in, and so what is left to do to them."""
 
+from collections.abc import Collection
+
 from onsave.base import say
 from onsave.base.errors import BadInput
 from onsave.checkpoints.export.arrange import arrange, is_arranged, refuse_strangers, without_copies
 from onsave.checkpoints.export.description import Description
-from onsave.checkpoints.export.names import below, prefix_of, without_wrappers
+from onsave.checkpoints.export.names import below, left_out, prefix_of, without_wrappers
 from onsave.checkpoints.export.plan import Plan
 from onsave.checkpoints.export.weight import Weight
 from onsave.checkpoints.layout import Layout
@@ -49,7 +51,7 @@ def _by_plan(stored: dict[str, Weight], plan: Plan, about: Description) -> dict[
         saved = below(prefix_of(stored, plan.outputs), stored)
         if is_arranged(saved, plan):
             return saved
-    return arrange(below(prefix_of(stored, plan.live), stored), plan, about.config)
+    return arrange(_the_model(stored, plan.live), plan, about.config)
 
 
 def _by_config(stored: dict[str, Weight], about: Description) -> dict[str, Weight] | None:
@@ -59,9 +61,16 @@ def _by_config(stored: dict[str, Weight], about: Description) -> dict[str, Weigh
         return None
     architecture, about.plan = found
     about.config["architectures"] = [architecture]
-    live = below(prefix_of(stored, about.plan.live), stored)
+    live = _the_model(stored, about.plan.live)
     refuse_strangers(live, about.plan)
     return arrange(live, about.plan, about.config)
+
+
+def _the_model(stored: dict[str, Weight], known: Collection[str]) -> dict[str, Weight]:
+    prefix = prefix_of(stored, known)
+    if others := left_out(prefix, stored):
+        say.warning(f"only tensors under {prefix!r} are exported. {len(others)} others are not, such as {others[0]}.")
+    return below(prefix, stored)
 
 
 def _bare_adapter(stored: dict[str, Weight], about: Description) -> dict[str, Weight]:

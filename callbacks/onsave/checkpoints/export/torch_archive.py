@@ -49,6 +49,8 @@ class Archive:
         match getattr(tensor, "name", None), getattr(tensor, "args", ()):
             case "torch._utils._rebuild_parameter" | "torch._utils._rebuild_parameter_with_state", (data, *_):
                 return self.locate(data)
+            case "torch._tensor._rebuild_from_type_v2", (rebuild, kind, arguments, _) if kind.name == "torch.Tensor":
+                return self.locate(rebuild(*arguments))  # a tensor with attributes; `rebuild` is a stand-in too
             case "torch._utils._rebuild_tensor_v2", ((_, kind, key, *_), offset, shape, strides, _, _):
                 dtype = _STORAGE_TYPES.get(kind.name)
             case "torch._utils._rebuild_tensor_v3", ((_, _, key, *_), offset, shape, strides, _, _, kind):

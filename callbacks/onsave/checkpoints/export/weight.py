@@ -1,7 +1,7 @@
 """A tensor that is not in memory: its type, its shape, and a way to stream any range of its bytes."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,17 +19,20 @@ class Span(NamedTuple):
     length: int
 
 
+Piece = Span | memoryview  # bytes that are still in a file, or bytes in memory
+
+
 @dataclass(frozen=True)
 class Weight:
     dtype: str
     shape: tuple[int, ...]
-    read: Callable[[int, int], Iterator[memoryview]]  # from one byte offset to another, in whole elements
+    read: Callable[[int, int], Iterator[Piece]]  # from one byte offset to another, in whole elements
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * ITEM_SIZE[self.dtype]
 
-    def blocks(self) -> Iterator[memoryview]:
+    def pieces(self) -> Iterator[Piece]:
         return self.read(0, self.nbytes)
 
     def part(self, first_element: int, shape: tuple[int, ...]) -> "Weight":
@@ -40,25 +43,30 @@ class Weight:
 
 def on_disk(dtype: str, shape: Sequence[int], spans: Sequence[Span]) -> Weight:
     """The tensor whose row-major bytes are the spans, one after another. Bytes beyond its end are padding."""
-    weight = Weight(dtype, tuple(shape), partial(_read_spans, spans))
+    weight = Weight(dtype, tuple(shape), partial(_cut, spans))
     if sum(span.length for span in spans) < weight.nbytes:
         raise ValueError(f"it has too few values for a tensor of shape {list(shape)}")
     return weight
 
 
-def _read_spans(spans: Sequence[Span], start: int, end: int) -> Iterator[memoryview]:
+def _cut(spans: Sequence[Span], start: int, end: int) -> Iterator[Span]:
     for span in spans:
         first, last = max(start, 0), min(end, span.length)
         if first < last:
-            yield from _read_file(span.path, span.start + first, span.start + last)
+            yield Span(span.path, span.start + first, last - first)
         start, end = start - span.length, end - span.length
 
 
-def _read_file(path: Path, start: int, end: int) -> Iterator[memoryview]:
+def in_memory(pieces: Iterable[Piece]) -> Iterator[memoryview]:
+    for piece in pieces:
+        yield from _read(*piece) if isinstance(piece, Span) else [piece]
+
+
+def _read(path: Path, start: int, length: int) -> Iterator[memoryview]:
     with parsing(path), path.open("rb") as file:
         file.seek(start)
-        for position in range(start, end, BLOCK):
-            block = bytearray(min(BLOCK, end - position))
+        for position in range(0, length, BLOCK):
+            block = bytearray(min(BLOCK, length - position))
             if file.readinto(block) < len(block):
                 raise EOFError("it shrank while it was being read")
             yield memoryview(block)

@@ -12,7 +12,7 @@ import torch
 from onsave.checkpoints.damage import parsing
 from onsave.checkpoints.dcp_metadata import HARMLESS_NAMES, METADATA, ShardedTensor
 from onsave.checkpoints.dtypes import ITEM_SIZE, TO_TORCH
-from onsave.checkpoints.export.weight import BLOCK, Weight
+from onsave.checkpoints.export.weight import BLOCK, Weight, in_memory
 
 
 def cast(weight: Weight, dtype: str) -> Weight:
@@ -21,7 +21,7 @@ def cast(weight: Weight, dtype: str) -> Weight:
         threads = torch.get_num_threads()
         torch.set_num_threads(1)  # a block is too small to share out, and the other cores belong to training
         try:
-            for block in weight.read(start, end):
+            for block in in_memory(weight.read(start, end)):
                 yield _bytes_of(torch.frombuffer(block, dtype=_dtype(weight.dtype)).to(_dtype(dtype)))
         finally:
             torch.set_num_threads(threads)
@@ -32,7 +32,7 @@ def cast(weight: Weight, dtype: str) -> Weight:
 def to_tensor(weight: Weight) -> torch.Tensor:
     tensor = torch.empty(weight.shape, dtype=_dtype(weight.dtype))
     target, position = _bytes_of(tensor), 0
-    for block in weight.blocks():
+    for block in in_memory(weight.pieces()):
         target[position : position + len(block)] = block
         position += len(block)
     return tensor

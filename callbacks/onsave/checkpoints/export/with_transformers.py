@@ -11,7 +11,7 @@ import transformers
 from onsave.base.errors import BadInput, OnsaveError
 from onsave.checkpoints.dtypes import FLOATS
 from onsave.checkpoints.export import with_torch
-from onsave.checkpoints.export.names import prefix_of
+from onsave.checkpoints.export.names import left_out, prefix_of
 from onsave.checkpoints.export.plan import Plan
 from onsave.checkpoints.export.trace import plan_of, signature_of
 from onsave.checkpoints.export.weight import Weight
@@ -24,23 +24,25 @@ def plan_from_config(config: dict[str, Any], stored: Collection[str]) -> tuple[s
 
     None for custom code, which is never run here, and whose tensors `save_pretrained` does not rename.
     """
-    misfits = []
+    fits = []
     for name in dict.fromkeys(_candidates(config)):
-        model = _empty_model(name, config)
-        live = set(model.state_dict())
-        prefix = prefix_of(stored, live)
-        differing = live ^ {key.removeprefix(prefix) for key in stored if key.startswith(prefix)}
-        if differing <= set(model.all_tied_weights_keys):
-            return name, plan_of(model)
-        misfits.append((len(differing), name, model))
-    if config.get("auto_map"):
+        try:
+            model = _empty_model(name, config)
+        except BadInput:
+            if fits:  # only one more head that might have fitted
+                continue
+            raise
+        fits.append((_misfit(model, stored), name, model))
+        if not fits[-1][0]:
+            break
+    if config.get("auto_map") and all(misfit for misfit, _, _ in fits):
         return None
-    if not misfits:
+    if not fits:
         raise BadInput(
             f'transformers {transformers.__version__} has no model of type "{config.get("model_type")}". '
             "Upgrade it, or give --base with the model's own code."
         )
-    _, name, model = min(misfits, key=lambda misfit: misfit[0])
+    _, name, model = min(fits, key=lambda fit: fit[0])
     return name, plan_of(model)
 
 
@@ -84,6 +86,14 @@ def _candidates(config: dict[str, Any]) -> Iterator[str]:
     for table in (_DEFAULT_HEAD, *(name for name in vars(modeling_auto) if name.startswith("MODEL_"))):
         if table.endswith("_NAMES") and (names := getattr(modeling_auto, table).get(config.get("model_type"))):
             yield from [names] if isinstance(names, str) else names
+
+
+def _misfit(model: Any, stored: Collection[str]) -> int:
+    """How many names are on one side only. A headless class finds all of its own, so the rest must count too."""
+    live = set(model.state_dict())
+    prefix = prefix_of(stored, live)
+    differing = {prefix + name for name in live} ^ {key for key in stored if key.startswith(prefix)}
+    return len(differing - {prefix + name for name in model.all_tied_weights_keys}) + len(left_out(prefix, stored))
 
 
 def _empty_model(name: str, config: dict[str, Any]) -> Any:

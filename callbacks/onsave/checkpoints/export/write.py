@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from onsave.checkpoints.dtypes import ITEM_SIZE
-from onsave.checkpoints.export.weight import Weight
+from onsave.checkpoints.export.weight import Piece, Span, Weight, in_memory
 from onsave.checkpoints.safetensors_header import ANNOTATIONS, LENGTH_BYTES
 
 _HASH_BACKLOG = 8  # blocks that may wait for the hashing thread
@@ -36,7 +38,7 @@ def index_of(shards: Mapping[str, Mapping[str, Weight]]) -> dict[str, object]:
     }
 
 
-def safetensors_bytes(weights: Mapping[str, Weight], annotations: Mapping[str, str]) -> Iterator[bytes | memoryview]:
+def safetensors_bytes(weights: Mapping[str, Weight], annotations: Mapping[str, str]) -> Iterator[Piece]:
     # Widest elements first, so that every tensor is aligned when the file is mapped into memory.
     ordered = sorted(weights.items(), key=lambda item: -ITEM_SIZE[item[1].dtype])
     entries: dict[str, object] = {ANNOTATIONS: {"format": "pt", **annotations}}
@@ -47,22 +49,36 @@ def safetensors_bytes(weights: Mapping[str, Weight], annotations: Mapping[str, s
         position += weight.nbytes
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % LENGTH_BYTES)
-    yield len(header).to_bytes(LENGTH_BYTES, "little") + header
+    yield memoryview(len(header).to_bytes(LENGTH_BYTES, "little") + header)
     for _, weight in ordered:
-        yield from weight.blocks()
+        yield from weight.pieces()
 
 
-def write(path: Path, blocks: Iterable[bytes | memoryview]) -> None:
+def write(path: Path, pieces: Iterable[Piece]) -> None:
     with path.open("wb") as file:
-        file.writelines(blocks)
+        for piece in pieces:
+            if isinstance(piece, Span):
+                file.flush()
+                piece = _copy_in_kernel(piece, file.fileno())
+            file.writelines(in_memory([piece]))
 
 
-def write_and_hash(path: Path, blocks: Iterable[bytes | memoryview]) -> str:
+def _copy_in_kernel(span: Span, target: int) -> Span:
+    """Copy as `cp` does. Return what is left, which is all of it where the file systems do not support that."""
+    path, start, length = span
+    if hasattr(os, "copy_file_range"):
+        with suppress(OSError), path.open("rb", buffering=0) as source:
+            while length and (copied := os.copy_file_range(source.fileno(), target, length, start)):
+                start, length = start + copied, length - copied
+    return Span(path, start, length)
+
+
+def write_and_hash(path: Path, pieces: Iterable[Piece]) -> str:
     """Return the file's sha256. It takes about as long as the writing, so it runs on a thread beside it."""
     digest = hashlib.sha256()
     waiting: list[Future[None]] = []
     with ThreadPoolExecutor(1) as hasher, path.open("wb") as file:
-        for block in blocks:
+        for block in in_memory(pieces):
             waiting.append(hasher.submit(digest.update, block))
             file.write(block)
             if len(waiting) > _HASH_BACKLOG:

@@ -1,0 +1,151 @@
+"""`onsave export`."""
+
+import os
+import re
+import shlex
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+
+from tests.support import tiny
+from tests.support.exports import assert_same_weights, config_in, save_shards, sharded_run, tensors_in
+
+MANUAL = Path(__file__).parents[2] / "docs/export.md"
+
+
+@pytest.fixture
+def shards(tmp_path):
+    """A checkpoint that was made without onsave."""
+    return save_shards(tmp_path / "old run/checkpoint-1", tiny.model().state_dict())
+
+
+def test_the_manuals_commands(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    _, _, reference = sharded_run(tmp_path, tiny.model("moe"), tiny.tokenizer())
+    Path("runs").mkdir()
+    Path("run/checkpoint-1").rename("run/checkpoint-500")
+    Path("run").rename("runs/sft")
+    save_shards(Path("runs/old/checkpoint-500"), tiny.model("moe").state_dict())
+    tiny.save_model(Path("models/start"), "moe")
+    commands = re.search(r"```bash\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1].splitlines()
+
+    for command in commands:
+        _, *arguments = shlex.split(command, comments=True)
+        assert cli(*arguments)[0] == 0
+        dtype = torch.bfloat16 if "bfloat16" in arguments else torch.float32
+        expected = {name: tensor.to(dtype) for name, tensor in tensors_in(reference).items()}
+        torch.testing.assert_close(tensors_in(Path(arguments[2])), expected, rtol=0, atol=0)
+        assert transformers.AutoTokenizer.from_pretrained(arguments[2]).chat_template == tiny.CHAT_TEMPLATE
+    assert len(commands) == 3
+
+
+def test_a_folder_of_shards_and_a_config_are_enough(cli, shards, tmp_path):
+    tiny.model().config.save_pretrained(tmp_path / "base")
+    (tmp_path / "dest").mkdir()
+
+    status, _, err = cli("export", shards / "pytorch_model_fsdp_0", tmp_path / "dest", "--base", tmp_path / "base")
+
+    assert status == 0
+    assert re.search("warning: .* no tokenizer", err)
+    assert_same_weights(tmp_path / "dest", tiny.save_model(tmp_path / "reference"))
+
+
+def test_the_bases_dtype_is_the_default(cli, shards, tmp_path):
+    base = tiny.save_model(tmp_path / "base", dtype=torch.bfloat16)
+
+    assert cli("export", shards, tmp_path / "auto", "--base", base / "config.json")[0] == 0
+    assert cli("export", shards, tmp_path / "asked", "--base", base, "--dtype", "FP32")[0] == 0
+
+    for name, dtype in (("auto", "bfloat16"), ("asked", "float32")):
+        assert {tensor.dtype for tensor in tensors_in(tmp_path / name).values()} == {getattr(torch, dtype)}
+        assert config_in(tmp_path / name)["dtype"] == dtype
+
+
+def test_the_base_may_be_on_the_hub(cli, shards, tmp_path, hub, monkeypatch):
+    from huggingface_hub import HfApi, constants
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    HfApi().create_repo("acme/start")
+    HfApi().upload_folder(repo_id="acme/start", folder_path=tiny.save_model(tmp_path / "base"))
+
+    assert cli("export", shards, tmp_path / "dest", "--base", "acme/start")[0] == 0
+    status, _, err = cli("export", shards, tmp_path / "never", "--base", "acme/absent")
+
+    assert_same_weights(tmp_path / "dest", tmp_path / "base")
+    assert (tmp_path / "dest/tokenizer.json").exists()
+    assert not list((tmp_path / "cache").rglob("*.safetensors"))
+    assert status == 2
+    assert "acme/absent" in err
+
+
+def test_weights_trained_apart_survive_a_config_that_ties_them(cli, shards, tmp_path):
+    assert cli("export", shards, tmp_path / "dest", "--base", tiny.save_model(tmp_path / "base", "tied"))[0] == 0
+
+    assert_same_weights(tmp_path / "dest", tiny.save_model(tmp_path / "reference"))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [
+        ({"num_hidden_layers": 1}, "has no model.layers.1."),
+        ({"num_hidden_layers": 3}, "has no model.layers.2."),
+        ({"vocab_size": 50}, "[39, 16] in the checkpoint, and [50, 16] by the config"),
+    ],
+)
+def test_the_config_of_another_model_is_refused(cli, shards, tmp_path, sizes, message):
+    status, _, err = cli("export", shards, tmp_path / "dest", "--base", tiny.save_model(tmp_path / "base", **sizes))
+
+    assert status == 2
+    assert message in err
+    assert not (tmp_path / "dest").exists()
+
+
+def test_an_adapter_needs_its_config(cli, tmp_path):
+    model = tiny.model("lora")
+    checkpoint = save_shards(tmp_path / "checkpoint", peft.get_peft_model_state_dict(model))
+    model.save_pretrained(tmp_path / "reference")
+    model.peft_config["default"].save_pretrained(tmp_path / "config")
+
+    status, _, err = cli("export", checkpoint, tmp_path / "dest", "--base", tiny.save_model(tmp_path / "base"))
+    assert status == 2
+    assert "no adapter_config.json" in err
+
+    assert cli("export", checkpoint, tmp_path / "dest", "--base", tmp_path / "config")[0] == 0
+    assert_same_weights(tmp_path / "dest", tmp_path / "reference")
+
+
+@pytest.mark.parametrize("harm", [os.unlink, lambda path: os.truncate(path, 5000)])
+def test_a_missing_or_short_shard_is_named_and_nothing_is_left(cli, shards, tmp_path, harm):
+    base = tiny.save_model(tmp_path / "base")
+    harm(shards / "pytorch_model_fsdp_0/__0_0.distcp")
+
+    status, _, err = cli("export", shards, tmp_path / "new/dest", "--base", base)
+
+    assert status == 1
+    assert "__0_0.distcp" in err
+    assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["absent", "dest"], "is not a folder"),
+        (["old run", "dest"], "holds no weights"),
+        (["old run/checkpoint-1", "dest"], "Give --base"),
+        (["old run/checkpoint-1", "old run"], "is not an empty folder"),
+        (["old run/checkpoint-1", "dest", "--base", "./absent"], "is not a folder"),
+        (["old run/checkpoint-1", "dest", "--dtype", "bfloat"], 'Did you mean "bfloat16"'),
+    ],
+)
+def test_bad_input(cli, shards, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    before = sorted(tmp_path.rglob("*"))
+
+    status, _, err = cli("export", *arguments)
+
+    assert status == 2
+    assert message in err
+    assert sorted(tmp_path.rglob("*")) == before

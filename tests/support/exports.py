@@ -1,0 +1,40 @@
+"""Checkpoints to export, and the comparison with what `save_pretrained` writes."""
+
+import json
+import warnings
+
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
+
+from onsave.checkpoints.template import write_template
+
+
+def tensors_in(folder):
+    files = sorted(folder.glob("*.safetensors"))
+    assert files, f"no weights in {folder}"
+    return {name: tensor for path in files for name, tensor in load_file(path).items()}
+
+
+def assert_same_weights(folder, reference):
+    """Names, dtypes and values, bit for bit."""
+    torch.testing.assert_close(tensors_in(folder), tensors_in(reference), rtol=0, atol=0)
+
+
+def config_in(folder, name="config.json"):
+    return json.loads((folder / name).read_text())
+
+
+def save_shards(checkpoint, state):
+    """A sharded checkpoint as the Trainer lays it out, written by one process."""
+    with warnings.catch_warnings(action="ignore"):
+        dcp.save({"model": state}, checkpoint_id=checkpoint / "pytorch_model_fsdp_0", no_dist=True)
+    return checkpoint
+
+
+def sharded_run(root, model, processing_class=None):
+    """Write a run's checkpoint and template, and `save_pretrained`'s folder. Return the three folders."""
+    write_template(template := root / "run/_onsave/template", model, processing_class)
+    checkpoint = save_shards(root / "run/checkpoint-1", model.state_dict())
+    model.save_pretrained(root / "reference")
+    return checkpoint, template, root / "reference"
