@@ -3,6 +3,7 @@
 import pytest
 
 from onsave.base.errors import BadInput
+from onsave.ledger.records import NOT_OURS
 from onsave.report.curves import report_of
 from tests.support.reports import Run
 
@@ -56,6 +57,10 @@ def test_flags_then_the_recipe_then_the_first_score_decide(tmp_path, settings, f
     assert (ranked.name, ranked.best.step) == best
 
 
+def test_of_equal_scores_the_earlier_step_is_best(tmp_path):
+    assert report(Run(tmp_path, "b").curve("b", "acc", {1: 0.1, 2: 0.9, 3: 0.9})).ranked.best.step == 2
+
+
 def test_no_other_score_stands_in_for_the_one_in_the_recipe(tmp_path):
     found = report(Run(tmp_path, "a", "b", best_branch={"by": "b/acc"}).curve("a", "acc", VALUES))
     assert (found.ranked, found.awaited) == (None, "b/acc")
@@ -82,6 +87,7 @@ def test_each_gap_has_its_reason(tmp_path):
     run.job(run.save(4), "b", state="failed", error="exit status 1")
     run.job(run.save(5), "b", state="submitted")
     run.job(run.save(6), "b", {"acc": float("nan")})
+    run.save(7)
     assert list(gaps(run).values()) == [
         ("pending", "503 from the Hub"),
         ("failed", "a shard is short"),
@@ -89,6 +95,7 @@ def test_each_gap_has_its_reason(tmp_path):
         ("failed", "exit status 1"),
         ("submitted", "the job is queued"),
         ("missing", "the result has no scores"),
+        ("pending", "the job is not submitted yet"),
     ]
 
 
@@ -96,6 +103,7 @@ def test_steps_left_out_on_purpose_are_not_gaps(tmp_path):
     run = Run(tmp_path, ("b", 10))
     run.save(1, skipped="publish_every is 2")
     run.save(2)
+    run.save(3, skipped=NOT_OURS)
     run.save(4, "failed")
     run.save(10, "failed")
     run.save(12, "pending", last=True)

@@ -13,14 +13,15 @@ class Run:
     def __init__(self, folder, *benchmarks, **settings):
         """A benchmark is a name, or a name and its `every`."""
         self.folder, self.ledger, self._saves = folder, Ledger(folder), 0
-        pairs = [(item, None) if isinstance(item, str) else item for item in benchmarks]
-        listed = [{"name": name, "command": ["true"], **({"every": every} if every else {})} for name, every in pairs]
+        self._every = dict((item, 1) if isinstance(item, str) else item for item in benchmarks)
+        listed = [{"name": name, "command": ["true"], "every": every} for name, every in self._every.items()]
         settings = {"callbacks": ["push_to_hub_revision"], "scheduler": "local", "benchmarks": listed, **settings}
         self.ledger.write_run(RunRecord(run_id="5f2c9e7a41d0", settings=settings, cwd=str(folder)))
 
     def save(self, step, state="published", *, skipped=None, last=False, **push):
         self._saves += 1
-        save = SaveRecord(step=step, save_id=f"s{self._saves}", saved_at=self._saves, skipped=skipped, last=last)
+        plans = {name: "plan" for name, every in self._every.items() if last or step % every == 0}
+        save = SaveRecord(step=step, save_id=f"s{self._saves}", saved_at=self._saves, plans=plans, skipped=skipped)
         self.ledger.write_save(save)
         entry = Entry(self.ledger.folder_of(step, save.save_id), save)
         if skipped:

@@ -1,66 +1,93 @@
-"""One real training run with all four trackers. Step 4's score comes during training, and step 2's after it."""
+"""One real training run with all four trackers. Step 4's score comes during training, and step 2's after it.
+
+By then MLflow's store is out of reach, so its late scores are left to `onsave sync`.
+"""
 
 import json
+import subprocess
+import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from onsave.trackers import Scores, deliver, locate
+from onsave.ledger.ledger import Ledger
+from onsave.trackers import Scores, deliver
 from tests.support import ranks, trackers
 
 pytestmark = pytest.mark.slow
 
 KEY = "benchmarks/dates/exact_match"
-EARLY = Scores(4, "dates", {"exact_match": 0.75})
-LATE = Scores(2, "dates", {"exact_match": 0.25, "pass@1:<b>": 0.5})
-CURVE = [(2, 0.25), (4, 0.75)]
+CURVE = [(2, 0.25), (4, 0.5), (6, 0.75)]
 STEPS = [1, 2, 3, 4, 5, 6]
 API_KEY = "0123456789" * 4
+BENCHMARK = """
+import json, os, time
+step = int(os.environ["ONSAVE_STEP"])
+while step != 4 and not os.path.exists("training-is-over"):
+    time.sleep(0.05)
+with open(os.environ["ONSAVE_RESULT"], "w") as result:
+    json.dump({"exact_match": step / 8, "pass@1:<b>": 1}, result)
+"""
 
 
 def train(output_dir):
+    """Returns the status of the MLflow run after step 4's score has reached every tracker, and after training."""
     import wandb
     from transformers import TrainerCallback
 
+    import onsave
     from tests.support import tiny
 
-    seen = {}
+    ledger, statuses = Ledger(output_dir), []
 
-    class Deliver(TrainerCallback):
-        def on_train_begin(self, args, state, control, **kwargs):
-            seen["where"] = locate(args.report_to, args)
-
-        def on_save(self, args, state, control, **kwargs):
-            if state.global_step == EARLY.step:
-                for name, where in seen["where"].items():
-                    deliver(name, where, [EARLY])
-                seen["live_status"] = trackers.mlflow_status(seen["where"]["mlflow"])
+    class AwaitFirstScore(TrainerCallback):
+        def on_step_begin(self, args, state, control, **kwargs):
+            if state.global_step == 4:
+                deadline = time.monotonic() + 400
+                while ledger.read_note("delivered").keys() != set(trackers.ALL):
+                    assert time.monotonic() < deadline, ledger.worker_log.read_text()
+                    time.sleep(0.1)
+                statuses.append(trackers.mlflow_status(ledger.read_run().trackers["mlflow"]))
 
     logging = {"report_to": trackers.ALL, "logging_strategy": "steps", "logging_steps": 1}
-    tiny.trainer(output_dir, callbacks=[Deliver()], max_steps=STEPS[-1], **logging).train()
-    wandb.finish()
-    return seen
+    trainer = tiny.trainer(output_dir, callbacks=[AwaitFirstScore()], max_steps=STEPS[-1], **logging)
+    benchmark = {"name": "dates", "command": [sys.executable, "-c", BENCHMARK]}
+    keys = {"benchmarks": [benchmark], "scheduler": "local", "local": {"max_jobs": 3}}
+    onsave.attach(trainer, callbacks=["push_to_hub_revision"], **keys)
+    try:
+        trainer.train()
+        wandb.finish()
+        statuses.append(trackers.mlflow_status(ledger.read_run().trackers["mlflow"]))
+        Path("mlflow.db").rename("unmounted.db")
+    finally:
+        Path("training-is-over").touch()
+    return statuses
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("with trackers")
+    ledger = Ledger(folder / "out")
     with pytest.MonkeyPatch.context() as patch:
         for name, value in trackers.offline(folder).items():
             patch.setenv(name, value)
         patch.chdir(folder)
         training = {"WANDB_API_KEY": API_KEY, "WANDB_RUN_ID": "abc123", "MLFLOW_TRACKING_URI": "sqlite:///mlflow.db"}
-        (seen,) = ranks.run(train, folder / "out", env=training)
-        where = json.loads(json.dumps(seen["where"]))
-        final_status = trackers.mlflow_status(where["mlflow"])
-        # As for `onsave sync` in another shell: only the record says where the runs are.
+        ((live_status, final_status),) = ranks.run(train, ledger.output_dir, env=training)
+        (folder / "unmounted.db").rename(folder / "mlflow.db")
+        where = ledger.read_run().trackers
+        assert trackers.mlflow_curve(where["mlflow"], KEY) == [(4, 0.5)]
+        assert trackers.trackio_curve(where["trackio"], KEY) == CURVE
+
+        # In another shell, only the record says where the runs are.
         patch.chdir(tmp_path_factory.mktemp("elsewhere"))
         for name in ("MLFLOW_TRACKING_URI", "TRACKIO_DIR", "WANDB_DIR"):
             patch.delenv(name)
-        for name in trackers.ALL:
-            deliver(name, where[name], [LATE, LATE] if name == "trackio" else [LATE])
-        yield SimpleNamespace(**where, where=where, live_status=seen["live_status"], final_status=final_status)
+        sync = [sys.executable, "-m", "onsave", "sync", ledger.output_dir, "--wait"]
+        subprocess.run(sync, check=True)
+        yield SimpleNamespace(**where, ledger=ledger, live_status=live_status, final_status=final_status)
 
 
 def test_tensorboard_has_the_curve_in_order_and_all_of_training(run):
@@ -72,7 +99,7 @@ def test_tensorboard_has_the_curve_in_order_and_all_of_training(run):
 
 def test_mlflow_has_the_curve_in_the_training_run(run):
     assert trackers.mlflow_curve(run.mlflow, KEY) == CURVE
-    assert trackers.mlflow_curve(run.mlflow, "benchmarks/dates/pass_1:_b_") == [(2, 0.5)]
+    assert trackers.mlflow_curve(run.mlflow, "benchmarks/dates/pass_1:_b_") == [(2, 1), (4, 1), (6, 1)]
     assert [step for step, _ in trackers.mlflow_curve(run.mlflow, "loss")] == STEPS
 
 
@@ -83,6 +110,7 @@ def test_the_mlflow_run_keeps_its_status(run):
 
 
 def test_trackio_has_the_curve_in_the_training_run_with_no_repeats(run):
+    deliver("trackio", run.trackio, [Scores(2, "dates", {"exact_match": 0.25, "pass@1:<b>": 1.0})])
     assert trackers.trackio_curve(run.trackio, KEY) == CURVE
     assert len(trackers.trackio_curve(run.trackio, "train/loss")) == len(STEPS)
 
@@ -102,8 +130,15 @@ def test_the_wandb_training_run_is_untouched(run):
     assert (training.parent / "latest-run").resolve() == training
 
 
+def test_the_report_shows_the_same_curve(run, cli):
+    status, out, _ = cli("report", run.ledger.output_dir)
+    assert status == 0
+    assert [line.split()[-3:-1] for line in out.splitlines()[3:6]] == [[str(s), f"{v:.4f}"] for s, v in CURVE]
+    assert "Best: step 6" in out
+
+
 def test_no_secret_is_stored(run):
-    assert API_KEY not in json.dumps(run.where)
+    assert API_KEY not in json.dumps(run.ledger.read_run().trackers)
     files = [file for file in Path(run.wandb["offline_folder"] + "-benchmarks").rglob("*") if file.is_file()]
     assert files
     assert not any(API_KEY.encode() in file.read_bytes() for file in files)

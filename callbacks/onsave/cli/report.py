@@ -1,5 +1,3 @@
-"""`onsave report`: the curve."""
-
 import sys
 from pathlib import Path
 from typing import Annotated, Literal
@@ -8,12 +6,13 @@ import typer
 
 from onsave.base import say
 from onsave.base.errors import BadInput
+from onsave.cli.options import Out
 
 _STANDARD_OUTPUT = Path("-")
 
 
 def report(
-    output_dir: Annotated[Path, typer.Argument(help="The run's output_dir.")],
+    out: Out,
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write every score and gap as CSV.")] = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one page with every curve.")] = None,
     by: Annotated[str | None, typer.Option(metavar="BENCHMARK/METRIC", help="The score that picks the best.")] = None,
@@ -31,7 +30,7 @@ def report(
     csv, html = _target("--csv", csv), _target("--html", html)
     if csv and html and csv.resolve() == html.resolve():
         raise BadInput(f"--csv and --html both name {csv}. Give each its own file.")
-    curves = report_of(snapshot(output_dir), by, mode)
+    curves = report_of(snapshot(out), by, mode)
     for message in curves.view.damaged:
         say.warning(printable(message))
     # The files come first: a pager that is closed early ends the command.

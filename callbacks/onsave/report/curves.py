@@ -71,7 +71,7 @@ class Curve:
     @cached_property
     def best(self) -> Point:
         sign = -1 if self.lower_is_better else 1
-        return max(self.points.values(), key=lambda point: (sign * point.value, point.step))
+        return max(self.points.values(), key=lambda point: sign * point.value)  # the earliest, as for `keep`
 
     @property
     def rivals(self) -> int:
@@ -121,8 +121,8 @@ class Report:
 def report_of(view: RunView, by: str | None = None, mode: str | None = None) -> Report:
     """`by` is benchmark/metric and `mode` is max or min. What is not given comes from the run's settings."""
     settings = view.run.settings
-    entries = [entry for entry in view.current if not _is_left_out(entry)]
-    slots = {name: _slots(entries, name, every) for name, every in _cadences(settings, entries).items()}
+    entries = [entry for entry in view.current if entry.state != "skipped" or entry.is_lost]
+    slots = {name: _slots(entries, name) for name in _benchmark_names(settings, entries)}
     points = {name: _points(due) for name, due in slots.items()}
     names = [f"{name}/{metric}" for name, metrics in points.items() for metric in metrics]
     if by is not None and by not in names:
@@ -145,14 +145,11 @@ def checkpoint_gap(entry: Entry) -> Gap | None:
     return Gap(entry.state, entry.reason or usual)
 
 
-def _is_left_out(entry: Entry) -> bool:
-    return entry.state == "skipped" and (entry.reason or "").startswith("publish_every")
-
-
-def _cadences(settings: dict[str, Any], entries: list[Entry]) -> dict[str, int]:
-    """The run's benchmarks in the recipe's order, then those added later, each with its `every` (0: not known)."""
-    cadences = {benchmark["name"]: benchmark.get("every") or 1 for benchmark in settings.get("benchmarks", [])}
-    return cadences | {name: 0 for entry in entries for name in entry.jobs if name not in cadences}
+def _benchmark_names(settings: dict[str, Any], entries: list[Entry]) -> list[str]:
+    """Those of the recipe in its order, then those of earlier recipes and of `onsave bench`."""
+    names = [benchmark["name"] for benchmark in settings.get("benchmarks", [])]
+    names += [name for entry in entries for name in (*entry.save.plans, *entry.jobs)]
+    return list(dict.fromkeys(names))
 
 
 def _modes(settings: dict[str, Any]) -> dict[str, str]:
@@ -164,22 +161,20 @@ def _modes(settings: dict[str, Any]) -> dict[str, str]:
     return modes
 
 
-def _slots(entries: list[Entry], benchmark: str, every: int) -> dict[int, Slot]:
+def _slots(entries: list[Entry], benchmark: str) -> dict[int, Slot]:
     slots = {}
     for entry in entries:
         job = entry.jobs.get(benchmark)
-        # A checkpoint that never became a revision has no jobs to say what was due.
-        is_owed = entry.state not in ("published", "pruned") and every and (entry.save.last or entry.step % every == 0)
-        if job or is_owed:
-            slots[entry.step] = Slot(entry, job, _gap(entry, job))
+        if job or benchmark in entry.save.plans:
+            slots[entry.step] = Slot(entry, job, _gap(entry, job or JobRecord(benchmark=benchmark)))
     return slots
 
 
-def _gap(entry: Entry, job: JobRecord | None) -> Gap | None:
-    if job is None or (job.state == "pending" and entry.state != "published"):
-        return checkpoint_gap(entry)
+def _gap(entry: Entry, job: JobRecord) -> Gap | None:
     if job.state == "done":
         return None if any(map(_is_number, job.scores.values())) else Gap("missing", "the result has no scores")
+    if job.state == "pending" and (gap := checkpoint_gap(entry)):
+        return gap
     return Gap(job.state, job.error or _JOB_REASONS[job.state])
 
 
