@@ -6,21 +6,21 @@ from collections.abc import Callable, Mapping
 from operator import index
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from onsave.base import say
 from onsave.base.errors import BadInput, unknown
 from onsave.base.files import write_text
 from onsave.checkpoints import layout, ranks
+from onsave.checkpoints.background.writer import Writer
 from onsave.checkpoints.state import listing, names
+from onsave.checkpoints.state.draft import Draft, prepare_folder
 from onsave.checkpoints.state.listing import Checkpoint, Resumed
+from onsave.checkpoints.state.loop import Loop
+from onsave.checkpoints.state.team import Team
 from onsave.pipeline.live import LiveRun
 from onsave.settings.parse import parse_settings
 from onsave.settings.run import PUSH, Settings
-
-if TYPE_CHECKING:  # these import torch, which a manager that only lists checkpoints can do without
-    from onsave.checkpoints.background.writer import Writer
-    from onsave.checkpoints.state.loop import Loop
 
 _ASYNC = "async_checkpoint"
 _NEED_A_TRAINER = {
@@ -49,8 +49,6 @@ class CheckpointManager:
         run = LiveRun(Path(output_dir).expanduser().absolute(), _settings(keys))
         self._set_up(lambda: run, "this manager has no model. Give it one: CheckpointManager(folder, model=model).")
         if model is not None:
-            from onsave.checkpoints.state.loop import Loop
-
             self._loop = Loop(model, optimizer, lr_scheduler, processing_class)
 
     @classmethod
@@ -106,9 +104,6 @@ class CheckpointManager:
         `extra` is this rank's own, and comes back from `load`. `metadata` is JSON, and is listed by `checkpoints`.
         With `async_checkpoint` the folder appears later: see `wait`.
         """
-        from onsave.checkpoints.state.draft import Draft
-        from onsave.checkpoints.state.team import Team
-
         loop, step, metadata = self._own_loop(), _whole_number(step), _as_json(metadata)
         if self._step is None:
             self._begin(step)
@@ -122,6 +117,7 @@ class CheckpointManager:
         else:
             draft.complete(Team(), lambda: self._saved(step))
         self._step = step
+        self._run().make_room()
         return draft.destination
 
     def checkpoints(self) -> list[Checkpoint]:
@@ -142,15 +138,12 @@ class CheckpointManager:
             self._writer.wait()
         self._run().wait()
 
-    def _own_loop(self) -> "Loop":
+    def _own_loop(self) -> Loop:
         if self._loop is None:
             raise BadInput(self._without_loop)
         return self._loop
 
     def _begin(self, step: int) -> None:
-        from onsave.checkpoints.background.writer import Writer
-        from onsave.checkpoints.state.draft import prepare_folder
-
         loop, run = self._own_loop(), self._run()
         prepare_folder(run.output_dir)
         run.begin(step, loop.model, loop.processing_class)

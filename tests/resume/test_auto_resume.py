@@ -1,7 +1,6 @@
 """auto_resume in one process."""
 
 import os
-import pickle
 import shutil
 
 import cloudpickle
@@ -14,8 +13,8 @@ from onsave.base.errors import BadInput, OnsaveError
 from onsave.base.files import files_in
 from onsave.checkpoints.stamp import STAMP
 from onsave.trainer.auto_resume import AutoResumeCallback
-from tests.support import tiny
-from tests.support.resuming import assert_same, killed, make_trainer, train
+from tests.support import ranks, tiny
+from tests.support.resuming import Trap, assert_same, killed, make_trainer, train
 
 pytestmark = pytest.mark.slow
 
@@ -115,11 +114,7 @@ def test_a_missing_tensor_is_refused(stopped):
 
 
 def test_pickled_code_is_not_run(stopped, tmp_path):
-    class Trap:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "sprung"),)
-
-    torch.save(Trap(), stopped / "checkpoint-4/optimizer.pt", pickle_module=pickle)
+    torch.save(Trap(tmp_path / "sprung"), stopped / "checkpoint-4/optimizer.pt")
     (stopped / "checkpoint-4" / STAMP).unlink()
     with pytest.raises(OnsaveError, match=r"optimizer\.pt holds something other than tensors"):
         train(stopped)
@@ -146,7 +141,10 @@ def test_save_only_model_is_refused(tmp_path):
 
 
 def test_the_trainer_can_be_sent_to_another_process(stopped):
-    trainer = make_trainer(stopped, callbacks=("auto_resume", "async_checkpoint"))
-    received = cloudpickle.loads(cloudpickle.dumps(trainer))
-    received.train()
-    assert (received.state.global_step, trainer.state.global_step) == (6, 0)
+    def send():  # in a fresh process: accelerate keeps unpicklable state from earlier trainers
+        trainer = make_trainer(stopped, callbacks=("auto_resume", "async_checkpoint"))
+        received = cloudpickle.loads(cloudpickle.dumps(trainer))
+        received.train()
+        return received.state.global_step, trainer.state.global_step
+
+    assert ranks.run(send) == [(6, 0)]

@@ -12,7 +12,7 @@ from onsave.checkpoints.integrity import unresumable
 from onsave.checkpoints.stamp import STAMP
 from tests.support import ranks
 from tests.support.deepspeed_cpu import require_deepspeed
-from tests.support.resuming import assert_same, killed, train
+from tests.support.resuming import Trap, assert_same, killed, train
 
 pytestmark = pytest.mark.slow
 
@@ -107,14 +107,6 @@ def test_a_plain_checkpoint_resumes_sharded(tmp_path):
 def test_fewer_ranks_with_the_same_batch_each_are_refused(unbroken, tmp_path):
     with pytest.raises(ValueError, match=r"global batch of 24, and this run has 12.*gradient_accumulation_steps: 2"):
         train(cut_back(unbroken[0], tmp_path / "run"), "moe")
-
-
-class Trap:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return os.mkdir, (str(self.path),)
 
 
 def test_pickled_code_among_the_shards_is_not_run(unbroken, tmp_path):

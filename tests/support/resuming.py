@@ -1,11 +1,16 @@
 """Runs that can be killed and started again, and what is needed to compare them bit for bit."""
 
+import multiprocessing
 import os
 import random
 import signal
+import sys
+import threading
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -18,6 +23,8 @@ from torch.utils._pytree import tree_flatten_with_path, tree_map_only
 from transformers import TrainerCallback
 
 import onsave
+from onsave.checkpoints.background.snapshot import Snapshot
+from onsave.checkpoints.background.writer import Writer
 from onsave.checkpoints.state.reading import load_copy
 from onsave.trainer.async_checkpoint import AsyncCheckpointCallback
 from onsave.trainer.auto_resume import AutoResumeCallback
@@ -47,6 +54,22 @@ class Hook(TrainerCallback):
             setattr(self, event, lambda args, state, control, function=function, **_: function(state, control) and None)
 
 
+class Trap:
+    """Makes a folder if it is ever unpickled without restriction."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def spare_deepspeed():
+    """accelerate imports DeepSpeed wherever it is installed, which would take each forked rank seconds."""
+    if multiprocessing.parent_process():
+        sys.modules.setdefault("deepspeed", None)
+
+
 def die():
     if dist.is_initialized():
         dist.barrier()
@@ -56,6 +79,33 @@ def die():
 def killed(function, *args, **options):
     started = ranks.Ranks(function, *args, **options)
     assert -signal.SIGKILL in started.join(), started.output
+
+
+@contextmanager
+def late_copies():
+    """Make the writer's thread as slow as it may be: it copies only when training has to wait for it.
+
+    Yields a function that lets it go on.
+    """
+    go = threading.Event()
+
+    def finish(snapshot, stock=Snapshot.finish):
+        go.wait(120)
+        stock(snapshot)
+
+    def start(writer, *args, stock=Writer.start, **kwargs):
+        go.clear()
+        stock(writer, *args, **kwargs)
+
+    def releasing(stock):
+        return lambda *args: (go.set(), stock(*args))[1]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Snapshot, "finish", finish)
+        patch.setattr(Writer, "start", start)
+        for name in ("_before_step", "wait", "close"):
+            patch.setattr(Writer, name, releasing(getattr(Writer, name)))
+        yield go.set
 
 
 def whole(state):
@@ -103,6 +153,8 @@ def contents(folder):
 
 def make_trainer(output_dir, kind="dense", mode="plain", callbacks=("auto_resume",), extra=(), **overrides):
     """Six steps with dropout and a save at every second. On two ranks an epoch ends at step 4."""
+    if not mode.startswith("zero"):
+        spare_deepspeed()
     if mode.startswith("fsdp"):
         os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
         ranks.fsdp_on_cpu()
@@ -162,6 +214,7 @@ class Net(torch.nn.Module):
 
 def make_loop(kind="net", mode="plain"):
     """The model, optimizer and scheduler of a raw loop, as the manager's keywords."""
+    spare_deepspeed()
     model = Net() if kind == "net" else tiny.model(kind)
     if mode != "plain":
         dist.init_process_group("gloo")

@@ -15,7 +15,7 @@ from onsave.checkpoints import ranks
 from onsave.checkpoints.background.writer import Writer, unsupported
 from onsave.checkpoints.state.draft import Draft, prepare_folder
 from onsave.checkpoints.state.processor import ProcessorFiles
-from onsave.trainer.binding import RunCallback
+from onsave.trainer.callback import RunCallback
 from onsave.trainer.internals import drafting
 from onsave.trainer.internals.patching import wrap
 

@@ -10,7 +10,7 @@ from onsave.base.errors import BadInput
 from onsave.checkpoints import layout, ranks
 from onsave.checkpoints.state import listing, names
 from onsave.checkpoints.state.zero import check_partitions
-from onsave.trainer.binding import RunCallback
+from onsave.trainer.callback import RunCallback
 from onsave.trainer.global_batch import check_global_batch
 from onsave.trainer.internals.patching import wrap
 from onsave.trainer.internals.resuming import resume_strictly

@@ -58,6 +58,16 @@ def model_state(model: torch.nn.Module) -> State:
     return {_plain_name(name): value for name, value in state.items()}
 
 
+def local_buffers(model: torch.nn.Module) -> State:
+    """Buffers of which each rank has its own, such as BatchNorm's statistics. The weights hold only one rank's."""
+    return {
+        _plain_name(f"{prefix}.{name}"): buffer
+        for prefix, module in unwrap(model).named_modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set and not isinstance(buffer, DTensor)
+    }
+
+
 def adapter_state(model: torch.nn.Module, state: State, adapter: str) -> State:
     """The part of `state` that PEFT saves for an adapter, under PEFT's names."""
     from peft import get_peft_model_state_dict

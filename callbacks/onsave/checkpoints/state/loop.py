@@ -9,6 +9,7 @@ import torch
 
 from onsave.base import say
 from onsave.base.errors import BadInput, OnsaveError
+from onsave.base.files import FORMAT, UnreadableFile
 from onsave.checkpoints import ranks
 from onsave.checkpoints.integrity import world_size_of
 from onsave.checkpoints.layout import TRAINER_STATE
@@ -18,7 +19,7 @@ from onsave.checkpoints.state.draft import Draft
 from onsave.checkpoints.state.listing import Resumed
 from onsave.checkpoints.state.optimizer import restore_optimizer
 from onsave.checkpoints.state.processor import ProcessorFiles
-from onsave.checkpoints.state.reading import load_copy, load_file
+from onsave.checkpoints.state.reading import fill, load_copy, load_file
 from onsave.checkpoints.state.rng import rng_state, set_rng_state
 from onsave.checkpoints.state.weights import mismatch, restore_weights
 
@@ -38,7 +39,8 @@ class Loop:
             parts.add_sharded(draft, self.model, self.optimizer)
         place = ranks.rank(), ranks.world_size()
         torch.save(rng_state(), draft.folder / names.rng(*place))
-        _save_loadable(extra, draft.folder / names.extra(*place), "extra")
+        own = {"format": FORMAT, "extra": extra, "buffers": live.local_buffers(self.model) if place[1] > 1 else {}}
+        _save_loadable(own, draft.folder / names.extra(*place), "extra")
         if not ranks.is_main():
             return
         if not sharded:
@@ -66,17 +68,27 @@ class Loop:
                 raise mismatch(folder, f"it holds no {names.SCHEDULER}")
             self.lr_scheduler.load_state_dict(load_copy(folder / names.SCHEDULER))
         saved_by = world_size_of(folder)
-        if saved_by != ranks.world_size() and ranks.is_main():
-            say.note(
-                f"{folder.name} was saved by {saved_by} ranks and is loaded by {ranks.world_size()}. "
-                "Every rank gets the extra state of rank 0."
-            )
-        extra = folder / names.extra(ranks.rank() if saved_by == ranks.world_size() else 0, saved_by)
         if ranks.rank() < saved_by:  # a new rank keeps its own seed: a copy would repeat another rank's dropout
             set_rng_state(load_copy(folder / names.rng(ranks.rank(), saved_by)))
         step = json.loads((folder / TRAINER_STATE).read_bytes())["global_step"]
         stamp = read_stamp(folder)
-        return Resumed(step, folder, stamp.metadata if stamp else {}, load_copy(extra) if extra.exists() else {})
+        return Resumed(step, folder, stamp.metadata if stamp else {}, self._restore_own(folder, saved_by))
+
+    def _restore_own(self, folder: Path, saved_by: int) -> Any:
+        """Restores this rank's buffers, and returns its extra state."""
+        same_ranks = saved_by == ranks.world_size()
+        path = folder / names.extra(ranks.rank() if same_ranks else 0, saved_by)
+        if not path.exists():  # a Trainer's checkpoint
+            return {}
+        own = load_copy(path)
+        if own["format"] > FORMAT:
+            raise UnreadableFile(f"{path} was written by a later onsave. Upgrade onsave.")
+        if same_ranks:
+            for name, buffer in live.local_buffers(self.model).items():
+                fill(buffer, own["buffers"].get(name, buffer))
+        elif ranks.is_main():
+            say.note(f"{folder.name} was saved by {saved_by} ranks: every rank gets the extra state of rank 0")
+        return own["extra"]
 
 
 def _save_loadable(value: Any, path: Path, label: str) -> None:

@@ -77,12 +77,14 @@ class Shards:
 
     def read_into(self, targets: dict[str, Any]) -> None:
         """Tensors are filled in place, and other values are replaced."""
+        planner = _SafePlanner()
         with torch.no_grad(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is")  # each rank reads alone, on purpose
             try:
-                dcp.load(targets, storage_reader=self._reader, planner=_SafePlanner(targets), no_dist=True)
+                dcp.load(targets, storage_reader=self._reader, planner=planner, no_dist=True)
             except dcp.CheckpointException as error:
                 raise OnsaveError(f"cannot read {self._reader.path}: {first_cause(error)}") from None
+        targets.update(planner.values)
 
 
 def first_cause(error: dcp.CheckpointException) -> BaseException:
@@ -90,10 +92,10 @@ def first_cause(error: dcp.CheckpointException) -> BaseException:
 
 
 class _SafePlanner(dcp.DefaultLoadPlanner):
-    def __init__(self, targets: dict[str, Any]) -> None:
+    def __init__(self) -> None:
         super().__init__(flatten_state_dict=False)
-        self._values: dict[str, Any] = targets
+        self.values: dict[str, Any] = {}
 
     def load_bytes(self, read_item: Any, value: io.BytesIO) -> None:
         name = read_item.dest_index.fqn
-        self._values[name] = _load(value, f'the value "{name}"')
+        self.values[name] = _load(value, f'the value "{name}"')
