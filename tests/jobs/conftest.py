@@ -6,6 +6,7 @@ import pytest
 from onsave.jobs.job import Job
 from onsave.settings.jobs import Resources
 from tests.support.ray import ray, ray_cluster  # noqa: F401
+from tests.support.recipes import project  # noqa: F401
 
 
 @pytest.fixture

@@ -171,6 +171,7 @@ def test_a_recipe_trains_on_every_visible_gpu(cli, monkeypatch):
         ("--scheduler slurm --hostfile hosts true", "chooses the hosts itself"),
         ("--scheduler slurm --requeues 1 --time 5 true", "before it starts"),
         ("--requeues 1 true", "only Slurm requeues"),
+        ("-- true --hub_token=planted", "Export HF_TOKEN instead"),
         ("--detach true", "can be detached"),
     ],
 )

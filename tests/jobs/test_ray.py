@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -9,9 +10,21 @@ import pytest
 from onsave.jobs.job import SchedulerUnavailable
 from onsave.jobs.ray_scheduler import RayScheduler
 from onsave.settings.jobs import RaySettings
+from tests.support import runs
 from tests.support.ranks import free_port
+from tests.support.recipes import fenced
 from tests.support.slurm import wait_until
-from tests.support.slurm_jobs import ALL_REDUCE, AWKWARD, FOREVER, finish, gone, log_of, pid_of, reduced, run, status_of
+from tests.support.slurm_jobs import (
+    ALL_REDUCE,
+    AWKWARD,
+    FOREVER,
+    finish,
+    gone,
+    pid_of,
+    reduced,
+    status_of,
+    tiny_recipe,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -58,10 +71,24 @@ def scheduler(ray):
     wait_until(lambda: not ray.placement_groups())
 
 
-def test_two_workers_reduce_across_two_nodes(scheduler, make_job):
-    job = make_job(command=("python", ALL_REDUCE, *AWKWARD), launcher="torchrun", nodes=2, gpus=3, nproc=1)
-    assert run(scheduler, job).state == "succeeded", log_of(job)
-    ranks = [report["env"] for report in reduced(job.cwd)]
+@pytest.mark.usefixtures("project")
+def test_a_launched_run_has_its_benchmarks_on_ray_even_across_two_nodes(scheduler, cli):
+    spread = {
+        "name": "spread",
+        "command": ["python", ALL_REDUCE, *AWKWARD],
+        "launcher": "torchrun",
+        "resources": {"nodes": 2, "gpus": 3, "nproc": 1},
+    }
+    recipe = tiny_recipe("ray", max_steps=2, benchmarks=[runs.probe(), spread, runs.script("broken", "exit(3)")])
+
+    status, out, err = cli("launch", "--config", recipe, "--nodes", 1, "--gpus", 0)
+    assert status == 0, out + err
+    assert cli("sync", "out", "--wait")[0] == 1
+
+    jobs = runs.published("out")[2]["benchmarks"]
+    assert {name: job["state"] for name, job in jobs.items()} == {"probe": "done", "spread": "done", "broken": "failed"}
+    assert jobs["spread"]["scores"] == {"sum": 3}
+    ranks = [report["env"] for report in reduced(Path())]
     assert [env["GROUP_RANK"] for env in ranks] == ["0", "1"]
     assert [len(env["CUDA_VISIBLE_DEVICES"].split(",")) for env in ranks] == [3, 3]  # no node has six
     assert scheduler.hardware().gpus_per_node == 4
@@ -82,8 +109,11 @@ def test_a_job_waits_for_busy_nodes_and_ends_at_its_time_limit(scheduler, make_j
 
 
 def test_the_resource_manager(scheduler):
-    done = subprocess.run([sys.executable, "-c", MANAGER], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", MANAGER + fenced("ray.md", "python")[0]], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
+    assert "(2, [" in done.stdout
 
 
 def test_a_cluster_that_does_not_answer(ray, make_job, monkeypatch):

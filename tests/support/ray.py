@@ -17,9 +17,9 @@ import psutil
 import pytest
 
 from tests.support.needs import missing
+from tests.support.recipes import ROOT
 from tests.support.slurm import PATH, wait_until
 
-ROOT = Path(__file__).parents[2]
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -38,7 +38,7 @@ class Cluster:
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 ["unshare", "--net", sys.executable, "-m", "tests.support.ray_nodes"],
-                env={**os.environ, **self.env, "PATH": PATH},
+                env={**os.environ, **self.env, "PATH": PATH, "HF_HOME": str(home), "HF_UPDATE_DOWNLOAD_COUNTS": "0"},
                 cwd=ROOT,
                 stdin=subprocess.PIPE,
                 stdout=log,

@@ -4,10 +4,12 @@ import json
 from pathlib import Path
 
 import psutil
+import yaml
 
+from tests.support.recipes import BASE, ROOT
 from tests.support.slurm import wait_until
 
-ALL_REDUCE = str(Path(__file__).parents[1] / "jobs/all_reduce.py")
+ALL_REDUCE = str(ROOT / "tests/jobs/all_reduce.py")
 AWKWARD = ["a; $b", "$$ ${local_rank}", ":", "--mca", "--no", "", 'it\'s "é"\n']  # some launcher rewrites each
 
 # Python code for a job that runs until it is ended, and shows when it has begun.
@@ -50,3 +52,11 @@ def reduced(folder, world=2):
     assert [report["sum"] for report in reports] == [world * (world + 1) // 2] * world
     assert all(report["argv"] == AWKWARD for report in reports)
     return reports
+
+
+def tiny_recipe(name, **keys):
+    """Write a shipped recipe, with the model and data of the `project` fixture, for six steps on CPUs."""
+    shipped = yaml.safe_load((ROOT / "recipes" / f"{name}.yaml").read_text())
+    tiny = {key: value for key, value in BASE.items() if key != "callbacks"} | {"max_steps": 6}
+    Path(f"{name}.yaml").write_text(yaml.safe_dump(shipped | tiny | keys))
+    return f"{name}.yaml"

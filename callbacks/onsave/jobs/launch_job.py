@@ -91,6 +91,8 @@ def _mistakes_in(job: Job, settings: Settings) -> Iterator[Problem]:
         yield Problem(f"{wanted.nodes} nodes need a hostfile, or the slurm or ray scheduler. Give one of them.")
     if wanted.scheduler != "slurm" and job.requeues:
         yield Problem(f"only Slurm requeues jobs, and the scheduler is {wanted.scheduler}. Set requeues to 0.")
+    if "HF_TOKEN" in job.env or any(re.match("--hub[_-]token", word) for word in job.command):
+        yield Problem("a job's command and env are shown and stored. Export HF_TOKEN instead, or use `hf auth login`.")
     if job.launcher_config and not Path(job.launcher_config).is_file():
         yield Problem(f"the launcher config {job.launcher_config} does not exist.")
     script = job.command[1] if job.command[0] == "python" and job.command[1:] else ""
