@@ -15,6 +15,12 @@ from onsave.settings.types import canonical
 MAX_SIZE = 2**20
 MAX_DEPTH = 50
 _TOO_DEEP = f"it is nested over {MAX_DEPTH} deep. Check the brackets and aliases."
+_NO_BREAK_SPACE = "this line has a no-break space, as text copied from a web page may. Type an ordinary space."
+_SLIPS = {  # by how the line begins
+    r" *\t": "this line is indented with a tab. YAML needs spaces: replace the tabs.",
+    r"[ -]*(?:[\w-]+:)?\xa0": _NO_BREAK_SPACE,
+    "```": "this line is a Markdown fence. Remove it.",
+}
 _NULLS = ("", "~", "null", "Null", "NULL")
 _TAGS = {f"tag:yaml.org,2002:{name}": name for name in ("str", "int", "float", "bool", "null", "seq", "map")}
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # libyaml also accepts a tab after a colon
@@ -101,9 +107,10 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, name: str) -> Problems
     marks = [mark.line for mark in (error.problem_mark, error.context_mark) if mark and mark.line < len(lines)]
     if "exceeded max" in str(error.problem):  # libyaml reads ahead, and may meet its own limit before we meet ours
         return _refusal(name, marks[0] + 1 if marks else None, _TOO_DEEP)
-    for index in marks:
-        if re.match(r" *\t", lines[index]):
-            return _refusal(name, index + 1, "this line is indented with a tab. YAML needs spaces: replace the tabs.")
+    for index in [*marks, *(mark - 1 for mark in marks if mark)]:
+        for pattern, message in _SLIPS.items():
+            if re.match(pattern, lines[index]):
+                return _refusal(name, index + 1, message)
     begun = f" {error.context}, begun on line {error.context_mark.line + 1}" if error.context_mark else ""
     remedy = 'Check the indentation, write "key: value" with a space, and put text with special characters in quotes.'
     return _refusal(name, marks[0] + 1 if marks else len(lines), f"this is not YAML: {error.problem}{begun}. {remedy}")
@@ -169,6 +176,8 @@ class _Reader:
         while not isinstance(event := next(self.events), yaml.MappingEndEvent):
             if not isinstance(name := self.node(event, (*key, "")), str):
                 raise self.refusal(event, "a key must be a name. Put text that begins with { or [ in quotes.")
+            if name.startswith("\xa0"):  # it looks indented, and would land in the block outside
+                raise self.refusal(event, _NO_BREAK_SPACE)
             if name in lines:
                 message = f'"{name}" is given twice, first on line {lines[name]}. Keep one.'
                 self.document.problems += self.refusal(event, message).problems

@@ -25,6 +25,8 @@ def typed_value(key: str, value: Any, hint: Any, choices: Sequence[Any] | None =
     """Raises `ValueError` with a message for the recipe's author."""
     if key == "report_to" and (value is None or truth(value) is False or canonical(value) == "none"):
         return "none"
+    if key == "chat_template_kwargs" and isinstance(value, dict):
+        return as_yaml(value)  # they are printed into prompts, so "1.10" must stay as it is
     return _convert(value, [*_members(hint), *(_members(_ALSO[key]) if key in _ALSO else [])], choices)
 
 
@@ -108,7 +110,7 @@ def _free(value: Any, key: str = "") -> Any:
     if isinstance(value, dict):
         return {name: _free(item, name) for name, item in value.items()}
     if isinstance(value, list):
-        return [_free(item, key) for item in value]
+        return [item if type(item) is str else _free(item, key) for item in value]  # quoted, as stop words are
     if value is None or key.endswith("revision"):
         return value and str(value)
     if (number := number_in(value)) is not None:
