@@ -116,6 +116,11 @@ def test_an_adapter_needs_its_config(cli, tmp_path):
     assert cli("export", checkpoint, tmp_path / "dest", "--base", tmp_path / "config")[0] == 0
     assert_same_weights(tmp_path / "dest", tmp_path / "reference")
 
+    with_base_weights = save_shards(tmp_path / "whole", model.state_dict())
+    status, _, err = cli("export", with_base_weights, tmp_path / "never", "--base", tmp_path / "config")
+    assert status == 2
+    assert "_onsave/template" in err
+
 
 @pytest.mark.parametrize("harm", [os.unlink, lambda path: os.truncate(path, 5000)])
 def test_a_missing_or_short_shard_is_named_and_nothing_is_left(cli, shards, tmp_path, harm):

@@ -22,6 +22,7 @@ from onsave.checkpoints.export.weight import Weight
 from onsave.checkpoints.layout import ADAPTER_WEIGHTS, WEIGHTS, WEIGHTS_INDEX, Layout, layout_of
 from onsave.checkpoints.safetensors_header import read_annotations
 
+_ONLY_IN_LOOPS = "extra_state*.pt"
 _READERS = {Layout.PLAIN: read_plain, Layout.DCP: read_dcp, Layout.ZERO: read_zero}
 
 
@@ -50,11 +51,13 @@ def export(
     layout = layout_of(checkpoint)
     stored = _READERS[layout].read(checkpoint)
     about = describe(_companions(checkpoint, layout), base)
+    if not about.config and any(checkpoint.glob(_ONLY_IN_LOOPS)):
+        about.complete = True  # a CheckpointManager saves the config of any model that has one
     weights = in_saved_form(stored, about, layout)
     if not weights:
         raise BadInput(f"{checkpoint} holds no tensors.")
     weights |= _cast(weights, precision.choose(weights, dtype, about.plan, about.config))
-    if (about.config or about.adapter) and not about.from_template and not any(map(is_processing, about.files)):
+    if (about.config or about.adapter) and not about.complete and not any(map(is_processing, about.files)):
         say.warning(f"{dest} gets no tokenizer: neither the checkpoint nor --base has one.")
 
     originals = list(read_plain.shards(checkpoint)) if layout is Layout.PLAIN else []

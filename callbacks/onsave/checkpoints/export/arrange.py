@@ -19,10 +19,15 @@ def is_arranged(stored: Mapping[str, Weight], plan: Plan) -> bool:
     )
 
 
-def without_copies(stored: Mapping[str, Weight], plan: Plan) -> dict[str, Weight]:
-    """Drop the second copy of tied weights, which sharded training stores twice."""
-    copies = {alias for alias, name in plan.tied.items() if _alike(stored.get(alias), stored.get(name))}
-    return {name: weight for name, weight in stored.items() if name not in copies}
+def without_copies(weights: Mapping[str, Weight], plan: Plan) -> dict[str, Weight]:
+    """Of tensors under their saved names, drop the second copy of tied ones, which sharded training stores twice."""
+    shared = [[name] for name in plan.tied.values()]
+    originals = [weights[name] for name, output in plan.outputs.items() if output.sources in shared and name in weights]
+    return {
+        name: weight
+        for name, weight in weights.items()
+        if name in plan.outputs or not any(_alike(weight, original) for original in originals)
+    }
 
 
 def arrange(stored: Mapping[str, Weight], plan: Plan, config: dict[str, Any]) -> dict[str, Weight]:
@@ -38,9 +43,8 @@ def arrange(stored: Mapping[str, Weight], plan: Plan, config: dict[str, Any]) ->
         from onsave.checkpoints.export import with_transformers
 
         made |= with_transformers.converted(plan, computed, live, config)
-    kept = {} if plan.adapter else without_copies(live, plan)
-    others = {name: weight for name, weight in kept.items() if name not in plan.live or name in plan.tied}
-    return {name: made[name] for name in outputs} | others
+    others = {name: weight for name, weight in stored.items() if name not in plan.live or name in plan.tied}
+    return without_copies({name: made[name] for name in outputs} | ({} if plan.adapter else others), plan)
 
 
 def refuse_strangers(stored: Mapping[str, Weight], plan: Plan) -> None:
@@ -61,9 +65,9 @@ def _can_make(name: str, live: Mapping[str, Weight], plan: Plan) -> bool:
     return True
 
 
-def _alike(one: Weight | None, other: Weight | None) -> bool:
+def _alike(one: Weight, other: Weight) -> bool:
     """Weights that were trained apart, whatever the config says, differ in their first block already."""
-    if one is None or other is None or (one.dtype, one.shape) != (other.dtype, other.shape):
+    if (one.dtype, one.shape) != (other.dtype, other.shape):
         return False
     first, second = (bytes(next(in_memory(weight.pieces()), b"")) for weight in (one, other))
     return first.startswith(second) or second.startswith(first)

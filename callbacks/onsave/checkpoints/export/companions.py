@@ -56,7 +56,7 @@ _ALLOWED = re.compile("|".join(map(translate, _TOP_LEVEL)))
 
 
 def companions_in(folder: Path) -> dict[str, Path]:
-    found = {}
+    found: dict[str, Path] = {}
     with os.scandir(folder) as entries:
         for entry in entries:
             if entry.name == _TEMPLATES:

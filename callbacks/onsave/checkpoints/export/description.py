@@ -18,7 +18,7 @@ class Description:
     files: dict[str, Path]  # all but the config
     config: dict[str, Any]  # empty for an adapter, and for a module that has none
     plan: Plan | None
-    from_template: bool
+    complete: bool  # what is not here, the model never had
 
     @property
     def adapter(self) -> bool:
@@ -34,6 +34,8 @@ def describe(own: dict[str, Path], base: str | Path | None) -> Description:
     else:
         given = _lacking(own, companions.companions_in(folder)) if folder else {}
     files = given | own
+    if template and ADAPTER_CONFIG in given:  # a live one says that it is training, and may not name its base
+        files[ADAPTER_CONFIG] = given[ADAPTER_CONFIG]
     path = files.pop(CONFIG, None)
     config = read_object(path) if path and ADAPTER_CONFIG not in files else {}
     if config and template and CONFIG in given:  # saved under FSDP2, they name the class that it made up

@@ -1,5 +1,6 @@
 """Works out what form a checkpoint's tensors are in, and so what is left to do to them."""
 
+import re
 from collections.abc import Collection
 
 from onsave.base import say
@@ -12,6 +13,7 @@ from onsave.checkpoints.export.weight import Weight
 from onsave.checkpoints.layout import Layout
 
 _ADAPTER_PREFIX = "base_model.model."
+_LIVE_ADAPTER_NAME = re.compile(r"\.(?:modules_to_save\.)?default\b")  # PEFT takes this out when it saves
 
 
 def in_saved_form(stored: dict[str, Weight], about: Description, layout: Layout) -> dict[str, Weight]:
@@ -26,7 +28,7 @@ def in_saved_form(stored: dict[str, Weight], about: Description, layout: Layout)
         return _bare_adapter(unprefixed, about)
     if about.config:
         return _by_config(stored, about) or unprefixed
-    if not about.from_template:
+    if not about.complete:
         raise BadInput(
             "the checkpoint holds shards but no config.json. "
             "Give --base with the folder or Hub id of the model that training started from."
@@ -36,7 +38,7 @@ def in_saved_form(stored: dict[str, Weight], about: Description, layout: Layout)
 
 def _from_plain(stored: dict[str, Weight], about: Description) -> dict[str, Weight]:
     if not (plan := about.plan):
-        if not (about.config or about.adapter or about.from_template):
+        if not (about.config or about.adapter or about.complete):
             say.warning("the checkpoint has no config.json, which from_pretrained needs. Give --base to add one.")
         return stored
     # A state dict that went into the file as it was has live names.
@@ -50,7 +52,7 @@ def _by_plan(stored: dict[str, Weight], plan: Plan, about: Description) -> dict[
     if plan.adapter:  # the Trainer stores an adapter as PEFT saves it
         saved = below(prefix_of(stored, plan.outputs), stored)
         if is_arranged(saved, plan):
-            return saved
+            return {name: weight for name, weight in saved.items() if name in plan.outputs or name not in plan.live}
     return arrange(_the_model(stored, plan.live), plan, about.config)
 
 
@@ -79,9 +81,11 @@ def _bare_adapter(stored: dict[str, Weight], about: Description) -> dict[str, We
             "the checkpoint holds an adapter but no adapter_config.json, and its scaling cannot be told from weights. "
             'Save the config that was trained with `peft_config.save_pretrained("DIR")`, and give --base DIR.'
         )
-    if any(".default." in name for name in stored):
+    saved = {name: weight for name, weight in stored.items() if not _LIVE_ADAPTER_NAME.search(name)}
+    modules = {_LIVE_ADAPTER_NAME.split(name)[0] for name in stored if name not in saved}
+    if not all(any(name.startswith(module) for name in saved) for module in modules):
         raise BadInput(
             "the checkpoint holds an adapter among the weights of its base model. "
             "Give --base with the run's _onsave/template folder, which tells them apart."
         )
-    return stored
+    return saved

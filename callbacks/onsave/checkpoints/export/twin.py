@@ -32,12 +32,13 @@ class _Twins:
         live = _unwrapped(live)
         if id(live) in self._made:
             return self._made[id(live)]
-        twin = self._made[id(live)] = object.__new__(_class_before_sharding(live))
+        twin: nn.Module = object.__new__(_class_before_sharding(live))
+        self._made[id(live)] = twin
         flattened = self._flattened.get(id(live), {})
         parameters = {name: self._tensor(value) for name, value in live._parameters.items() if name != _FLAT}
         vars(twin).update(
             {
-                name: _attribute(name, value)
+                name: self._attribute(name, value)
                 for name, value in vars(live).items()
                 if name not in _BOUND_TO_THE_LIVE_MODEL and name not in flattened
             },
@@ -54,11 +55,10 @@ class _Twins:
             self._made[id(live)] = _without_values(getattr(live, "ds_shape", live.shape), live)  # ZeRO-3 empties it
         return self._made[id(live)]
 
-
-def _attribute(name: str, value: Any) -> Any:
-    if name.endswith("_hooks") and name != "_state_dict_hooks" and isinstance(value, dict):
-        return OrderedDict()  # sharding does its collectives in hooks
-    return copy.deepcopy(value) if name in _OWN_COPIES else value
+    def _attribute(self, name: str, value: Any) -> Any:
+        if name.endswith("_hooks") and name != "_state_dict_hooks" and isinstance(value, dict):
+            return OrderedDict()  # sharding does its collectives in hooks
+        return copy.deepcopy(value, self._made) if name in _OWN_COPIES else value
 
 
 def _without_values(shape: torch.Size, like: torch.Tensor) -> torch.Tensor:

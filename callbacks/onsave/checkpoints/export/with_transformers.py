@@ -24,7 +24,7 @@ def plan_from_config(config: dict[str, Any], stored: Collection[str]) -> tuple[s
 
     None for custom code, which is never run here, and whose tensors `save_pretrained` does not rename.
     """
-    fits = []
+    fits: list[tuple[int, str, Any]] = []
     for name in dict.fromkeys(_candidates(config)):
         try:
             model = _empty_model(name, config)
