@@ -13,7 +13,7 @@ from onsave.base.errors import BadInput, unknown
 from onsave.base.files import write_text
 from onsave.checkpoints import layout, ranks
 from onsave.checkpoints.background.writer import Writer
-from onsave.checkpoints.state import listing, names
+from onsave.checkpoints.state import listing, live, names
 from onsave.checkpoints.state.draft import Draft, prepare_folder
 from onsave.checkpoints.state.listing import Checkpoint, Resumed
 from onsave.checkpoints.state.loop import Loop
@@ -146,7 +146,7 @@ class CheckpointManager:
     def _begin(self, step: int) -> None:
         loop, run = self._own_loop(), self._run()
         prepare_folder(run.output_dir)
-        run.begin(step, loop.model, loop.processing_class)
+        run.begin(step, live.unwrap(loop.model), loop.processing_class)
         self._step = step
         if self._writer:
             self._writer.watch_afresh()

@@ -1,5 +1,6 @@
 """CheckpointManager in loops without a Trainer."""
 
+import json
 import os
 import pickle
 import resource
@@ -18,7 +19,7 @@ from onsave.base.files import files_in
 from onsave.pipeline.live import LiveRun
 from onsave.settings.run import Settings
 from tests.support import ranks, tiny
-from tests.support.resuming import assert_same, killed, make_loop, run_loop, take_step, train
+from tests.support.resuming import assert_same, killed, make_loop, run_loop, take_step, train, whole
 
 slow = pytest.mark.slow
 
@@ -192,3 +193,26 @@ def test_a_failed_write_is_raised_on_all_ranks_and_leaves_nothing(callbacks, tmp
         "checkpoint-1",
         "checkpoint-3",
     ]
+
+
+def publish(output_dir, mode):
+    loop = make_loop("dense", mode)
+    keys = {"hub_model_revision": "v1", "callbacks": ["async_checkpoint"], "keep": {"last": 1}}
+    weights = {}
+    with CheckpointManager(output_dir, **loop, processing_class=tiny.tokenizer(), **keys) as manager:
+        for step in (1, 2):
+            take_step(loop)
+            manager.save(step)
+            weights[step] = whole(list(loop["model"].parameters()))
+    manager.wait()
+    return weights
+
+
+@slow
+@pytest.mark.parametrize("mode", ["ddp", "fsdp2"])
+def test_given_a_publishing_key_it_publishes(mode, cli, tmp_path):
+    weights = ranks.run(publish, tmp_path, mode, world=2)[0]
+    published = json.loads(cli("status", tmp_path, "--json")[1])["checkpoints"]
+    assert [each["revision"] for each in published] == ["v1-step-000000001", "v1-step-000000002"]
+    for each in published:
+        assert_same(list(AutoModelForCausalLM.from_pretrained(each["path"]).parameters()), weights[each["step"]])

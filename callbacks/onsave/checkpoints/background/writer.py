@@ -1,8 +1,10 @@
 """Completes one draft at a time, on a thread."""
 
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -18,6 +20,8 @@ from onsave.checkpoints.background.watch import Watch
 from onsave.checkpoints.state import live
 from onsave.checkpoints.state.draft import Draft
 from onsave.checkpoints.state.team import Team
+
+_SWITCH_INTERVAL = 2e-5  # seconds
 
 
 def unsupported(what: str, remedy: str = "") -> BadInput:
@@ -99,18 +103,18 @@ class Writer:
 
     def _write(self, draft: Draft, snapshot: Snapshot | None, then: Callable[[], object]) -> None:
         try:
-            with draft.attempt():
-                if snapshot:
-                    snapshot.finish()
-        finally:
-            self._copied.set()
-        try:
-            draft.complete(self._writing, then)
+            with _giving_way():
+                with draft.attempt():
+                    if snapshot:
+                        snapshot.finish()
+                self._copied.set()
+                draft.complete(self._writing, then)
         except Exception as error:
             if ranks.is_main():
                 say.error(str(error))  # now: a raw loop hears of it only at its next save
             raise
         finally:
+            self._copied.set()
             self._buffers.release()
 
     def _before_step(self, *_: Any) -> None:
@@ -127,6 +131,17 @@ class Writer:
             tensors = self._watch.trained_tensors()
             if self._buffers.missing_bytes(tensors) <= memory.spare_bytes(shared=self._sharded):
                 self._reserving = self._thread.submit(self._buffers.reserve, tensors)
+
+
+@contextmanager
+def _giving_way() -> Iterator[None]:
+    """Training lets go of the GIL in every torch call, and would wait Python's usual 5 ms to get it back each time."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(min(usual, _SWITCH_INTERVAL))
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual)
 
 
 def _whole_like(tensor: torch.Tensor) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from warnings import catch_warnings
 
@@ -72,8 +73,15 @@ def adapter_state(model: torch.nn.Module, state: State, adapter: str) -> State:
     """The part of `state` that PEFT saves for an adapter, under PEFT's names."""
     from peft import get_peft_model_state_dict
 
+    # PEFT would gather sharded tensors, so it is shown stand-ins.
+    shown = {name: value.to_local() if isinstance(value, DTensor) else value for name, value in state.items()}
+    originals = {id(shown[name]): value for name, value in state.items()}
     # "auto" would ask the Hub whether the vocabulary has changed.
-    return get_peft_model_state_dict(unwrap(model), state, adapter, save_embedding_layers=False)
+    select = partial(get_peft_model_state_dict, unwrap(model), adapter_name=adapter, save_embedding_layers=False)
+    selected = select(state_dict=shown)
+    if all(id(value) in originals for value in selected.values()):
+        return {name: originals[id(value)] for name, value in selected.items()}
+    return select(state_dict=state)  # this method computes what it saves
 
 
 def sharded_weights(model: torch.nn.Module) -> State:

@@ -1,0 +1,60 @@
+"""The example script, and the examples in the pages on resuming and on asynchronous checkpoints."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from transformers import AutoModelForCausalLM
+
+import onsave
+from tests.support import ranks, tiny
+from tests.support.resuming import assert_same, contents, spare_deepspeed
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[2]
+
+
+def block(page, language):
+    return re.search(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
+
+
+def run_script(folder, steps):
+    spare_deepspeed()
+    sys.argv = ["raw_loop.py", str(folder), "--steps", str(steps), "--save-every", "2"]
+    runpy.run_path(str(ROOT / "examples/raw_loop.py"), run_name="__main__")
+
+
+@pytest.mark.parametrize("world", [None, 2])
+def test_the_script_goes_on_where_it_stopped(world, tmp_path):
+    for folder, steps in [("run", 2), ("run", 4), ("unbroken", 4)]:
+        ranks.run(run_script, tmp_path / folder, steps, world=world)
+    assert_same(contents(tmp_path / "run/checkpoint-4"), contents(tmp_path / "unbroken/checkpoint-4"))
+
+
+def test_the_loop_in_the_manual(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2):
+        exec(block("resume.md", "python"), names := {})
+    assert (names["done"], names["rows"]) == (30, 120)
+    assert [each.step for each in names["manager"].checkpoints()] == [20, 30]
+
+
+def test_the_recipe_lines_work_on_trl(tmp_path):
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    callbacks = [
+        name for page in ("resume.md", "async.md") for name in yaml.safe_load(block(page, "yaml"))["callbacks"]
+    ]
+    data = Dataset.from_dict({"text": ["a b c d", "e f g h"] * 4})
+    for steps in (2, 4):
+        options = {"use_cpu": True, "bf16": False, "report_to": "none", "per_device_train_batch_size": 2}
+        config = SFTConfig(str(tmp_path), max_steps=steps, save_steps=2, **options)
+        trainer = SFTTrainer(tiny.model(), config, train_dataset=data, processing_class=tiny.tokenizer())
+        manager = onsave.attach(trainer, callbacks=callbacks)
+        trainer.train()
+    assert trainer._initial_global_step == 2
+    assert_same(AutoModelForCausalLM.from_pretrained(manager.latest().path).state_dict(), trainer.model.state_dict())
