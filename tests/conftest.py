@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 pytest_plugins = ["tests.support.fixtures", "tests.support.hub", "tests.support.slurm"]
 
@@ -11,7 +11,9 @@ os.environ.pop("HF_TOKEN", None)
 # Nothing may reach the real Hub: tests that need one point this at their own server.
 os.environ["HF_ENDPOINT"] = "http://127.0.0.1:9"
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, phases=[Phase.generate, Phase.shrink]
+)
 settings.load_profile("seeded")
 
 

@@ -96,6 +96,12 @@ def remove_folder(path: Path) -> None:
     shutil.rmtree(doomed, ignore_errors=True)
 
 
+def remove_scratch(folder: Path, of: str = "*") -> None:
+    """Delete the scratch folders that a killed process left. The caller must be the only one that makes them."""
+    for scratch in folder.glob(f"_tmp-*-{of}"):
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
 def link_or_copy(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     try:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from onsave.base.secrets import redact
 from onsave.benchmarks.result import InvalidResult, read_result
-from onsave.jobs.job import JobStatus
+from onsave.jobs.outcome import JobStatus
 from onsave.ledger.records import JobRecord
 from onsave.ledger.view import Entry
 

@@ -23,7 +23,7 @@ class Plan:
 
     def stored(self) -> dict[str, Any]:
         return {
-            "benchmark": self.benchmark.model_dump(mode="json", exclude_defaults=True),
+            "benchmark": self.benchmark.stored(),
             "scheduling": {key: value for key, value in self.scheduling.stored().items() if key in SCHEDULING_KEYS},
             "cwd": str(self.cwd),
         }

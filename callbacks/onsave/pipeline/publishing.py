@@ -7,7 +7,7 @@ from typing import Any
 from onsave import trackers
 from onsave.base import say
 from onsave.base.errors import Exit
-from onsave.base.files import files_in
+from onsave.base.files import files_in, remove_scratch
 from onsave.benchmarks.resolve import resolve_benchmarks
 from onsave.checkpoints.pin import pin
 from onsave.checkpoints.stamp import read_stamp
@@ -149,6 +149,7 @@ class Publishing:
         if Settings.model_validate(ledger.read_run().settings).publishes:
             Intake(ledger).adopt()
         ledger.write_note(FINAL_MODEL_NOTE, None)
+        remove_scratch(ledger.output_dir, of="checkpoint-*")
         try_again(ledger)
         for entry in ledger.read().in_state("pending", "failed"):
             if ledger.template.is_dir() and entry.pin.exists() and not entry.template.exists():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from onsave.base import say
 from onsave.base.errors import OnsaveError
-from onsave.base.files import remove_folder
+from onsave.base.files import remove_folder, remove_scratch
 from onsave.base.secrets import redact
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.view import Entry, RunView
@@ -64,8 +64,7 @@ class Uploads:
             if entry.folder not in self._swept:
                 _unpin(entry)
                 self._swept.add(entry.folder)
-        for scratch in self._ledger.revisions.glob("_tmp-*"):
-            remove_folder(scratch)
+        remove_scratch(self._ledger.revisions)
 
     def _publish(self, entry: Entry) -> None:
         newest = self._ledger.read_step(entry.step)[-1]  # the uploads before this one may have taken hours
@@ -135,6 +134,7 @@ def reopen(ledger: Ledger, entries: list[Entry]) -> None:
 def _unpin(entry: Entry) -> None:
     for folder in (entry.pin, entry.template, entry.staging):
         remove_folder(folder)
+    remove_scratch(entry.folder)
 
 
 def _sorted(error: Exception) -> OnsaveError:

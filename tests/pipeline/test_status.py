@@ -1,0 +1,54 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.runs import branch, probe
+
+
+def test_the_json_has_the_promised_keys(rig, cli):
+    run = rig(benchmarks=[probe()])
+    run.save(1)
+    run.score({1: 0.85})
+    run.save(2)
+    shown = json.loads(cli("status", run.out, "--json")[1])
+    done, pending = shown["checkpoints"]
+    assert (shown["format"], shown["run_id"]) == (1, "a" * 32)
+    assert done.items() >= {"step": 1, "state": "published", "repo": None, "revision": branch(1), "error": None}.items()
+    assert done["path"] == str(run.ledger.revisions / branch(1)) and len(done["commit"]) == 40
+    assert done["benchmarks"]["probe"].items() >= {"state": "done", "job_id": "1", "scores": {"m": 0.85}}.items()
+    assert (pending["state"], pending["commit"], pending["benchmarks"]["probe"]["state"]) == (
+        "pending",
+        None,
+        "pending",
+    )
+
+
+@pytest.mark.parametrize("name", ["status", "sync", "verify", "prune", "report"])
+def test_a_folder_without_a_run_is_bad_input(tmp_path, cli, name):
+    status, _, message = cli(name, tmp_path)
+    assert status == 2 and "has no onsave records" in message
+    assert not list(tmp_path.iterdir())
+
+
+def test_status_imports_nothing_heavy(rig):
+    (run := rig(benchmarks=[probe()])).save(1)
+    argv = [sys.executable, "-X", "importtime", "-m", "onsave", "status", run.out]
+    imported = {
+        line.rpartition("|")[2].strip()
+        for line in subprocess.run(argv, capture_output=True, text=True).stderr.splitlines()
+    }
+    assert "onsave.report.status" in imported
+    assert not imported & {"torch", "transformers", "pydantic", "huggingface_hub", "numpy"}
+
+
+@pytest.mark.slow
+def test_watch_follows_a_run_to_its_end(rig):
+    (run := rig()).save(1, last=True)
+    argv = [sys.executable, "-m", "onsave", "status", run.out, "--watch", "--json"]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE) as watching:
+        assert json.loads(watching.stdout.readline())["checkpoints"][0]["state"] == "pending"
+        run.upload()
+        assert json.loads(watching.stdout.readline())["checkpoints"][0]["state"] == "published"
+    assert watching.returncode == 0

@@ -1,0 +1,79 @@
+import os
+import signal
+import time
+
+import pytest
+
+from tests.support import ranks, runs, tiny
+from tests.support.runs import REPO, probe
+
+pytestmark = pytest.mark.slow
+
+CALLBACKS = ["push_to_hub_revision", "auto_resume", "save_on_preemption"]
+STEPS = {"max_steps": 6, "save_steps": 2}
+
+
+def signal_at(step, number, rank="0"):
+    def send(now):
+        if now == step - 1 and os.environ.get("RANK", "0") == rank:
+            os.kill(os.getpid(), number)
+
+    return {"on_step_begin": send}
+
+
+@pytest.mark.parametrize(
+    ("number", "world", "step", "more"),
+    [(signal.SIGTERM, None, 3, []), (signal.SIGUSR1, 2, 3, []), (signal.SIGUSR1, None, 4, ["async_checkpoint"])],
+)
+def test_a_signal_to_any_rank_saves_and_exits_75_without_waiting(out, hub, tmp_path, number, world, step, more):
+    keys = {"callbacks": CALLBACKS + more, "hub_model_id": REPO, "benchmarks": [probe(every=100)], "scheduler": "local"}
+    arguments = {**STEPS, **(tiny.FSDP2 if world else {})}
+    hub.fail("lfs_put", freeze=True)
+    events, marker = signal_at(step, number, "1" if world else "0"), tmp_path / "preempted"
+    first = runs.start(out, keys, arguments, world=world, events=events, env={"ONSAVE_PREEMPTED_FILE": str(marker)})
+
+    assert set(first.join()) == {75} and marker.exists()
+    assert "onsave sync" in first.output and "train_runtime" not in first.output
+    assert [(found["step"], found["last"], found["benchmarks"]) for found in runs.status(out)] == [
+        (2, False, {}),
+        (step, False, {}),
+    ]
+    hub.mend()
+    runs.run(out, keys, arguments, world=world)
+    runs.run(unbroken := out.with_name("unbroken"), None, arguments, world=world)
+    assert runs.same_weights(runs.weights_at(out, 6), runs.weights_at(unbroken, 6))
+    runs.assert_right_revisions(out, sorted({2, step, 4, 6}))
+    assert {state for _, state in runs.states(out)} == {"published"}
+
+
+def test_the_end_of_the_slurm_job_is_seen_coming(out):
+    def train():
+        os.environ.update(SLURM_JOB_ID="1", SLURM_JOB_END_TIME=str(int(time.time()) + 4))
+        slow = {"on_step_end": lambda step: time.sleep(0.2)}
+        runs.train(out, {"callbacks": "save_on_preemption"}, {"max_steps": 40, "save_steps": 100}, events=slow)
+
+    assert ranks.Ranks(train).join() == [75]
+    (saved,) = out.glob("checkpoint-*")
+    assert saved.name != "checkpoint-40"
+
+
+def test_a_jit_checkpoint_is_adopted_and_is_not_the_last(out, command):
+    def send(step):
+        if step == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(4)  # the Trainer waits three seconds before it acts on the signal
+
+    runs.run(out, {}, {**STEPS, "enable_jit_checkpoint": True}, events={"on_optimizer_step": send})
+    assert command("sync", out)[0] == 0
+    runs.assert_right_revisions(out, [2, 3])
+    assert not any(found["last"] for found in runs.status(out))
+
+
+def test_a_rollback_supersedes_the_steps_that_are_trained_again(out, hub):
+    runs.run(out, {"hub_model_id": REPO}, STEPS)
+    runs.run(out, {"hub_model_id": REPO}, {**STEPS, "max_grad_norm": 1e-7}, resume=out / "checkpoint-2")
+    assert runs.states(out) == [
+        (2, "published"),
+        *((s, state) for s in (4, 6) for state in ("superseded", "published")),
+    ]
+    runs.assert_right_revisions(out, [2, 4, 6])

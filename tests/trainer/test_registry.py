@@ -1,0 +1,117 @@
+from types import SimpleNamespace
+
+import pytest
+from transformers import TrainerCallback
+
+import onsave
+from onsave.trainer import registry
+from tests.support import ranks, runs, tiny
+
+
+@pytest.fixture
+def own_registry(monkeypatch):
+    def fresh():
+        monkeypatch.setattr(registry, "_registry", made := registry._Registry())
+        monkeypatch.setattr(registry, "CALLBACKS", made)
+
+    fresh()
+    return fresh
+
+
+def test_an_unknown_name_lists_the_known_and_suggests_the_nearest():
+    with pytest.raises(onsave.OnsaveError, match=r'Did you mean "push_to_hub_revision"\? Known: .*auto_resume'):
+        onsave.get_callbacks(SimpleNamespace(callbacks=["push_to_hub_revisions"]))
+
+
+def test_a_registered_callback_gets_the_model_config_if_it_asks(own_registry):
+    @onsave.register_callback("Asks-For-It")
+    class Asks(TrainerCallback):
+        def __init__(self, model_config):
+            self.model_config = model_config
+
+    onsave.register_callback("plain")(TrainerCallback)
+    asks, plain = onsave.get_callbacks(SimpleNamespace(callbacks=["asks_for_it", "plain"]), "the config")
+    assert asks.model_config == "the config" and type(plain) is TrainerCallback
+    with pytest.raises(onsave.OnsaveError, match="already"):
+        onsave.register_callback("auto_resume")(Asks)
+
+
+def test_entry_points_are_found_and_a_broken_one_harms_no_other(own_registry, tmp_path, monkeypatch):
+    (info := tmp_path / "plugin-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: plugin\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text(
+        "[onsave.callbacks]\nprinter = transformers:PrinterCallback\nbroken = no_such_module:Thing\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    own_registry()
+    assert type(onsave.get_callbacks(SimpleNamespace(callbacks="printer"))[0]).__name__ == "PrinterCallback"
+    with pytest.raises(onsave.OnsaveError, match='"broken" .* cannot be imported'):
+        onsave.get_callbacks(SimpleNamespace(callbacks="broken"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["constructor", "get_callbacks", "add_callback", "twice"])
+def test_every_way_in_publishes(out, way):
+    def train():
+        config = SimpleNamespace(push_to_hub_revision=True, callbacks=[], hub_model_revision="v1", benchmarks=[])
+        made = onsave.PushToHubRevisionCallback(hub_model_revision="v1")
+        callbacks = {"constructor": [made], "add_callback": []}.get(way, onsave.get_callbacks(config, None))
+        trainer = tiny.trainer(out, callbacks=callbacks)
+        if way == "add_callback":
+            trainer.add_callback(made)
+        if way == "twice":
+            onsave.attach(trainer, dtype="bf16")
+        trainer.train()
+
+    ranks.run(train)
+    assert [found["revision"] for found in runs.published(out).values()] == [runs.branch(2, "v1"), runs.branch(4, "v1")]
+
+
+@pytest.mark.slow
+def test_wait_returns_when_the_work_is_done_and_training_can_go_on(out):
+    def train():
+        trainer = tiny.trainer(out)
+        manager = onsave.attach(trainer)
+        trainer.train()
+        manager.wait()
+        first = list(runs.published(out))
+        trainer.args.max_steps = 6
+        trainer.train(resume_from_checkpoint=True)
+        manager.wait()
+        return first, list(runs.published(out)), manager.latest().step
+
+    assert ranks.run(train) == [([2, 4], [2, 4, 6], 6)]
+
+
+@pytest.mark.parametrize(
+    ("keys", "arguments", "message"),
+    [
+        ({}, {"save_strategy": "no"}, "no checkpoint is ever saved"),
+        ({"keep": {"last": 1}}, {"save_total_limit": 1}, "takes the place of save_total_limit"),
+        ({"keep": {"best": 1, "by": "nope/x"}}, {}, "not in benchmarks"),
+        ({"benchmarks": "aime2024"}, {}, 'Did you mean "aime24"'),
+        ({"callbacks": "auto_resume", "benchmarks": [runs.probe()]}, {}, "Add push_to_hub_revision"),
+        ({"hub_model_revision": "a b"}, {}, "cannot begin a branch name"),
+        ({"drain_timout": 1}, {}, 'Did you mean "drain_timeout"'),
+    ],
+)
+def test_mistakes_stop_training_before_step_one(out, keys, arguments, message):
+    trainer = tiny.trainer(out, **arguments)
+    with pytest.raises(onsave.OnsaveError, match=message):
+        onsave.attach(trainer, **keys)
+        trainer.train()
+    assert trainer.state.global_step == 0 and not (out / "_onsave").exists()
+
+
+def test_a_missing_private_name_is_reported_before_step_one(out, monkeypatch):
+    trainer = tiny.trainer(out)
+    monkeypatch.delattr(type(trainer), "_finalize_training")
+    with pytest.raises(onsave.OnsaveError, match="has no _finalize_training"):
+        onsave.attach(trainer)
+
+
+@pytest.mark.slow
+def test_sharded_saves_that_would_hold_no_weights_are_refused(out):
+    training = runs.start(out, {}, {**tiny.FSDP2, "save_only_model": True}, world=2)
+    assert all(training.join()) and "save_only_model" in training.output
+    assert not list(out.glob("checkpoint-*"))
