@@ -16,9 +16,7 @@ from onsave.settings.older import OLDER_KEYS
 from onsave.settings.recipe import OUR_KEYS
 from onsave.settings.run import Settings
 from tests.support import tiny
-from tests.support.hub import hub  # noqa: F401
 from tests.support.recipes import BASE, BENCHMARK, fenced
-from tests.support.slurm import slurm, slurm_cluster  # noqa: F401
 
 pytestmark = pytest.mark.slow
 LOCAL = {"scheduler": "local"}
@@ -51,6 +49,7 @@ def values_of(recipe, command="sft", *arguments):
         ("sft", "lr_scheduler_type: Cosine-With-Min-LR", {"lr_scheduler_type": "cosine_with_min_lr"}),
         ("sft", "run_name: 1.10\nmodel_revision: 0123", {"run_name": "1.10", "model_revision": "0123"}),
         ("sft", "seed:\nmax_length: null\nreport_to:", {"seed": 42, "max_length": None, "report_to": "none"}),
+        ("sft", "output_dir: true", {"output_dir": "true"}),
         ("sft", "report_to: no", {"report_to": "none"}),
         ("sft", "lora_target_modules: q_proj", {"lora_target_modules": ["q_proj"]}),
         ("sft", "resume_from_checkpoint: 'false'\nfsdp: yes", {"resume_from_checkpoint": False, "fsdp": True}),
@@ -116,7 +115,7 @@ def test_wrong_flags_are_named_without_their_values(project, cli):
     assert "secret-word" not in err
 
 
-def test_the_plan_and_nothing_is_created(project, cli, hub):  # noqa: F811
+def test_the_plan_and_nothing_is_created(project, cli, hub):
     benchmarks = [BENCHMARK | {"every": 4}]
     recipe = project.recipe(hub_model_id="acme/tiny", max_steps=9, benchmarks=benchmarks, onsave=LOCAL)
     before = set(project.folder.parent.rglob("*"))
@@ -130,7 +129,7 @@ def test_the_plan_and_nothing_is_created(project, cli, hub):  # noqa: F811
     assert not hub.repos
 
 
-def test_hub_problems_have_their_lines(project, cli, hub):  # noqa: F811
+def test_hub_problems_have_their_lines(project, cli, hub):
     recipe = project.recipe("hub_token: a-revoked-token\nhub_model_id: acme/tiny")
     status, _, err = cli("check", recipe)
     assert status == 2
@@ -138,7 +137,7 @@ def test_hub_problems_have_their_lines(project, cli, hub):  # noqa: F811
     assert "a-revoked-token" not in err
 
 
-def test_a_model_on_the_hub_is_sized_from_its_config(project, cli, hub):  # noqa: F811
+def test_a_model_on_the_hub_is_sized_from_its_config(project, cli, hub):
     config = json.loads(Path("model/config.json").read_text())
     config |= {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "head_dim": 2048}
     hub.write("acme/large", "main", {"config.json": json.dumps(config).encode()})
@@ -155,7 +154,13 @@ def test_a_model_on_the_hub_is_sized_from_its_config(project, cli, hub):  # noqa
     assert "line 1: model_name_or_path" in err
 
 
-def test_slurm_is_asked_without_a_job(project, cli, slurm):  # noqa: F811
+def test_an_adapter_is_sized_by_what_it_trains(project, cli):
+    recipe = project.recipe(use_peft=True, lora_r=2, lora_target_modules="q_proj")
+    trained = tiny.model("lora").get_nb_trainable_parameters()[0]
+    assert f"{4 * trained} bytes a revision" in cli("check", recipe)[1]
+
+
+def test_slurm_is_asked_without_a_job(project, cli, slurm):
     def check(partition):
         return cli("check", project.recipe(f"onsave:\n  slurm: {{partition: {partition}}}", benchmarks=[BENCHMARK]))
 
@@ -229,7 +234,7 @@ TRL_KEYS += ["save_strategy", "save_total_limit", "num_train_epochs", "report_to
 KEYS = st.sampled_from(sorted({*BASE, *OUR_KEYS, *TRL_KEYS})) | st.sampled_from(sorted(OLDER_KEYS))
 
 
-@settings(max_examples=int(os.environ.get("EXAMPLES", 120)), suppress_health_check=list(HealthCheck))
+@settings(max_examples=120, suppress_health_check=list(HealthCheck))
 @given(st.dictionaries(KEYS, VALUES, min_size=1, max_size=3), st.sampled_from(["sft", "grpo"]))
 def test_no_recipe_gives_a_traceback(project, cli, keys, command):
     Path("any.yaml").write_text(yaml.safe_dump(BASE | {"onsave": LOCAL} | keys))

@@ -11,11 +11,14 @@ import psutil
 import pytest
 
 from tests.support import ranks
-from tests.support.hub import TOKEN, hub  # noqa: F401
+from tests.support.hub import TOKEN
 from tests.support.recipes import BENCHMARK, BIN, run, train
 from tests.support.slurm import wait_until
 
 pytestmark = pytest.mark.slow
+REWARDS = "def long(completions, **others):\n    return [len(text) for text in completions]\n"
+GENERATING = {"dataset_name": "data/prompts", "max_completion_length": 4}
+REWARDED = GENERATING | {"reward_funcs": "rewards.long", "num_generations": 2}
 LONG_RUN = {"callbacks": ["save_on_preemption"], "max_steps": 10**6, "save_steps": 10**6, "logging_steps": 1}
 
 
@@ -51,19 +54,27 @@ def test_stock_dpo_with_our_keys_as_flags(project):
 
 
 def test_onsave_train_grpo(project):
-    Path("rewards.py").write_text("def long(completions, **others):\n    return [len(text) for text in completions]\n")
-    keys = {"reward_funcs": "rewards.long", "num_generations": 2, "max_completion_length": 4}
-    run(BIN / "onsave", "train", "grpo", "--config", project.recipe(dataset_name="data/prompts", **keys))
+    Path("rewards.py").write_text(REWARDS)
+    run(BIN / "onsave", "train", "grpo", "--config", project.recipe(**REWARDED))
     assert list(project.revisions()) == [2, 4]
 
 
-@pytest.mark.parametrize("command", ["kto", "reward"])
-def test_other_commands(project, command):
-    train(command, "--config", project.recipe(dataset_name="data/pairs", max_steps=2))
-    assert list(project.revisions()) == [2]
+@pytest.mark.parametrize(
+    ("command", "keys"),
+    [
+        ("kto", {"dataset_name": "data/pairs"}),
+        ("reward", {"dataset_name": "data/pairs"}),
+        ("rloo", REWARDED),
+        ("distillation", GENERATING | {"teacher_model_name_or_path": "model"}),
+    ],
+)
+def test_other_commands(project, command, keys):
+    Path("rewards.py").write_text(REWARDS)
+    train(command, "--config", project.recipe(max_steps=2, chat_template="{{ messages }}", **keys))
+    assert Path(project.revisions()[2]["path"], "chat_template.jinja").read_text() == "{{ messages }}"
 
 
-def test_stock_sft_on_two_ranks_with_a_token_that_they_are_not_shown(project, hub, monkeypatch):  # noqa: F811
+def test_stock_sft_on_two_ranks_with_a_token_that_they_are_not_shown(project, hub, monkeypatch):
     monkeypatch.delenv("HF_TOKEN")
     keys = {"hub_model_id": "acme/tiny", "benchmarks": [BENCHMARK], "onsave": {"scheduler": "local"}}
     recipe = project.recipe("torch_dtype: float32\nnproc_per_node: 2", logging_steps=1, **keys)
@@ -106,7 +117,7 @@ def test_mistakes_stop_the_command_before_any_rank_or_model(project, cli):
     assert not Path("out").exists()
 
 
-def test_only_the_first_rank_asks_the_hub_and_all_stop(project, hub):  # noqa: F811
+def test_only_the_first_rank_asks_the_hub_and_all_stop(project, hub):
     def rank(recipe):
         from onsave.trainer.script import run
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.hub import hub  # noqa: F401
 from tests.support.needs import missing
 from tests.support.recipes import BENCHMARK, BIN, ROOT, run
 
@@ -15,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_main_job(project, tmp_path, hub, source):  # noqa: F811
+def test_the_main_job(project, tmp_path, hub, source):
     uv = shutil.which("uv", path=BIN) or shutil.which("uv")
     if not uv or not shutil.which("git"):
         missing("needs uv and git")

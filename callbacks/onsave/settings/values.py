@@ -9,7 +9,7 @@ from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin, get_type_hints
 
 from onsave.base.errors import unknown
-from onsave.settings.document import Unquoted, as_yaml
+from onsave.settings.document import Unquoted, as_text, as_yaml
 from onsave.settings.recipe import expanded, truth
 from onsave.settings.types import canonical
 
@@ -17,6 +17,7 @@ ABSENT: Any = object()  # an empty key that leaves the default
 _NUMBER = re.compile(r"[-+]?(?:[0-9][0-9_]{0,30}\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?")
 _WANTED = {bool: "true or false", int: "a whole number", float: "a number, such as 0.5 or 1e-4", str: "text"}
 _WANTED |= {list: "a list", tuple: "a list", dict: "a block of keys"}
+_NAMES = ("_dir", "_path", "_name", "_revision")  # keys for which even "true" is a name
 # Declared as text for the sake of the command line, yet the Trainer takes more.
 _ALSO = {"resume_from_checkpoint": bool, "scale_rewards": bool, "fsdp": bool | list[str]}
 
@@ -27,6 +28,8 @@ def typed_value(key: str, value: Any, hint: Any, choices: Sequence[Any] | None =
         return "none"
     if key == "chat_template_kwargs" and isinstance(value, dict):
         return as_yaml(value)  # they are printed into prompts, so "1.10" must stay as it is
+    if key.endswith(_NAMES):
+        value = as_text(value)
     return _convert(value, [*_members(hint), *(_members(_ALSO[key]) if key in _ALSO else [])], choices)
 
 

@@ -16,9 +16,11 @@ from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundErro
 from rich.filesize import decimal
 
 from onsave.base.problems import Problem, Problems
+from onsave.pipeline.deadline import within
 from onsave.settings.run import Settings
 
 _FREE_PRIVATE_QUOTA = 100 * 10**9
+_PATIENCE = 20  # seconds; an estimate is not worth holding up a run for
 _MOMENTS = 2  # Adam's, for each trained parameter
 
 
@@ -118,7 +120,7 @@ def _config(model: str, revision: str | None, token: str | None) -> Any:
         pass
     try:
         with tempfile.TemporaryDirectory() as cache:  # a check leaves nothing behind
-            return transformers.AutoConfig.from_pretrained(model, cache_dir=cache, **options)
+            return within(_PATIENCE, lambda: transformers.AutoConfig.from_pretrained(model, cache_dir=cache, **options))
     except OSError as error:
         if isinstance(error.__cause__, RepositoryNotFoundError | RevisionNotFoundError):
             message = f'model_name_or_path: "{model}" is no folder, and the Hub has no such model or revision for you.'
