@@ -1,4 +1,4 @@
-"""Training publishes to the Hub, Slurm runs both harnesses by commit, and the scores are those of a run by hand."""
+"""Benchmarks from training to `onsave status`, through real schedulers."""
 
 import json
 import os
@@ -64,3 +64,21 @@ def test_scores_equal_those_of_the_harnesses_run_by_hand(tmp_path, tasks, hub, s
     assert jobs[2]["scores"] == {"checksum": expected["checksum"]}
     assert jobs[2]["stderr"] == {"checksum": pytest.approx(expected["checksum_stderr"])}
     assert not [name for name, path in files_in(out).items() if os.environ["HF_TOKEN"].encode() in path.read_bytes()]
+
+
+def test_functions_score_a_run_and_a_bad_result_fails_only_its_own_job(tmp_path, cli):
+    def ranks(revision, offset):
+        return {"rank": int(os.environ["RANK"]), "ranks": int(os.environ["WORLD_SIZE"]), "n": revision.step + offset}
+
+    function = onsave.Benchmark(ranks, launcher="torchrun").with_parameters(offset=10)
+    bad = {"name": "bad", "command": ["sh", "-c", """echo '{"a": NaN}' > "$ONSAVE_RESULT\""""]}
+    benchmarks = [function.with_resources(lambda revision: {"nproc": revision.key_value_heads}), bad]
+    trainer = tiny.trainer(out := tmp_path / "run", max_steps=2)
+    onsave.attach(trainer, callbacks=["push_to_hub_revision"], benchmarks=benchmarks, scheduler="local")
+    trainer.train()
+    cli("sync", out, "--wait")
+    (checkpoint,) = json.loads(cli("status", out, "--json")[1])["checkpoints"]
+    jobs = checkpoint["benchmarks"]
+    assert jobs["ranks"]["scores"] == {"rank": 0, "ranks": 2, "n": 12}
+    assert jobs["bad"]["state"] == "failed"
+    assert "not a finite number" in jobs["bad"]["error"]

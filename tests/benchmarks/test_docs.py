@@ -3,6 +3,7 @@
 import re
 import runpy
 import shutil
+import subprocess
 
 import pytest
 import yaml
@@ -75,3 +76,20 @@ def test_the_dates_data_is_what_its_generator_writes(tmp_path):
         for folder in (tmp_path, ROOT / "recipes/data/dates")
     )
     assert made == shipped
+
+
+@pytest.mark.slow
+def test_lighteval_reads_the_dates_task(lighteval):
+    code = (
+        "import sys; from lighteval.tasks.registry import Registry\n"
+        "(task,) = Registry('dates|0', custom_tasks=sys.argv[1]).load_tasks().values()\n"
+        "print(task.eval_docs()[0].query, *task.eval_docs()[0].get_golds())"
+    )
+    shown = subprocess.check_output([lighteval, "-c", code, ROOT / "configs/lighteval/dates.py"], text=True)
+    assert shown.splitlines()[-1] == "Rewrite as YYYYMMDD: 27 August 1970 19700827"
+
+
+def test_the_demo_finds_its_task(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    recipe = yaml.safe_load((ROOT / "recipes/demo.yaml").read_bytes())
+    assert benchmark_problems(parse_settings({key: recipe[key] for key in ("benchmarks", "onsave")})) == []
