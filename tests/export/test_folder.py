@@ -155,3 +155,7 @@ def test_memory_stays_far_below_one_tensor_and_only_a_cast_imports_torch(tmp_pat
         assert growth < 40
         assert_same_weights(tmp_path / "dest", reference)
     assert in_a_new_process(checkpoint, tmp_path / "dest", template, dtype="bfloat16")[1] < 40
+
+    for dtype in ("auto", "bfloat16"):  # far more blocks than there are buffers
+        hashes = export(checkpoint, tmp_path / "dest", base=template, dtype=dtype)
+        assert hashes == {"model.safetensors": sha256_of(tmp_path / "dest/model.safetensors")}

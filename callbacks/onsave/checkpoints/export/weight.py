@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,16 +58,18 @@ def _cut(spans: Sequence[Span], start: int, end: int) -> Iterator[Span]:
         start, end = start - span.length, end - span.length
 
 
-def in_memory(pieces: Iterable[Piece]) -> Iterator[memoryview]:
+def in_memory(pieces: Iterable[Piece], buffers: int = 1) -> Iterator[memoryview]:
+    """Blocks take turns in so many buffers, and then are overwritten: fresh memory costs as much as the reading."""
+    turns = cycle(memoryview(bytearray(BLOCK)) for _ in range(buffers))
     for piece in pieces:
-        yield from _read(*piece) if isinstance(piece, Span) else [piece]
+        yield from _read(piece, turns) if isinstance(piece, Span) else [piece]
 
 
-def _read(path: Path, start: int, length: int) -> Iterator[memoryview]:
-    with parsing(path), path.open("rb") as file:
-        file.seek(start)
-        for position in range(0, length, BLOCK):
-            block = bytearray(min(BLOCK, length - position))
+def _read(span: Span, buffers: Iterator[memoryview]) -> Iterator[memoryview]:
+    with parsing(span.path), span.path.open("rb") as file:
+        file.seek(span.start)
+        for position in range(0, span.length, BLOCK):
+            block = next(buffers)[: span.length - position]
             if file.readinto(block) < len(block):
                 raise EOFError("it shrank while it was being read")
-            yield memoryview(block)
+            yield block

@@ -78,7 +78,7 @@ def write_and_hash(path: Path, pieces: Iterable[Piece]) -> str:
     digest = hashlib.sha256()
     waiting: list[Future[None]] = []
     with ThreadPoolExecutor(1) as hasher, path.open("wb") as file:
-        for block in in_memory(pieces):
+        for block in in_memory(pieces, buffers=_HASH_BACKLOG + 1):
             waiting.append(hasher.submit(digest.update, block))
             file.write(block)
             if len(waiting) > _HASH_BACKLOG:
