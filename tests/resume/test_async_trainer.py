@@ -4,13 +4,16 @@ import json
 import resource
 import signal
 import threading
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
 
+import onsave
 from onsave import OnsaveError
-from onsave.base.errors import BadInput
+from onsave.base.errors import BadInput, Exit
 from onsave.checkpoints.integrity import unresumable
 from onsave.checkpoints.layout import folders_in
 from onsave.checkpoints.state import draft
@@ -147,6 +150,31 @@ def test_a_crash_completes_the_save_in_flight(tmp_path):
     with pytest.raises(KeyboardInterrupt), late_copies():
         train(tmp_path, callbacks=ASYNC, extra=[hook])
     assert (saved, unresumable(tmp_path / "checkpoint-2")) == ([2], None)
+
+
+@pytest.mark.parametrize("step", [2, 3])
+def test_preemption_waits_for_the_save_in_flight(step, tmp_path):
+    def preempted():
+        hook = Hook(
+            on_step_end=lambda state, control: state.global_step == step and signal.raise_signal(signal.SIGTERM)
+        )
+        trainer = make_trainer(tmp_path, callbacks=(), extra=[hook])
+        onsave.attach(trainer, callbacks=["save_on_preemption", *ASYNC])
+        with late_copies():
+            trainer.train()
+
+    assert ranks.Ranks(preempted).join() == [Exit.PREEMPTED]
+    assert {found: unresumable(folder) for found, folder in folders_in(tmp_path).items()} == {2: None, step: None}
+
+
+def test_the_stock_push_sees_finished_files(hub, tmp_path):
+    def push():
+        options = {"push_to_hub": True, "hub_model_id": "acme/model", "hub_always_push": True}
+        with late_copies():
+            train(tmp_path, callbacks=ASYNC, max_steps=4, **options)
+        return Path(hf_hub_download("acme/model", "model.safetensors", local_dir=tmp_path / "back")).read_bytes()
+
+    assert ranks.run(push) == [(tmp_path / "checkpoint-4/model.safetensors").read_bytes()]
 
 
 def die_while_writing(output_dir, mode):

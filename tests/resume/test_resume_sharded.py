@@ -50,6 +50,9 @@ def test_every_layout_resumes_exactly(kind, mode, tmp_path):
     resumed = ranks.run(train, cut_back(tmp_path / "unbroken", tmp_path / "run"), kind, mode, world=2)
     assert [each["start"] for each in resumed] == [4, 4]
     assert_same([each["last"] for each in resumed], [each["last"] for each in expected])
+    if mode != "fsdp1":  # whose live tensors are flat, and so cannot be compared with plain ones
+        alone = train(cut_back(tmp_path / "unbroken", tmp_path / "alone"), kind, gradient_accumulation_steps=2)
+        assert_same(alone["first"], resumed[0]["first"])
 
 
 @pytest.mark.parametrize("stamped", [True, False])

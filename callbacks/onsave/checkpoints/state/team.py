@@ -1,7 +1,7 @@
 """The ranks that write a checkpoint together."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
 import torch
@@ -18,6 +18,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Team:
     group: Any = None  # None is the default process group, which only the training thread may use
+    size: int = field(default_factory=ranks.world_size)
 
     @classmethod
     def apart(cls) -> Self:
@@ -26,13 +27,15 @@ class Team:
 
     def do(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result. If the work fails on one rank, it raises on all."""
+        if ranks.world_size() != self.size:  # each rank would take itself for the only one
+            raise OnsaveError("the process group was destroyed during the save. Call manager.wait() before that.")
         result = failure = cause = None
         try:
             result = work()
         except (Exception, CheckpointException) as error:
             cause = first_cause(error) if isinstance(error, CheckpointException) else error
             failure = str(cause) if isinstance(cause, OnsaveError | OSError) else repr(cause)
-        outcomes: list[Any] = [(result, failure)] * ranks.world_size()
+        outcomes: list[Any] = [(result, failure)] * self.size
         if len(outcomes) > 1:
             dist.all_gather_object(outcomes, outcomes[0], group=self.group)
         for rank, (_, failure) in enumerate(outcomes):

@@ -22,9 +22,9 @@ from onsave.trainer.internals.patching import is_stock, replaced, wrap
 def intercept_saves(trainer: Trainer, *, save: Any, loop: Any, finalize: Any) -> None:
     """Each is called in place of a method of the trainer, and is given that method first."""
     core.require(trainer, "_get_output_dir", "_save", "_save_optimizer_and_scheduler", "_push_from_checkpoint")
-    wrap(trainer, "_save_checkpoint", save)
+    wrap(trainer, core.SAVE, save)
     wrap(trainer, "_inner_training_loop", loop)
-    wrap(trainer, "_finalize_training", finalize)
+    wrap(trainer, core.FINALIZE, finalize)
 
 
 def run_dir(trainer: Trainer, trial: Any) -> str:
@@ -32,7 +32,7 @@ def run_dir(trainer: Trainer, trial: Any) -> str:
 
 
 def gathers(trainer: Trainer) -> bool:
-    return trainer.is_fsdp_enabled and "FULL" in str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
+    return trainer.is_fsdp_enabled and not core.saves_fsdp_shards(trainer)
 
 
 def capture(trainer: Trainer, save: Callable[[], None], draft: Draft, folder: str, files: ProcessorFiles) -> None:
