@@ -48,7 +48,9 @@ def python(code):
 
 
 def start(*arguments):
-    return subprocess.Popen([sys.executable, "-m", "onsave", "launch", *arguments])
+    command = [sys.executable, "-m", "onsave", "launch", *arguments]
+    # A test run in the background of a shell would pass on its deafness to Ctrl-C.
+    return subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
 
 
 @pytest.mark.slow

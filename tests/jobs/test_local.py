@@ -18,6 +18,7 @@ from tests.support.slurm import wait_until
 from tests.support.slurm_jobs import FOREVER, finish, gone, log_of, pid_of, run, status_of
 
 DEVICES = "import os; print('devices', repr(os.environ['CUDA_VISIBLE_DEVICES']), flush=True)\n"
+DEAF = f"import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN); {FOREVER}"
 WAIT_FOR_GO = "import time\nwhile not os.path.exists('go'): time.sleep(0.05)"
 
 
@@ -60,13 +61,28 @@ def test_listed_gpus_are_shared_out(make_job):
 
 
 @pytest.mark.slow
-def test_the_time_limit_ends_a_job_and_all_it_started_even_if_they_resist(make_job):
-    child = f"import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN); {FOREVER}"
+def test_the_time_limit_ends_a_job(make_job):
+    status = run(local(), make_job(FOREVER, time="0:01"))
+    assert (status.state, status.reason) == ("failed", "it reached its time limit of 1 s")
+
+
+def test_cancelling_ends_all_that_a_job_started_even_if_it_resists(make_job):
     code = "import subprocess, sys; subprocess.run([sys.executable, '-c', sys.argv[1]], start_new_session=True)"
-    job = make_job(code, child, time="0:05", grace=0.5)
-    status = run(local(), job)
-    assert (status.state, status.reason) == ("failed", "it reached its time limit of 5 s")
-    assert wait_until(lambda: gone(pid_of(job)))
+    job = make_job(code, DEAF)
+    job_id = local().submit(job, {})
+    pid = pid_of(job)
+    local().cancel(job_id, job.folder)
+    assert wait_until(lambda: gone(pid))
+
+
+@pytest.mark.slow
+def test_a_command_that_ignores_sigterm_is_killed_after_its_grace(make_job):
+    job = make_job(DEAF, grace=0.5)
+    job_id = local().submit(job, {})
+    pid = pid_of(job)
+    local().cancel(job_id, job.folder)
+    assert finish(local(), job).state == "cancelled"
+    assert gone(pid)
 
 
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGTERM])

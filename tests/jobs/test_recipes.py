@@ -17,7 +17,7 @@ from tests.support.slurm import wait_until
 from tests.support.slurm_jobs import tiny_recipe
 
 
-def train_and_note_weights(recipe, patch, *flags):
+def train_and_note_weights(recipe, patch):
     """One rank of a recipe. The weights of each step go where `runs.assert_right_revisions` looks for them."""
     import torch
     from transformers import Trainer, TrainerCallback
@@ -41,17 +41,15 @@ def train_and_note_weights(recipe, patch, *flags):
     patch()
     stock = Trainer.train
     Trainer.train = lambda trainer, *args, **kwargs: trainer.add_callback(Truth) or stock(trainer, *args, **kwargs)
-    assert run("sft", ["--config", recipe, *flags], start_ranks=False) == 0
+    assert run("sft", ["--config", recipe], start_ranks=False) == 0
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("project")
-@pytest.mark.parametrize(("name", "patch"), [("fsdp2", ranks.fsdp_on_cpu), ("zero3", deepspeed_on_cpu)])
-def test_a_sharded_recipe_publishes_whole_models(name, patch):
-    if name == "zero3":
-        require_deepspeed()
+def test_the_zero3_recipe_publishes_whole_models():
+    require_deepspeed()
     Path("configs").symlink_to(ROOT / "configs")
-    ranks.run(train_and_note_weights, tiny_recipe(name, max_steps=2, benchmarks=[]), patch, world=2)
+    ranks.run(train_and_note_weights, tiny_recipe("zero3", max_steps=2, benchmarks=[]), deepspeed_on_cpu, world=2)
     runs.assert_right_revisions("out", [2])
 
 

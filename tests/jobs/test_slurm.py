@@ -122,7 +122,7 @@ def test_an_sbatch_that_timed_out_yet_ran_is_found_by_name(slurm, make_job, wrap
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SchedulerUnavailable, match="timed out"):
         patch.setattr(slurm_commands, "TIMEOUT", 3)
         on_slurm(options="--hold").submit(job, {})
-    status = status_of(on_slurm(), job)
+    status = wait_until(lambda: status_of(on_slurm(), job))
     assert (status.job_id, status.state, status.reason) == (slurm.jobs()[0].id, "queued", "JobHeldUser")
 
 

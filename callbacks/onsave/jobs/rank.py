@@ -55,6 +55,7 @@ def report_failed_start(program: str, error: OSError) -> int:
 
 def main() -> int:
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # mpirun has undone what `Process` arranged
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the command would inherit that
     env = dict(os.environ)
     orders = json.loads(env.pop(VARIABLE))
     if orders["launcher"] == "mpirun":

@@ -44,8 +44,7 @@ def run(folder: Path) -> JobStatus | None:
     """Run the job to its end. None means that it is back in Slurm's queue."""
     plan = Plan.load(folder)
     job_id = _job_id(plan)
-    for stale in (OUTCOME, CANCEL) if (folder / OUTCOME).exists() else ():  # a person runs it again
-        (folder / stale).unlink(missing_ok=True)
+    (folder / OUTCOME).unlink(missing_ok=True)  # there is one if a person runs the job again
     preempted = folder / f"preempted-{secrets.token_hex(4)}"  # a new name, which NFS cannot remember as missing
     if plan.requeues:
         plan = replace(plan, env={**plan.env, PREEMPTED_FILE: str(preempted)})
@@ -53,8 +52,7 @@ def run(folder: Path) -> JobStatus | None:
         with _nodes(plan, folder) as start, caught_signals() as signals:
             _record_start(folder, job_id)
             time_limit = None if plan.scheduler == "slurm" else plan.time_limit
-            cancelled = _Pulse(folder).cancelled if plan.scheduler == "local" else bool
-            ending = Supervisor(start(plan), signals, plan.grace).wait(time_limit, cancelled)
+            ending = Supervisor(start(plan), signals, plan.grace).wait(time_limit, _Pulse(folder).cancelled)
     except OnsaveError as error:
         say.error(str(error))
         return JobStatus(job_id, "lost" if isinstance(error, NodeLost) else "failed", str(error))

@@ -34,10 +34,11 @@ def conclude(job_id: str, folder: Path, ending: Ending, requeues: int) -> JobSta
     by_slurm = logged_end(job_id, folder)
     if requeues and by_slurm and by_slurm.state == "lost":
         return None  # Slurm decides whether it runs again, and squeue will tell
-    if not requeues or ending.status != Exit.PREEMPTED:
+    out_of_time = by_slurm is not None and by_slurm.reason == TIME_LIMIT
+    if not requeues or not (out_of_time or ending.status == Exit.PREEMPTED):
         return by_slurm or exited(job_id, ending.status)
     # Training saves on the SIGTERM of scancel as on any other, and must not come back from that one.
-    if by_slurm and by_slurm.reason != TIME_LIMIT and _own(job_id, "%T") != "RUNNING":
+    if by_slurm and not out_of_time and _own(job_id, "%T") != "RUNNING":
         return by_slurm
     return _requeue(job_id, requeues)
 

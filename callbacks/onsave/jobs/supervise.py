@@ -41,9 +41,9 @@ class Ending:
 def caught_signals() -> Iterator[list[int]]:
     """A list to which the signals meant for the job are added as they come."""
     caught: list[int] = []
-    wanted = _FORWARDED if threading.current_thread() is threading.main_thread() else ()
-    # Under nohup, a hang-up stays ignored.
-    wanted = [number for number in wanted if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN]
+    wanted = set(_FORWARDED) if threading.current_thread() is threading.main_thread() else set()
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
+        wanted.discard(signal.SIGHUP)
     before = {number: signal.signal(number, lambda signum, _: caught.append(signum)) for number in wanted}
     try:
         yield caught
