@@ -36,6 +36,8 @@ class CheckpointManager:
     process group is up, and calls `load` and `save` on it. Without a model, a manager only lists checkpoints.
     """
 
+    _loop: Loop | None
+
     def __init__(
         self,
         output_dir: str | os.PathLike[str],
@@ -61,7 +63,7 @@ class CheckpointManager:
     def _set_up(self, run: Callable[[], LiveRun], without_loop: str) -> None:
         self._run = run
         self._without_loop = without_loop
-        self._loop: Loop | None = None
+        self._loop = None
         self._writer: Writer | None = None
         self._step: int | None = None  # the last one saved or loaded; None until the run has begun
 

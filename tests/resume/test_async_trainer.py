@@ -163,7 +163,8 @@ def test_preemption_waits_for_the_save_in_flight(step, tmp_path):
         with late_copies():
             trainer.train()
 
-    assert ranks.Ranks(preempted).join() == [Exit.PREEMPTED]
+    started = ranks.Ranks(preempted)
+    assert started.join() == [Exit.PREEMPTED], started.output
     assert {found: unresumable(folder) for found, folder in folders_in(tmp_path).items()} == {2: None, step: None}
 
 

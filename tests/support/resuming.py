@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -51,7 +52,11 @@ class Hook(TrainerCallback):
 
     def __init__(self, **functions):
         for event, function in functions.items():
-            setattr(self, event, lambda args, state, control, function=function, **_: function(state, control) and None)
+            setattr(self, event, partial(self._call, function))
+
+    @staticmethod
+    def _call(function, args, state, control, **_):
+        function(state, control)
 
 
 class Trap:

@@ -125,7 +125,8 @@ def is_trained(value: Any) -> bool:
 
 def _wrapped_embeddings(model: torch.nn.Module) -> set[int]:
     """PEFT saves an embedding's own weights with an adapter that targets it."""
-    layers = [getattr(unwrap(model), f"get_{end}_embeddings", lambda: None)() for end in ("input", "output")]
+    getters = [getattr(unwrap(model), f"get_{end}_embeddings", None) for end in ("input", "output")]
+    layers = [get() for get in getters if get]
     return {id(layer.base_layer.weight) for layer in layers if hasattr(layer, "lora_A")}
 
 

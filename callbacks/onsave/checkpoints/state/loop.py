@@ -106,7 +106,6 @@ def _save_loadable(value: Any, path: Path, label: str) -> None:
 def _describe_model(model: torch.nn.Module, folder: Path) -> None:
     """With its config beside them, shards can be exported without naming a base model."""
     model = live.unwrap(model)
-    for config in (getattr(model, "active_peft_config", None), getattr(model, "config", None)):
-        if hasattr(config, "save_pretrained"):
-            config.save_pretrained(folder)
-            return
+    config: Any = getattr(model, "active_peft_config", None) or getattr(model, "config", None)
+    if hasattr(config, "save_pretrained"):
+        config.save_pretrained(folder)

@@ -43,7 +43,7 @@ def capture(trainer: Trainer, save: Callable[[], None], draft: Draft, folder: st
         with draft.attempt():  # a barrier follows, at which the other ranks would wait for ever
             stock_save_model(*args, **kwargs)
 
-    changes = {
+    changes: dict[str, Any] = {
         "save_model": save_model,
         "_get_output_dir": lambda trial: str(draft.folder.parent),  # so rotation finds nothing to delete yet
         "_push_from_checkpoint": lambda checkpoint_folder: None,
