@@ -15,14 +15,16 @@ from transformers import Trainer, TrainerCallback
 
 import onsave
 from tests.support import ranks, tiny
+from tests.support.resuming import spare_deepspeed
 
-SAVES_AFTER = (3, 7)  # step 3 shows what a step takes with no save near it
-STEPS = 11  # so that each save is followed by as many steps
+SAVES_AFTER = (3, 6)  # step 3 shows what a step takes with no save near it
+STEPS = 9  # so that each save is followed by as many steps
 TOKENS = 128  # in a batch. The forward and backward pass then outlast a memory copy, as they do in real runs.
 
 
 def train(folder: Path, scale: int, contender: str, sharded: bool) -> dict[str, float]:
     torch.set_num_threads(1)
+    spare_deepspeed()
     trainer = _trainer(folder, scale, sharded)
     if contender == "ours":
         onsave.attach(trainer, callbacks=["async_checkpoint"])
