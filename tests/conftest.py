@@ -7,6 +7,7 @@ pytest_plugins = ["tests.support.fixtures", "tests.support.hub", "tests.support.
 
 os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ.update(HF_HUB_DISABLE_XET="1", HF_TOKEN_PATH=os.devnull)
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # datasets would report each load to an outside host
 os.environ.pop("HF_TOKEN", None)
 # Nothing may reach the real Hub: tests that need one point this at their own server.
 os.environ["HF_ENDPOINT"] = "http://127.0.0.1:9"

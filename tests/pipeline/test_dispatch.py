@@ -124,5 +124,5 @@ def test_a_slurm_job_whose_node_fails_is_submitted_again(rig, slurm, command, tm
     try:
         assert command("sync", run.out, "--wait")[0] == 0
     finally:
-        slurm.run("scontrol", "update", f"nodename={node}", "state=resume")
+        slurm.run("scontrol", "update", f"nodename={node}", "state=resume", check=False)  # it may be back already
     assert (len(slurm.jobs()), job_of(run).losses) == (2, 1)

@@ -40,7 +40,7 @@ def test_status_imports_nothing_heavy(rig):
         for line in subprocess.run(argv, capture_output=True, text=True).stderr.splitlines()
     }
     assert "onsave.report.status" in imported
-    assert not imported & {"torch", "transformers", "pydantic", "huggingface_hub", "numpy"}
+    assert not imported & {"torch", "transformers", "onsave.settings", "huggingface_hub", "numpy"}
 
 
 @pytest.mark.slow

@@ -100,6 +100,5 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(folder)
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "datasets"))
-    monkeypatch.setenv("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # datasets would report each load to an outside host
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     return Project(folder)

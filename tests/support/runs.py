@@ -59,11 +59,18 @@ def train(out, keys, arguments=None, *, kind="dense", events=None, resume=None):
             torch.save(whole, truth_of(out) / f"{step}.pt")
 
     for handlers in ({"on_train_begin": note_truth, "on_step_end": note_truth}, events or {}):
-        methods = {name: lambda _, a, state, c, f=f, **k: f(state.global_step) and None for name, f in handlers.items()}
+        methods = {name: _as_event(handler) for name, handler in handlers.items()}
         trainer.add_callback(type(f"Events{len(trainer.callback_handler.callbacks)}", (TrainerCallback,), methods))
     if keys is not None:
         onsave.attach(trainer, **keys)
     trainer.train(resume_from_checkpoint=resume and str(resume))
+
+
+def _as_event(handler):
+    def event(self, args, state, control, **kwargs):
+        handler(state.global_step)
+
+    return event
 
 
 def start(out, keys, arguments=None, *, world=None, env=None, **options):

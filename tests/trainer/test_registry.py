@@ -45,7 +45,7 @@ def test_entry_points_are_found_and_a_broken_one_harms_no_other(own_registry, tm
     monkeypatch.syspath_prepend(tmp_path)
     own_registry()
     assert type(onsave.get_callbacks(SimpleNamespace(callbacks="printer"))[0]).__name__ == "PrinterCallback"
-    with pytest.raises(onsave.OnsaveError, match='"broken" .* cannot be imported'):
+    with pytest.raises(onsave.OnsaveError, match=r'"broken" .* cannot be imported'):
         onsave.get_callbacks(SimpleNamespace(callbacks="broken"))
 
 

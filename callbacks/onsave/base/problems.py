@@ -4,9 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from onsave.base import say
-from onsave.base.errors import BadInput
+from onsave.base.errors import BadInput, OnsaveError
 
 KeyPath = tuple[str | int, ...]
+
+_warned_early: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,24 @@ def settle(problems: Iterable[Problem]) -> None:
     """Print the warnings, and raise the errors together."""
     errors = []
     for problem in problems:
-        if problem.warning:
-            say.warning(str(problem))
-        else:
+        if not problem.warning:
             errors.append(problem)
+        elif problem.message in _warned_early:
+            _warned_early.remove(problem.message)
+        else:
+            say.warning(str(problem))
     if errors:
         raise Problems(errors)
+
+
+def warn_early(problem: Problem) -> None:
+    """Print a warning about a recipe, which the check at the start of training will then not repeat."""
+    _warned_early.add(problem.message)
+    say.warning(str(problem))
+
+
+def reported(error: OnsaveError) -> int:
+    """Print an error without a traceback, and return its exit status."""
+    for problem in error.problems if isinstance(error, Problems) else [error]:
+        say.error(str(problem))
+    return error.exit_status

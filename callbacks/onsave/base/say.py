@@ -20,6 +20,14 @@ def error(message: str) -> None:
     _write("error: ", message)
 
 
+def line(text: str) -> None:
+    if bars := getattr(sys.modules.get("tqdm.std"), "tqdm", None):
+        bars.write(text, file=sys.stderr)  # above the Trainer's progress bar, not in the middle of it
+        sys.stderr.flush()
+    else:
+        print(text, file=sys.stderr, flush=True)
+
+
 def _write(label: str, message: str) -> None:
     text = redact(message).replace("\n", "\n" + " " * len(label))
-    print(label + text, file=sys.stderr, flush=True)
+    line(label + text)

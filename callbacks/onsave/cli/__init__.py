@@ -7,7 +7,7 @@ import typer
 
 from onsave.base import say
 from onsave.base.errors import Exit, OnsaveError
-from onsave.base.problems import Problems
+from onsave.base.problems import reported
 
 _COMMANDS = ("train", "check", "launch", "status", "sync", "verify", "report", "bench", "catalogue", "prune", "export")
 _PASS_ARGUMENTS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -27,9 +27,7 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="onsave")
     except OnsaveError as error:
-        for problem in error.problems if isinstance(error, Problems) else [error]:
-            say.error(str(problem))
-        sys.exit(error.exit_status)
+        sys.exit(reported(error))
     except OSError as error:
         say.error(str(error))
         sys.exit(Exit.FAILED)

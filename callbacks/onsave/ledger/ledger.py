@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 from dataclasses import asdict, fields
-from functools import cache
 from pathlib import Path
 from types import GenericAlias
 from typing import Any, Literal, TypeVar, get_args, get_origin
@@ -157,7 +156,7 @@ def _read(path: str, kind: type[Record]) -> Record:
     with open(path, "rb", buffering=0) as file:  # noqa: PTH123
         stored = parse_json(file.read(), path)
     known = {}
-    for name, (types, choices) in _shape_of(kind).items():
+    for name, (types, choices) in _SHAPES[kind].items():
         if name in stored:
             value = known[name] = stored[name]
             if not isinstance(value, types) or (choices and value not in choices):
@@ -168,7 +167,6 @@ def _read(path: str, kind: type[Record]) -> Record:
         raise DamagedFile(f"{path} is damaged: a field is missing") from None
 
 
-@cache
 def _shape_of(kind: type) -> dict[str, tuple[Any, tuple[str, ...]]]:
     """For each field of a record, its types and the values that it is limited to."""
     shape: dict[str, tuple[Any, tuple[str, ...]]] = {}
@@ -180,3 +178,6 @@ def _shape_of(kind: type) -> dict[str, tuple[Any, tuple[str, ...]]]:
         else:
             shape[field.name] = (float | int if field.type is float else field.type, ())
     return shape
+
+
+_SHAPES = {kind: _shape_of(kind) for kind in (RunRecord, SaveRecord, PushRecord, JobRecord)}

@@ -69,6 +69,7 @@ class JobRecord:
     attempt: int = 0
     losses: int = 0  # attempts lost to node failure or preemption
     job_id: str | None = None
+    waits_for: str | None = None  # why the scheduler has not started it
     unanswered_at: float = 0  # when a submission got no answer, and so may yet show up
     scores: dict[str, float] = field(default_factory=dict)
     stderr: dict[str, float] = field(default_factory=dict)  # standard errors, by metric

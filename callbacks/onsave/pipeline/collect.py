@@ -11,10 +11,10 @@ from onsave.ledger.view import Entry
 
 
 def updated(entry: Entry, job: JobRecord, status: JobStatus, retries: int = 0) -> JobRecord:
-    job = replace(job, job_id=status.job_id or job.job_id, error=None)
+    job = replace(job, job_id=status.job_id or job.job_id, error=None, waits_for=None)
     match status.state:
         case "queued":
-            return replace(job, state="submitted")
+            return replace(job, state="submitted", waits_for=status.reason or None)
         case "running":
             return replace(job, state="running")
         case "cancelled":

@@ -36,7 +36,7 @@ class Dispatch:
         self._scheduling = cache(lambda plan_id: json.dumps(self._plan(plan_id).stored()["scheduling"]))
         self._schedulers: dict[str, Scheduler] = {}
         self._hardware: dict[str, ClusterSettings] = {}
-        self._asked_about: set[tuple[object, ...]] = set()
+        self._asked_about: object = None
         self._unchanged_since = self._next_query = 0.0
         self._last_complaint = ""
 

@@ -6,6 +6,8 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+from pydantic import ByteSize
+
 from onsave.base import say
 from onsave.base.errors import OnsaveError
 from onsave.jobs.job import Job
@@ -16,7 +18,7 @@ from onsave.pipeline.sync import sync
 from onsave.settings.jobs import Resources
 from onsave.settings.run import Settings
 
-_MEMORY = "4GiB"  # export works a tensor at a time
+_MEMORY = ByteSize(4 * 2**30)  # export works a tensor at a time
 
 
 def submit_follow_up(ledger: Ledger, settings: Settings, after: list[str]) -> str | None:

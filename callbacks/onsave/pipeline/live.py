@@ -34,7 +34,7 @@ class LiveRun:
         ranks.on_main(lambda: fetch_state(ledger, self.settings))
         # Where the nodes share no disk, each needs a copy.
         leads_a_node = os.environ.get("LOCAL_RANK") == "0" and not ranks.is_main()
-        ranks.on_all(lambda: leads_a_node and not ledger.exists() and fetch_state(ledger, self.settings))
+        ranks.on_all(lambda: fetch_state(ledger, self.settings) if leads_a_node and not ledger.exists() else None)
 
     def begin(
         self,

@@ -129,7 +129,7 @@ def _clashes(settings: Settings, ledger: Ledger) -> list[str]:
         if state and state.manifest:
             return []  # this is that run, on a new disk
     ours = {entry.push.commit for entry in ledger.read().entries} if ledger.exists() else set()
-    clashes = []
+    clashes: list[str] = []
     for branch, commit in sorted(branches.items()):
         if len(clashes) < 3 and commit not in ours and settings.is_step_branch(branch):
             head = within(wait, partial(store.head, branch))

@@ -55,7 +55,7 @@ def troubles(backlog: Backlog) -> Iterator[str]:
     if backlog.failed_jobs:
         entry, job = backlog.failed_jobs[0]
         yield (
-            f"{counted(len(backlog.failed_jobs), 'job')} gave no score. The first is {job.benchmark} at step {entry.step}"
+            f"{counted(len(backlog.failed_jobs), 'job')} gave no score, first {job.benchmark} at step {entry.step}"
             f"{_because(job.error or job.state)}\nSee {command(backlog, 'status')}, and try again with: {retry}"
         )
     yield from backlog.view.damaged

@@ -115,4 +115,4 @@ class Supervisor:
             self._log_position = log.tell()
             for line in lines:
                 if line.startswith(("warning: ", "error: ")):
-                    print(line, file=sys.stderr, flush=True)
+                    say.line(line)

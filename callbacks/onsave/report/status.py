@@ -6,6 +6,7 @@ from typing import Any
 from onsave.base.files import FORMAT
 from onsave.ledger.records import JobRecord
 from onsave.ledger.view import Entry, RunView
+from onsave.report.summary import printable
 
 _METRICS_SHOWN = 3
 
@@ -25,7 +26,7 @@ def as_lines(view: RunView) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join([row[0].rjust(widths[0]), *map(str.ljust, row[1:], widths[1:])]).rstrip() for row in rows]
     for line in (*lines, *_explanations(view)):
-        yield "".join(char if char.isprintable() else " " for char in line) if not line.isprintable() else line
+        yield printable(line)
 
 
 def _checkpoint(view: RunView, entry: Entry) -> dict[str, Any]:
@@ -59,7 +60,8 @@ def _job_cell(job: JobRecord | None) -> str:
     if job is None:
         return ""
     if job.state != "done":
-        return f"{job.state} ({job.job_id})" if job.job_id and job.scheduler == "slurm" else job.state
+        details = ", ".join(filter(None, [job.job_id, job.waits_for])) if job.scheduler == "slurm" else ""
+        return f"{job.state} ({details})" if details else job.state
     scores = [f"{metric} {value:.4g}" for metric, value in job.scores.items()]
     return ", ".join(scores if len(scores) <= _METRICS_SHOWN else [*scores[:_METRICS_SHOWN], "..."])
 
@@ -67,10 +69,10 @@ def _job_cell(job: JobRecord | None) -> str:
 def _explanations(view: RunView) -> Iterator[str]:
     for entry in view.current:
         if entry.reason and not entry.is_off_cadence:
-            yield from ("", f"step {entry.step}, {entry.state}: {entry.reason}")
+            yield from f"\nstep {entry.step}, {entry.state}: {entry.reason}".splitlines()
         for job in entry.jobs.values():
             if job.error:
-                yield from ("", f"step {entry.step}, {job.benchmark} {job.state}: {job.error}")
+                yield from f"\nstep {entry.step}, {job.benchmark} {job.state}: {job.error}".splitlines()
             if job.log_tail:
                 yield f"  the end of {entry.job_log(job)}:"
                 yield from (f"  | {line}" for line in job.log_tail.splitlines())

@@ -111,9 +111,8 @@ def _make(factory: Factory, model_config: Any, keys: dict[str, Any]) -> "Trainer
 
     if isinstance(factory, type) and issubclass(factory, RunCallback):
         return factory(model_config, **keys)
-    if "model_config" in inspect.signature(factory).parameters:
-        return factory(model_config=model_config)
-    return factory()
+    asks = "model_config" in inspect.signature(factory).parameters
+    return factory(**{"model_config": model_config} if asks else {})
 
 
 def _origin(factory: Factory) -> tuple[object, object]:

@@ -3,9 +3,8 @@
 import sys
 from collections.abc import Sequence
 
-from onsave.base import say
 from onsave.base.errors import OnsaveError
-from onsave.base.problems import Problems
+from onsave.base.problems import reported
 from onsave.settings.flags import recipe_of, split_flags
 from onsave.trainer.internals import trl_cli
 from onsave.trainer.recipes.environment import apply_environment
@@ -22,12 +21,6 @@ def run(command: str, arguments: Sequence[str], *, start_ranks: bool) -> int:
         return (train if start_ranks else train_as_rank)(command, recipe, flags)
     except OnsaveError as error:
         return reported(error)
-
-
-def reported(error: OnsaveError) -> int:
-    for problem in error.problems if isinstance(error, Problems) else [error]:
-        say.error(str(problem))
-    return error.exit_status
 
 
 if __name__ == "__main__":

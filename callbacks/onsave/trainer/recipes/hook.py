@@ -11,7 +11,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from onsave.base.errors import BadInput, OnsaveError
-from onsave.base.problems import Problems
+from onsave.base.problems import Problems, reported
 from onsave.settings.flags import Flag, recipe_of, split_flags, words_of
 from onsave.settings.recipe import OUR_KEYS, expanded, load_recipe
 from onsave.settings.types import canonical
@@ -44,7 +44,7 @@ def parse_arguments(
     try:
         return _parse(parser, flags, *options, **named)
     except OnsaveError as error:
-        sys.exit(script.reported(error))
+        sys.exit(reported(error))
 
 
 def uses_onsave(flags: Sequence[Flag], declared: Container[str] = ()) -> bool:
@@ -104,7 +104,7 @@ def _end_cleanly(adoption: "Adoption") -> None:
     def on_error(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
         atexit.unregister(on_exit)
         if isinstance(error, OnsaveError):
-            sys.exit(script.reported(error))
+            sys.exit(reported(error))
         stock(kind, error, traceback)
 
     def on_exit() -> None:
@@ -112,7 +112,7 @@ def _end_cleanly(adoption: "Adoption") -> None:
             adoption.require_attached()
         except OnsaveError as error:
             sys.stdout.flush()
-            os._exit(script.reported(error))  # the only way left to change the status
+            os._exit(reported(error))  # the only way left to change the status
 
     sys.excepthook = on_error
     atexit.register(on_exit)

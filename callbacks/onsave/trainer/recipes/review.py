@@ -9,7 +9,7 @@ from typing import Any
 
 from onsave.base import say
 from onsave.base.errors import BadInput
-from onsave.base.problems import KeyPath, Problem, Problems
+from onsave.base.problems import KeyPath, Problem, Problems, warn_early
 from onsave.settings.document import as_text
 from onsave.settings.flags import Flag, override, split_flags, words_of
 from onsave.settings.older import OLDER_KEYS, Translation, translate
@@ -49,7 +49,10 @@ class Review:
         for notice in self.recipe.locate(self.translation.notices):
             say.note(str(notice))
         for problem in sorted(self.problems, key=lambda problem: not problem.warning):
-            (say.warning if problem.warning else say.error)(str(problem))
+            if problem.warning:
+                warn_early(problem)
+            else:
+                say.error(str(problem))
 
     def _as_given(self, key: KeyPath) -> KeyPath:
         origins = self.translation.origins

@@ -1,0 +1,152 @@
+"""The README, and the pages that no other test reads, say what the code does."""
+
+import json
+import re
+import shlex
+import tomllib
+from typing import get_args
+
+import pytest
+import yaml
+from pydantic import BaseModel
+
+import onsave
+from onsave import cli as commands
+from onsave.settings.parse import parse_settings
+from onsave.settings.recipe import read_recipe
+from onsave.settings.run import STOCK_KEYS, TOP_LEVEL_KEYS, Settings
+from onsave.stores.manifest import Manifest
+from tests.support import ranks, runs
+from tests.support.recipes import BIN, ROOT, fenced, project, run  # noqa: F401
+from tests.support.rig import Rig
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = "../README.md"
+
+
+def text_of(page):
+    return (ROOT / "docs" / page).read_text(encoding="utf-8")
+
+
+def first_cells(page):
+    return [cell for row in re.findall(r"(?m)^\| (`.*?) \|", text_of(page)) for cell in re.findall("`(.*?)`", row)]
+
+
+def keys_of(section, prefix=""):
+    for name, field in section.model_fields.items():
+        kinds = [field.annotation, *get_args(field.annotation)]
+        inner = next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
+        if inner and name not in ("benchmarks", "launch", "keep_revisions"):  # each is described as a whole
+            yield from keys_of(inner, f"{prefix}{name}.")
+        else:
+            yield prefix + name
+
+
+def test_the_recipe_reference_lists_exactly_the_settings():
+    assert sorted(first_cells("recipe.md")) == sorted(keys_of(Settings))
+    above_the_block = text_of("recipe.md").partition("## The `onsave` block")[0]
+    assert set(re.findall(r"(?m)^\| `(\w+)`", above_the_block)) == {*TOP_LEVEL_KEYS, *STOCK_KEYS}
+
+
+def test_the_defaults_in_the_reference_are_the_real_ones():
+    rows = re.findall(r"(?m)^\| `([\w.]+)` \| `?([0-9]\w*|true|false|auto|skip)`? \|", text_of("recipe.md"))
+    stated = [(key, value) for key, value in rows if not key.startswith("keep.")]
+    assert len(stated) > 12
+    for key, value in stated:
+        block, _, inner = key.partition(".")
+        assert parse_settings({block: {inner: value} if inner else value}).stored() == {}, key
+
+
+def test_the_public_names_are_those_of_the_manual():
+    assert sorted(first_cells("python.md")) == sorted(onsave.__all__)
+    assert all(getattr(onsave, name) is not None for name in onsave.__all__)
+
+
+@pytest.mark.parametrize("name", commands._COMMANDS)
+def test_each_command_is_in_the_manual_and_has_help(cli, name):
+    assert f"| `onsave {name}" in text_of("cli.md")
+    status, output, _ = cli("--help")
+    assert status == 0 and name in output
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text(encoding="utf-8")):
+        path, _, anchor = target.partition("#")
+        found = page.parent / path if path else page
+        assert found.exists(), target
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", found.read_text(encoding="utf-8"))
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], target
+
+
+@pytest.mark.parametrize("text", [*fenced(README, "yaml"), *fenced("recipe.md", "yaml")])
+def test_the_recipes_are_valid(tmp_path, text):
+    (tmp_path / "recipe.yaml").write_text(text)
+    assert read_recipe(tmp_path / "recipe.yaml").settings.publishes
+
+
+def test_the_json_examples_have_the_real_keys(out, cli):
+    run = Rig(out, benchmarks=[runs.probe("dates")])
+    run.save(40)
+    run.score({40: 0.85})
+    real, shown = json.loads(cli("status", out, "--json")[1]), json.loads(fenced("cli.md", "json")[0])
+    for way in [(), ("checkpoints", 0), ("checkpoints", 0, "benchmarks", "dates")]:
+        ours, theirs = real, shown
+        for key in way:
+            ours, theirs = ours[key], theirs[key]
+        assert ours.keys() == theirs.keys()
+    assert Manifest.parse(fenced("formats.md", "json")[0].encode(), "the example").step == 40
+
+
+@pytest.mark.slow
+def test_the_commands_of_the_readme_on_the_hub_and_slurm(project, hub, slurm):  # noqa: F811
+    keys = yaml.safe_load(fenced(README, "yaml")[1])
+    keys["onsave"] |= {"slurm": {"partition": "main"}, "catalogue": "offline.yaml"}
+    (project.folder / "offline.yaml").write_text(yaml.safe_dump({"gsm8k": {"command": runs.probe()["command"]}}))
+    project.recipe(output_dir="runs/sft", **keys)
+    project.recipe(name="new.yaml", benchmarks=[runs.probe("new")])
+    for line in (fenced(README, "sh")[1] + fenced("cli.md", "bash")[0]).splitlines():
+        program, *arguments = shlex.split(line, comments=True)
+        run(BIN / program, *arguments)
+    scores = {step: list(found["benchmarks"].values()) for step, found in runs.published("runs/sft").items()}
+    assert {step: [job["scores"]["step"] for job in jobs] for step, jobs in scores.items()} == {2: [2, 2], 4: [4, 4]}
+    assert "v01.00-step-000000004" in hub.repos["acme/my-model"].branches
+    assert "gsm8k" in (project.folder / "curve.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("example", fenced("python.md", "python"))
+def test_the_python_examples_publish(out, hub, example):
+    def train():
+        from transformers import Trainer
+
+        from tests.support import tiny
+
+        given = {"model": tiny.model(), "args": tiny.arguments(out), "data": tiny.dataset(), "Trainer": Trainer}
+        exec(example, {"trainer": tiny.trainer(out), **given})
+
+    ranks.run(train)
+    assert list(runs.published(out)) == [2, 4]
+
+
+@pytest.mark.slow
+def test_a_callback_from_an_entry_point_runs_under_stock_trl(project, tmp_path, monkeypatch):  # noqa: F811
+    (info := tmp_path / "site" / "my_package-1.0.dist-info").mkdir(parents=True)
+    (info.parent / "my_package.py").write_text(fenced("callbacks.md", "python")[0])
+    ((group, names),) = tomllib.loads(fenced("callbacks.md", "toml")[0])["project"]["entry-points"].items()
+    (info / "METADATA").write_text("Name: my-package\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text(f"[{group}]\n" + "".join(f"{k} = {v}\n" for k, v in names.items()))
+    monkeypatch.setenv("PYTHONPATH", str(info.parent))
+    run(BIN / "trl", "sft", "--config", project.recipe(callbacks=["push_to_hub_revision", "note_saves"]))
+    assert (project.folder / "out" / "saves.txt").read_text().split() == ["2", "4"]
+    assert list(project.revisions()) == [2, 4]
+
+
+@pytest.mark.slow
+def test_the_demo_recipe_at_tiny_size(project):  # noqa: F811
+    for name in ("recipes", "configs"):
+        (project.folder / name).symlink_to(ROOT / name)
+    smaller = ["--model_name_or_path", "model", "--max_steps", "1", "--onsave.baseline", "false"]
+    run(BIN / "trl", "sft", "--config", "recipes/demo.yaml", *smaller)
+    assert project.revisions("runs/demo")[1]["benchmarks"]["dates"]["scores"] == {"exact_match": 0}
