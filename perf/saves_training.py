@@ -15,7 +15,6 @@ from transformers import Trainer, TrainerCallback
 
 import onsave
 from tests.support import ranks, tiny
-from tests.support.resuming import spare_deepspeed
 
 SAVES_AFTER = (3, 6)  # step 3 shows what a step takes with no save near it
 STEPS = 9  # so that each save is followed by as many steps
@@ -24,7 +23,6 @@ TOKENS = 128  # in a batch. The forward and backward pass then outlast a memory 
 
 def train(folder: Path, scale: int, contender: str, sharded: bool) -> dict[str, float]:
     torch.set_num_threads(1)
-    spare_deepspeed()
     trainer = _trainer(folder, scale, sharded)
     if contender == "ours":
         onsave.attach(trainer, callbacks=["async_checkpoint"])

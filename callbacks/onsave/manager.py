@@ -19,6 +19,7 @@ from onsave.checkpoints.state.listing import Checkpoint, Resumed
 from onsave.checkpoints.state.loop import Loop
 from onsave.checkpoints.state.team import Team
 from onsave.pipeline.live import LiveRun
+from onsave.pipeline.trials import folder_for, for_trial, tune_trial
 from onsave.settings.parse import parse_settings
 from onsave.settings.run import PUSH, Settings
 
@@ -48,7 +49,10 @@ class CheckpointManager:
         processing_class: Any = None,
         **keys: Any,
     ) -> None:
-        run = LiveRun(Path(output_dir).expanduser().absolute(), _settings(keys))
+        settings, folder = _settings(keys), Path(output_dir).expanduser().absolute()
+        if model is not None and (trial := tune_trial()):
+            settings, folder = for_trial(settings, trial), folder_for(trial, folder)
+        run = LiveRun(folder, settings)
         self._set_up(lambda: run, "this manager has no model. Give it one: CheckpointManager(folder, model=model).")
         if model is not None:
             self._loop = Loop(model, optimizer, lr_scheduler, processing_class)
@@ -83,6 +87,7 @@ class CheckpointManager:
             writer.wait()
         if self._step is not None and ranks.is_main():
             self._run().finish(self._step)
+            self._run().close()
 
     def load(self, path: str | os.PathLike[str] | None = None) -> Resumed | None:
         """Restore the newest whole checkpoint, or the one at `path`. None if there is none yet."""
@@ -168,6 +173,8 @@ def _settings(keys: Mapping[str, Any]) -> Settings:
             raise BadInput(f"the callback {name} needs a Trainer. {_NEED_A_TRAINER[name]}")
         if name not in (PUSH, _ASYNC):
             raise BadInput(unknown("callback", name, (PUSH, _ASYNC)))
+    if settings.baseline:
+        raise BadInput("baseline needs a Trainer. Call manager.save(0) before the first step instead.")
     if not settings.publishes and (settings.hub_model_id or settings.hub_model_revision or settings.benchmarks):
         return parse_settings({**keys, "callbacks": [*settings.callbacks, PUSH]})
     return settings

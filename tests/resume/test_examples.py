@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import onsave
 from tests.support import ranks, tiny
-from tests.support.resuming import assert_same, contents, spare_deepspeed
+from tests.support.resuming import assert_same, contents
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
@@ -22,7 +22,6 @@ def block(page, language):
 
 
 def run_script(folder, steps):
-    spare_deepspeed()
     sys.argv = ["raw_loop.py", str(folder), "--steps", str(steps), "--save-every", "2"]
     runpy.run_path(str(ROOT / "examples/raw_loop.py"), run_name="__main__")
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import sys
 
 from tests.support.needs import missing
 
@@ -14,6 +15,8 @@ def require_deepspeed():
 def deepspeed_on_cpu():
     """Call once in each rank, before the first `TrainingArguments`."""
     os.environ["DS_ACCELERATOR"] = "cpu"
+    if sys.modules.get("deepspeed") is None:
+        sys.modules.pop("deepspeed", None)  # forked ranks hide it
     import deepspeed
 
     # Skips a minute's C++ build. As an attribute, `deepspeed.comm.torch` is torch itself and not this module.

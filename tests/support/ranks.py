@@ -103,6 +103,7 @@ def _main(call, env, cwd, place):
     os.chdir(cwd)
     atexit._clear()
     point_client_at(env)
+    sys.modules.setdefault("deepspeed", None)  # accelerate imports it wherever it is installed, which takes seconds
     try:
         function, args, kwargs = pickle.loads(call)
         place.write_bytes(cloudpickle.dumps(function(*args, **kwargs)))

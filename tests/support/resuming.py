@@ -69,12 +69,6 @@ class Trap:
         return os.mkdir, (str(self.path),)
 
 
-def spare_deepspeed():
-    """accelerate imports DeepSpeed wherever it is installed, which would take each forked rank seconds."""
-    if multiprocessing.parent_process():
-        sys.modules.setdefault("deepspeed", None)
-
-
 def die():
     if dist.is_initialized():
         dist.barrier()
@@ -159,7 +153,6 @@ def contents(folder):
 def make_trainer(output_dir, kind="dense", mode="plain", callbacks=("auto_resume",), extra=(), **overrides):
     """Six steps with dropout and a save at every second. On two ranks an epoch ends at step 4."""
     if not mode.startswith("zero"):
-        spare_deepspeed()
     if mode.startswith("fsdp"):
         os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
         ranks.fsdp_on_cpu()
@@ -219,7 +212,6 @@ class Net(torch.nn.Module):
 
 def make_loop(kind="net", mode="plain"):
     """The model, optimizer and scheduler of a raw loop, as the manager's keywords."""
-    spare_deepspeed()
     model = Net() if kind == "net" else tiny.model(kind)
     if mode != "plain":
         dist.init_process_group("gloo")

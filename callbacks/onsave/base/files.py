@@ -13,6 +13,7 @@ from typing import Any
 from onsave.base.errors import OnsaveError
 
 FORMAT = 1
+NFS_PATIENCE = 90  # seconds; NFS may hide another host's new file for 60
 
 
 class UnreadableFile(OnsaveError):

@@ -11,13 +11,12 @@ from pathlib import Path
 from onsave.base.errors import OnsaveError
 from onsave.base.files import files_in
 from onsave.checkpoints.dcp_metadata import check_shards
-from onsave.checkpoints.layout import DCP_OPTIMIZER, DCP_WEIGHTS, TRAINER_STATE, is_weights_file
+from onsave.checkpoints.layout import DCP_OPTIMIZER, DCP_WEIGHTS, JIT_MARK, TRAINER_STATE, is_weights_file
 from onsave.checkpoints.safetensors_header import read_header
 from onsave.checkpoints.stamp import STAMP, Stamp, read_stamp
 from onsave.checkpoints.state import names
 
-_UNFINISHED = "checkpoint-is-incomplete.txt"  # there while `enable_jit_checkpoint` saves
-_NEVER_READ = (names.ARGUMENTS, _UNFINISHED)  # the first holds the Hub token, so downloads lack it
+_NEVER_READ = (names.ARGUMENTS, JIT_MARK)  # the first holds the Hub token, so downloads lack it
 _TORCH_FILES = ("optimizer", "scheduler", "scaler", "rng_state", "extra_state", "pytorch_model", "global_step")
 
 
@@ -47,8 +46,8 @@ def world_size_of(folder: Path) -> int:
 
 def _differences(folder: Path, stamp: Stamp) -> Iterator[str]:
     # A marker that the stamp lists was left by an earlier attempt at this step.
-    if (folder / _UNFINISHED).exists() and _UNFINISHED not in stamp.files:
-        yield f"{_UNFINISHED} says that the save did not finish"
+    if (folder / JIT_MARK).exists() and JIT_MARK not in stamp.files:
+        yield f"{JIT_MARK} says that the save did not finish"
     for name, size in stamp.files.items():
         if name in _NEVER_READ:
             continue
@@ -60,8 +59,8 @@ def _differences(folder: Path, stamp: Stamp) -> Iterator[str]:
 
 def _flaws(folder: Path) -> Iterator[str]:
     files = files_in(folder)
-    if _UNFINISHED in files:
-        yield f"{_UNFINISHED} says that the save did not finish"
+    if JIT_MARK in files:
+        yield f"{JIT_MARK} says that the save did not finish"
     if TRAINER_STATE not in files:
         yield f"{TRAINER_STATE} is missing, so the save did not finish"
     for name, path in files.items():

@@ -7,6 +7,7 @@ from pathlib import Path
 from onsave.base.errors import BadInput
 
 TRAINER_STATE = "trainer_state.json"  # the Trainer writes it last
+JIT_MARK = "checkpoint-is-incomplete.txt"  # there while `enable_jit_checkpoint` saves
 DCP_WEIGHTS = "pytorch_model_fsdp_0"
 DCP_OPTIMIZER = "optimizer_0"
 WEIGHTS = "model.safetensors"

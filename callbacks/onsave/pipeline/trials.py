@@ -14,13 +14,8 @@ def for_trial(settings: Settings, trial: str) -> Settings:
     return settings.model_copy(update={"hub_model_revision": f"{settings.prefix[:50]}-{name}"})
 
 
-def place_tune_trial(output_dir: str) -> tuple[str | None, str]:
-    """The name of the Ray Tune trial that this process runs, if any, and the output folder that it is to use."""
-    trial = _tune_trial()
-    return trial, str(_folder_for(trial, Path(output_dir))) if trial else output_dir
-
-
-def _tune_trial() -> str | None:
+def tune_trial() -> str | None:
+    """The name of the Ray Tune trial that this process runs, if it runs one."""
     if "ray.tune" not in sys.modules:
         return None
     from ray.tune.trainable.trainable_fn_utils import _in_tune_session
@@ -28,7 +23,7 @@ def _tune_trial() -> str | None:
     return f"run-{sys.modules['ray.tune'].get_context().get_trial_id()}" if _in_tune_session() else None
 
 
-def _folder_for(trial: str, output_dir: Path) -> Path:
+def folder_for(trial: str, output_dir: Path) -> Path:
     """`output_dir`, unless another trial has taken it: then the two would overwrite each other's checkpoints."""
     claim = Ledger(output_dir).root / "trial"
     claim.parent.mkdir(parents=True, exist_ok=True)

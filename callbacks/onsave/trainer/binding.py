@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback, TrainerState
 
-from onsave.base.files import remove_folder
+from onsave.base.files import NFS_PATIENCE, remove_folder
 from onsave.base.problems import settle
 from onsave.checkpoints import layout, ranks
 from onsave.checkpoints.integrity import damage
@@ -17,15 +17,12 @@ from onsave.checkpoints.state.draft import prepare_folder
 from onsave.checkpoints.template import loaded_dtypes
 from onsave.manager import CheckpointManager
 from onsave.pipeline.live import LiveRun
-from onsave.pipeline.trials import for_trial, place_tune_trial
+from onsave.pipeline.trials import folder_for, for_trial, tune_trial
 from onsave.settings.parse import flattened, parse_settings
 from onsave.settings.run import STOCK_KEYS, Settings
 from onsave.trainer.internals import core
 from onsave.trainer.internals.patching import wrap
 from onsave.trainer.requirements import argument_problems
-
-_JIT_MARK = "checkpoint-is-incomplete.txt"  # `enable_jit_checkpoint` writes it just before it saves
-_NFS_PATIENCE = 90  # seconds; NFS may hide another host's new file for 60
 
 
 class Binding(TrainerCallback):
@@ -42,7 +39,9 @@ class Binding(TrainerCallback):
         self._run: LiveRun | None = None
         self._saved_step = 0
         self._stopped_by_jit = False
-        self._tune_trial, trainer.args.output_dir = place_tune_trial(trainer.args.output_dir)
+        self._tune_trial = tune_trial()
+        if self._tune_trial:
+            trainer.args.output_dir = str(folder_for(self._tune_trial, Path(trainer.args.output_dir)))
         wrap(trainer, core.SAVE, self._save)
         wrap(trainer, core.FINALIZE, self._finalize)
 
@@ -120,7 +119,7 @@ class Binding(TrainerCallback):
 
     def _save(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
         folder = layout.folder_of(core.run_dir(self.trainer), self.trainer.state.global_step)
-        self._stopped_by_jit |= (folder / _JIT_MARK).exists() and self.trainer.control.should_training_stop
+        self._stopped_by_jit |= (folder / layout.JIT_MARK).exists() and self.trainer.control.should_training_stop
         if ranks.is_main():
             prepare_rewrite(folder)
         return stock(*args, **kwargs)
@@ -141,6 +140,6 @@ class Binding(TrainerCallback):
 
     def _await_shards(self, folder: Path) -> None:
         if core.saves_only_shards(self.trainer) and ranks.spans_hosts():
-            deadline = time.monotonic() + _NFS_PATIENCE
+            deadline = time.monotonic() + NFS_PATIENCE
             while damage(folder) and time.monotonic() < deadline:
                 time.sleep(0.2)

@@ -14,14 +14,13 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from onsave.base.errors import BadInput, OnsaveError
-from onsave.base.files import files_in, replace_folder
+from onsave.base.files import NFS_PATIENCE, files_in, replace_folder
 from onsave.checkpoints import layout, ranks
 from onsave.checkpoints.stamp import STAMP, write_stamp
 from onsave.checkpoints.state import names
 from onsave.checkpoints.state.team import Team
 
 _DRAFTS = "_saving"  # the underscore hides it from rotation and from `push_to_hub`
-_PATIENCE = 90  # seconds; NFS may hide another host's new file for 60
 
 
 def prepare_folder(output_dir: Path) -> None:
@@ -131,7 +130,7 @@ class Draft:
 
 
 def _await_files(folder: Path, sizes: dict[str, int]) -> None:
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + NFS_PATIENCE
     for name, size in sizes.items():
         while not (folder / name).exists() or (folder / name).stat().st_size != size:
             if time.monotonic() > deadline:
