@@ -4,6 +4,20 @@ The names below are the public interface. Everything in a submodule is private.
 """
 
 from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from onsave.base.errors import OnsaveError as OnsaveError
+    from onsave.benchmarks.catalogue import register_benchmark as register_benchmark
+    from onsave.benchmarks.function import Benchmark as Benchmark
+    from onsave.jobs.launch import launch as launch
+    from onsave.jobs.ray_resources import RayResourceManager as RayResourceManager
+    from onsave.manager import CheckpointManager as CheckpointManager
+    from onsave.trainer.attach import attach as attach
+    from onsave.trainer.push_to_hub_revision import PushToHubRevisionCallback as PushToHubRevisionCallback
+    from onsave.trainer.registry import CALLBACKS as CALLBACKS
+    from onsave.trainer.registry import get_callbacks as get_callbacks
+    from onsave.trainer.registry import register_callback as register_callback
 
 # Loaded on first use, so that `import onsave` costs nothing and imports no torch.
 _HOMES = {

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from onsave.base import say
 from onsave.base.errors import BadInput, unknown
-from onsave.base.files import write_text
+from onsave.base.files import absolute, expanded, write_text
 from onsave.checkpoints import layout, ranks
 from onsave.checkpoints.background.writer import Writer
 from onsave.checkpoints.state import listing, live, names
@@ -49,7 +49,7 @@ class CheckpointManager:
         processing_class: Any = None,
         **keys: Any,
     ) -> None:
-        settings, folder = _settings(keys), Path(output_dir).expanduser().absolute()
+        settings, folder = _settings(keys), absolute(output_dir)
         if model is not None and (trial := tune_trial()):
             settings, folder = for_trial(settings, trial), folder_for(trial, folder)
         run = LiveRun(folder, settings)
@@ -98,7 +98,7 @@ class CheckpointManager:
         if path is None:
             folder = ranks.on_main(lambda: listing.newest_resumable(run.output_dir))
         else:
-            folder = ranks.on_main(lambda: listing.resumable(Path(path).expanduser().absolute()))
+            folder = ranks.on_main(lambda: listing.resumable(absolute(path)))
         resumed = loop.restore(folder) if folder else None
         if resumed and ranks.is_main():
             say.note(f"resuming from {folder}")
@@ -137,7 +137,7 @@ class CheckpointManager:
 
     def containing(self, path: str | os.PathLike[str]) -> Checkpoint | None:
         """The whole checkpoint in which a file or folder lies."""
-        return listing.containing(self._run().output_dir, Path(path).expanduser())
+        return listing.containing(self._run().output_dir, expanded(path))
 
     def wait(self) -> None:
         """Wait for the save in flight, and then for uploads and local benchmarks."""

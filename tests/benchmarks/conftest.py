@@ -6,8 +6,8 @@ import pytest
 
 from onsave.benchmarks import catalogue
 from onsave.benchmarks.harnesses.interpreter import installed_in
-from tests.support.benchmarks import ROOT
 from tests.support.needs import missing
+from tests.support.recipes import ROOT
 
 
 @pytest.fixture(autouse=True)

@@ -16,7 +16,8 @@ from onsave.benchmarks.revision import Revision
 from onsave.benchmarks.sizing import Layout, lay_out
 from onsave.settings.benchmarks import BenchmarkSettings, Generation
 from onsave.settings.parse import parse_settings
-from tests.support.benchmarks import ROOT, job_for, resolved, run
+from tests.support.benchmarks import job_for, resolved, run
+from tests.support.recipes import ROOT
 
 PAGE = (ROOT / "docs/benchmarks.md").read_text(encoding="utf-8")
 

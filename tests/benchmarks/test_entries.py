@@ -10,7 +10,8 @@ import pytest
 from onsave.base.problems import Problems
 from onsave.benchmarks.resolve import definition_of
 from onsave.benchmarks.result import read_result
-from tests.support.benchmarks import ROOT, job_for, problems, resolved, run
+from tests.support.benchmarks import job_for, problems, resolved, run
+from tests.support.recipes import ROOT
 
 COMMAND = {"name": "mine", "command": ["true"]}
 DATES = {"name": "dates", "harness": "lm-eval", "tasks": ["dates"], "task_files": str(ROOT / "configs/lm_eval")}

@@ -111,11 +111,11 @@ def test_partitions_are_read_as_deepspeed_reads_them(tmp_path):
         path.write_bytes(content)
 
 
-def test_the_index_lists_tensors_and_objects(tmp_path):
+def test_the_index_lists_only_tensors(tmp_path):
     metadata = read_metadata(save_shards(tmp_path, {"w": torch.zeros(2, 3), "lr": 0.1}) / "pytorch_model_fsdp_0")
 
     assert (metadata.tensors["model.w"].dtype, metadata.tensors["model.w"].shape) == ("F32", (2, 3))
-    assert metadata.objects == ("model.lr",)
+    assert list(metadata.tensors) == ["model.w"]
 
 
 @pytest.mark.parametrize("name", [".metadata", "__0_0.distcp"])

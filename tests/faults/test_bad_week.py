@@ -9,7 +9,8 @@ import time
 import pytest
 
 from tests.support import runs
-from tests.support.runs import REPO, TEN_SAVES, eventually, probe
+from tests.support.runs import REPO, TEN_SAVES, probe
+from tests.support.waiting import gone, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -68,9 +69,9 @@ def test_two_ranks_train_on_while_the_hub_is_frozen(out, hub, all_is_well):
     training = runs.start(
         out, KEYS, {**TEN_SAVES, "ddp_timeout": 25}, world=2, events={"on_train_end": lambda _: ended.touch()}
     )
-    eventually(lambda: hub.count("create_repo"))
+    wait_until(lambda: hub.count("create_repo"))
     frozen_at = time.monotonic()
-    eventually(ended.exists)
+    wait_until(ended.exists)
     assert runs.states(out) == [(step, "pending") for step in range(1, 11)]
     time.sleep(max(0, frozen_at + 30 - time.monotonic()))
     hub.mend()
@@ -129,7 +130,7 @@ def test_an_sbatch_that_timed_out_yet_ran(out, tmp_path, all_is_well):
 def test_the_worker_is_killed_during_an_upload(out, hub, all_is_well):
     hub.fail("lfs_put", freeze=True, times=1)
     training = runs.start(out, KEYS, TEN_SAVES)
-    eventually(lambda: hub.count("lfs_put"))
+    wait_until(lambda: hub.count("lfs_put"))
     runs.worker_of(out).kill()
     training.results()
     assert "is started again" in training.output and "10 of 10 checkpoints" in training.output
@@ -140,11 +141,11 @@ def test_the_trainer_is_killed_and_its_frozen_orphan_makes_way(out, hub, all_is_
     hub.fail("commit", freeze=True, times=1)
     hold = {"on_step_begin": lambda step: step == 5 and time.sleep(600)}
     training = runs.start(out, {**RESUMING, "hub_timeout": 600}, TEN_SAVES, events=hold)
-    eventually(lambda: hub.count("commit") and len(runs.status(out)) == 5)
+    wait_until(lambda: hub.count("commit") and len(runs.status(out)) == 5)
     orphan = runs.worker_of(out)
     training.processes[0].kill()
     assert "10 of 10 checkpoints" in runs.run(out, RESUMING, TEN_SAVES)
-    assert runs.has_ended(orphan)
+    assert gone(orphan.pid)
     all_is_well()
 
 
@@ -176,8 +177,8 @@ def test_two_syncs_at_once(out, hub, slurm):
 def test_a_long_upload_delays_no_score(out, hub, slurm):
     def freeze_after_the_first(step):
         if step == 2:
-            eventually(lambda: runs.published(out))
-            eventually(gate.exists)
+            wait_until(lambda: runs.published(out))
+            wait_until(gate.exists)
 
     gate = out.parent / "gate"
     keys = {
@@ -185,12 +186,12 @@ def test_a_long_upload_delays_no_score(out, hub, slurm):
         "benchmarks": [probe(before=f"import os, time\nwhile not os.path.exists({str(gate) + '2'!r}): time.sleep(.1)")],
     }
     training = runs.start(out, keys, events={"on_step_begin": freeze_after_the_first})
-    eventually(lambda: hub.count("commit"))
+    wait_until(lambda: hub.count("commit"))
     hub.fail("lfs_put", freeze=True)
     gate.touch()
-    eventually(lambda: hub.count("lfs_put") == 2)
+    wait_until(lambda: hub.count("lfs_put") == 2)
     gate.with_name("gate2").touch()
-    eventually(lambda: '"done"' in "".join(path.read_text() for path in out.glob("_onsave/steps/*/*/job-probe.json")))
+    wait_until(lambda: '"done"' in "".join(path.read_text() for path in out.glob("_onsave/steps/*/*/job-probe.json")))
     assert runs.states(out) == [(2, "published"), (4, "pending")]
     hub.mend()
     training.results()

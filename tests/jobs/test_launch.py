@@ -13,8 +13,8 @@ import pytest
 import onsave
 from tests.support.needs import missing
 from tests.support.ranks import free_port
-from tests.support.slurm import wait_until
-from tests.support.slurm_jobs import ALL_REDUCE, AWKWARD, FOREVER, gone, reduced
+from tests.support.slurm_jobs import ALL_REDUCE, AWKWARD, FOREVER, reduced
+from tests.support.waiting import gone, wait_until
 
 MPIRUN = ("--launcher", "mpirun", "--nproc", "2")
 
@@ -106,6 +106,11 @@ def test_a_host_that_fails_ends_the_others(two_hosts):
 def test_a_list_stops_at_the_first_failure():
     assert onsave.launch([python("open('a', 'w')"), python("exit(5)"), python("open('b', 'w')")]) == 5
     assert [path.name for path in Path().iterdir()] == ["a"]
+
+
+def test_a_preemption_is_told_through_a_launcher_that_hides_statuses():
+    leave = "import os; open(os.environ['ONSAVE_PREEMPTED_FILE'], 'w'); exit(1)"
+    assert onsave.launch(["python", "-c", leave]) == 75
 
 
 def test_exit_statuses(cli):

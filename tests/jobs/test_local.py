@@ -14,8 +14,8 @@ from onsave.jobs.folder import Accepted, read_record
 from onsave.jobs.local import LocalScheduler
 from onsave.jobs.plan import runner_command
 from onsave.settings.jobs import LocalSettings
-from tests.support.slurm import wait_until
-from tests.support.slurm_jobs import FOREVER, finish, gone, log_of, pid_of, run, status_of
+from tests.support.slurm_jobs import FOREVER, finish, log_of, pid_of, run, status_of
+from tests.support.waiting import gone, wait_until
 
 DEVICES = "import os; print('devices', repr(os.environ['CUDA_VISIBLE_DEVICES']), flush=True)\n"
 DEAF = f"import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN); {FOREVER}"

@@ -13,18 +13,17 @@ from onsave.settings.jobs import RaySettings
 from tests.support import runs
 from tests.support.ranks import free_port
 from tests.support.recipes import fenced
-from tests.support.slurm import wait_until
 from tests.support.slurm_jobs import (
     ALL_REDUCE,
     AWKWARD,
     FOREVER,
     finish,
-    gone,
     pid_of,
     reduced,
     status_of,
     tiny_recipe,
 )
+from tests.support.waiting import gone, wait_until
 
 pytestmark = pytest.mark.slow
 

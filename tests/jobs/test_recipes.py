@@ -13,8 +13,8 @@ from onsave.settings.recipe import read_recipe
 from tests.support import ranks, runs, slurm_ranks
 from tests.support.deepspeed_cpu import deepspeed_on_cpu, require_deepspeed
 from tests.support.recipes import ROOT, fenced
-from tests.support.slurm import wait_until
 from tests.support.slurm_jobs import tiny_recipe
+from tests.support.waiting import wait_until
 
 
 def train_and_note_weights(recipe, patch):

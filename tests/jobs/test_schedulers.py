@@ -10,8 +10,8 @@ from onsave.jobs.job import JobRefused
 from onsave.jobs.outcome import recorded_outcome
 from onsave.jobs.schedulers import open_scheduler
 from onsave.settings.run import Settings
-from tests.support.slurm import wait_until
-from tests.support.slurm_jobs import FOREVER, finish, gone, log_of, pid_of, run, status_of
+from tests.support.slurm_jobs import FOREVER, finish, log_of, pid_of, run, status_of
+from tests.support.waiting import gone, wait_until
 
 pytestmark = pytest.mark.slow
 

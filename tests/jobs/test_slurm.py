@@ -14,8 +14,8 @@ from onsave.jobs.outcome import recorded_outcome
 from onsave.jobs.schedulers import resolve_scheduler
 from onsave.jobs.slurm import SlurmScheduler
 from onsave.settings.jobs import SlurmSettings
-from tests.support.slurm import wait_until
 from tests.support.slurm_jobs import ALL_REDUCE, AWKWARD, FOREVER, finish, log_of, pid_of, reduced, run, status_of
+from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("slurm")]
 

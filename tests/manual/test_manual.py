@@ -80,7 +80,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], target
 
 
-@pytest.mark.parametrize("text", [*fenced(README, "yaml"), *fenced("recipe.md", "yaml")])
+@pytest.mark.parametrize("text", [*fenced(README, "yaml"), *fenced("recipe.md", "yaml"), *fenced("slurm.md", "yaml")])
 def test_the_recipes_are_valid(tmp_path, text):
     (tmp_path / "recipe.yaml").write_text(text)
     assert read_recipe(tmp_path / "recipe.yaml").settings.publishes

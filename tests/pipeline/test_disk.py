@@ -2,9 +2,12 @@ import shutil
 
 import pytest
 
+from onsave.pipeline import shared_disk
 from onsave.pipeline.disk import DiskGuard
+from onsave.pipeline.follow_up import can_follow_up
 from tests.support import runs
-from tests.support.runs import REPO, eventually
+from tests.support.runs import REPO
+from tests.support.waiting import wait_until
 
 
 def guarded_saves(run, steps, rotate=True):
@@ -51,8 +54,32 @@ def test_training_can_wait_instead(out, hub):
     hub.fail("lfs_put", freeze=True)
     keys = {"hub_model_id": REPO, "disk": {"budget": 1, "when_full": "wait"}}
     training = runs.start(out, keys, {"save_steps": 1, "save_total_limit": 1}, world=2)
-    eventually(lambda: "training waits for uploads" in training.output and hub.count("lfs_put"))
+    wait_until(lambda: "training waits for uploads" in training.output and hub.count("lfs_put"))
     assert runs.states(out) == [(1, "pending"), (2, "pending")]
     hub.mend()
     training.results()
     runs.assert_right_revisions(out, [1, 2, 3, 4])
+
+
+def test_a_floor_that_no_skip_can_mend_is_a_warning(rig, tmp_path, capsys):
+    guarded_saves(rig(disk={"min_free": shutil.disk_usage(tmp_path).total * 2}), [1, 2], rotate=False)
+    assert "would free nothing" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_waiting_for_room_gives_way_to_a_preemption(out, hub):
+    hub.fail("lfs_put", freeze=True)
+    keys = {"hub_model_id": REPO, "disk": {"budget": 1, "when_full": "wait"}}
+    training = runs.start(out, {**keys, "callbacks": ["push_to_hub_revision", "save_on_preemption"]}, {"save_steps": 1})
+    wait_until(lambda: "training waits for uploads" in training.output)
+    training.processes[0].terminate()
+    assert training.join(120) == [75]
+    runs.worker_of(out).kill()
+
+
+def test_no_follow_up_job_is_trusted_with_a_disk_that_it_could_not_see(rig, monkeypatch):
+    run = rig()
+    monkeypatch.setattr(shared_disk, "slurm", lambda *args, **options: "node1\nnode2\n")
+    for kind, trusted in [("xfs", False), ("lustre", True)]:
+        monkeypatch.setattr(shared_disk, "_file_system", lambda folder, kind=kind: kind)
+        assert can_follow_up(run.ledger, run.settings) == trusted

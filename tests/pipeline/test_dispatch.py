@@ -5,8 +5,8 @@ import pytest
 from onsave.jobs.job import JobRefused, SchedulerUnavailable
 from onsave.pipeline import dispatch
 from onsave.pipeline.backlog import Backlog, Goal
-from tests.support import runs
 from tests.support.runs import probe, script
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture
@@ -118,7 +118,7 @@ def test_a_slurm_job_whose_node_fails_is_submitted_again(rig, slurm, command, tm
     run = rig(benchmarks=[probe(before=hang)], scheduler="slurm")
     run.save(1)
     assert command("sync", run.out)[0] == 3
-    runs.eventually(once.exists)
+    wait_until(once.exists)
     node = slurm.run("squeue", "--noheader", "--format=%N").strip()
     slurm.run("scontrol", "update", f"nodename={node}", "state=down", "reason=test")
     try:

@@ -2,6 +2,8 @@ import errno
 import json
 import os
 import shutil
+import time
+from dataclasses import replace
 
 import pytest
 
@@ -261,3 +263,91 @@ def test_verify_reads_the_local_store(rig, cli):
     weights.write_bytes(weights.read_bytes()[:-1] + b"!")
     status, output, _ = cli("verify", run.out)
     assert status == 1 and "model.safetensors differs" in output
+
+
+def test_a_branch_starts_empty_even_if_the_history_of_main_was_squashed(rig, hub):
+    hub.write(REPO, "main", {"model.safetensors": b"another model"}, squash=True)
+    (run := rig(hub_model_id=REPO)).save(1)
+    hub.fail("lfs_batch", status=403, message="storage limit reached")
+    run.upload()
+    assert run.states() == [(1, "failed")] and hub.read(REPO, branch(1)) == {}
+
+
+@pytest.mark.parametrize("published", [True, False])
+def test_a_damaged_record_is_rebuilt_after_its_checkpoint_is_gone(rig, published):
+    (run := rig()).save(1)
+    if published:
+        run.upload()
+    (run.entry(1).folder / "save.json").write_text("")
+    run.save(2, rotate=True)
+    Intake(run.ledger).adopt()
+    run.upload()
+    assert run.states() == [(1, "published"), (2, "published")] and run.local_value(1) == 1
+
+
+def test_a_step_that_was_saved_again_without_onsave_is_adopted_as_a_new_save(rig):
+    (run := rig()).save(1, value=10)
+    os.utime(run.write(1, value=20) / "onsave-checkpoint.json", (0, 0))
+    Intake(run.ledger).adopt()
+    run.upload()
+    assert run.states() == [(1, "superseded"), (1, "published")] and run.local_value(1) == 20
+
+
+def test_no_abandoned_save_stays_on_its_branch_unnoticed(rig, cli):
+    (run := rig(publish_every=10)).save(3, value=10, last=True)
+    run.upload()
+    run.save(3, value=20)
+    run.upload()
+    assert run.local_value(3) == 20
+    run.ledger.write_save(replace(run.save(3, value=30), skipped="no room"))
+    status, output, _ = cli("verify", run.out)
+    assert status == 1 and f"{branch(3)}: holds a save from before a rollback" in output
+
+
+def test_a_new_prefix_waits_for_what_is_pending_under_the_old(rig):
+    (run := rig()).save(1)
+    assert "under another prefix" in errors(run.out, hub_model_revision="v2")
+    run.upload()
+    assert not errors(run.out, hub_model_revision="v2")
+
+
+def test_a_training_state_that_keeps_failing_holds_up_no_revision(rig, hub):
+    run = rig(hub_model_id=REPO, resume_from_hub=True)
+    run.save(1)
+    stock = hub.answer
+    hub.answer = lambda request: None if request.route.endswith("commit/main-state") else stock(request)
+    run.upload()
+    run.upload()
+    assert run.states() == [(1, "published")] and run.entry(1).state_pin.exists()
+
+
+@pytest.mark.slow
+def test_slow_exports_whose_commits_keep_failing_are_not_progress(rig, hub, monkeypatch):
+    from onsave.pipeline import publish, uploads
+
+    stock = publish.export
+    monkeypatch.setattr(publish, "export", lambda *args, **options: (time.sleep(0.7), stock(*args, **options))[1])
+    monkeypatch.setattr(uploads, "_LONGEST_BACKOFF", 0)
+    (run := rig(hub_model_id=REPO)).save(1)
+    hub.fail("commit", status=500)
+    lane, beats = uploads.Uploads(run.ledger, run.settings, run.store), []
+    for _ in range(5):
+        lane.advance(run.ledger.read(), last_pass=False)
+        beats.append(run.ledger.progress.read())
+    assert hub.count("commit") == 5 and 0 < beats[0] < beats[2] == beats[4]
+
+
+@pytest.mark.parametrize(("permissions", "usable"), [(["repo.content.read"], False), (["repo.write"], True)])
+def test_a_fine_grained_token_must_be_able_to_write(out, hub, monkeypatch, permissions, usable):
+    from huggingface_hub import HfApi
+
+    token = {"role": "fineGrained", "fineGrained": {"scoped": [{"permissions": permissions}]}}
+    monkeypatch.setattr(HfApi, "whoami", lambda *args, **options: {"name": "acme", "auth": {"accessToken": token}})
+    assert ("read-only" not in errors(out, hub_model_id=REPO)) == usable
+
+
+def test_settings_that_cannot_be_read_back_are_a_clear_error(rig, cli):
+    run = rig()
+    run.ledger.write_run(replace(run.ledger.read_run(), settings={"from_the_future": 1}))
+    status, _, message = cli("sync", run.out)
+    assert status == 1 and "from_the_future" in message and "upgrade" in message

@@ -13,7 +13,7 @@ import pytest
 from tests.support import ranks
 from tests.support.hub import TOKEN
 from tests.support.recipes import BENCHMARK, BIN, run, train
-from tests.support.slurm import wait_until
+from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 REWARDS = "def long(completions, **others):\n    return [len(text) for text in completions]\n"
@@ -129,3 +129,8 @@ def test_only_the_first_rank_asks_the_hub_and_all_stop(project, hub):
     assert "Traceback" not in process.output
     assert len(hub.calls) == 1
     assert not Path("out").exists()
+
+
+def test_keep_needs_no_callback(project):
+    train("sft", "--config", project.recipe(callbacks=None, onsave={"keep": {"last": 1}}))
+    assert [folder.name for folder in Path("out").glob("checkpoint-*")] == ["checkpoint-4"]

@@ -85,13 +85,13 @@ def test_the_clean_recipe(read):
     assert recipe.settings.branch(2) == "1.10-step-000000002"
     assert recipe.settings.system_prompt == "Réponds en 日本語.\nMerci\n"
     assert recipe.settings.benchmarks[0].resources.time == "2:00:00"
-    assert recipe.training == {"max_steps": 4}
+    assert recipe.keys["max_steps"] == "4"
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_form_gives_the_clean_result(read, form):
     clean, other = read(CLEAN), read(FORMS[form])
-    assert (other.settings, other.training) == (clean.settings, clean.training)
+    assert (other.settings, other.keys["max_steps"]) == (clean.settings, clean.keys["max_steps"])
 
 
 def test_words_that_yaml_would_convert_stay_text(read):
@@ -152,8 +152,8 @@ def test_a_mistake_is_named_with_its_line(refusal, mistake):
 
 
 def test_the_limits_themselves_are_allowed(read):
-    assert read("a: " + "[" * 49 + "]" * 49).training
-    assert read("a: " + "b" * (2**20 - 3)).training
+    assert read("a: " + "[" * 49 + "]" * 49).keys
+    assert read("a: " + "b" * (2**20 - 3)).keys
 
 
 def test_a_missing_or_endless_file_is_refused(tmp_path):
@@ -207,6 +207,16 @@ def test_damaged_bytes_give_a_recipe_or_located_problems(tmp_path_factory, edits
         content = content[:start] + piece + content[start + length :]
     (path := tmp_path_factory.getbasetemp() / "damaged.yaml").write_bytes(content)
     try:
-        assert isinstance(read_recipe(path).training, dict)
+        assert isinstance(read_recipe(path).keys, dict)
     except Problems as error:
         assert all(problem.place.startswith(str(path)) for problem in error.problems)
+
+
+def test_a_tilde_of_no_known_user_is_an_ordinary_name(read):
+    assert read("onsave: {catalogue: ~nobody-here/x}").settings.catalogue[0].endswith("/~nobody-here/x")
+
+
+def test_text_for_a_harness_stays_text(read):
+    entry = "{name: a, harness: lm-eval, tasks: a, model_args: {revision: 1.10, subfolder: '007', seed: 7}}"
+    (benchmark,) = read(f"benchmarks: [{entry}]").settings.benchmarks
+    assert benchmark.model_args == {"revision": "1.10", "subfolder": "007", "seed": 7}

@@ -3,7 +3,6 @@
 import re
 import runpy
 import sys
-from pathlib import Path
 
 import pytest
 import yaml
@@ -11,10 +10,10 @@ from transformers import AutoModelForCausalLM
 
 import onsave
 from tests.support import ranks, tiny
+from tests.support.recipes import ROOT
 from tests.support.resuming import assert_same, contents
 
 pytestmark = pytest.mark.slow
-ROOT = Path(__file__).parents[2]
 
 
 def block(page, language):

@@ -12,7 +12,6 @@ from onsave.settings.benchmarks import BenchmarkSettings
 from onsave.settings.jobs import ClusterSettings
 from onsave.settings.parse import parse_settings
 
-ROOT = Path(__file__).parents[2]
 REVISION = Revision("acme/model", "c0ffee", 40)
 
 

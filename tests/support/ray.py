@@ -18,7 +18,8 @@ import pytest
 
 from tests.support.needs import missing
 from tests.support.recipes import ROOT
-from tests.support.slurm import PATH, wait_until
+from tests.support.slurm import PATH
+from tests.support.waiting import wait_until
 
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",

@@ -1,10 +1,8 @@
 """Runs that can be killed and started again, and what is needed to compare them bit for bit."""
 
-import multiprocessing
 import os
 import random
 import signal
-import sys
 import threading
 from contextlib import contextmanager
 from functools import partial
@@ -152,7 +150,6 @@ def contents(folder):
 
 def make_trainer(output_dir, kind="dense", mode="plain", callbacks=("auto_resume",), extra=(), **overrides):
     """Six steps with dropout and a save at every second. On two ranks an epoch ends at step 4."""
-    if not mode.startswith("zero"):
     if mode.startswith("fsdp"):
         os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
         ranks.fsdp_on_cpu()

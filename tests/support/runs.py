@@ -4,12 +4,12 @@ import json
 import os
 import signal
 import sys
-import time
 from pathlib import Path
 
 import psutil
 
 from tests.support import ranks
+from tests.support.waiting import wait_until
 
 REPO = "acme/model"
 TEN_SAVES = {"max_steps": 10, "save_steps": 1, "save_total_limit": 1}
@@ -147,23 +147,8 @@ def worker_of(out):
         note = Path(out, "_onsave", "worker.json")
         return note.exists() and json.loads(note.read_text())["pid"]
 
-    return psutil.Process(eventually(pid))
-
-
-def has_ended(process):
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+    return psutil.Process(wait_until(pid))
 
 
 def die(step=None):
     os.kill(os.getpid(), signal.SIGKILL)
-
-
-def eventually(condition, timeout=180):
-    deadline = time.monotonic() + timeout
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it did not happen in time"
-        time.sleep(0.05)
-    return result

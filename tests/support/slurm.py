@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import tempfile
-import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ import pytest
 
 from tests.support.needs import missing
 from tests.support.ranks import free_port
+from tests.support.waiting import wait_until
 
 PATH = os.environ["PATH"] + ":/usr/sbin"
 NODES = ("n1", "n2")
@@ -50,15 +50,6 @@ NodeName=n2 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[2]}
 PartitionName=main Nodes=n[1-2] Default=YES MaxTime=INFINITE State=UP
 PartitionName=cpu Nodes=n[1-2] MaxTime=INFINITE State=UP
 """
-
-
-def wait_until(condition, timeout=180):
-    """Return the first true value of `condition()`."""
-    deadline = time.monotonic() + timeout
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"still waiting after {timeout} s"
-        time.sleep(0.1)
-    return value
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,10 @@
 import json
 from pathlib import Path
 
-import psutil
 import yaml
 
 from tests.support.recipes import BASE, ROOT
-from tests.support.slurm import wait_until
+from tests.support.waiting import wait_until
 
 ALL_REDUCE = str(ROOT / "tests/jobs/all_reduce.py")
 AWKWARD = ["a; $b", "$$ ${local_rank}", ":", "--mca", "--no", "", 'it\'s "é"\n']  # some launcher rewrites each
@@ -37,13 +36,6 @@ def pid_of(job):
     """Wait for a `FOREVER` job to begin."""
     path = job.cwd / "pid"
     return int(wait_until(lambda: path.exists() and path.read_text()))
-
-
-def gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def reduced(folder, world=2):

@@ -5,12 +5,12 @@ import sys
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 
 from onsave.base.errors import OnsaveError
 from onsave.trackers import Scores, deliver, locate
 from tests.support import ranks, trackers
+from tests.support.waiting import gone
 
 SCORES = [Scores(2, "dates", {"acc": 0.5})]
 REMOTE = {"uri": "postgresql://127.0.0.1:9/runs", "run_id": "1"}
@@ -76,30 +76,23 @@ def test_a_tracker_that_hangs_is_ended_with_its_helpers(broken_mlflow, tmp_path)
         if helper.exists():
             break
     deadline = time.monotonic() + 30
-    while is_running(int(helper.read_text())):
+    while not gone(int(helper.read_text())):
         assert time.monotonic() < deadline
         time.sleep(0.05)
 
 
-def is_running(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
 @pytest.mark.parametrize("name", trackers.ALL)
 def test_files_that_this_machine_lacks_are_not_created(tmp_path, name):
-    gone = tmp_path / "gone"
+    absent = tmp_path / "gone"
     where = {
-        "tensorboard": {"folder": str(gone)},
-        "mlflow": {"uri": f"sqlite:///{gone}", "run_id": "1"},
-        "trackio": {"folder": str(gone), "project": "p", "run": "r", "run_id": "1", "storage": "sqlite"},
-        "wandb": {"offline_folder": f"{gone}/offline-run-1", "id": "1", "base_url": "http://127.0.0.1:9"},
+        "tensorboard": {"folder": str(absent)},
+        "mlflow": {"uri": f"sqlite:///{absent}", "run_id": "1"},
+        "trackio": {"folder": str(absent), "project": "p", "run": "r", "run_id": "1", "storage": "sqlite"},
+        "wandb": {"offline_folder": f"{absent}/offline-run-1", "id": "1", "base_url": "http://127.0.0.1:9"},
     }
     with pytest.raises(OnsaveError, match="is not there"):
         deliver(name, where[name], SCORES)
-    assert not gone.exists()
+    assert not absent.exists()
 
 
 def test_an_unknown_tracker_is_an_error():

@@ -77,3 +77,9 @@ def test_a_rollback_supersedes_the_steps_that_are_trained_again(out, hub):
         *((s, state) for s in (4, 6) for state in ("superseded", "published")),
     ]
     runs.assert_right_revisions(out, [2, 4, 6])
+
+
+def test_starting_again_from_step_0_is_a_rollback_with_a_warning(out):
+    assert "starts again from 0" not in runs.run(out, {})
+    assert "reached step 4, and training starts again from 0" in runs.run(out, {}, {"max_grad_norm": 1e-7})
+    runs.assert_right_revisions(out, [2, 4])

@@ -9,7 +9,8 @@ import torch
 from onsave.stores.manifest import Digest
 from tests.support import runs, tiny
 from tests.support.hub import TOKEN
-from tests.support.runs import REPO, eventually
+from tests.support.runs import REPO
+from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -21,21 +22,21 @@ def state_of(hub):
     return json.loads(hub.read(REPO, "main-state")["onsave.json"])
 
 
-@pytest.mark.parametrize("world", [None, 2])
-def test_a_killed_run_goes_on_from_an_empty_disk(out, hub, command, world):
+@pytest.mark.parametrize(("world", "kind"), [(None, "dense"), (None, "lora"), (2, "dense")])
+def test_a_killed_run_goes_on_from_an_empty_disk(out, hub, command, world, kind):
     arguments = {**STEPS, **(tiny.FSDP2 if world else {})}
     first = runs.start(
-        out, KEYS, arguments, world=world, events={"on_step_begin": lambda s: s == 4 and time.sleep(600)}
+        out, KEYS, arguments, world=world, kind=kind, events={"on_step_begin": lambda s: s == 4 and time.sleep(600)}
     )
-    eventually(lambda: (out / "checkpoint-4").exists() and len(runs.published(out)) == 2)
-    eventually(lambda: state_of(hub)["step"] == 4 and not list(out.glob("_onsave/steps/*/*/state")))
+    wait_until(lambda: (out / "checkpoint-4").exists() and len(runs.published(out)) == 2)
+    wait_until(lambda: state_of(hub)["step"] == 4 and not list(out.glob("_onsave/steps/*/*/state")))
     for process in (runs.worker_of(out), *first.processes):
         process.kill()
     first.join()
     shutil.rmtree(out)
 
-    assert "resuming from" in runs.run(out, KEYS, arguments, world=world)
-    runs.run(unbroken := out.with_name("unbroken"), None, arguments, world=world)
+    assert "resuming from" in runs.run(out, KEYS, arguments, world=world, kind=kind)
+    runs.run(unbroken := out.with_name("unbroken"), None, arguments, world=world, kind=kind)
     assert runs.same_weights(runs.weights_at(out, 6), runs.weights_at(unbroken, 6))
     assert runs.states(out) == [(2, "published"), (4, "published"), (6, "published")]
     assert command("verify", out)[0] == 0

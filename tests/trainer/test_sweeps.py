@@ -7,7 +7,8 @@ import pytest
 
 from tests.support import ranks, runs
 from tests.support.ray import ray, ray_cluster  # noqa: F401
-from tests.support.runs import REPO, eventually
+from tests.support.runs import REPO
+from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -20,7 +21,7 @@ def assert_two_right_sets(folder, hub):
     assert len(trials) == 2
     weights = {}
     for trial in trials:
-        eventually(lambda trial=trial: list(runs.published(trial)) == [2, 4])
+        wait_until(lambda trial=trial: list(runs.published(trial)) == [2, 4])
         for step, found in runs.published(trial).items():
             assert found["revision"].startswith("main-run-")
             weights[found["revision"]] = sent = hub.read(REPO, found["revision"])["model.safetensors"]

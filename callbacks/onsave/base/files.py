@@ -24,6 +24,17 @@ class DamagedFile(UnreadableFile):
     pass
 
 
+def expanded(path: str | os.PathLike[str]) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:  # "~name" of no known user is an ordinary name
+        return Path(path)
+
+
+def absolute(path: str | os.PathLike[str]) -> Path:
+    return expanded(path).absolute()
+
+
 def scratch_beside(path: Path) -> Path:
     """An unused name on the same file system. The underscore hides it from rotation and from `push_to_hub`."""
     return path.with_name(f"_tmp-{secrets.token_hex(4)}-{path.name}")
@@ -56,7 +67,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def parse_json(content: bytes, name: str) -> dict[str, Any]:
     try:
-        fields = json.loads(content)
+        fields = json.loads(content.decode())
     except (ValueError, RecursionError) as error:
         raise DamagedFile(f"{name} is damaged: {error}") from None
     if not isinstance(fields, dict) or not isinstance(version := fields.pop("format", None), int):

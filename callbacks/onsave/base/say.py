@@ -20,6 +20,10 @@ def error(message: str) -> None:
     _write("error: ", message)
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def line(text: str) -> None:
     if bars := getattr(sys.modules.get("tqdm.std"), "tqdm", None):
         bars.write(text, file=sys.stderr)  # above the Trainer's progress bar, not in the middle of it

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from onsave.base.errors import BadInput
+from onsave.base.files import absolute
 from onsave.base.problems import Problem, Problems
+from onsave.base.secrets import SHORTEST_TOKEN
 from onsave.benchmarks import objects as stored_objects
 from onsave.benchmarks.catalogue import Catalogue, is_all
 from onsave.benchmarks.checks import problems_of
@@ -20,7 +22,6 @@ from onsave.settings.run import Settings
 
 # Keys that say when, where or how fast a benchmark runs. The content of task files is in `resolved.sources`.
 _NOT_OF_THE_SCORE = {"name", "every", "resources", "launcher", "python", "batch_size", "task_files", "resolved"}
-_SHORTEST_TOKEN = 8  # anything shorter occurs in data by chance
 
 
 def benchmark_problems(settings: Settings) -> list[Problem]:
@@ -75,7 +76,7 @@ def _resolved(entry: BenchmarkSettings, settings: Settings, objects: Path | None
     if entry.harness:
         keys["python"] = entry.python or interpreter_for(entry.harness)
     if entry.function and (file := entry.function.rpartition(":"))[0].endswith(".py"):
-        keys["function"] = f"{Path(file[0]).expanduser().absolute()}:{file[2]}"
+        keys["function"] = f"{absolute(file[0])}:{file[2]}"
     benchmark = entry._object if isinstance(entry._object, Benchmark) else None
     entry = parse_entry(keys)
     resolved = Resolved(
@@ -87,9 +88,7 @@ def _resolved(entry: BenchmarkSettings, settings: Settings, objects: Path | None
 
 
 def _store(benchmark: Benchmark, settings: Settings, objects: Path | None) -> dict[str, Any]:
-    tokens = [
-        token for token in (settings.token, os.environ.get("HF_TOKEN")) if token and len(token) >= _SHORTEST_TOKEN
-    ]
+    tokens = [token for token in (settings.token, os.environ.get("HF_TOKEN")) if token and len(token) >= SHORTEST_TOKEN]
 
     def pack(value: Any, what: str) -> bytes:
         try:

@@ -10,7 +10,8 @@ from typing import Any
 
 from safetensors import safe_open
 
-ADAPTER_CONFIG = "adapter_config.json"
+from onsave.checkpoints.layout import ADAPTER_CONFIG
+
 _BYTES_A_PARAMETER = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "float8": 1}
 _STORED_DTYPES = {"F64": "float64", "F32": "float32", "BF16": "bfloat16", "F16": "float16", "F8": "float8"}
 
@@ -64,12 +65,12 @@ def describe_model(folder: Path, template: Path | None) -> Json:
     return _facts(config, counts, adapter, has_template)
 
 
-def describe_hub_model(repo: str, commit: str, token: str | None = None) -> Json:
+def describe_hub_model(repo: str, commit: str) -> Json:
     """The facts of a model on the Hub, from its small files."""
     from huggingface_hub import HfApi
     from huggingface_hub.errors import HfHubHTTPError
 
-    api = HfApi(token=token)
+    api = HfApi()
 
     def read(name: str) -> Json:
         return _read(Path(api.hf_hub_download(repo, name, revision=commit))) if name in names else {}

@@ -7,7 +7,7 @@ from pathlib import Path
 from onsave.base.errors import OnsaveError
 
 
-class DamagedFile(OnsaveError):
+class DamagedCheckpoint(OnsaveError):
     """A file of a checkpoint is missing, cut short or not what its name says."""
 
 
@@ -17,17 +17,17 @@ def parsing(path: Path) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
-        raise DamagedFile(f"{path} is missing") from None
+        raise DamagedCheckpoint(f"{path} is missing") from None
     except OnsaveError:
         raise
     except OSError as error:
         raise OnsaveError(f"{path} cannot be read: {error.strerror or error}") from None
     except Exception as error:
-        raise DamagedFile(f"{path} is damaged or cut short: {str(error) or type(error).__name__}") from None
+        raise DamagedCheckpoint(f"{path} is damaged or cut short: {str(error) or type(error).__name__}") from None
 
 
 def check_size(path: Path, needed: int) -> None:
     with parsing(path):
         size = path.stat().st_size
     if size < needed:
-        raise DamagedFile(f"{path} is cut short: it has {size:,} of {needed:,} bytes")
+        raise DamagedCheckpoint(f"{path} is cut short: it has {size:,} of {needed:,} bytes")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onsave.checkpoints.damage import DamagedFile, check_size, parsing
+from onsave.checkpoints.damage import DamagedCheckpoint, check_size, parsing
 from onsave.checkpoints.dtypes import FROM_TORCH, torch_name
 from onsave.checkpoints.inert_pickle import InertUnpickler
 
@@ -57,7 +57,6 @@ class ShardedTensor:
 @dataclass(frozen=True)
 class Metadata:
     tensors: dict[str, ShardedTensor]
-    objects: tuple[str, ...]  # the keys of values that are pickles themselves
     file_sizes: dict[str, int]  # the least that each shard file must have
 
 
@@ -67,7 +66,7 @@ def read_metadata(folder: Path) -> Metadata:
         unpickler = InertUnpickler(file)
         index = unpickler.load()
         if foreign := unpickler.names - HARMLESS_NAMES:
-            raise DamagedFile(f"{path} is not a plain index of shards: loading it would run {min(foreign)}")
+            raise DamagedCheckpoint(f"{path} is not a plain index of shards: loading it would run {min(foreign)}")
         return _interpret(index.state["state_dict_metadata"], index.state["storage_data"])
 
 
@@ -105,4 +104,4 @@ def _interpret(entries: dict[str, Any], storage: dict[Any, Any]) -> Metadata:
         for key, entry in entries.items()
         if entry.name.endswith("TensorStorageMetadata")
     }
-    return Metadata(tensors, tuple(key for key in entries if key not in tensors), file_sizes)
+    return Metadata(tensors, file_sizes)

@@ -14,6 +14,8 @@ WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # What FSDP1, activation checkpointing and torch.compile put into the names of tensors.
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_PREFIX = "base_model.model."  # of names on disk, also for adapters that transformers added itself
 WRAPPER_NAMES = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 
 _NAME = re.compile(r"checkpoint-([0-9]+)")
@@ -39,6 +41,11 @@ def folders_in(output_dir: Path) -> dict[int, Path]:
     """Every checkpoint folder, whole or not, oldest first."""
     found = {step: path for path in output_dir.glob("checkpoint-*") if (step := step_of(path)) is not None}
     return {step: found[step] for step in sorted(found) if found[step].is_dir()}
+
+
+def plain_name(name: str) -> str:
+    """A tensor's name without what FSDP, activation checkpointing and `torch.compile` add to it."""
+    return ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
 
 
 def is_weights_file(name: str) -> bool:

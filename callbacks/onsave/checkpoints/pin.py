@@ -18,9 +18,13 @@ def pin(checkpoint: Path, names: Iterable[str], dest: Path) -> Pinned:
             # Each rank rewrites its RNG file whenever it likes, so `prepare_rewrite` could not protect a link.
             keep = shutil.copy2 if name.startswith("rng_state") else link_or_copy
             keep(checkpoint / name, folder / name)
-            stat = (folder / name).stat()
-            pinned[name] = [stat.st_size, stat.st_mtime_ns, stat.st_ino]
+            pinned[name] = facts_of(folder / name)
     return pinned
+
+
+def facts_of(path: Path) -> list[int]:
+    stat = path.stat()
+    return [stat.st_size, stat.st_mtime_ns, stat.st_ino]
 
 
 def prepare_rewrite(checkpoint: Path) -> None:

@@ -3,9 +3,11 @@
 import os
 import sys
 from collections.abc import Callable
+from concurrent.futures import wait
 from typing import Any, TypeVar
 
 from onsave.base.errors import OnsaveError
+from onsave.base.python import in_background
 
 T = TypeVar("T")
 
@@ -61,3 +63,11 @@ def on_main(work: Callable[[], T]) -> T:
     """Do the work on rank 0, and give every rank its result or its error."""
     result: Any = on_all(lambda: work() if is_main() else None)
     return gather(result)[0]
+
+
+def on_all_at_length(work: Callable[[], None]) -> None:
+    """As `on_all`, for work that may take longer than a collective is allowed to wait."""
+    outcome = in_background(work)
+    while not all(gather(outcome.done())):
+        wait([outcome], timeout=1)
+    on_all(outcome.result)

@@ -7,10 +7,10 @@ import typer
 from onsave.base import say
 from onsave.base.errors import BadInput
 from onsave.base.problems import settle
+from onsave.base.say import counted
 from onsave.cli.options import Out, Wait
 from onsave.ledger.ledger import Ledger
 from onsave.pipeline.backlog import Goal
-from onsave.pipeline.summary import counted
 
 
 def bench(
@@ -29,8 +29,11 @@ def bench(
     from onsave.pipeline.preflight import job_problems
     from onsave.pipeline.sync import sync
     from onsave.settings.recipe import read_recipe
+    from onsave.trainer.recipes.environment import apply_environment
 
     ledger, recipe = Ledger(out), read_recipe(config)
+    apply_environment(recipe)
+    settle(recipe.problems)
     if not recipe.settings.benchmarks:
         raise BadInput(f"{config} lists no benchmarks. Add a benchmarks key.")
     if not model and (revision or step is not None):

@@ -10,6 +10,7 @@ import typer
 
 from onsave.base import say
 from onsave.base.errors import BadInput
+from onsave.base.files import expanded
 from onsave.ledger.ledger import Ledger
 
 
@@ -24,7 +25,7 @@ def export(
     """Turn a plain, FSDP or DeepSpeed checkpoint into a folder that from_pretrained loads."""
     from onsave.checkpoints import export as exporter
 
-    checkpoint, dest = checkpoint.expanduser().resolve(), dest.expanduser().resolve()
+    checkpoint, dest = expanded(checkpoint).resolve(), expanded(dest).resolve()
     if not checkpoint.is_dir():
         raise BadInput(f"{checkpoint} is not a folder. Give a checkpoint folder, such as runs/sft/checkpoint-500.")
     if dest.exists() and (not dest.is_dir() or any(dest.iterdir())):

@@ -13,11 +13,11 @@ def prune(out: Out, yes: Annotated[bool, typer.Option("--yes", help="Delete what
     from onsave.pipeline.reconcile import lease
     from onsave.pipeline.snapshot import snapshot
     from onsave.pipeline.uploads import Uploads
-    from onsave.settings.run import Settings
+    from onsave.settings.parse import stored_settings
     from onsave.stores.open import bound_hub_calls, open_store
 
     ledger, view = Ledger(out), snapshot(out)
-    settings = Settings.model_validate(view.run.settings)
+    settings = stored_settings(view.run.settings)
     if not settings.keep and not settings.keep_revisions:
         raise BadInput(f"the run in {out} has no policy. Set keep or keep_revisions in the recipe's onsave block.")
     folders = retention.surplus_checkpoints(ledger.output_dir, settings.keep, view) if settings.keep else []

@@ -6,6 +6,7 @@ import typer
 
 from onsave.base import say
 from onsave.base.errors import BadInput
+from onsave.base.files import expanded
 from onsave.cli.options import Out
 
 _STANDARD_OUTPUT = Path("-")
@@ -46,7 +47,7 @@ def report(
 
 
 def _target(flag: str, path: Path | None) -> Path | None:
-    path = path and path.expanduser()
+    path = path and expanded(path)
     if path and path.is_dir():
         raise BadInput(f"{flag}: {path} is a folder. Give a file, such as {path / f'report.{flag[2:]}'}.")
     return path

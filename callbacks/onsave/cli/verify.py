@@ -17,10 +17,12 @@ def verify(out: Out) -> None:
         for line in differences or ["ok"]:
             print(f"{entry.save.revision}: {line}", flush=True)
     print(f"{len(ours) - wrong} of {len(ours)} revisions match their manifests.")
+    for entry in view.abandoned:
+        print(f"{entry.save.revision}: holds a save from before a rollback, and the newer one was skipped")
     for line in view.damaged:
         say.warning(line)
     if unpublished := view.in_state("pending", "failed"):
         say.warning(f"not published, and so not checked: steps {', '.join(str(entry.step) for entry in unpublished)}.")
-    if wrong or view.damaged or view.in_state("failed"):
+    if wrong or view.abandoned or view.damaged or view.in_state("failed"):
         raise typer.Exit(Exit.FAILED)
     raise typer.Exit(Exit.PENDING if unpublished else Exit.OK)

@@ -6,12 +6,14 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from onsave.jobs.plan import PREEMPTED_FILE
+
 # These describe the submitting process's place in its own job. A job that inherits them joins the wrong process
 # group, or asks Slurm for the submitter's tasks and GPUs.
 _OF_THE_SUBMITTER = re.compile(
     r"(SLURMD?|SRUN|PMIX?|OMPI|ORTE|MASTER|TORCHELASTIC|PET|ACCELERATE|FSDP|PARALLELISM_CONFIG|MEGATRON_LM)_.*"
     r"|((LOCAL|GROUP|ROLE|CROSS|NODE)_)?(RANK|WORLD_SIZE)|(LOCAL|CROSS)_SIZE|ROLE_NAME"
-    r"|(CUDA|HIP|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|ONSAVE_PREEMPTED_FILE"
+    rf"|(CUDA|HIP|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|{PREEMPTED_FILE}"
 )
 _REACH_THE_CONTROLLER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
 

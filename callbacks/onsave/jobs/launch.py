@@ -2,7 +2,9 @@
 
 import os
 import shlex
+import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +12,19 @@ from pydantic import ValidationError
 
 from onsave.base import say
 from onsave.base.errors import BadInput, Exit
+from onsave.base.files import absolute
 from onsave.base.problems import Problems, settle
 from onsave.jobs.follow import follow, submit
 from onsave.jobs.job import Job
 from onsave.jobs.launch_job import make_job, visible_gpus
+from onsave.jobs.plan import PREEMPTED_FILE
 from onsave.jobs.schedulers import open_scheduler
 from onsave.jobs.spread import describe_nodes, start_nodes
 from onsave.jobs.supervise import Supervisor, caught_signals
 from onsave.ledger.ledger import Ledger
 from onsave.settings.jobs import LaunchSettings
 from onsave.settings.parse import problems_in
-from onsave.settings.recipe import absolute, read_recipe
+from onsave.settings.recipe import read_recipe
 from onsave.settings.run import Settings
 
 Word = str | os.PathLike[str]
@@ -121,8 +125,12 @@ def _describe(job: Job, settings: Settings) -> str:
 
 def _run_here(job: Job) -> int:
     plan = job.plan("local")
-    with caught_signals() as signals:
+    with tempfile.TemporaryDirectory() as scratch, caught_signals() as signals:
+        preempted = Path(scratch, "preempted")
+        plan = replace(plan, env={PREEMPTED_FILE: str(preempted), **plan.env})
         ending = Supervisor(start_nodes(plan), signals, plan.grace).wait(plan.time_limit)
+        if preempted.exists():
+            return Exit.PREEMPTED
     if ending.cause == "interrupt":
         raise KeyboardInterrupt
     if ending.cause == "timeout":

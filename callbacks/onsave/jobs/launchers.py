@@ -11,8 +11,9 @@ import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from onsave.base.python import module_command
 from onsave.jobs import rank
-from onsave.jobs.plan import PREEMPTED_FILE, Plan, module_command
+from onsave.jobs.plan import PREEMPTED_FILE, Plan
 
 # mpirun gives ranks on other hosts only the variables that it is told to.
 _FORWARDED = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "HF_HOME", "HF_ENDPOINT", PREEMPTED_FILE)

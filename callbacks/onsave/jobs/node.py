@@ -6,9 +6,10 @@ import random
 import socket
 import sys
 
+from onsave.base.python import module_command
 from onsave.jobs.environment import own_programs, with_own_programs
 from onsave.jobs.launchers import Node, launch_command
-from onsave.jobs.plan import Plan, module_command
+from onsave.jobs.plan import Plan
 from onsave.jobs.process import Process, end_with_parent
 from onsave.jobs.supervise import Supervisor, caught_signals
 

@@ -1,13 +1,13 @@
 """A job as its own processes know it: plain data, stored as JSON, so that users' text never enters a script."""
 
 import json
-import sys
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
 
 from onsave.base.files import read_json, write_json
+from onsave.base.python import module_command
 from onsave.jobs.folder import PLAN
 
 PREEMPTED_FILE = "ONSAVE_PREEMPTED_FILE"  # a rank creates this file to ask for a requeue: torchrun hides exit statuses
@@ -49,11 +49,6 @@ class Plan:
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
-
-
-def module_command(module: str, *arguments: str) -> list[str]:
-    """Runs a module with this interpreter. `-P` keeps a `random.py` in the job's directory from shadowing Python's."""
-    return [sys.executable, "-P", "-m", module, *arguments]
 
 
 def runner_command(folder: Path, *options: str) -> list[str]:

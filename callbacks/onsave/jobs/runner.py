@@ -46,8 +46,7 @@ def run(folder: Path) -> JobStatus | None:
     job_id = _job_id(plan)
     (folder / OUTCOME).unlink(missing_ok=True)  # there is one if a person runs the job again
     preempted = folder / f"preempted-{secrets.token_hex(4)}"  # a new name, which NFS cannot remember as missing
-    if plan.requeues:
-        plan = replace(plan, env={**plan.env, PREEMPTED_FILE: str(preempted)})
+    plan = replace(plan, env={**plan.env, PREEMPTED_FILE: str(preempted)})
     try:
         with _nodes(plan, folder) as start, caught_signals() as signals:
             _record_start(folder, job_id)
@@ -56,9 +55,9 @@ def run(folder: Path) -> JobStatus | None:
     except OnsaveError as error:
         say.error(str(error))
         return JobStatus(job_id, "lost" if isinstance(error, NodeLost) else "failed", str(error))
+    if preempted.exists():
+        ending = replace(ending, status=Exit.PREEMPTED)
     if plan.scheduler == "slurm":
-        if preempted.exists():
-            ending = replace(ending, status=Exit.PREEMPTED)
         return slurm_allocation.conclude(job_id, folder, ending, plan.requeues)
     return _outcome(job_id, plan, ending, (folder / CANCEL).exists())
 

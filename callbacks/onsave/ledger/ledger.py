@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import asdict, fields
 from pathlib import Path
 from types import GenericAlias
@@ -10,7 +11,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 from urllib.parse import quote
 
 from onsave.base.errors import BadInput
-from onsave.base.files import DamagedFile, UnreadableFile, parse_json, read_json, write_json
+from onsave.base.files import DamagedFile, UnreadableFile, absolute, parse_json, read_json, write_json
 from onsave.ledger.pulse import Pulse
 from onsave.ledger.records import JobRecord, PushRecord, RunRecord, SaveRecord
 from onsave.ledger.view import Entry, RunView
@@ -20,7 +21,7 @@ Record = TypeVar("Record", RunRecord, SaveRecord, PushRecord, JobRecord)
 
 class Ledger:
     def __init__(self, output_dir: Path) -> None:
-        self.output_dir = output_dir.expanduser().absolute()
+        self.output_dir = absolute(output_dir)
         self.root = self.output_dir / "_onsave"  # `push_to_hub` leaves out names that begin with an underscore
         self.steps = self.root / "steps"
         self.template = self.root / "template"
@@ -45,11 +46,11 @@ class Ledger:
         self._write(self.folder_of(save.step, save.save_id) / "save.json", asdict(save), durable=False)
 
     def write_push(self, entry: Entry, push: PushRecord) -> None:
-        self._write(entry.folder / "push.json", asdict(push))
+        self._write(entry.folder / "push.json", _filled(push))
         entry.push = push
 
     def write_job(self, entry: Entry, job: JobRecord) -> None:
-        self._write(entry.folder / f"job-{quote(job.benchmark, safe='')}.json", asdict(job))
+        self._write(entry.folder / f"job-{quote(job.benchmark, safe='')}.json", _filled(job))
         entry.jobs[job.benchmark] = job
 
     def write_plan(self, plan: dict[str, Any]) -> str:
@@ -98,12 +99,27 @@ class Ledger:
         """The saves of one step, oldest first."""
         return _read_step(str(self.steps / f"{step:09d}"), [])
 
+    def with_damaged_saves(self) -> Iterator[Path]:
+        """The folders of saves whose record cannot be read."""
+        for path in self.steps.glob("[0-9]*/*/save.json"):
+            try:
+                _read(str(path), SaveRecord)
+            except DamagedFile:
+                yield path.parent
+            except (UnreadableFile, OSError):
+                continue
+
     def _plan(self, plan_id: str) -> Path:
         return self.root / "plans" / f"{plan_id}.json"
 
     def _write(self, path: Path, fields: dict[str, Any], durable: bool = True) -> None:
         write_json(path, fields, durable=durable)
         self.changes.beat()
+
+
+def _filled(record: PushRecord | JobRecord) -> dict[str, Any]:
+    """Empty fields are left out, which makes thousands of records much quicker to read."""
+    return {name: value for name, value in asdict(record).items() if value}
 
 
 def id_of(plan: dict[str, Any]) -> str:
@@ -128,8 +144,9 @@ def _read_step(folder: str, damaged: list[str]) -> list[Entry]:
         entry.superseded = True
     if entries and entries[-1].state in ("pending", "published", "failed"):
         newest = entries[-1]
-        due = {name: JobRecord(benchmark=name, plan=plan) for name, plan in newest.save.plans.items()}
-        newest.jobs = due | newest.jobs
+        for name, plan in newest.save.plans.items():
+            if name not in newest.jobs:
+                newest.jobs[name] = JobRecord(benchmark=name, plan=plan)
     return entries
 
 
@@ -155,12 +172,12 @@ def _read_entry(folder: str, damaged: list[str]) -> Entry | None:
 def _read(path: str, kind: type[Record]) -> Record:
     with open(path, "rb", buffering=0) as file:  # noqa: PTH123
         stored = parse_json(file.read(), path)
-    known = {}
-    for name, (types, choices) in _SHAPES[kind].items():
-        if name in stored:
-            value = known[name] = stored[name]
-            if not isinstance(value, types) or (choices and value not in choices):
-                raise DamagedFile(f"{path} is damaged: {name} is {repr(value)[:40]}")
+    shape = _SHAPES[kind]
+    known = {name: value for name, value in stored.items() if name in shape}
+    for name, value in known.items():
+        types, choices = shape[name]
+        if not isinstance(value, types) or (choices and value not in choices):
+            raise DamagedFile(f"{path} is damaged: {name} is {repr(value)[:40]}")
     try:
         return kind(**known)
     except TypeError:

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -22,24 +22,25 @@ class Pulse:
             self._last_murmur = time.monotonic()
             self.beat()
 
-    @contextmanager
-    def beating(self) -> Iterator[None]:
-        """Beat for as long as the block runs."""
-        done = threading.Event()
-
-        def keep_beating() -> None:
-            while not done.wait(0.5):
-                self.beat()
-
-        threading.Thread(target=keep_beating, daemon=True).start()
-        try:
-            yield
-        finally:
-            done.set()
-
     def read(self) -> int:
         """A number that differs after each beat. It is not a time to compare with: hosts' clocks disagree."""
         try:
             return self._path.stat().st_mtime_ns
         except OSError:
             return 0
+
+
+@contextmanager
+def beating(beat: Callable[[], None]) -> Iterator[None]:
+    """Call `beat` again and again, for as long as the block runs."""
+    done = threading.Event()
+
+    def keep_beating() -> None:
+        while not done.wait(0.5):
+            beat()
+
+    threading.Thread(target=keep_beating, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()

@@ -92,6 +92,12 @@ class RunView:
         return [entry for entry in self.entries if not entry.superseded]
 
     @property
+    def abandoned(self) -> list[Entry]:
+        """Superseded saves that are still on their branch, because the save that replaces them was skipped."""
+        skipped = {entry.step for entry in self.in_state("skipped")}
+        return [entry for entry in self.in_state("superseded") if entry.step in skipped and entry.push.commit]
+
+    @property
     def unsent_states(self) -> list[Entry]:
         """Saves whose training state is pinned for `resume_from_hub`, oldest first."""
         pinned = [entry for entry in self.entries if entry.save.state_files and entry.state_pin.exists()]

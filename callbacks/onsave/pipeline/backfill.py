@@ -19,6 +19,7 @@ from onsave.pipeline.plans import SCHEDULING_KEYS, Plan, is_due
 from onsave.pipeline.publish import describe_on_hub
 from onsave.pipeline.reconcile import lease
 from onsave.pipeline.task import Task, hardware_of
+from onsave.settings.parse import stored_settings
 from onsave.settings.run import Settings
 from onsave.stores.open import bound_hub_calls, open_hub
 
@@ -31,7 +32,7 @@ def view_or_new(ledger: Ledger) -> RunView:
 
 def with_runs_scheduling(recipe: Settings, view: RunView) -> Settings:
     """Where the recipe does not say how jobs are to be run, they run as the run's own did."""
-    run = Settings.model_validate(view.run.settings)
+    run = stored_settings(view.run.settings)
     settings = recipe.model_copy(
         update={k: getattr(run, k) for k in SCHEDULING_KEYS if k not in recipe.model_fields_set}
     )

@@ -5,12 +5,13 @@ import json
 import re
 from pathlib import Path
 
+from onsave.checkpoints.layout import ADAPTER_CONFIG
 from onsave.ledger.records import SaveRecord
 from onsave.ledger.view import RunView
 
 
 def revision_card(folder: Path, save: SaveRecord, run_id: str) -> str:
-    is_adapter = (folder / "adapter_config.json").exists()
+    is_adapter = (folder / ADAPTER_CONFIG).exists()
     # JSON is valid YAML, and bad front matter would make the Hub refuse the whole commit.
     front_matter = {"library_name": "peft" if is_adapter else "transformers", "tags": ["onsave"]}
     return (

@@ -5,12 +5,11 @@ from collections import defaultdict
 
 from onsave.base import say
 from onsave.base.errors import OnsaveError
-from onsave.base.files import files_in, remove_folder
-from onsave.checkpoints.export import export
-from onsave.checkpoints.layout import is_weights_file
+from onsave.base.files import remove_folder
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.view import RunView
-from onsave.pipeline.backlog import FINAL_MODEL_NOTE, STATE_NOTE
+from onsave.pipeline import final_model
+from onsave.pipeline.backlog import STATE_NOTE
 from onsave.pipeline.retention import prune_checkpoints
 from onsave.settings.run import Settings
 from onsave.trackers import Scores, deliver
@@ -29,40 +28,13 @@ class Chores:
         self._not_before: dict[str, float] = defaultdict(float)
 
     def advance(self, view: RunView, last_pass: bool) -> None:
-        if (wanted := self._ledger.read_note(FINAL_MODEL_NOTE)) and "error" not in wanted:
-            self._place_final_model(wanted["checkpoint"])
+        final_model.place(self._ledger, self._settings)
         self._drop_outdated_states(view)
         if self._settings.keep:
             prune_checkpoints(self._ledger.output_dir, self._settings.keep, view)
         for tracker in view.run.trackers:
             if last_pass or time.monotonic() >= self._not_before[tracker]:
                 self._deliver(view, tracker)
-
-    def _place_final_model(self, checkpoint: str) -> None:
-        """Do what `save_model` does not do in a sharded run."""
-        output_dir, scratch = self._ledger.output_dir, self._ledger.root / "final-model"
-        try:
-            remove_folder(scratch)
-            with self._ledger.progress.beating():
-                export(
-                    output_dir / checkpoint,
-                    scratch,
-                    base=self._ledger.template,
-                    dtype=self._settings.dtype,
-                    max_shard_size=self._settings.max_shard_size,
-                )
-            for old in output_dir.glob("*.safetensors*"):
-                if is_weights_file(old.name):  # or an earlier model's single file would hide the new shards
-                    old.unlink()
-            for name, path in files_in(scratch).items():
-                (output_dir / name).parent.mkdir(exist_ok=True)
-                path.replace(output_dir / name)
-        except Exception as error:
-            self._ledger.write_note(FINAL_MODEL_NOTE, {"checkpoint": checkpoint, "error": str(error)})
-        else:
-            self._ledger.write_note(FINAL_MODEL_NOTE, None)
-        finally:
-            remove_folder(scratch)
 
     def _drop_outdated_states(self, view: RunView) -> None:
         """Here and not among the uploads, or states would pile up behind a slow one."""

@@ -41,6 +41,8 @@ class DiskGuard:
                 return
             elif _holds_space(entry):
                 self._skip(entry, reason)
+        if reason := self._under_floor():
+            say.warning(f"{reason}, and skipping more checkpoints would free nothing. Make room now.")
 
     def _over_budget(self) -> str | None:
         budget = self._settings.budget

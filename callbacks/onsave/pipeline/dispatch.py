@@ -11,8 +11,8 @@ from functools import cache
 from onsave.base import say
 from onsave.base.errors import OnsaveError
 from onsave.base.secrets import redact
-from onsave.jobs.job import JobStatus, Scheduler, SchedulerUnavailable
-from onsave.jobs.outcome import recorded_outcome
+from onsave.jobs.job import Scheduler, SchedulerUnavailable
+from onsave.jobs.outcome import JobStatus, recorded_outcome
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import IN_FLIGHT, UNFINISHED, JobRecord
 from onsave.ledger.view import Entry, RunView

@@ -10,15 +10,26 @@ from pydantic import ByteSize
 
 from onsave.base import say
 from onsave.base.errors import OnsaveError
+from onsave.base.python import module_command
 from onsave.jobs.job import Job
 from onsave.jobs.schedulers import open_scheduler
 from onsave.ledger.ledger import Ledger
 from onsave.pipeline.backlog import Goal
+from onsave.pipeline.shared_disk import is_hidden_from_jobs
 from onsave.pipeline.sync import sync
 from onsave.settings.jobs import Resources
+from onsave.settings.parse import stored_settings
 from onsave.settings.run import Settings
 
 _MEMORY = ByteSize(4 * 2**30)  # export works a tensor at a time
+
+
+def can_follow_up(ledger: Ledger, settings: Settings) -> bool:
+    if not settings.slurm.follow_up or (settings.benchmarks and settings.scheduler == "local"):
+        return False  # jobs on this machine end with its allocation, so training has to see them through
+    if hidden := is_hidden_from_jobs(ledger.output_dir, "slurm"):
+        say.note(f"a job on another node could not see {ledger.output_dir}, so training will wait for its uploads.")
+    return not hidden
 
 
 def submit_follow_up(ledger: Ledger, settings: Settings, after: list[str]) -> str | None:
@@ -30,7 +41,7 @@ def submit_follow_up(ledger: Ledger, settings: Settings, after: list[str]) -> st
     name = f"onsave-{run.run_id[:8]}-after-{max(after)}"
     job = Job(
         name=name,
-        command=(sys.executable, "-P", "-m", "onsave.pipeline.follow_up", str(ledger.output_dir)),
+        command=tuple(module_command("onsave.pipeline.follow_up", str(ledger.output_dir))),
         folder=ledger.root / "follow-ups" / name,
         cwd=Path(run.cwd),
         resources=Resources(cpus=2, memory=_MEMORY, time=slurm.follow_up_time),
@@ -58,7 +69,7 @@ def main(output_dir: Path) -> int:
     backlog = sync(ledger, Goal.LOCAL_JOBS_ENDED)
     # Rather than hold a CPU for hours, come back when there is a score to collect or room for another job.
     if running := [job.job_id for job in backlog.in_flight if job.scheduler == "slurm" and job.job_id]:
-        settings = Settings.model_validate(backlog.view.run.settings)
+        settings = stored_settings(backlog.view.run.settings)
         if submit_follow_up(ledger, settings, running if backlog.unsubmitted else running[-1:]):
             return 0
     return (sync(ledger, Goal.ALL_JOBS_ENDED) if backlog.in_flight else backlog).exit_status()

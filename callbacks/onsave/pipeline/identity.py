@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from onsave.base.files import UnreadableFile
 from onsave.ledger.ledger import Ledger
+from onsave.ledger.view import Entry
 from onsave.stores.manifest import MANIFEST, Manifest
 from onsave.stores.store import Head
 
@@ -16,6 +17,14 @@ def known_run_id(ledger: Ledger) -> str | None:
         with suppress(UnreadableFile):
             return Manifest.parse(path.read_bytes(), str(path)).run_id
     return None
+
+
+def manifest_of(entry: Entry) -> Manifest | None:
+    """Our own copy of the manifest that was published."""
+    try:
+        return Manifest.parse((entry.folder / MANIFEST).read_bytes(), MANIFEST)
+    except (FileNotFoundError, UnreadableFile):
+        return None
 
 
 def is_foreign(head: Head, run_id: str | None) -> bool:

@@ -8,24 +8,26 @@ from pathlib import Path
 
 from onsave.base import say
 from onsave.base.errors import OnsaveError
+from onsave.base.files import files_in
 from onsave.checkpoints import layout
 from onsave.checkpoints.export import source_files
 from onsave.checkpoints.integrity import damage
-from onsave.checkpoints.pin import pin
-from onsave.checkpoints.stamp import read_stamp, take_stock
+from onsave.checkpoints.pin import altered, facts_of, pin
+from onsave.checkpoints.stamp import STAMP, read_stamp, take_stock
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import NOT_OURS, OFF_CADENCE, SaveRecord
 from onsave.ledger.view import Entry
+from onsave.pipeline.identity import manifest_of
 from onsave.pipeline.plans import Plan, is_due
 from onsave.pipeline.training_state import state_files
-from onsave.settings.run import Settings
+from onsave.settings.parse import stored_settings
 
 
 class Intake:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         run = ledger.read_run()
-        self._settings = Settings.model_validate(run.settings)
+        self._settings = stored_settings(run.settings)
         self._plans = {
             benchmark.name: ledger.write_plan(Plan(benchmark, self._settings, Path(run.cwd)).stored())
             for benchmark in self._settings.benchmarks
@@ -36,7 +38,7 @@ class Intake:
         earlier = self._ledger.read_step(step)
         if known := entry_of(folder, step, earlier):
             return self.mark_last(known) if last else known.save
-        save = self._pinned(folder, self._record(folder, step, earlier, last))
+        save = self._pinned(folder, self._record(step, _save_id(folder, step), earlier, last))
         self._ledger.write_save(save)
         return save
 
@@ -54,12 +56,15 @@ class Intake:
         for step, folder in self._unrecorded():
             if not self.take(folder, step, last=_ends_training(folder, step)).skipped:
                 say.note(f"adopted {folder.name}, which had no record.")
+        for folder in self._ledger.with_damaged_saves():
+            self._record_again(folder)
 
     def disown(self, beyond: int) -> None:
         """Checkpoints ahead of the step at which a new run starts were left by something else."""
         for step, folder in self._unrecorded():
             if step > beyond:
-                self._ledger.write_save(replace(self._record(folder, step, [], last=False), skipped=NOT_OURS))
+                save = self._record(step, _save_id(folder, step), [], last=False)
+                self._ledger.write_save(replace(save, skipped=NOT_OURS))
 
     def take_again(self, entry: Entry) -> None:
         """Give a skipped checkpoint another chance, if its folder is still there."""
@@ -70,18 +75,32 @@ class Intake:
     def _unrecorded(self) -> Iterator[tuple[int, Path]]:
         for step, folder in layout.folders_in(self._ledger.output_dir).items():
             try:
-                whole_and_new = not entry_of(folder, step, self._ledger.read_step(step)) and not damage(folder)
+                known = entry_of(folder, step, self._ledger.read_step(step))
+                if known and _was_saved_over(folder, known):
+                    (folder / STAMP).unlink()
+                    known = None
+                whole_and_new = not known and not damage(folder)
             except FileNotFoundError:  # a live run has just rotated it away
                 continue
             if whole_and_new:
                 yield step, folder
 
-    def _record(self, folder: Path, step: int, earlier: list[Entry], last: bool) -> SaveRecord:
-        every = self._settings.publish_every
+    def _record_again(self, folder: Path) -> None:
+        """Rebuild a damaged record whose checkpoint is gone, from its revision's manifest or from its pin."""
+        entry = Entry(folder, self._record(int(folder.parent.name), folder.name, [], last=False))
+        if manifest := manifest_of(entry):
+            self._ledger.write_save(replace(entry.save, saved_at=manifest.saved_at, skipped=None))
+        elif entry.pin.is_dir():
+            files = {name: facts_of(path) for name, path in files_in(entry.pin).items()}
+            self._ledger.write_save(replace(entry.save, saved_at=entry.pin.stat().st_mtime, files=files, skipped=None))
+
+    def _record(self, step: int, save_id: str, earlier: list[Entry], last: bool) -> SaveRecord:
+        # A step whose branch holds an abandoned save is published whatever the cadence.
+        every = None if any(entry.push.commit for entry in earlier) else self._settings.publish_every
         due = [benchmark.name for benchmark in self._settings.benchmarks if is_due(benchmark.every, step, last)]
         return SaveRecord(
             step=step,
-            save_id=(read_stamp(folder) or take_stock(folder, step)).save_id,
+            save_id=save_id,
             # A host with a slow clock must still supersede the earlier save.
             saved_at=max([time.time(), *(entry.save.saved_at + 0.001 for entry in earlier)]),
             revision=self._settings.branch(step),
@@ -111,7 +130,18 @@ def entry_of(folder: Path, step: int, entries: list[Entry]) -> Entry | None:
     if not entries:
         return None
     by_id = {entry.save.save_id: entry for entry in entries}
-    return by_id.get((read_stamp(folder) or take_stock(folder, step)).save_id)
+    return by_id.get(_save_id(folder, step))
+
+
+def _save_id(folder: Path, step: int) -> str:
+    return (read_stamp(folder) or take_stock(folder, step)).save_id
+
+
+def _was_saved_over(folder: Path, entry: Entry) -> bool:
+    """Whether a Trainer without onsave has saved the step again, and left our stamp beside the new files."""
+    stamp, state = folder / STAMP, folder / layout.TRAINER_STATE
+    is_outdated = stamp.exists() and state.exists() and state.stat().st_mtime_ns > stamp.stat().st_mtime_ns
+    return is_outdated and bool(altered(folder, entry.save.files))
 
 
 def _ends_training(folder: Path, step: int) -> bool:

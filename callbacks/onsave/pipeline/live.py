@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +32,11 @@ class LiveRun:
         if not (self.settings.resume_from_hub and self.settings.hub_model_id):
             return
         ledger = Ledger(self.output_dir)
-        ranks.on_main(lambda: fetch_state(ledger, self.settings))
+        ranks.on_all_at_length(lambda: fetch_state(ledger, self.settings) if ranks.is_main() else None)
         # Where the nodes share no disk, each needs a copy.
         leads_a_node = os.environ.get("LOCAL_RANK") == "0" and not ranks.is_main()
-        ranks.on_all(lambda: fetch_state(ledger, self.settings) if leads_a_node and not ledger.exists() else None)
+        needs_one = leads_a_node and not ledger.exists()
+        ranks.on_all_at_length(lambda: fetch_state(ledger, self.settings) if needs_one else None)
 
     def begin(
         self,
@@ -71,21 +73,23 @@ class LiveRun:
         except OSError as error:
             say.warning(f"{folder} could not be recorded: {error}. While it exists, `onsave sync` can publish it.")
 
-    def make_room(self) -> None:
+    def make_room(self, must_leave: Callable[[], bool] = lambda: False) -> None:
         """On every rank, after a save. They all wait here, so that none times out in a collective of the next step."""
         if not self.settings.publishes or self.settings.disk.when_full != "wait":
             return
         next_warning = 0.0
         while shortage := ranks.on_main(lambda: self._publishing and self._publishing.disk.shortage()):
+            if any(ranks.gather(must_leave())):
+                return
             if ranks.is_main() and time.monotonic() >= next_warning:
                 say.warning(f"training waits for uploads, because {shortage}.")
                 next_warning = time.monotonic() + 60
             time.sleep(0.5)
 
-    def finish(self, step: int, *, final_model: Path | None = None) -> None:
-        """Training has ended normally at this step. `final_model` is a checkpoint to export into the output folder."""
+    def finish(self, step: int, *, final_checkpoint: Path | None = None) -> None:
+        """Training has ended normally at this step. `final_checkpoint` is to be exported into the output folder."""
         if self._publishing:
-            self._publishing.finish(step, final_model)
+            self._publishing.finish(step, final_checkpoint)
 
     def interrupt(self) -> None:
         """The process has been told to leave, so it will not wait for uploads."""

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from onsave.settings.benchmarks import BenchmarkSettings
+from onsave.settings.parse import stored_settings
 from onsave.settings.run import Settings
 
 SCHEDULING_KEYS = ("scheduler", "slurm", "local", "ray", "cluster", "max_jobs", "job_retries")
@@ -19,7 +20,7 @@ class Plan:
     @classmethod
     def parse(cls, stored: dict[str, Any]) -> Self:
         benchmark = BenchmarkSettings.model_validate(stored["benchmark"])
-        return cls(benchmark, Settings.model_validate(stored["scheduling"]), Path(stored["cwd"]))
+        return cls(benchmark, stored_settings(stored["scheduling"]), Path(stored["cwd"]))
 
     def stored(self) -> dict[str, Any]:
         return {

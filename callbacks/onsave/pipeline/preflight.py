@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-import psutil
-
 from onsave.base.errors import OnsaveError
 from onsave.base.problems import Problem
 from onsave.benchmarks.job import build_job
@@ -17,13 +15,13 @@ from onsave.jobs.schedulers import open_scheduler, resolve_scheduler
 from onsave.ledger.ledger import Ledger
 from onsave.pipeline.deadline import within
 from onsave.pipeline.identity import clash_message, is_foreign, known_run_id
+from onsave.pipeline.shared_disk import is_hidden_from_jobs
 from onsave.pipeline.task import hardware_of
 from onsave.settings.run import PUSH, Settings
 from onsave.stores.open import open_hub, open_store
 from onsave.stores.store import StoreUnavailable
 
 _LONGEST_WAIT = 20  # for each answer of the Hub: every GPU is waiting too
-_NODE_LOCAL = {"ext4", "ext3", "xfs", "btrfs", "tmpfs", "overlay"}
 _NEED_PUBLISHING = ("benchmarks", "baseline", "resume_from_hub", "score_card", "best_branch", "keep_revisions")
 _passed: set[str] = set()
 
@@ -32,7 +30,11 @@ def preflight(settings: Settings, output_dir: Path) -> list[Problem]:
     ledger = Ledger(output_dir)
     problems = [*_contradictions(settings), *_folder_problems(ledger.output_dir)]
     if settings.publishes:
-        problems += [*_store_problems(settings, ledger), *job_problems(settings, ledger)]
+        problems += [
+            *_prefix_problems(settings, ledger),
+            *_store_problems(settings, ledger),
+            *job_problems(settings, ledger),
+        ]
     if all(problem.warning for problem in problems):
         _passed.add(_destination(settings, ledger))
     return problems
@@ -66,16 +68,14 @@ def job_problems(settings: Settings, ledger: Ledger) -> list[Problem]:
         scheduler = open_scheduler(settings)
         hardware = hardware_of(scheduler, settings)
         build = partial(build_job, name="onsave-check", folder=ledger.root, cwd=Path.cwd(), objects=ledger.objects)
-        # A function that sizes a job needs a real checkpoint.
-        jobs = [build(b, Revision("model", "", 0), hardware=hardware) for b in benchmarks if not b.function]
-        for job in {job.resources: job for job in jobs}.values():
+        fixed = [b for b in benchmarks if not (b.resolved and b.resolved.sizer)]  # a sizer needs a real checkpoint
+        jobs = [build(benchmark, Revision("model", "", 0), hardware=hardware) for benchmark in fixed]
+        for job in {(job.resources, job.launcher): job for job in jobs}.values():
             problems += scheduler.check(job)
     except OnsaveError as error:
         problems.append(Problem(str(error), key, warning=isinstance(error, SchedulerUnavailable)))
-    if settings.scheduler != "local" and (kind := _file_system(ledger.output_dir)) in _NODE_LOCAL:
-        message = (
-            f"{ledger.output_dir} is on a local disk ({kind}), and jobs on other nodes must be able to write there."
-        )
+    if is_hidden_from_jobs(ledger.output_dir, settings.scheduler):
+        message = f"{ledger.output_dir} is on this machine's own disk, and jobs on other nodes must write there."
         problems.append(Problem(f"{message} On a cluster, use a shared folder.", ("output_dir",), warning=True))
     return list(dict.fromkeys(problems))
 
@@ -107,6 +107,20 @@ def _folder_problems(output_dir: Path) -> Iterator[Problem]:
         yield Problem(f"{nearest} is not a folder that can be written to. Choose another output_dir.", ("output_dir",))
 
 
+def _prefix_problems(settings: Settings, ledger: Ledger) -> Iterator[Problem]:
+    """Saves under a new prefix supersede the same steps under the old one, which would then never be published."""
+    try:
+        unpublished = ledger.read().in_state("pending") if ledger.exists() else []
+    except OnsaveError:
+        return  # the check of the store reports it
+    if others := [entry.save.revision for entry in unpublished if not settings.is_step_branch(entry.save.revision)]:
+        yield Problem(
+            f"{ledger.output_dir} holds checkpoints that are yet to be published under another prefix ({others[0]}). "
+            "Finish them with `onsave sync`, or use another output_dir.",
+            ("hub_model_revision",),
+        )
+
+
 def _store_problems(settings: Settings, ledger: Ledger) -> Iterator[Problem]:
     try:
         if settings.hub_model_id:
@@ -135,8 +149,3 @@ def _clashes(settings: Settings, ledger: Ledger) -> list[str]:
             head = within(wait, partial(store.head, branch))
             clashes += [branch] if head and is_foreign(head, run_id) else []
     return clashes
-
-
-def _file_system(folder: Path) -> str:
-    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(mount.mountpoint)]
-    return max(mounts, key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""

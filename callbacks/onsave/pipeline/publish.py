@@ -10,6 +10,7 @@ from onsave.benchmarks.revision import describe_hub_model, describe_model
 from onsave.checkpoints.export import export
 from onsave.checkpoints.pin import Pinned, altered
 from onsave.ledger.ledger import Ledger
+from onsave.ledger.pulse import beating
 from onsave.ledger.records import PushRecord
 from onsave.ledger.view import Entry
 from onsave.pipeline.cards import revision_card
@@ -38,7 +39,7 @@ class Publisher:
             if head.manifest.saved_at > entry.save.saved_at:
                 raise OnsaveError(f"{branch} already holds a later save of step {entry.step}.")
         try:
-            folder, sha256 = self._stage(entry)
+            folder, sha256 = self._stage(entry, on_progress)
             facts = describe_model(folder, self._template(entry))
             commit, manifest = self.send(
                 entry, branch, head, files_in(folder), sha256, (entry.pin, entry.save.files), on_progress
@@ -97,12 +98,12 @@ class Publisher:
             attempts=entry.push.attempts,
         )
 
-    def _stage(self, entry: Entry) -> tuple[Path, dict[str, str]]:
+    def _stage(self, entry: Entry, on_progress: Callable[[], None]) -> tuple[Path, dict[str, str]]:
         _require_intact(entry.pin, entry.save.files)
         remove_folder(entry.staging)
         folder = entry.staging / "model"
         entry.staging.mkdir()
-        with self._ledger.progress.beating():
+        with beating(on_progress):
             sha256 = export(
                 entry.pin,
                 folder,

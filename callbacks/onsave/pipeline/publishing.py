@@ -15,10 +15,10 @@ from onsave.jobs.schedulers import resolve_scheduler
 from onsave.jobs.slurm_allocation import current_job_id
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import NOT_OURS, RunRecord
-from onsave.pipeline import at_exit
+from onsave.pipeline import at_exit, final_model
 from onsave.pipeline.backlog import FINAL_MODEL_NOTE, Backlog
 from onsave.pipeline.disk import DiskGuard
-from onsave.pipeline.follow_up import submit_follow_up
+from onsave.pipeline.follow_up import can_follow_up, submit_follow_up
 from onsave.pipeline.identity import known_run_id
 from onsave.pipeline.intake import Intake
 from onsave.pipeline.preflight import describe_destination
@@ -26,6 +26,7 @@ from onsave.pipeline.reconcile import watch
 from onsave.pipeline.summary import command, progress_bar, summarize
 from onsave.pipeline.supervisor import Supervisor
 from onsave.pipeline.sync import try_again
+from onsave.settings.parse import stored_settings
 from onsave.settings.run import Settings
 
 
@@ -35,6 +36,8 @@ class Publishing:
         run_id, is_new = known_run_id(ledger), not ledger.exists()
         if not is_new:
             self._see_off_earlier_start()
+            if step == 0 and args:  # a loop without a Trainer has yet to say where it resumes
+                _warn_of_a_fresh_start(ledger)
         benchmarks = resolve_benchmarks(settings, ledger.objects)
         scheduler = resolve_scheduler(settings.scheduler) if benchmarks else settings.scheduler
         self._settings = settings = settings.model_copy(update={"benchmarks": benchmarks, "scheduler": scheduler})
@@ -48,7 +51,6 @@ class Publishing:
         self.disk = DiskGuard(ledger, settings.disk)
         self._supervisor: Supervisor | None = None
         self._follow_up: str | None = None
-        self._final_model: Path | None = None
         self._interrupted = False
 
     @property
@@ -61,9 +63,7 @@ class Publishing:
         jobs = f"; benchmarks run on the {settings.scheduler} scheduler" if settings.benchmarks else ""
         destination = describe_destination(settings, self.ledger.output_dir)
         say.note(f"checkpoints go to {destination}, as {settings.prefix}-step-NNNNNNNNN{jobs}.")
-        # Jobs on this machine end with its allocation, so a follow-up job could not see them through.
-        has_local_jobs = settings.benchmarks and settings.scheduler == "local"
-        if (job_id := current_job_id()) and settings.slurm.follow_up and not has_local_jobs:
+        if (job_id := current_job_id()) and can_follow_up(self.ledger, settings):
             self._follow_up = submit_follow_up(self.ledger, settings, [job_id])
         self._ensure_worker()
         at_exit.register(self.ledger.root, self._close)
@@ -82,23 +82,20 @@ class Publishing:
             self.disk.skip_until_it_fits()
         self._ensure_worker()
 
-    def finish(self, step: int, final_model: Path | None) -> None:
+    def finish(self, step: int, final_checkpoint: Path | None) -> None:
         for entry in self.ledger.read_step(step)[-1:]:
             if not entry.save.last:
                 self._intake.mark_last(entry)
                 self._ensure_worker()
-        self._final_model = final_model
+        if final_checkpoint:
+            final_model.request(self.ledger, final_checkpoint)
+            self._ensure_worker()
 
     def interrupt(self) -> None:
         self._interrupted = True
         self._intake.adopt()
 
     def release(self) -> None:
-        # Not sooner: a `save_model` after training could overwrite the final model with an empty one.
-        if self._final_model:
-            self.ledger.write_note(FINAL_MODEL_NOTE, {"checkpoint": self._final_model.name})
-            self._final_model = None
-            self._ensure_worker()
         if self._supervisor:
             self._supervisor.release()
 
@@ -146,7 +143,7 @@ class Publishing:
     def _see_off_earlier_start(self) -> None:
         """What the last start left unfinished keeps that start's benchmarks, config and tokenizer."""
         ledger = self.ledger
-        if Settings.model_validate(ledger.read_run().settings).publishes:
+        if stored_settings(ledger.read_run().settings).publishes:
             Intake(ledger).adopt()
         ledger.write_note(FINAL_MODEL_NOTE, None)
         remove_scratch(ledger.output_dir, of="checkpoint-*")
@@ -154,3 +151,12 @@ class Publishing:
         for entry in ledger.read().in_state("pending", "failed"):
             if ledger.template.is_dir() and entry.pin.exists() and not entry.template.exists():
                 pin(ledger.template, files_in(ledger.template), entry.template)
+
+
+def _warn_of_a_fresh_start(ledger: Ledger) -> None:
+    if steps := [entry.step for entry in ledger.read().current if entry.step and entry.reason != NOT_OURS]:
+        say.warning(
+            f"{ledger.output_dir} holds a run that reached step {max(steps)}, and training starts again from 0. "
+            "Each step that is saved again supersedes the earlier one.\n"
+            "To go on with that run, add auto_resume. For a new one, use another output_dir and hub_model_revision."
+        )

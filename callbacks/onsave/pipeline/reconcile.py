@@ -15,11 +15,12 @@ from onsave.base import say
 from onsave.jobs.schedulers import open_scheduler
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.view import RunView
+from onsave.pipeline import final_model
 from onsave.pipeline.backlog import Backlog, Goal
 from onsave.pipeline.chores import Chores
 from onsave.pipeline.dispatch import Dispatch
 from onsave.pipeline.uploads import Uploads
-from onsave.settings.run import Settings
+from onsave.settings.parse import stored_settings
 from onsave.stores.open import bound_hub_calls, open_store
 
 _LEASE_SECONDS = 15  # how long a holder that died on another host keeps others waiting
@@ -34,7 +35,7 @@ class Lane(Protocol):
 
 
 def lanes_of(ledger: Ledger) -> list[Lane]:
-    settings = Settings.model_validate(ledger.read_run().settings)
+    settings = stored_settings(ledger.read_run().settings)
     bound_hub_calls(settings)
     uploads = Uploads(ledger, settings, open_store(settings, ledger))
     return [Dispatch(ledger, open_scheduler), uploads, Chores(ledger, settings)]
@@ -58,6 +59,7 @@ def reconcile(
     with _running(runners):
         while more_to_come():
             time.sleep(4 * _TICK)
+        final_model.release(ledger)
         reached = _wait_for(ledger, goal, patience, show)
         for runner in runners:
             if reached or runner.lane.name == Chores.name:  # the others may be stuck in a call that is not answered

@@ -11,7 +11,7 @@ from onsave.ledger.view import Entry
 from onsave.pipeline.deadline import within
 from onsave.pipeline.identity import known_run_id
 from onsave.pipeline.publish import Publisher
-from onsave.pipeline.training_state import download_state, newest_resumable
+from onsave.pipeline.training_state import download_state, newest_resumable_step
 from onsave.settings.run import Settings
 from onsave.stores.open import open_hub
 from onsave.stores.store import StoreUnavailable
@@ -19,7 +19,7 @@ from onsave.stores.store import StoreUnavailable
 
 def fetch_state(ledger: Ledger, settings: Settings) -> None:
     """Download the Hub's training state, unless a checkpoint on disk is as new."""
-    hub, on_disk = open_hub(settings), newest_resumable(ledger.output_dir)
+    hub, on_disk = open_hub(settings), newest_resumable_step(ledger.output_dir)
     try:
         head = within(settings.hub_timeout, lambda: hub.head(settings.state_branch))
     except StoreUnavailable as error:

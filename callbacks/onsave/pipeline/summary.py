@@ -6,16 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from onsave.base import say
+from onsave.base.say import counted
 from onsave.ledger.view import Entry
 from onsave.pipeline.backlog import Backlog
 
 
 def command(backlog: Backlog, name: str, *flags: str) -> str:
     return shlex.join(["onsave", name, str(backlog.ledger.output_dir), *flags])
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def summarize(backlog: Backlog) -> None:

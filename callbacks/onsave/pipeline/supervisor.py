@@ -11,6 +11,7 @@ from contextlib import suppress
 import psutil
 
 from onsave.base import say
+from onsave.base.python import module_command
 from onsave.jobs.environment import scrubbed
 from onsave.ledger.ledger import Ledger
 from onsave.pipeline import worker
@@ -84,15 +85,7 @@ class Supervisor:
         self._ledger.write_note(worker.NOTE, {"owner": self._owner, "pid": pid, "draining": self._draining})
 
     def _spawn(self) -> None:
-        argv = [
-            sys.executable,
-            "-P",
-            "-m",
-            worker.__name__,
-            str(self._ledger.output_dir),
-            str(os.getpid()),
-            self._owner,
-        ]
+        argv = module_command(worker.__name__, str(self._ledger.output_dir), str(os.getpid()), self._owner)
         env = scrubbed(os.environ) | ({"HF_TOKEN": self._token} if self._token else {})
         self._started_at = time.monotonic()
         with self._ledger.worker_log.open("ab") as log:

@@ -1,18 +1,18 @@
 """Finishes a run's work from outside the training process."""
 
 from onsave.ledger.ledger import Ledger
-from onsave.pipeline.backlog import FINAL_MODEL_NOTE, STATE_NOTE, Backlog, Goal
+from onsave.pipeline.backlog import STATE_NOTE, Backlog, Goal
 from onsave.pipeline.collect import another_attempt
 from onsave.pipeline.dispatch import Dispatch
 from onsave.pipeline.intake import Intake
 from onsave.pipeline.reconcile import lease, reconcile
 from onsave.pipeline.summary import progress_bar, summarize
 from onsave.pipeline.uploads import reopen
-from onsave.settings.run import Settings
+from onsave.settings.parse import stored_settings
 
 
 def sync(ledger: Ledger, goal: Goal, *, patience: float | None = None, retry_failed: bool = False) -> Backlog:
-    settings = Settings.model_validate(ledger.read_run().settings)
+    settings = stored_settings(ledger.read_run().settings)
     if settings.publishes:
         Intake(ledger).adopt()
     try_again(ledger)
@@ -29,8 +29,6 @@ def try_again(ledger: Ledger) -> None:
     reopen(ledger, [entry for entry in ledger.read().in_state("failed") if entry.push.blocked])
     if ledger.read_note(STATE_NOTE).get("failed"):
         ledger.write_note(STATE_NOTE, None)
-    if "error" in (final := ledger.read_note(FINAL_MODEL_NOTE)):
-        ledger.write_note(FINAL_MODEL_NOTE, {"checkpoint": final["checkpoint"]})
 
 
 def _retry_everything(ledger: Ledger) -> None:

@@ -22,7 +22,7 @@ from onsave.stores.open import open_hub
 from onsave.stores.store import Store, StoreRefused, StoreUnavailable
 
 _LONGEST_BACKOFF = 60
-_FRUITLESS_UPLOADS = 3  # after this many, moving bytes no longer counts as progress
+_FRUITLESS_UPLOADS = 3  # after this many failures, exporting and sending no longer counts as progress
 
 
 class Uploads:
@@ -43,10 +43,10 @@ class Uploads:
         if time.monotonic() < self._not_before:
             return
         self._sweep(view)
-        if state := state_to_send(self._ledger, view):
-            for older in view.unsent_states[:-1]:
-                remove_folder(older.state_pin)
-            self._upload_state(state)
+        # The state goes first, since a new disk needs it to know the run. Once it has failed, it must wait its turn.
+        state_first = not self._ledger.read_note(STATE_NOTE).get("error")
+        if state_first:
+            self._upload_state(view)
         refused_before = view.in_state("failed")
         # Those that keep failing go to the back, so that they hold up no other.
         for entry in sorted(view.in_state("pending"), key=lambda entry: entry.push.attempts):
@@ -55,6 +55,8 @@ class Uploads:
             self._publish(entry)
             if entry.state == "published":  # so the token and the quota are in order again
                 reopen(self._ledger, [other for other in refused_before if other.push.blocked])
+        if not state_first:
+            self._upload_state(view)
         if last_pass or time.monotonic() >= self._no_tidying_before:
             self._tidy(view, last_pass)
 
@@ -83,7 +85,13 @@ class Uploads:
             blocked = isinstance(error, StoreRefused)
             self._ledger.write_push(entry, replace(entry.push, state="failed", error=str(error), blocked=blocked))
 
-    def _upload_state(self, entry: Entry) -> None:
+    def _upload_state(self, view: RunView) -> None:
+        entry = state_to_send(self._ledger, view)
+        if entry is None or time.monotonic() < self._not_before:
+            return
+        for older in view.unsent_states:
+            if older.save.saved_at < entry.save.saved_at:
+                remove_folder(older.state_pin)
         self._ledger.write_note(STATE_NOTE, {"sending": entry.save.save_id})
         hub = open_hub(self._settings)
         error = self._attempt(lambda: upload_state(entry, self._settings, self._publisher, hub, self._on_bytes))

@@ -3,18 +3,18 @@
 from collections.abc import Iterator
 from functools import cache
 
-from onsave.base.files import UnreadableFile
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.view import Entry
-from onsave.settings.run import Settings
-from onsave.stores.manifest import MANIFEST, Manifest
+from onsave.pipeline.identity import manifest_of
+from onsave.settings.parse import stored_settings
+from onsave.stores.manifest import MANIFEST
 from onsave.stores.open import bound_hub_calls, open_store
 from onsave.stores.store import Store
 
 
 def verify_revisions(ledger: Ledger, entries: list[Entry]) -> Iterator[tuple[Entry, list[str]]]:
     """Each entry with the ways in which the head of its branch differs."""
-    settings = Settings.model_validate(ledger.read_run().settings)
+    settings = stored_settings(ledger.read_run().settings)
 
     @cache
     def store_of(repo: str | None) -> Store:  # the recipe's destination may have changed along the way
@@ -28,7 +28,7 @@ def verify_revisions(ledger: Ledger, entries: list[Entry]) -> Iterator[tuple[Ent
 def _differences(entry: Entry, store: Store) -> list[str]:
     if (head := store.head(entry.save.revision)) is None:
         return ["the branch is missing"]
-    if (manifest := _own_manifest(entry) or head.manifest) is None:
+    if (manifest := manifest_of(entry) or head.manifest) is None:
         return [f"{MANIFEST} is missing or damaged"]
     found = store.digests(entry.save.revision, head.commit)
     differences = manifest.differences(found)
@@ -37,10 +37,3 @@ def _differences(entry: Entry, store: Store) -> list[str]:
     elif head.manifest != manifest or manifest.save_id != entry.save.save_id:
         differences.append(f"{MANIFEST} differs")
     return differences
-
-
-def _own_manifest(entry: Entry) -> Manifest | None:
-    try:
-        return Manifest.parse((entry.folder / MANIFEST).read_bytes(), MANIFEST)
-    except (FileNotFoundError, UnreadableFile):
-        return None

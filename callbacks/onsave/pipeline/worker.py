@@ -22,7 +22,7 @@ def is_alive(process: psutil.Process) -> bool:
 def work(ledger: Ledger, trainer: psutil.Process, owner: str) -> None:
     from onsave.pipeline.backlog import Goal
     from onsave.pipeline.reconcile import reconcile
-    from onsave.settings.run import Settings
+    from onsave.settings.parse import stored_settings
 
     def make_way(*_: object) -> None:
         """An orphan may hold an old token or hang in a call, so it leaves the work to the next run's worker."""
@@ -33,7 +33,7 @@ def work(ledger: Ledger, trainer: psutil.Process, owner: str) -> None:
         make_way()
         return is_alive(trainer) and not ledger.read_note(NOTE).get("draining")
 
-    patience = Settings.model_validate(ledger.read_run().settings).drain_timeout
+    patience = stored_settings(ledger.read_run().settings).drain_timeout
     reconcile(ledger, Goal.LOCAL_JOBS_ENDED, patience, more_to_come=more_to_come, show=make_way)
     make_way()
     ledger.write_note(NOTE, None)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from onsave.base.say import counted
 from onsave.ledger.view import Entry
 from onsave.report.curves import Benchmark, Curve, Gap, Report, Slot, checkpoint_gap
 
@@ -61,17 +62,13 @@ def closeness(curve: Curve) -> str:
     """A caution against reading too much into the best step, where one is called for."""
     if not curve.rivals:
         return ""
-    return f"{count(curve.rivals, 'other step')} {'is' if curve.rivals == 1 else 'are'} within one standard error."
+    return f"{counted(curve.rivals, 'other step')} {'is' if curve.rivals == 1 else 'are'} within one standard error."
 
 
 def no_best(report: Report) -> str:
     if report.awaited:
         return f"No step has a score for {report.awaited} yet."
     return "No scores yet." if report.benchmarks else "No benchmark has been run. Add one with: onsave bench"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def printable(text: str) -> str:

@@ -6,8 +6,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from onsave.base.say import counted
 from onsave.report.curves import Report
-from onsave.report.summary import Column, closeness, columns_of, count, direction, gaps_of, no_best, printable
+from onsave.report.summary import Column, closeness, columns_of, direction, gaps_of, no_best, printable
 
 _COLOURS = {"waiting": "yellow", "failed": "red", "absent": "dim"}
 _BEST = "bold green"
@@ -82,7 +83,7 @@ def _notes(report: Report) -> list[Text]:
         notes.append(Text.assemble(state, printable(f": {what}: {' '.join(group.gap.reason.split())}")))
     for benchmark in report.benchmarks:
         if hidden := len(benchmark.curves) - len(benchmark.leading):
-            note = f"{benchmark.name} has {count(hidden, 'more metric')}: see --html or --csv, or pick one with --by."
+            note = f"{benchmark.name} has {counted(hidden, 'more metric')}: see --html or --csv, or pick one with --by."
             notes.append(Text(printable(note), "dim"))
     if (curve := report.ranked) is None:
         return [*notes, Text(printable(no_best(report)))]

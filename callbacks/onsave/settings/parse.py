@@ -7,6 +7,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from onsave.base.errors import unknown
+from onsave.base.files import UnreadableFile
 from onsave.base.problems import KeyPath, Problem, Problems
 from onsave.settings.run import STOCK_KEYS, TOP_LEVEL_KEYS, Settings
 
@@ -16,6 +17,15 @@ def parse_settings(keys: Mapping[str, Any]) -> Settings:
         return Settings.model_validate(flattened(keys))
     except ValidationError as error:
         raise Problems(_in_recipe(problem) for problem in problems_in(error, Settings)) from None
+
+
+def stored_settings(stored: Mapping[str, Any]) -> Settings:
+    """The inverse of `Settings.stored`."""
+    try:
+        return parse_settings(stored)
+    except Problems as error:
+        remedy = "If a later onsave wrote them, upgrade."
+        raise UnreadableFile(f"the settings in the run's records cannot be read: {error} {remedy}") from None
 
 
 def flattened(keys: Mapping[str, Any]) -> dict[str, Any]:
@@ -40,7 +50,9 @@ def _in_recipe(problem: Problem) -> Problem:
 def _explain(details: ErrorDetails, model: type[BaseModel]) -> str:
     key = details["loc"]
     if details["type"] == "extra_forbidden":
-        return _about(key[:-1], unknown("key", str(key[-1]), _section_at(model, key[:-1]).model_fields))
+        return _about(
+            key[:-1], unknown("key", str(key[-1]), _section_at(model, key[:-1]).model_fields.keys() - {"resolved"})
+        )
     if details["type"] == "value_error":
         return _about(key, str(details["ctx"]["error"]))
     if details["type"] == "missing":

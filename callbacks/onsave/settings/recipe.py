@@ -8,8 +8,9 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from onsave.base.files import absolute, expanded
 from onsave.base.problems import KeyPath, Problem, Problems
-from onsave.settings.document import as_text, as_yaml, place, read_document
+from onsave.settings.document import as_text, place, read_document
 from onsave.settings.parse import parse_settings
 from onsave.settings.run import PUSH, STOCK_KEYS, TOP_LEVEL_KEYS, Settings
 from onsave.settings.types import canonical
@@ -31,11 +32,6 @@ class Recipe:
             return parse_settings(our_keys(self.keys) | stock_keys(self.keys))
         except Problems as error:
             raise Problems(self.locate(error.problems)) from None
-
-    @property
-    def training(self) -> dict[str, Any]:
-        """The keys that are not ours, as YAML reads them."""
-        return {key: as_yaml(value) for key, value in self.keys.items() if key not in OUR_KEYS}
 
     @property
     def output_dir(self) -> Path:
@@ -83,6 +79,9 @@ def our_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
     push = truth(ours.pop(PUSH, False))
     if push is None:
         raise Problems([Problem(f"{PUSH}: must be true or false.", (PUSH,))])
+    for index, entry in enumerate(ours["benchmarks"] if isinstance(ours.get("benchmarks"), list) else []):
+        if isinstance(entry, dict) and "resolved" in entry:
+            raise Problems([Problem("resolved is for onsave's own records. Remove it.", ("benchmarks", index))])
     listed = ours.get("callbacks", [])
     listed = listed if isinstance(listed, list) else [listed]
     if push and PUSH not in map(canonical, listed):
@@ -100,14 +99,3 @@ def truth(value: Any) -> bool | None:
         return TypeAdapter(bool).validate_python(as_text(value))
     except ValidationError:
         return None
-
-
-def expanded(path: str) -> Path:
-    try:
-        return Path(path).expanduser()
-    except RuntimeError:  # "~name" of no known user is an ordinary name
-        return Path(path)
-
-
-def absolute(path: str) -> Path:
-    return expanded(path).absolute()

@@ -5,13 +5,13 @@ A recipe hands over every scalar as the text that was typed, so each type here a
 
 import os
 import re
-from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
 
 from onsave.base.errors import unknown
+from onsave.base.files import absolute
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ def _duration(given: str) -> str:
 
 
 def _path(given: Any) -> Any:
-    return str(Path(given).expanduser().absolute()) if isinstance(given, str | os.PathLike) else given
+    return str(absolute(given)) if isinstance(given, str | os.PathLike) else given
 
 
 def _listed(given: Any) -> Any:
@@ -74,10 +74,10 @@ def _listed(given: Any) -> Any:
 
 def _as_yaml_reads(given: Any) -> Any:
     if isinstance(given, dict):
-        return {key: _as_yaml_reads(value) for key, value in given.items()}
+        return {key: value if str(key).endswith("revision") else _as_yaml_reads(value) for key, value in given.items()}
     if isinstance(given, list):
         return [_as_yaml_reads(value) for value in given]
-    if isinstance(given, str) and re.fullmatch(r"(?i)true|false|-?[0-9]+(\.[0-9]+)?", given):
+    if isinstance(given, str) and re.fullmatch(r"(?i)true|false|-?(0|[1-9][0-9]*)(\.[0-9]+)?", given):
         return yaml.safe_load(given)
     return given
 

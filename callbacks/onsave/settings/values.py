@@ -9,8 +9,9 @@ from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin, get_type_hints
 
 from onsave.base.errors import unknown
+from onsave.base.files import expanded
 from onsave.settings.document import Unquoted, as_text, as_yaml
-from onsave.settings.recipe import expanded, truth
+from onsave.settings.recipe import truth
 from onsave.settings.types import canonical
 
 ABSENT: Any = object()  # an empty key that leaves the default

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile, get_session, hf_hub_url
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError, RevisionNotFoundError
@@ -40,9 +41,9 @@ class HubStore:
         """Raise `StoreRefused` if the token cannot write to the repo, or create it."""
         with sorted_faults(self._name):
             me = self._api.whoami(cache=True)
-            if me.get("auth", {}).get("accessToken", {}).get("role") == "read":
+            if _is_read_only(me.get("auth", {}).get("accessToken", {})):
                 raise StoreRefused(f"the Hub token is read-only. Use one that may write to {self.repo}.")
-            owners = [me["name"], *(organization["name"] for organization in me.get("orgs", []))]
+            owners = [me["name"], *(org["name"] for org in me.get("orgs", []) if org.get("roleInOrg") != "read")]
             try:
                 self._api.auth_check(self.repo, write=True)
             except HfHubHTTPError as error:
@@ -133,7 +134,13 @@ class HubStore:
             self._api.create_repo(self.repo, private=self._private, exist_ok=True)
         # Not from main: until its commit lands, the branch would show main's weights under this step's name.
         self._api.create_branch(self.repo, branch=branch, revision=self._first_commit, exist_ok=True)
-        return Head(self._first_commit, self._first_names, None)
+        commit = self._first_commit
+        if self._first_names:  # main's history was squashed, so even its first commit holds a model
+            emptying = [CommitOperationDelete(name) for name in sorted(self._first_names)]
+            commit = self._api.create_commit(
+                self.repo, emptying, commit_message="Start empty", revision=branch, parent_commit=commit
+            ).oid
+        return Head(commit, frozenset(), None)
 
     @cached_property
     def _first_names(self) -> frozenset[str]:
@@ -175,6 +182,13 @@ class _WatchedFile(io.BufferedReader):
     def read(self, size: int | None = -1, /) -> bytes:
         self._on_read()
         return super().read(size)
+
+
+def _is_read_only(token: dict[str, Any]) -> bool:
+    if scopes := token.get("fineGrained"):
+        granted = [name for scope in scopes.get("scoped", []) for name in scope.get("permissions", [])]
+        return not any(name.startswith("repo") and name.endswith("write") for name in granted)
+    return token.get("role") == "read"
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from huggingface_hub import set_client_factory
+from huggingface_hub import get_session, set_client_factory
 from huggingface_hub.errors import HfHubHTTPError, LocalTokenNotFoundError
 from huggingface_hub.utils import disable_progress_bars, httpx, parse_ratelimit_headers
 
@@ -31,6 +31,7 @@ def bound_every_call(timeout: float) -> None:
 
     set_client_factory(bounded_client)
     disable_progress_bars()
+    get_session()  # loads the certificates now, and not while the first checkpoint waits
 
 
 @contextmanager

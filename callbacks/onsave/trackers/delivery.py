@@ -4,13 +4,13 @@ import json
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 from contextlib import suppress
 from dataclasses import asdict
 from typing import IO
 
 from onsave.base.errors import OnsaveError
+from onsave.base.python import module_command
 from onsave.base.secrets import redact
 from onsave.trackers.known import Where
 from onsave.trackers.places import without_user_info
@@ -37,7 +37,7 @@ def deliver(name: str, where: Where, scores: list[Scores], *, timeout: float = _
 
 def _run(request: bytes, timeout: float) -> str | None:
     """Why the delivery failed, if it did."""
-    command = [sys.executable, "-P", "-m", "onsave.trackers.courier"]
+    command = module_command("onsave.trackers.courier")
     # A file and not a pipe, which a tracker's helper process would hold open.
     with (
         tempfile.TemporaryFile() as output,

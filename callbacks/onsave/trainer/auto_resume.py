@@ -7,6 +7,7 @@ from transformers import Trainer
 
 from onsave.base import say
 from onsave.base.errors import BadInput
+from onsave.base.files import absolute
 from onsave.checkpoints import layout, ranks
 from onsave.checkpoints.state import listing, names
 from onsave.checkpoints.state.zero import check_partitions
@@ -14,6 +15,7 @@ from onsave.trainer.callback import RunCallback
 from onsave.trainer.global_batch import check_global_batch
 from onsave.trainer.internals.patching import wrap
 from onsave.trainer.internals.resuming import resume_strictly
+from onsave.trainer.requirements import NOTHING_TO_RESUME
 
 
 class AutoResumeCallback(RunCallback):
@@ -23,9 +25,7 @@ class AutoResumeCallback(RunCallback):
 
     def bind(self, trainer: Trainer) -> None:
         if trainer.args.save_only_model:
-            raise BadInput(
-                "auto_resume needs the optimizer's state, which save_only_model leaves out. Drop one of them."
-            )
+            raise BadInput(NOTHING_TO_RESUME)
         wrap(trainer, "train", self._train)
         resume_strictly(trainer, self._check_batch)
 
@@ -64,4 +64,4 @@ def _path_in(given: Any) -> Path | None:
     """`true` and `false` name no checkpoint. From a recipe they arrive as text."""
     if not given or str(given).lower() in ("true", "false"):
         return None
-    return Path(given).expanduser().absolute()
+    return absolute(given)

@@ -15,6 +15,7 @@ from onsave.checkpoints.pin import prepare_rewrite
 from onsave.checkpoints.stamp import read_stamp, write_stamp
 from onsave.checkpoints.state.draft import prepare_folder
 from onsave.checkpoints.template import loaded_dtypes
+from onsave.ledger.ledger import Ledger
 from onsave.manager import CheckpointManager
 from onsave.pipeline.live import LiveRun
 from onsave.pipeline.trials import folder_for, for_trial, tune_trial
@@ -33,6 +34,7 @@ class Binding(TrainerCallback):
         self.settings = Settings()
         self.manager = CheckpointManager._of(self.current_run)
         self.pending_writes: list[Callable[[], None]] = []  # each returns once its saves are whole and announced
+        self.must_leave: Callable[[], bool] = lambda: False  # whether this rank has been told to exit
         self._keys: dict[str, Any] = {}
         self._cwd = Path.cwd()  # Ray Tune runs trials in a directory of its own
         self._dtypes = loaded_dtypes(trainer.model) if trainer.model is not None else None
@@ -83,7 +85,7 @@ class Binding(TrainerCallback):
         self._saved_step, self._stopped_by_jit = state.global_step, False
         if only_shards and not self.pending_writes:
             prepare_folder(run.output_dir)  # refuses a folder that the ranks do not share
-        processor = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
+        processor = core.processor_of(trainer)
         run.begin(state.global_step, trainer.model, processor, dtypes=self._dtypes, args=args, cwd=self._cwd)
         if self.settings.baseline and state.global_step == 0:
             self._publish_baseline(run)
@@ -99,7 +101,8 @@ class Binding(TrainerCallback):
                 batch = self.trainer.get_total_train_batch_size(args)
                 write_stamp(folder, step, world_size=ranks.world_size(), global_batch=batch)
             run.saved(folder, last=step >= state.max_steps)
-        run.make_room()
+        if not control.should_training_stop:
+            run.make_room(self.must_leave)
 
     def on_train_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         run = self.current_run()
@@ -108,7 +111,7 @@ class Binding(TrainerCallback):
             return
         best = args.load_best_model_at_end and state.best_model_checkpoint
         final = Path(best) if best else layout.folder_of(run.output_dir, state.global_step)
-        run.finish(state.global_step, final_model=final if core.saves_only_shards(self.trainer) else None)
+        run.finish(state.global_step, final_checkpoint=final if core.saves_only_shards(self.trainer) else None)
         if self._tune_trial or state.is_hyper_param_search:
             run.release()
 
@@ -127,10 +130,11 @@ class Binding(TrainerCallback):
     def _finalize(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
         if self.settings.publishes and not self._stopped_by_jit:
             self.save_now()  # the last step may fall between two saves
+            self.current_run().finish(self._saved_step)  # now: the Trainer may delete all but the best checkpoint
         return stock(*args, **kwargs)
 
     def _publish_baseline(self, run: LiveRun) -> None:
-        folder = run.output_dir / "_onsave" / "baseline"
+        folder = Ledger(run.output_dir).root / "baseline"
         ranks.on_main(lambda: remove_folder(folder))
         core.save_weights(self.trainer, folder)
         ranks.barrier()

@@ -6,6 +6,8 @@ from typing import Any
 from onsave.base.problems import Problem
 from onsave.settings.run import Settings
 
+NOTHING_TO_RESUME = "auto_resume needs the optimizer's state, which save_only_model leaves out. Drop one of them."
+
 
 def argument_problems(settings: Settings, args: Any, *, only_shards: bool | None = None) -> list[Problem]:
     """`args` has the attributes of `TrainingArguments`, or some of them. A trainer knows `only_shards` for certain."""
@@ -35,8 +37,7 @@ def _saving(settings: Settings, given: Any, only_shards: bool) -> Iterator[Probl
         message = "with sharded saves, save_only_model makes the Trainer write no weights at all. Remove it."
         yield Problem(message, ("save_only_model",))
     elif given("save_only_model") and "auto_resume" in names:
-        message = "auto_resume needs the optimizer's state, which save_only_model leaves out. Drop one of them."
-        yield Problem(message, ("save_only_model",))
+        yield Problem(NOTHING_TO_RESUME, ("save_only_model",))
 
 
 def _clashes(settings: Settings, given: Any) -> Iterator[Problem]:

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from transformers import Trainer
 from onsave.base import say
 from onsave.base.errors import Exit
 from onsave.checkpoints import ranks
+from onsave.jobs.plan import PREEMPTED_FILE
 from onsave.jobs.slurm_allocation import end_time
 from onsave.trainer.callback import RunCallback
 from onsave.trainer.internals import core
@@ -31,6 +33,7 @@ class SaveOnPreemptionCallback(RunCallback):
         self._deadline = math.inf
         self._former_handlers: dict[signal.Signals, Any] = {}
         self._group: Any = None
+        self.binding.must_leave = self._must_leave
         wrap(trainer, core.AFTER_STEP, self._after_step)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -65,8 +68,11 @@ class SaveOnPreemptionCallback(RunCallback):
         if not trainer.control.should_training_stop and not epoch_is_ending and self._any_rank_must_leave():
             self._save_and_exit(trainer.state.global_step)
 
+    def _must_leave(self) -> bool:
+        return self._signalled or time.time() >= self._deadline
+
     def _any_rank_must_leave(self) -> bool:
-        must_leave = torch.tensor(int(self._signalled or time.time() >= self._deadline), device="cpu")
+        must_leave = torch.tensor(int(self._must_leave()), device="cpu")
         if self._group is not None:
             dist.all_reduce(must_leave, op=dist.ReduceOp.MAX, group=self._group)
         return bool(must_leave)
@@ -76,7 +82,8 @@ class SaveOnPreemptionCallback(RunCallback):
         self.binding.current_run().interrupt()
         if ranks.is_main():
             say.warning(f"preempted: step {step} is saved, and training is not finished. Run the same command again.")
-        if marker := os.environ.get("ONSAVE_PREEMPTED_FILE"):  # torchrun hides the exit statuses of its ranks
-            Path(marker).touch()
+        if marker := os.environ.get(PREEMPTED_FILE):
+            with suppress(OSError):  # its folder may be on the launching host alone
+                Path(marker).touch()
         ranks.barrier()  # a launcher kills the other ranks as soon as one exits
         raise SystemExit(int(Exit.PREEMPTED))

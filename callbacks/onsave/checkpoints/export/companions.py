@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from onsave.checkpoints.damage import parsing
+from onsave.checkpoints.layout import ADAPTER_CONFIG
 
 CONFIG = "config.json"
-ADAPTER_CONFIG = "adapter_config.json"
 GENERATION_CONFIG = "generation_config.json"
 CONFIGS = (CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG)
 

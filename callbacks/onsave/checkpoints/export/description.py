@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from onsave.base.errors import BadInput
-from onsave.base.files import files_in
+from onsave.base.files import expanded, files_in
 from onsave.checkpoints.export import companions
-from onsave.checkpoints.export.companions import ADAPTER_CONFIG, CONFIG, is_processing, read_object
+from onsave.checkpoints.export.companions import CONFIG, is_processing, read_object
 from onsave.checkpoints.export.plan import TEMPLATE, Plan, read_plan
+from onsave.checkpoints.layout import ADAPTER_CONFIG
 
 _NAME_THE_CLASS = ("architectures", "auto_map")
 
@@ -71,7 +72,7 @@ def _lacking(own: dict[str, Path], given: dict[str, Path]) -> dict[str, Path]:
 
 
 def _base_folder(base: str | Path) -> Path:
-    path = Path(base).expanduser()
+    path = expanded(base)
     if path.name == CONFIG and path.is_file():
         return path.parent
     if path.is_dir():

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 
 from onsave.checkpoints.export.weight import Weight
-from onsave.checkpoints.layout import WRAPPER_NAMES
+from onsave.checkpoints.layout import plain_name
 
 _USUAL_PREFIX = "model."  # the key of the model's state in a distributed checkpoint
 _TRAINING_STATE = re.compile(r"optim|sched|rng|scaler", re.IGNORECASE)
@@ -12,10 +12,7 @@ _ANCHORS = 8  # names to look for; any one may be absent, as a tied weight is
 
 
 def without_wrappers(stored: Mapping[str, Weight]) -> dict[str, Weight]:
-    return {
-        ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES): weight
-        for name, weight in stored.items()
-    }
+    return {plain_name(name): weight for name, weight in stored.items()}
 
 
 def prefix_of(stored: Collection[str], known: Collection[str]) -> str:

@@ -3,7 +3,7 @@
 import zipfile
 from pathlib import Path
 
-from onsave.checkpoints.damage import DamagedFile, parsing
+from onsave.checkpoints.damage import DamagedCheckpoint, parsing
 from onsave.checkpoints.dcp_metadata import METADATA, Chunk, ShardedTensor, check_files, read_metadata
 from onsave.checkpoints.export.torch_archive import Archive, Unusual
 from onsave.checkpoints.export.weight import Span, Weight, on_disk
@@ -25,7 +25,7 @@ def read(checkpoint: Path) -> dict[str, Weight]:
         except Unusual:
             unusual[key] = tensor
         except ValueError:
-            raise DamagedFile(f"{folder / METADATA} lists only a part of {key}") from None
+            raise DamagedCheckpoint(f"{folder / METADATA} lists only a part of {key}") from None
     if unusual:
         from onsave.checkpoints.export import with_torch
 

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from onsave.base.errors import BadInput
-from onsave.checkpoints.damage import DamagedFile, parsing
+from onsave.checkpoints.damage import DamagedCheckpoint, parsing
 from onsave.checkpoints.export.weight import Span, Weight, on_disk
 from onsave.checkpoints.layout import ADAPTER_WEIGHTS, WEIGHTS, WEIGHTS_INDEX, is_weights_file
 from onsave.checkpoints.safetensors_header import read_header
@@ -46,7 +46,7 @@ def read(checkpoint: Path) -> dict[str, Weight]:
     for path, expected in shards(checkpoint).items():
         header = read_header(path)
         if absent := set(expected) - set(header):
-            raise DamagedFile(f"{path} lacks {min(absent)}, which the index places there")
+            raise DamagedCheckpoint(f"{path} lacks {min(absent)}, which the index places there")
         with parsing(path):
             for name, info in header.items():
                 weights[name] = on_disk(info.dtype, info.shape, [Span(path, info.start, info.end - info.start)])

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from onsave.base.errors import OnsaveError
-from onsave.checkpoints.damage import DamagedFile, parsing
+from onsave.checkpoints.damage import DamagedCheckpoint, parsing
 from onsave.checkpoints.dtypes import ITEM_SIZE
 from onsave.checkpoints.export.torch_archive import Archive, Unusual, whole_file
 from onsave.checkpoints.export.weight import Span, Weight, on_disk
@@ -91,7 +91,7 @@ def _trained(folder: Path, world: int, shapes: dict[str, tuple[int, ...]]) -> di
             for name, shape in shapes.items():
                 spans[name] += _take(rest, math.ceil(math.prod(shape) / world) * ITEM_SIZE[dtype])
             if any(span.length for span in rest):
-                raise DamagedFile(f"{path} holds more values than the model has parameters. {_USE_DEEPSPEED}")
+                raise DamagedCheckpoint(f"{path} holds more values than the model has parameters. {_USE_DEEPSPEED}")
     return {name: on_disk(dtype, shape, spans[name]) for name, shape in shapes.items()}
 
 

@@ -10,9 +10,8 @@ from onsave.checkpoints.export.description import Description
 from onsave.checkpoints.export.names import below, left_out, prefix_of, without_wrappers
 from onsave.checkpoints.export.plan import Plan
 from onsave.checkpoints.export.weight import Weight
-from onsave.checkpoints.layout import Layout
+from onsave.checkpoints.layout import ADAPTER_PREFIX, Layout
 
-_ADAPTER_PREFIX = "base_model.model."
 _LIVE_ADAPTER_NAME = re.compile(r"\.(?:modules_to_save\.)?default\b")  # PEFT takes this out when it saves
 
 
@@ -24,7 +23,7 @@ def in_saved_form(stored: dict[str, Weight], about: Description, layout: Layout)
     if about.plan:
         return _by_plan(stored, about.plan, about)
     unprefixed = below(prefix_of(stored, ()), stored) if layout is Layout.DCP else stored
-    if about.adapter or any(name.startswith(_ADAPTER_PREFIX) for name in unprefixed):
+    if about.adapter or any(name.startswith(ADAPTER_PREFIX) for name in unprefixed):
         return _bare_adapter(unprefixed, about)
     if about.config:
         return _by_config(stored, about) or unprefixed

@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 
 from onsave.checkpoints.dtypes import FROM_TORCH, torch_name
 from onsave.checkpoints.export.plan import Output, Plan
+from onsave.checkpoints.layout import ADAPTER_PREFIX
 
 State = dict[str, torch.Tensor]
 
@@ -91,7 +92,7 @@ def _as_full_model(model: PreTrainedModel, state: State) -> State:
 def _as_adapter(model: nn.Module, state: State) -> tuple[State, set[str]]:
     from peft import get_peft_model_state_dict
 
-    prefix = "" if _is_peft_model(model) else "base_model.model."
+    prefix = "" if _is_peft_model(model) else ADAPTER_PREFIX
     everything, trained = (
         get_peft_model_state_dict(model, dict(state), adapter_name(model), save_embedding_layers=embeddings)
         for embeddings in ("auto", False)

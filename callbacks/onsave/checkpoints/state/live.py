@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from onsave.checkpoints.layout import WRAPPER_NAMES
+from onsave.checkpoints.layout import plain_name
 
 State = dict[str, Any]
 
@@ -56,13 +56,13 @@ def model_state(model: torch.nn.Module) -> State:
     model = unwrap(model)
     with _sharded_if_fsdp1(model) as fsdp1:
         state = model.state_dict() if fsdp1 else model.state_dict(keep_vars=True)
-    return {_plain_name(name): value for name, value in state.items()}
+    return {plain_name(name): value for name, value in state.items()}
 
 
 def local_buffers(model: torch.nn.Module) -> State:
     """Buffers of which each rank has its own, such as BatchNorm's statistics. The weights hold only one rank's."""
     return {
-        _plain_name(f"{prefix}.{name}"): buffer
+        plain_name(f"{prefix}.{name}"): buffer
         for prefix, module in unwrap(model).named_modules()
         for name, buffer in module.named_buffers(recurse=False)
         if name not in module._non_persistent_buffers_set and not isinstance(buffer, DTensor)
@@ -105,7 +105,7 @@ def named_optimizer_state(model: torch.nn.Module, optimizer: Any) -> State:
     with _sharded_if_fsdp1(model) as fsdp1:
         if fsdp1:
             return FullyShardedDataParallel.optim_state_dict(model, optimizer)
-    name_of = {id(parameter): _plain_name(name) for name, parameter in model.named_parameters()}
+    name_of = {id(parameter): plain_name(name) for name, parameter in model.named_parameters()}
     order = [name_of[id(parameter)] for group in optimizer.param_groups for parameter in group["params"]]
     return by_name(optimizer.state_dict(), order)
 
@@ -128,10 +128,6 @@ def _wrapped_embeddings(model: torch.nn.Module) -> set[int]:
     getters = [getattr(unwrap(model), f"get_{end}_embeddings", None) for end in ("input", "output")]
     layers = [get() for get in getters if get]
     return {id(layer.base_layer.weight) for layer in layers if hasattr(layer, "lora_A")}
-
-
-def _plain_name(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
 
 
 @contextmanager

@@ -11,12 +11,10 @@ from safetensors import safe_open
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 
 from onsave.base.errors import BadInput
-from onsave.checkpoints.layout import ADAPTER_WEIGHTS, DCP_WEIGHTS, is_weights_file
+from onsave.checkpoints.layout import ADAPTER_PREFIX, ADAPTER_WEIGHTS, DCP_WEIGHTS, is_weights_file
 from onsave.checkpoints.state import live, names
 from onsave.checkpoints.state.disk_names import Read, live_tensors
 from onsave.checkpoints.state.reading import Shards, fill, load_file
-
-_PEFT_PREFIX = "base_model.model."  # on disk, also for adapters that transformers added itself
 
 
 def restore_weights(model: torch.nn.Module, folder: Path) -> None:
@@ -88,7 +86,7 @@ class _Filling:
         if adapter is None:
             return dict(self._state)
         tensors = self._adapters[adapter] = live.adapter_state(self._model, self._state, adapter)
-        return self._state | {_PEFT_PREFIX + name: value for name, value in tensors.items()} | tensors
+        return self._state | {ADAPTER_PREFIX + name: value for name, value in tensors.items()} | tensors
 
     def _claim(self, targets: live.State, name: str, shape: torch.Size | None) -> Any:
         if name not in targets:

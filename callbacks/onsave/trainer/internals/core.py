@@ -38,6 +38,13 @@ def run_dir(trainer: Trainer) -> Path:
     return Path(trainer._get_output_dir(trial=_trial(trainer))).absolute()
 
 
+def processor_of(trainer: Trainer) -> Any:
+    """The tokenizer or processor that the Trainer saves with a checkpoint."""
+    if trainer.processing_class is not None:
+        return trainer.processing_class
+    return getattr(trainer.data_collator, "tokenizer", None)
+
+
 def save_checkpoint(trainer: Trainer) -> None:
     """On every rank. Save as the Trainer does when a save is due."""
     trainer._save_checkpoint(trainer.model_wrapped, _trial(trainer))
@@ -49,10 +56,11 @@ def save_weights(trainer: Trainer, folder: Path) -> None:
     trainer.save_model(str(folder), _internal_call=True)
     if saves_fsdp_shards(trainer):
         from accelerate.utils import save_fsdp_model
-        from transformers.trainer import get_fsdp_ckpt_kwargs
+        from transformers import trainer as stock
 
+        require(stock, "get_fsdp_ckpt_kwargs")
         plugin = trainer.accelerator.state.fsdp_plugin
-        save_fsdp_model(plugin, trainer.accelerator, trainer.model, str(folder), **get_fsdp_ckpt_kwargs())
+        save_fsdp_model(plugin, trainer.accelerator, trainer.model, str(folder), **stock.get_fsdp_ckpt_kwargs())
 
 
 def saves_fsdp_shards(trainer: Trainer) -> bool:
@@ -68,4 +76,7 @@ def saves_only_shards(trainer: Trainer) -> bool:
 
 
 def _trial(trainer: Trainer) -> Any:
-    return getattr(trainer, "_trial", None)
+    if trainer.hp_search_backend is None or not trainer.is_in_train:
+        return None
+    require(trainer, "_trial")
+    return trainer._trial

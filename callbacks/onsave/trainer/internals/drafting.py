@@ -71,10 +71,7 @@ def _add_weights(
         stock(output_dir, state_dict)
     elif trainer.args.should_save:
         parts.add_plain_weights(draft, trainer.model)
-        processor = trainer.processing_class
-        if processor is None:
-            processor = getattr(trainer.data_collator, "tokenizer", None)
-        if processor is not None:
+        if (processor := core.processor_of(trainer)) is not None:
             files.write(processor, draft.folder)
         torch.save(trainer.args, draft.folder / names.ARGUMENTS)
 

@@ -57,7 +57,7 @@ class Adoption:
         template = self.review.translation.chat_template
         if template and getattr(trainer.processing_class, "chat_template", None) != template:
             raise BadInput("chat_template did not reach this script's tokenizer. Set it there, and remove the key.")
-        if self.review.settings.callbacks:
+        if self.review.settings.callbacks or self.review.settings.keep:
             keys = self.review.keys | {"callbacks": self.review.settings.callbacks}
             attach(trainer, model_config=self._argument(ModelConfig), **keys)
         self.attached = True

@@ -11,9 +11,10 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from onsave.base.errors import BadInput, OnsaveError
+from onsave.base.files import expanded
 from onsave.base.problems import Problems, reported
 from onsave.settings.flags import Flag, recipe_of, split_flags, words_of
-from onsave.settings.recipe import OUR_KEYS, expanded, load_recipe
+from onsave.settings.recipe import OUR_KEYS, load_recipe
 from onsave.settings.types import canonical
 from onsave.trainer import script
 from onsave.trainer.internals import trl_cli

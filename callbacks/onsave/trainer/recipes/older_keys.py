@@ -6,8 +6,8 @@ from typing import Any
 
 from transformers import AutoProcessor, AutoTokenizer
 
+from onsave.base.files import expanded
 from onsave.settings.mixture import Ingredient, Mixture
-from onsave.settings.recipe import expanded
 from onsave.trainer.internals import trl_cli
 
 

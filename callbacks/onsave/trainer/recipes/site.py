@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
+from onsave.base.files import absolute
 from onsave.base.problems import Problems
 from onsave.pipeline.preflight import preflight
-from onsave.settings.recipe import DEFAULT_OUTPUT_DIR, absolute
+from onsave.settings.recipe import DEFAULT_OUTPUT_DIR
 from onsave.trainer.recipes.review import Review
 from onsave.trainer.recipes.storage import Estimate, estimate_storage, storage_problems
 

@@ -1,0 +1,28 @@
+"""How onsave starts processes and threads of its own."""
+
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def module_command(module: str, *arguments: str) -> list[str]:
+    """Runs a module with this interpreter. `-P` keeps a `random.py` in the directory from shadowing Python's."""
+    return [sys.executable, "-P", "-m", module, *arguments]
+
+
+def in_background(call: Callable[[], T]) -> Future[T]:
+    """Unlike a pool's thread, this one is not waited for at exit, so a call that hangs can be left behind."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome
