@@ -37,6 +37,8 @@ def test_a_registered_callback_gets_the_model_config_if_it_asks(own_registry):
 
 
 def test_entry_points_are_found_and_a_broken_one_harms_no_other(own_registry, tmp_path, monkeypatch):
+    import importlib_metadata  # noqa: F401  (MLflow imports it, and it takes over the search for entry points)
+
     (info := tmp_path / "plugin-1.0.dist-info").mkdir()
     (info / "METADATA").write_text("Name: plugin\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text(

@@ -30,9 +30,11 @@ class _Registry(MutableMapping[str, Factory]):
     """A callback is imported when it is first asked for, so a broken plugin harms only the recipes that name it."""
 
     def __init__(self) -> None:
+        places = {canonical(plugin.name): plugin.value for plugin in entry_points(group=_GROUP)}
+        places |= {name: f"onsave.trainer.{name}:{cls}" for name, cls in _OURS.items()}
+        # Made anew: once the importlib_metadata backport is imported, those that are found are of its class.
         self._known: dict[str, Factory | EntryPoint] = {
-            **{canonical(plugin.name): plugin for plugin in entry_points(group=_GROUP)},
-            **{name: EntryPoint(name, f"onsave.trainer.{name}:{cls}", _GROUP) for name, cls in _OURS.items()},
+            name: EntryPoint(name, place, _GROUP) for name, place in places.items()
         }
 
     def origin_of(self, name: str) -> tuple[object, object] | None:
