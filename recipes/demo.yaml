@@ -8,7 +8,7 @@ output_dir: runs/demo
 use_cpu: true
 dtype: float32
 bf16: false
-gradient_checkpointing: false
+activation_checkpointing: false
 learning_rate: 1.0e-4
 lr_scheduler_type: constant
 per_device_train_batch_size: 8
