@@ -27,12 +27,12 @@ class DiskGuard:
 
     def shortage(self) -> str | None:
         """What is exceeded, if waiting for uploads could mend it."""
-        self._pinned = [entry for entry in self._pinned if entry.pin.exists()]
+        self._forget_unpinned()
         reason = self._over_budget() or self._under_floor()
         return reason if reason and any(map(self._will_upload, self._pinned[:-1])) else None
 
     def skip_until_it_fits(self) -> None:
-        self._pinned = [entry for entry in self._pinned if entry.pin.exists()]
+        self._forget_unpinned()
         # The newest costs nothing yet, and to skip the one in transit could mean that none ever arrives.
         for entry in [entry for entry in self._pinned[:-1] if not entry.staging.exists()]:
             if reason := self._over_budget():
@@ -43,6 +43,9 @@ class DiskGuard:
                 self._skip(entry, reason)
         if reason := self._under_floor():
             say.warning(f"{reason}, and skipping more checkpoints would free nothing. Make room now.")
+
+    def _forget_unpinned(self) -> None:
+        self._pinned = [entry for entry in self._pinned if entry.pin.exists()]
 
     def _over_budget(self) -> str | None:
         budget = self._settings.budget

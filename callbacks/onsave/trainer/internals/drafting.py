@@ -28,6 +28,7 @@ def intercept_saves(trainer: Trainer, *, save: Any, loop: Any, finalize: Any) ->
 
 
 def run_dir(trainer: Trainer, trial: Any) -> str:
+    """Unlike `core.run_dir`, spelt as the Trainer spells it: rotation finds the best checkpoint by comparing text."""
     return trainer._get_output_dir(trial=trial)
 
 
