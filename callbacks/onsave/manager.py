@@ -128,12 +128,12 @@ class CheckpointManager:
         return draft.destination
 
     def checkpoints(self) -> list[Checkpoint]:
-        """The whole checkpoints, oldest first, each with its `step`, `path` and `metadata`."""
+        """The whole checkpoints in order of step, each with its `step`, `path` and `metadata`."""
         return listing.whole_in(self._run().output_dir)
 
     def latest(self) -> Checkpoint | None:
-        newest_first = reversed(layout.folders_in(self._run().output_dir).values())
-        return next(filter(None, map(listing.describe, newest_first)), None)
+        """The newest whole checkpoint. After a rollback it need not have the highest step."""
+        return next(filter(None, map(listing.describe, listing.newest_first(self._run().output_dir).values())), None)
 
     def containing(self, path: str | os.PathLike[str]) -> Checkpoint | None:
         """The whole checkpoint in which a file or folder lies."""

@@ -78,6 +78,15 @@ def test_a_named_checkpoint_of_this_run_is_a_rollback(stopped, unbroken):
     assert_same(resumed["last"], unbroken[1]["last"])
 
 
+@pytest.mark.parametrize("callbacks", [["auto_resume"], ["auto_resume", "async_checkpoint"]])
+@pytest.mark.parametrize("stamped", [True, False])
+def test_a_restart_after_a_rollback_goes_on_with_the_new_line(callbacks, stamped, stopped):
+    if not stamped:
+        (stopped / "checkpoint-4" / STAMP).unlink()
+    train(stopped, resume=str(stopped / "checkpoint-2"), callbacks=callbacks, max_steps=3)
+    assert train(stopped)["start"] == 3
+
+
 def test_a_checkpoint_from_elsewhere_only_starts_the_run(stopped, tmp_path):
     elsewhere = {"resume_from_checkpoint": str(stopped / "checkpoint-2")}
     assert train(tmp_path / "new", **elsewhere)["start"] == 2

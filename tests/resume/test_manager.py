@@ -31,15 +31,38 @@ def manager(tmp_path):
 
 def test_it_lists_and_finds_checkpoints(manager, tmp_path):
     assert (manager.load(), manager.latest(), manager.checkpoints()) == (None, None, [])
-    for step in (2, 10, 9):
+    for step in (2, 9, 10):
         manager.save(step, metadata={"loss": 1 / step})
     (tmp_path / "checkpoint-11").mkdir()
     assert [(each.step, each.metadata["loss"]) for each in manager.checkpoints()] == [(2, 0.5), (9, 1 / 9), (10, 0.1)]
     assert manager.containing(tmp_path / "checkpoint-2/optimizer.pt").step == 2
     assert manager.containing(tmp_path / "checkpoint-20") is manager.containing(tmp_path) is None
-    assert (tmp_path / "latest_checkpointed_iteration.txt").read_text() == "9"
+    assert (tmp_path / "latest_checkpointed_iteration.txt").read_text() == "10"
     assert manager.latest().path == manager.load().path == tmp_path / "checkpoint-10"
     assert manager.load(tmp_path / "checkpoint-2").step == 2
+
+
+def test_after_a_rollback_the_newest_is_not_the_highest_step(manager, tmp_path, tmp_path_factory, capsys):
+    for step in (2, 4, 6):
+        manager.save(step)
+    manager.load(tmp_path / "checkpoint-2")
+    manager.save(3)
+    copied = shutil.copytree(tmp_path, tmp_path_factory.mktemp("copy") / "run", copy_function=shutil.copy)
+    again = CheckpointManager(copied, **make_loop())
+    assert again.latest().step == again.load().step == 3
+    assert "a rollback left behind (4, 6)" in capsys.readouterr().err
+    again.save(4)
+    assert again.load().step == 4
+
+    again.load(copied / "checkpoint-6")
+    again.save(8)
+    assert again.load().step == 8
+
+
+def test_a_baseline_saved_at_a_restart_is_no_rollback(manager):
+    manager.save(4)
+    manager.save(0)
+    assert manager.load().step == 4
 
 
 def test_extra_state_comes_back(manager):

@@ -45,6 +45,16 @@ def test_a_killed_run_goes_on_from_an_empty_disk(out, hub, command, world, kind)
     assert not any(TOKEN.encode() in content for content in hub.contents.values())
 
 
+def test_a_state_from_before_a_rollback_is_not_fetched(out, hub):
+    runs.run(out, KEYS, STEPS)
+    shutil.rmtree(out / "checkpoint-4")
+    before = hub.repos[REPO].find("main-state")
+    runs.run(out, KEYS, {**STEPS, "max_steps": 4, "resume_from_checkpoint": str(out / "checkpoint-2")})
+    hub.repos[REPO].branches["main-state"] = before  # as if the run had been killed before its new state was sent
+    shutil.rmtree(out / "checkpoint-6")
+    assert f"resuming from {out / 'checkpoint-4'}" in runs.run(out, KEYS, STEPS)
+
+
 def test_a_state_that_cannot_be_trusted_or_reached_stops_the_start(out, hub, tmp_path):
     class Payload:
         def __reduce__(self):

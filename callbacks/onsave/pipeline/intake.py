@@ -13,7 +13,7 @@ from onsave.checkpoints import layout
 from onsave.checkpoints.export import source_files
 from onsave.checkpoints.integrity import damage
 from onsave.checkpoints.pin import altered, facts_of, pin
-from onsave.checkpoints.stamp import STAMP, read_stamp, take_stock
+from onsave.checkpoints.stamp import STAMP, save_id_of
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import NOT_OURS, OFF_CADENCE, SaveRecord
 from onsave.ledger.view import Entry
@@ -38,7 +38,7 @@ class Intake:
         earlier = self._ledger.read_step(step)
         if known := entry_of(folder, step, earlier):
             return self.mark_last(known) if last else known.save
-        save = self._pinned(folder, self._record(step, _save_id(folder, step), earlier, last))
+        save = self._pinned(folder, self._record(step, save_id_of(folder, step), earlier, last))
         self._ledger.write_save(save)
         return save
 
@@ -63,7 +63,7 @@ class Intake:
         """Checkpoints ahead of the step at which a new run starts were left by something else."""
         for step, folder in self._unrecorded():
             if step > beyond:
-                save = self._record(step, _save_id(folder, step), [], last=False)
+                save = self._record(step, save_id_of(folder, step), [], last=False)
                 self._ledger.write_save(replace(save, skipped=NOT_OURS))
 
     def take_again(self, entry: Entry) -> None:
@@ -130,11 +130,7 @@ def entry_of(folder: Path, step: int, entries: list[Entry]) -> Entry | None:
     if not entries:
         return None
     by_id = {entry.save.save_id: entry for entry in entries}
-    return by_id.get(_save_id(folder, step))
-
-
-def _save_id(folder: Path, step: int) -> str:
-    return (read_stamp(folder) or take_stock(folder, step)).save_id
+    return by_id.get(save_id_of(folder, step))
 
 
 def _was_saved_over(folder: Path, entry: Entry) -> bool:

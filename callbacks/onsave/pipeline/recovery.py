@@ -5,13 +5,14 @@ from pathlib import Path
 
 from onsave.base import say
 from onsave.base.errors import OnsaveError
+from onsave.checkpoints.state.listing import abandoned_saves, newest_resumable_step
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import RunRecord, SaveRecord
 from onsave.ledger.view import Entry
 from onsave.pipeline.deadline import within
 from onsave.pipeline.identity import known_run_id
 from onsave.pipeline.publish import Publisher
-from onsave.pipeline.training_state import download_state, newest_resumable_step
+from onsave.pipeline.training_state import download_state
 from onsave.settings.run import Settings
 from onsave.stores.open import open_hub
 from onsave.stores.store import StoreUnavailable
@@ -36,7 +37,7 @@ def fetch_state(ledger: Ledger, settings: Settings) -> None:
         raise OnsaveError(f"{settings.state_branch} on {hub.repo} has no valid manifest. Delete it to start anew.")
     if known_run_id(ledger) not in (None, manifest.run_id):
         return
-    if on_disk is None or on_disk < manifest.step:
+    if on_disk is None or (on_disk < manifest.step and manifest.save_id not in abandoned_saves(ledger.output_dir)):
         download_state(hub, head.commit, manifest, ledger.output_dir)
     if not ledger.exists():
         _rebuild_records(ledger, settings, manifest.run_id)

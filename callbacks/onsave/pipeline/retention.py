@@ -8,6 +8,7 @@ from onsave.base.files import remove_folder
 from onsave.checkpoints import layout
 from onsave.checkpoints.integrity import unresumable
 from onsave.checkpoints.retention import Candidate, doomed, ranked
+from onsave.checkpoints.state.listing import newest_first
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import UNFINISHED
 from onsave.ledger.view import Entry, RunView
@@ -18,15 +19,13 @@ from onsave.stores.store import Store
 
 def surplus_checkpoints(output_dir: Path, keep: Keep, view: RunView | None) -> list[Path]:
     """The folders that the policy does not keep. A run that publishes nothing has no view."""
-    folders = layout.folders_in(output_dir)
+    folders = newest_first(output_dir)
     entries = {entry.step: entry for entry in view.current} if view else {}
-    # In the order of saving: after a rollback, the highest steps are the abandoned ones.
-    steps = sorted(folders, key=lambda step: _saved_at(folders[step], entries.get(step)))
-    resumable = next((step for step in reversed(steps) if not unresumable(folders[step])), None)
+    resumable = next((step for step in folders if not unresumable(folders[step])), None)
     needed = {resumable, _trainers_best(folders[resumable]) if resumable is not None else None}
     candidates = [
         _candidate(entries[step], keep) if step in entries else Candidate(step, protected=view is not None)
-        for step in steps
+        for step in reversed(folders)
     ]
     surplus = [step for step in doomed(candidates, keep) if step not in needed]
     # A folder that has been saved again since is not what its record describes.
@@ -77,10 +76,6 @@ def _in_this_store(view: RunView, settings: Settings) -> list[Entry]:
     name = settings.hub_model_id
     ours = [entry for entry in view.entries if entry.is_ours and settings.is_step_branch(entry.save.revision)]
     return [entry for entry in ours if name in (entry.push.repo, str(entry.push.repo).partition("/")[2] or None)]
-
-
-def _saved_at(folder: Path, entry: Entry | None) -> float:
-    return entry.save.saved_at if entry else folder.stat().st_mtime
 
 
 def _trainers_best(newest: Path) -> int | None:

@@ -13,7 +13,6 @@ from onsave.base.errors import OnsaveError
 from onsave.base.files import files_in, remove_folder, whole_folder, write_json
 from onsave.checkpoints import layout
 from onsave.checkpoints.export import source_files
-from onsave.checkpoints.integrity import unresumable
 from onsave.checkpoints.stamp import STAMP, read_stamp
 from onsave.ledger.view import Entry
 from onsave.pipeline.publish import Publisher
@@ -61,8 +60,3 @@ def download_state(hub: "HubStore", commit: str, manifest: Manifest, output_dir:
         if stamp := read_stamp(folder):  # it also lists what was not sent, such as PEFT's model card
             sent = {name: size for name, size in stamp.files.items() if name in manifest.files}
             write_json(folder / STAMP, asdict(replace(stamp, files=sent)))
-
-
-def newest_resumable_step(output_dir: Path) -> int | None:
-    folders = layout.folders_in(output_dir)
-    return next((step for step in reversed(folders) if not unresumable(folders[step])), None)

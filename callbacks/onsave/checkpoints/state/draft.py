@@ -117,7 +117,7 @@ class Draft:
         _await_files(self.folder, written)
         if self._merge and self.destination.is_dir():
             self._take_over_other_files()
-        write_stamp(self.folder, self.step, **self._facts)
+        write_stamp(self.folder, self.step, output_dir=self.destination.parent, **self._facts)
         for path in (*self.folder.rglob("*"), self.folder):
             _flush(path)
         replace_folder(self.folder, self.destination)

@@ -9,7 +9,7 @@ from onsave.base import say
 from onsave.base.errors import BadInput, OnsaveError
 from onsave.checkpoints import layout
 from onsave.checkpoints.integrity import damage, unresumable
-from onsave.checkpoints.stamp import read_stamp
+from onsave.checkpoints.stamp import read_stamp, save_id_of
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,22 @@ def whole_in(output_dir: Path) -> list[Checkpoint]:
     return list(filter(None, map(describe, layout.folders_in(output_dir).values())))
 
 
+def abandoned_saves(output_dir: Path) -> set[str]:
+    """The ids of the saves that a rollback has left behind."""
+    stamps = filter(None, map(read_stamp, layout.folders_in(output_dir).values()))
+    return {save_id for stamp in stamps for save_id in stamp.abandons}
+
+
+def newest_first(output_dir: Path) -> dict[int, Path]:
+    """Every folder, highest step first. Those that a rollback has left behind come after all others."""
+    folders, left = layout.folders_in(output_dir), _abandoned_steps(output_dir)
+    return {step: folders[step] for step in sorted(folders, key=lambda step: (step in left, -step))}
+
+
+def newest_resumable_step(output_dir: Path) -> int | None:
+    return next((step for step, folder in newest_first(output_dir).items() if not unresumable(folder)), None)
+
+
 def containing(output_dir: Path, path: Path) -> Checkpoint | None:
     path = path.resolve()
     folders = layout.folders_in(output_dir).values()
@@ -46,10 +62,14 @@ def containing(output_dir: Path, path: Path) -> Checkpoint | None:
 def newest_resumable(output_dir: Path, needs: Sequence[str] = ()) -> Path | None:
     """None only if there is no checkpoint at all: a fresh start would overwrite damaged ones that can be mended."""
     passed_over: list[str] = []
-    for folder in reversed(layout.folders_in(output_dir).values()):
+    for step, folder in newest_first(output_dir).items():
         if reason := unresumable(folder, needs):
             passed_over.append(f"{folder.name}: {reason}")
             continue
+        if later := [str(other) for other in _abandoned_steps(output_dir) if other > step]:
+            passed_over.append(
+                f"the steps that a rollback left behind ({', '.join(later)}). To go on from one of them, name it."
+            )
         for line in passed_over:
             say.warning(f"passing over {line}")
         return folder
@@ -64,3 +84,9 @@ def resumable(folder: Path, needs: Sequence[str] = ()) -> Path:
     if reason := unresumable(folder, needs) if folder.is_dir() else "there is no such folder":
         raise BadInput(f"cannot resume from {folder}: {reason}. Name another checkpoint.")
     return folder
+
+
+def _abandoned_steps(output_dir: Path) -> list[int]:
+    if not (abandoned := abandoned_saves(output_dir)):
+        return []
+    return [step for step, folder in layout.folders_in(output_dir).items() if save_id_of(folder, step) in abandoned]
