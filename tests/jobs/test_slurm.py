@@ -37,6 +37,13 @@ def on_slurm(**settings):
     return SlurmScheduler(SlurmSettings(**settings))
 
 
+DEAF = """
+import os, time
+print("start", count := os.environ.get("SLURM_RESTART_COUNT", "0"), flush=True)
+time.sleep(600 if count == "0" else 0)
+"""
+
+
 def wait_for_start(job, count):
     wait_until(lambda: (job.folder / "log.txt").exists() and f"start {count}" in log_of(job))
 
@@ -85,6 +92,12 @@ json.dump([dict(os.environ), current_job_id(), end_time()], open("report", "w"))
     assert job_id == status.job_id
     assert end == pytest.approx(time.time() + 7200, abs=600)
     assert scheduler.hardware().gpus_per_node == on_slurm().hardware().gpus_per_node == 4
+
+
+def test_a_failed_sinfo_does_not_mean_no_gpus(slurm, wrap):
+    wrap("sinfo", "echo Socket timed out >&2; exit 1")
+    with pytest.raises(SchedulerUnavailable, match="gpus_per_node"):
+        on_slurm().hardware()
 
 
 def test_a_person_can_run_the_script_again(make_job):
@@ -229,6 +242,16 @@ def test_requeues_are_bounded_and_append_to_the_log(slurm, make_job):
     assert (status.state, status.exit_status) == ("failed", 75)
     assert "used all its requeues" in status.reason
     assert "start 0" in log_of(job)
+
+
+def test_a_job_that_reaches_its_time_limit_without_saving_is_requeued(slurm, make_job):
+    job = make_job(DEAF, requeues=1)
+    job_id = on_slurm().submit(job, {})
+    wait_for_start(job, 0)
+    slurm.run("scontrol", "update", f"jobid={job_id}", "endtime=now+1")
+    slurm.release_requeued(job_id)
+    assert finish(on_slurm(), job).state == "succeeded"
+    assert "DUE TO TIME LIMIT" in log_of(job) and "start 1" in log_of(job)
 
 
 def test_a_job_that_slurm_requeues_itself_goes_on(slurm, make_job):

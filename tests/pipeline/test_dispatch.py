@@ -5,6 +5,7 @@ import pytest
 from onsave.jobs.job import JobRefused, SchedulerUnavailable
 from onsave.pipeline import dispatch
 from onsave.pipeline.backlog import Backlog, Goal
+from onsave.settings.jobs import ClusterSettings
 from tests.support.runs import probe, script
 from tests.support.waiting import wait_until
 
@@ -79,6 +80,23 @@ def test_max_jobs_caps_those_in_flight(rig):
     assert Backlog(run.ledger).has_reached(Goal.LOCAL_JOBS_ENDED)  # so training does not wait for the cluster
     run.score({1: 0.5})
     assert (len(run.queue.active()), len(run.queue.submitted)) == (2, 3)
+
+
+def test_jobs_wait_rather_than_go_without_gpus(run):
+    run.queue.hardware = raising(SchedulerUnavailable("No answer."))
+    run.dispatch()
+    assert not run.queue.submitted and job_of(run).error == "No answer."
+    run.queue.hardware = lambda: ClusterSettings(gpus_per_node=8)
+    run.dispatch()
+    assert run.queue.submitted[0].resources.gpus == 1
+
+
+def test_stated_hardware_is_not_asked_for(rig):
+    run = rig(benchmarks=[probe()], cluster={"gpus_per_node": 8})
+    run.queue.hardware = raising(SchedulerUnavailable("No answer."))
+    run.save(1)
+    run.score({})
+    assert run.queue.submitted[0].resources.gpus == 1
 
 
 def test_a_benchmark_that_asks_for_no_gpu_gets_none(rig):

@@ -59,11 +59,8 @@ class RayScheduler:
             return [Problem(str(error), ("onsave", "ray"), warning=True)]
 
     def hardware(self) -> ClusterSettings:
-        try:
-            with self._asking() as client:
-                return ClusterSettings(gpus_per_node=max(int(node.get("GPU", 0)) for node in client.nodes()))
-        except SchedulerUnavailable:
-            return ClusterSettings()
+        with self._asking() as client:
+            return ClusterSettings(gpus_per_node=max(int(node.get("GPU", 0)) for node in client.nodes()))
 
     def _lack_of_room(self, job: Job) -> list[Problem]:
         """Ray itself would leave such a job pending for ever."""

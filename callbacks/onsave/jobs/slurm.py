@@ -87,8 +87,10 @@ class SlurmScheduler:
     def hardware(self) -> ClusterSettings:
         try:
             lines = slurm("sinfo", "--noheader", "--all", "--exact", "--format=%P %G").splitlines()
-        except SlurmError:
-            return ClusterSettings()
+        except SlurmError as error:
+            raise SchedulerUnavailable(
+                f"Slurm could not be asked about its GPUs: {error}. If that lasts, set cluster.gpus_per_node."
+            ) from None
         wanted = (self._settings.partition or os.environ.get("SBATCH_PARTITION", "")).split(",")
         counts = [
             sum(map(int, re.findall(r"(?:^|,)gpu(?::[^:,(]+)*?:(\d+)(?=[(,]|$)", gres)))

@@ -18,7 +18,7 @@ from onsave.pipeline.dispatch import Dispatch
 from onsave.pipeline.plans import SCHEDULING_KEYS, Plan, is_due
 from onsave.pipeline.publish import describe_on_hub
 from onsave.pipeline.reconcile import lease
-from onsave.pipeline.task import Task, hardware_of
+from onsave.pipeline.task import Task, supposed_hardware
 from onsave.settings.parse import stored_settings
 from onsave.settings.run import Settings
 from onsave.stores.open import bound_hub_calls, open_hub
@@ -105,7 +105,7 @@ def _enqueue(ledger: Ledger, task: Task) -> None:
 def scripts(ledger: Ledger, view: RunView, tasks: list[Task], settings: Settings) -> Iterator[tuple[Task, str]]:
     """What would be submitted for each task."""
     scheduler = open_scheduler(settings)
-    hardware = hardware_of(scheduler, settings)
+    hardware = supposed_hardware(scheduler, settings)
     for task in tasks:
         task.entry.push = _described(task.entry.push)
         task.entry.jobs[task.benchmark] = _record_for(task, "")

@@ -86,9 +86,8 @@ class Dispatch:
         if key not in self._schedulers:
             self._schedulers[key] = self._open_scheduler(settings)
         scheduler = self._schedulers[key]
-        tasks = [task for task in tasks if task.record.name] + [t for t in tasks if not t.record.name][
-            :_SUBMISSIONS_A_PASS
-        ]
+        fresh = [task for task in tasks if not task.record.name]
+        tasks = [task for task in tasks if task.record.name] + fresh[:_SUBMISSIONS_A_PASS]
         intents = [(task, task.intent(view.run.run_id)) for task in tasks]
         statuses = scheduler.look_up({record.name: task.entry.job_folder(record) for task, record in intents})
         unsubmitted = []

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from onsave.base.errors import OnsaveError
+from onsave.base.metrics import is_usually_minimised
 from onsave.base.problems import Problem
 from onsave.benchmarks.job import build_job
 from onsave.benchmarks.resolve import benchmark_problems, resolve_benchmarks
@@ -16,7 +17,7 @@ from onsave.ledger.ledger import Ledger
 from onsave.pipeline.deadline import within
 from onsave.pipeline.identity import clash_message, is_foreign, known_run_id
 from onsave.pipeline.shared_disk import is_hidden_from_jobs
-from onsave.pipeline.task import hardware_of
+from onsave.pipeline.task import supposed_hardware
 from onsave.settings.run import PUSH, Settings
 from onsave.stores.open import open_hub, open_store
 from onsave.stores.store import StoreUnavailable
@@ -66,7 +67,7 @@ def job_problems(settings: Settings, ledger: Ledger) -> list[Problem]:
     key = ("onsave", "scheduler")
     try:
         scheduler = open_scheduler(settings)
-        hardware = hardware_of(scheduler, settings)
+        hardware = supposed_hardware(scheduler, settings)
         build = partial(build_job, name="onsave-check", folder=ledger.root, cwd=Path.cwd(), objects=ledger.objects)
         fixed = [b for b in benchmarks if not (b.resolved and b.resolved.sizer)]  # a sizer needs a real checkpoint
         jobs = [build(benchmark, Revision("model", "", 0), hardware=hardware) for benchmark in fixed]
@@ -97,8 +98,15 @@ def _contradictions(settings: Settings) -> Iterator[Problem]:
 
 def _ranking_problems(settings: Settings, names: list[str]) -> Iterator[Problem]:
     for key in ("keep", "keep_revisions", "best_branch"):
-        if (ranking := getattr(settings, key)) and ranking.by and (name := ranking.by.partition("/")[0]) not in names:
-            yield Problem(f'{key}.by names "{name}", which is not in benchmarks. Add it there.', ("onsave", key, "by"))
+        if not (ranking := getattr(settings, key)) or not ranking.by:
+            continue
+        where = ("onsave", key, "by")
+        if (name := ranking.by.partition("/")[0]) not in names:
+            yield Problem(f'{key}.by names "{name}", which is not in benchmarks. Add it there.', where)
+        if "mode" not in ranking.model_fields_set and is_usually_minimised(ranking.by):  # or the best would be deleted
+            yield Problem(
+                f"{key} would take the highest {ranking.by} for the best. Add mode: min, or mode: max.", where
+            )
 
 
 def _folder_problems(output_dir: Path) -> Iterator[Problem]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from onsave.benchmarks.job import build_job
 from onsave.benchmarks.resolve import definition_of
 from onsave.benchmarks.revision import Revision
-from onsave.jobs.job import Job, Scheduler
+from onsave.jobs.job import Job, Scheduler, SchedulerUnavailable
 from onsave.ledger.ledger import Ledger, id_of
 from onsave.ledger.records import JobRecord
 from onsave.ledger.view import Entry
@@ -50,6 +50,16 @@ class Task:
 
 
 def hardware_of(scheduler: Scheduler, settings: Settings) -> ClusterSettings:
-    """What the recipe says, and for the rest what the scheduler says."""
+    """What the recipe says, and for the rest what the scheduler says. No answer must not be taken for no GPUs."""
+    if settings.cluster.gpus_per_node is not None:
+        return settings.cluster
     stated = settings.cluster.model_dump(exclude_none=True)
     return ClusterSettings(**scheduler.hardware().model_dump() | stated)
+
+
+def supposed_hardware(scheduler: Scheduler, settings: Settings) -> ClusterSettings:
+    """For jobs that are only checked or shown."""
+    try:
+        return hardware_of(scheduler, settings)
+    except SchedulerUnavailable:
+        return settings.cluster

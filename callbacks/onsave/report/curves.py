@@ -1,20 +1,15 @@
 """A run's records as curves: for each benchmark and metric, a score or a gap at every step where one is due."""
 
 import math
-import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from onsave.base.errors import BadInput, unknown
+from onsave.base.metrics import is_usually_minimised
 from onsave.ledger.records import UNFINISHED, JobRecord
 from onsave.ledger.view import Entry, RunView
 
-_LOWER_IS_BETTER = re.compile(
-    r"(?<![a-z])(loss|perplexity|ppl|nll|bpb|bits.per.(byte|char)|cross.entropy|error|[wct]er|r?mse|mae|brier|latency)"
-    r"(?![a-z])",
-    re.IGNORECASE,
-)
 _JOB_REASONS = {  # for a job whose record gives none
     "pending": "the job is not submitted yet",
     "submitted": "the job is queued",
@@ -201,7 +196,7 @@ def _benchmark(
 ) -> Benchmark:
     curves = []
     for metric, scored in points.items():
-        mode = modes.get(f"{name}/{metric}") or ("min" if _LOWER_IS_BETTER.search(metric.split("/")[-1]) else "max")
+        mode = modes.get(f"{name}/{metric}") or ("min" if is_usually_minimised(metric) else "max")
         curves.append(Curve(name, metric, slots, scored, lower_is_better=mode == "min"))
     leading = curves if len(curves) <= _FEW_METRICS else [curve for curve in curves if curve.name == by] or curves[:1]
     return Benchmark(name, slots, curves, leading)
