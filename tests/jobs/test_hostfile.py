@@ -10,8 +10,9 @@ def read(tmp_path, content):
     return read_hostfile(path)
 
 
-def test_a_file_as_people_write_it(tmp_path):
-    content = "\ufeff# é\r\n\r\nzeta\tslots=8  # the master\r\n  me@alpha-1.lab slots = 4\r\n10.0.0.7".encode()
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_file_as_people_write_it(tmp_path, encoding):
+    content = "\ufeff# é\r\n\r\nzeta\tslots=8  # the master\r\n  me@alpha-1.lab slots = 4\r\n10.0.0.7".encode(encoding)
     assert list(read(tmp_path, content).items()) == [("zeta", 8), ("me@alpha-1.lab", 4), ("10.0.0.7", 1)]
 
 
@@ -26,7 +27,7 @@ def test_a_file_as_people_write_it(tmp_path):
         (b"slots=4", "line 1: .* not a host name"),
         (b"-v slots=1", "line 1: .* not a host name"),
         (b"# nothing\n", "line 1: there is no host"),
-        (b"\xff\xfe", "not UTF-8"),
+        (b"caf\xe9 slots=1", "not UTF-8"),
     ],
 )
 def test_mistakes_name_their_line(tmp_path, content, message):

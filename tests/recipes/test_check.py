@@ -171,6 +171,31 @@ def test_slurm_is_asked_without_a_job(project, cli, slurm):
     assert not slurm.jobs()
 
 
+def test_the_launch_block_is_checked(project, cli, slurm):
+    def check(launch):
+        status, _, err = cli("check", project.recipe(f"onsave:\n  launch: {launch}"))
+        return err if status == 2 else status
+
+    Path("hosts").write_text("one slots=2\ntwo slots=many")
+    assert "hosts, line 2" in check("{hostfile: hosts}")
+    assert re.search("line 2: the hostfile .* cannot be read", check("{hostfile: absent}"))
+    assert "line 2: 2 nodes need a hostfile" in check("{nodes: 2}")
+    assert "line 2: Slurm refuses the job" in check("{scheduler: slurm, slurm: {partition: nowhere}}")
+    assert check("{scheduler: slurm, nodes: 2}") == check("{nproc: 2}") == 0
+    assert not slurm.jobs()
+
+
+@pytest.mark.parametrize("key", ["keep", "keep_revisions", "best_branch"])
+def test_ranking_by_a_loss_needs_its_direction(project, cli, key):
+    def check(**more):
+        ranking = {"by": f"{BENCHMARK['name']}/eval_loss", **({} if key == "best_branch" else {"best": 1}), **more}
+        return cli("check", project.recipe(benchmarks=[BENCHMARK], onsave=LOCAL | {key: ranking}))
+
+    status, _, err = check()
+    assert status == 2 and "Add mode: min" in err
+    assert check(mode="min")[0] == check(mode="max")[0] == 0
+
+
 @pytest.mark.parametrize(
     "keys",
     [

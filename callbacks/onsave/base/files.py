@@ -35,6 +35,11 @@ def absolute(path: str | os.PathLike[str]) -> Path:
     return expanded(path).absolute()
 
 
+def decoded(content: bytes, errors: str = "strict") -> str:
+    """Text as any editor saves it: UTF-8 or UTF-16, with or without a BOM, with any line ends."""
+    return content.decode(json.detect_encoding(content), errors).replace("\r\n", "\n").replace("\r", "\n")
+
+
 def scratch_beside(path: Path) -> Path:
     """An unused name on the same file system. The underscore hides it from rotation and from `push_to_hub`."""
     return path.with_name(f"_tmp-{secrets.token_hex(4)}-{path.name}")

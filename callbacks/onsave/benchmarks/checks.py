@@ -9,9 +9,9 @@ from pathlib import Path
 
 from onsave.base.errors import BadInput
 from onsave.base.problems import Problem
+from onsave.base.python import module_command
 from onsave.benchmarks.harnesses import HARNESSES, interpreter_variable
 from onsave.benchmarks.harnesses.interpreter import installed_in
-from onsave.jobs.plan import module_command
 from onsave.settings.benchmarks import BenchmarkSettings
 from onsave.settings.run import Settings
 

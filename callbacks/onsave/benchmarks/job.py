@@ -8,13 +8,13 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from onsave.base.errors import OnsaveError
+from onsave.base.python import module_command
 from onsave.benchmarks.assignment import Assignment
 from onsave.benchmarks.objects import unpack
 from onsave.benchmarks.result import RESULT
 from onsave.benchmarks.revision import Revision
 from onsave.benchmarks.sizing import size_for
 from onsave.jobs.job import Job
-from onsave.jobs.plan import module_command
 from onsave.settings.benchmarks import BenchmarkSettings, Resolved
 from onsave.settings.jobs import ClusterSettings, Resources
 from onsave.settings.parse import problems_in

@@ -13,9 +13,9 @@ DCP_OPTIMIZER = "optimizer_0"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-# What FSDP1, activation checkpointing and torch.compile put into the names of tensors.
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_PREFIX = "base_model.model."  # of names on disk, also for adapters that transformers added itself
+# What FSDP1, activation checkpointing and torch.compile put into the names of tensors.
 WRAPPER_NAMES = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 
 _NAME = re.compile(r"checkpoint-([0-9]+)")

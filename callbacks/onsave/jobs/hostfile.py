@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from onsave.base.errors import BadInput
+from onsave.base.files import decoded
 from onsave.base.problems import Problem, settle
 
 _HOST = re.compile(r"\w[\w.@-]*", re.ASCII)  # it becomes an argument of ssh, so it must not look like an option
@@ -12,11 +13,11 @@ _HOST = re.compile(r"\w[\w.@-]*", re.ASCII)  # it becomes an argument of ssh, so
 def read_hostfile(path: Path) -> dict[str, int]:
     """The slots of each host, in the file's order. A host without a count has one."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = decoded(path.read_bytes())
     except OSError as error:
         raise BadInput(f"the hostfile {path} cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError:
-        raise BadInput(f"the hostfile {path} is not UTF-8 text. Save it as such.") from None
+        raise BadInput(f"the hostfile {path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     hosts: dict[str, int] = {}
     problems = []
     for number, line in enumerate(text.split("\n"), start=1):

@@ -13,10 +13,10 @@ from pydantic import ValidationError
 from onsave.base import say
 from onsave.base.errors import BadInput, Exit
 from onsave.base.files import absolute
-from onsave.base.problems import Problems, settle
+from onsave.base.problems import Problem, Problems, settle
 from onsave.jobs.follow import follow, submit
 from onsave.jobs.job import Job
-from onsave.jobs.launch_job import make_job, visible_gpus
+from onsave.jobs.launch_job import make_job, mistakes_in, visible_gpus
 from onsave.jobs.plan import PREEMPTED_FILE
 from onsave.jobs.schedulers import open_scheduler
 from onsave.jobs.spread import describe_nodes, start_nodes
@@ -57,18 +57,38 @@ def launch(
     settings = _with_keys(recipe.settings if recipe else Settings(), keys, trains=bool(recipe))
     if detach and (settings.scheduler == "local" or len(commands) > 1):
         raise BadInput("only a single job on Slurm or Ray can be detached. Drop detach.")
-    home = Ledger(recipe.output_dir if recipe else Path.cwd()).root / "launches"
+    home = _home(recipe.output_dir if recipe else Path.cwd())
     variables = {name: str(value) for name, value in (env or {}).items()}
     jobs = [
         make_job(_completed(words, settings, config), settings, label=_label(words, config), home=home, env=variables)
         for words in commands
     ]
+    settle(problem for job in jobs for problem in mistakes_in(job, settings))
     for job in jobs:
         if dry_run:
             print(_describe(job, settings))
         elif status := _run_here(job) if settings.scheduler == "local" else _run_there(job, settings, detach):
             return status
     return Exit.OK
+
+
+def launch_problems(settings: Settings, output_dir: Path) -> list[Problem]:
+    """What would stop `launch` from starting a recipe's training. Creates nothing."""
+    settings = _with_keys(settings, {}, trains=True)
+    try:
+        job = make_job(_completed([], settings, "recipe"), settings, label="check", home=_home(output_dir), env={})
+        problems = list(mistakes_in(job, settings))
+        if settings.scheduler != "local" and all(problem.warning for problem in problems):
+            problems += open_scheduler(settings).check(job)
+    except Problems as error:
+        problems = error.problems
+    except BadInput as error:
+        problems = [Problem(str(error))]
+    return [replace(problem, key=("onsave", "launch")) for problem in problems]
+
+
+def _home(output_dir: Path) -> Path:
+    return Ledger(output_dir).root / "launches"
 
 
 def _commands_in(given: Any) -> list[list[str]]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from onsave.base.errors import BadInput
-from onsave.base.problems import Problem, settle
+from onsave.base.problems import Problem
 from onsave.jobs.hostfile import read_hostfile
 from onsave.jobs.job import Job
 from onsave.settings.jobs import LaunchSettings, Resources
@@ -26,7 +26,7 @@ def make_job(command: Sequence[str], settings: Settings, *, label: str, home: Pa
     requeues = _requeues(settings)
     saves = requeues or "save_on_preemption" in settings.callbacks
     name = f"{re.sub(r'[^A-Za-z0-9_.-]+', '_', label)[:40]}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-    job = Job(
+    return Job(
         name=name,
         command=("python", *command) if command[0].endswith(".py") else tuple(command),
         folder=home / name,
@@ -40,8 +40,6 @@ def make_job(command: Sequence[str], settings: Settings, *, label: str, home: Pa
         grace=max(settings.preemption_margin if saves else 0, Job.grace),
         requeues=requeues,
     )
-    settle([*map(Problem, job.contradictions()), *_mistakes_in(job, settings)])
-    return job
 
 
 def visible_gpus() -> int:
@@ -83,8 +81,9 @@ def _hosts(wanted: LaunchSettings) -> dict[str, int]:
     return {host: wanted.nproc or slots for host, slots in hosts.items()}
 
 
-def _mistakes_in(job: Job, settings: Settings) -> Iterator[Problem]:
+def mistakes_in(job: Job, settings: Settings) -> Iterator[Problem]:
     wanted = settings.launch
+    yield from map(Problem, job.contradictions())
     if wanted.scheduler != "local" and job.hosts:
         yield Problem(f"{wanted.scheduler} chooses the hosts itself. Drop the hostfile, and give nodes.")
     if wanted.scheduler == "local" and wanted.nodes > 1 and not job.hosts:

@@ -1,6 +1,5 @@
 """Reads YAML as it was typed: scalars stay text, every key keeps its line, and size and depth are bounded."""
 
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from onsave.base.files import decoded
 from onsave.base.problems import KeyPath, Problem, Problems
 from onsave.settings.types import canonical
 
@@ -46,15 +46,14 @@ def read_document(path: Path) -> Document:
     if len(content) > MAX_SIZE:
         raise _refusal(str(path), None, "it is over 1 MiB. Keep data and long templates in files of their own.")
     try:
-        text = content.decode(encoding := json.detect_encoding(content))
+        text = decoded(content)
     except UnicodeDecodeError as error:
         line = content[: error.start].count(b"\n") + 1
-        raise _refusal(str(path), line, f"this is not {encoding.upper()} text. Save the file as UTF-8.") from None
+        raise _refusal(str(path), line, f"this is not {error.encoding.upper()} text. Save the file as UTF-8.") from None
     return parse_document(text, str(path))
 
 
 def parse_document(text: str, name: str) -> Document:
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
     try:
         return _Reader(text, name).read()
     except yaml.MarkedYAMLError as error:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from onsave.base.errors import Exit
 from onsave.base.problems import Problems
+from onsave.jobs.launch import launch_problems
 from onsave.settings.flags import Flag
 from onsave.settings.recipe import Recipe
 from onsave.settings.values import number_in
@@ -13,7 +14,7 @@ from onsave.trainer.recipes.command import review_command
 from onsave.trainer.recipes.inputs import build_arguments
 from onsave.trainer.recipes.plan import describe_plan
 from onsave.trainer.recipes.review import Review
-from onsave.trainer.recipes.site import check_site
+from onsave.trainer.recipes.site import check_site, output_dir_of
 
 
 def check_recipe(command: str | None, recipe: Recipe, flags: Sequence[Flag]) -> int:
@@ -22,6 +23,8 @@ def check_recipe(command: str | None, recipe: Recipe, flags: Sequence[Flag]) -> 
     review = review_command(command, recipe, flags)
     build_arguments(review, trial=True, world_size=_world_size(review))
     estimate = check_site(review)
+    if "launch" in review.settings.model_fields_set:  # not in `check_site`: training has been launched already
+        review.add(launch_problems(review.settings, output_dir_of(review)))
     review.report()
     if review.failed:
         return Exit.BAD_INPUT

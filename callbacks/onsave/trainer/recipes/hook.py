@@ -2,7 +2,6 @@
 
 import atexit
 import dataclasses
-import json
 import os
 import re
 import sys
@@ -11,7 +10,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from onsave.base.errors import BadInput, OnsaveError
-from onsave.base.files import expanded
+from onsave.base.files import decoded, expanded
 from onsave.base.problems import Problems, reported
 from onsave.settings.flags import Flag, recipe_of, split_flags, words_of
 from onsave.settings.recipe import OUR_KEYS, load_recipe
@@ -62,8 +61,7 @@ def _keys_in(name: str) -> set[str]:
     try:
         return set(load_recipe(path).keys)
     except Problems:  # trl might read it all the same, and then ignore our keys
-        content = path.read_bytes()
-        text = content.decode(json.detect_encoding(content), errors="replace")
+        text = decoded(path.read_bytes(), errors="replace")
         return set(map(canonical, re.findall(r"""(?m)^[ \t]*["']?([\w-]+)["']?[ \t]*:""", text)))
 
 
