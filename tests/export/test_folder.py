@@ -108,8 +108,14 @@ def test_the_source_files_are_all_that_export_needs(tmp_path):
 
 def test_a_shard_that_shrinks_midway_leaves_nothing(tmp_path, monkeypatch):
     checkpoint, template, _ = sharded_run(tmp_path, tiny.model())
-    shard, copy = checkpoint / "pytorch_model_fsdp_0/__0_0.distcp", os.copy_file_range
-    monkeypatch.setattr(os, "copy_file_range", lambda *arguments: os.truncate(shard, 2000) or copy(*arguments))
+    shard = checkpoint / "pytorch_model_fsdp_0/__0_0.distcp"
+    copy = getattr(os, "copy_file_range", lambda *_: 0)  # conda-forge builds Python without it
+
+    def shrink_and_copy(*arguments):
+        os.truncate(shard, 2000)
+        return copy(*arguments)
+
+    monkeypatch.setattr(os, "copy_file_range", shrink_and_copy, raising=False)
 
     with pytest.raises(OnsaveError, match=shard.name):
         export(checkpoint, tmp_path / "to/dest", base=template, hashes=False)
