@@ -38,7 +38,7 @@ def step_of(folder: Path) -> int | None:
 
 
 def folders_in(output_dir: Path) -> dict[int, Path]:
-    """Every checkpoint folder, whole or not, oldest first."""
+    """Every checkpoint folder, whole or not, in order of step."""
     found = {step: path for path in output_dir.glob("checkpoint-*") if (step := step_of(path)) is not None}
     return {step: found[step] for step in sorted(found) if found[step].is_dir()}
 

@@ -55,6 +55,7 @@ def save_id_of(folder: Path, step: int) -> str:
 
 
 def _saves_after(step: int, output_dir: Path) -> Iterator[str]:
+    """Training waits for this, so it does not use `folders_in`, which asks the disk about every folder."""
     for folder in output_dir.glob("checkpoint-*"):
         if (other := step_of(folder) or 0) > step:
             with suppress(OSError):  # retention may be removing it

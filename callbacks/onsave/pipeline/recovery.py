@@ -5,7 +5,7 @@ from pathlib import Path
 
 from onsave.base import say
 from onsave.base.errors import OnsaveError
-from onsave.checkpoints.state.listing import abandoned_saves, newest_resumable_step
+from onsave.checkpoints.state.listing import abandoned_saves, first_resumable_step, newest_first
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import RunRecord, SaveRecord
 from onsave.ledger.view import Entry
@@ -20,7 +20,8 @@ from onsave.stores.store import StoreUnavailable
 
 def fetch_state(ledger: Ledger, settings: Settings) -> None:
     """Download the Hub's training state, unless a checkpoint on disk is as new."""
-    hub, on_disk = open_hub(settings), newest_resumable_step(ledger.output_dir)
+    hub, folders = open_hub(settings), newest_first(ledger.output_dir)
+    on_disk = first_resumable_step(folders)
     try:
         head = within(settings.hub_timeout, lambda: hub.head(settings.state_branch))
     except StoreUnavailable as error:
@@ -37,7 +38,7 @@ def fetch_state(ledger: Ledger, settings: Settings) -> None:
         raise OnsaveError(f"{settings.state_branch} on {hub.repo} has no valid manifest. Delete it to start anew.")
     if known_run_id(ledger) not in (None, manifest.run_id):
         return
-    if on_disk is None or (on_disk < manifest.step and manifest.save_id not in abandoned_saves(ledger.output_dir)):
+    if on_disk is None or (on_disk < manifest.step and manifest.save_id not in abandoned_saves(folders)):
         download_state(hub, head.commit, manifest, ledger.output_dir)
     if not ledger.exists():
         _rebuild_records(ledger, settings, manifest.run_id)

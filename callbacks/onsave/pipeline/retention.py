@@ -6,9 +6,8 @@ from pathlib import Path
 
 from onsave.base.files import remove_folder
 from onsave.checkpoints import layout
-from onsave.checkpoints.integrity import unresumable
 from onsave.checkpoints.retention import Candidate, doomed, ranked
-from onsave.checkpoints.state.listing import newest_first
+from onsave.checkpoints.state.listing import first_resumable_step, newest_first
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import UNFINISHED
 from onsave.ledger.view import Entry, RunView
@@ -21,7 +20,7 @@ def surplus_checkpoints(output_dir: Path, keep: Keep, view: RunView | None) -> l
     """The folders that the policy does not keep. A run that publishes nothing has no view."""
     folders = newest_first(output_dir)
     entries = {entry.step: entry for entry in view.current} if view else {}
-    resumable = next((step for step in folders if not unresumable(folders[step])), None)
+    resumable = first_resumable_step(folders)
     needed = {resumable, _trainers_best(folders[resumable]) if resumable is not None else None}
     candidates = [
         _candidate(entries[step], keep) if step in entries else Candidate(step, protected=view is not None)

@@ -37,20 +37,21 @@ def whole_in(output_dir: Path) -> list[Checkpoint]:
     return list(filter(None, map(describe, layout.folders_in(output_dir).values())))
 
 
-def abandoned_saves(output_dir: Path) -> set[str]:
+def abandoned_saves(folders: dict[int, Path]) -> set[str]:
     """The ids of the saves that a rollback has left behind."""
-    stamps = filter(None, map(read_stamp, layout.folders_in(output_dir).values()))
+    stamps = filter(None, map(read_stamp, folders.values()))
     return {save_id for stamp in stamps for save_id in stamp.abandons}
 
 
 def newest_first(output_dir: Path) -> dict[int, Path]:
     """Every folder, highest step first. Those that a rollback has left behind come after all others."""
-    folders, left = layout.folders_in(output_dir), _abandoned_steps(output_dir)
+    folders = layout.folders_in(output_dir)
+    left = _abandoned_steps(folders)
     return {step: folders[step] for step in sorted(folders, key=lambda step: (step in left, -step))}
 
 
-def newest_resumable_step(output_dir: Path) -> int | None:
-    return next((step for step, folder in newest_first(output_dir).items() if not unresumable(folder)), None)
+def first_resumable_step(folders: dict[int, Path]) -> int | None:
+    return next((step for step, folder in folders.items() if not unresumable(folder)), None)
 
 
 def containing(output_dir: Path, path: Path) -> Checkpoint | None:
@@ -62,11 +63,12 @@ def containing(output_dir: Path, path: Path) -> Checkpoint | None:
 def newest_resumable(output_dir: Path, needs: Sequence[str] = ()) -> Path | None:
     """None only if there is no checkpoint at all: a fresh start would overwrite damaged ones that can be mended."""
     passed_over: list[str] = []
-    for step, folder in newest_first(output_dir).items():
+    folders = newest_first(output_dir)
+    for step, folder in folders.items():
         if reason := unresumable(folder, needs):
             passed_over.append(f"{folder.name}: {reason}")
             continue
-        if later := [str(other) for other in _abandoned_steps(output_dir) if other > step]:
+        if later := [str(other) for other in _abandoned_steps(folders) if other > step]:
             passed_over.append(
                 f"the steps that a rollback left behind ({', '.join(later)}). To go on from one of them, name it."
             )
@@ -86,7 +88,7 @@ def resumable(folder: Path, needs: Sequence[str] = ()) -> Path:
     return folder
 
 
-def _abandoned_steps(output_dir: Path) -> list[int]:
-    if not (abandoned := abandoned_saves(output_dir)):
+def _abandoned_steps(folders: dict[int, Path]) -> list[int]:
+    if not (abandoned := abandoned_saves(folders)):
         return []
-    return [step for step, folder in layout.folders_in(output_dir).items() if save_id_of(folder, step) in abandoned]
+    return sorted(step for step, folder in folders.items() if save_id_of(folder, step) in abandoned)
