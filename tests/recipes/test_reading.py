@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onsave.base.problems import Problem, Problems
+from onsave.settings.document import as_yaml
 from onsave.settings.flags import override, recipe_of, split_flags, words_of
 from onsave.settings.recipe import OUR_KEYS, read_recipe
 from tests.support.recipes import run
@@ -80,18 +81,22 @@ FORMS = {
 }
 
 
+def training_keys(recipe):
+    return {key: as_yaml(value) for key, value in recipe.keys.items() if key not in OUR_KEYS}
+
+
 def test_the_clean_recipe(read):
     recipe = read(CLEAN)
     assert recipe.settings.branch(2) == "1.10-step-000000002"
     assert recipe.settings.system_prompt == "Réponds en 日本語.\nMerci\n"
     assert recipe.settings.benchmarks[0].resources.time == "2:00:00"
-    assert recipe.keys["max_steps"] == "4"
+    assert training_keys(recipe) == {"max_steps": 4}
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_form_gives_the_clean_result(read, form):
     clean, other = read(CLEAN), read(FORMS[form])
-    assert (other.settings, other.keys["max_steps"]) == (clean.settings, clean.keys["max_steps"])
+    assert (other.settings, training_keys(other)) == (clean.settings, training_keys(clean))
 
 
 def test_words_that_yaml_would_convert_stay_text(read):
@@ -152,8 +157,8 @@ def test_a_mistake_is_named_with_its_line(refusal, mistake):
 
 
 def test_the_limits_themselves_are_allowed(read):
-    assert read("a: " + "[" * 49 + "]" * 49).keys
-    assert read("a: " + "b" * (2**20 - 3)).keys
+    assert training_keys(read("a: " + "[" * 49 + "]" * 49))
+    assert training_keys(read("a: " + "b" * (2**20 - 3)))
 
 
 def test_a_missing_or_endless_file_is_refused(tmp_path):
@@ -207,7 +212,7 @@ def test_damaged_bytes_give_a_recipe_or_located_problems(tmp_path_factory, edits
         content = content[:start] + piece + content[start + length :]
     (path := tmp_path_factory.getbasetemp() / "damaged.yaml").write_bytes(content)
     try:
-        assert isinstance(read_recipe(path).keys, dict)
+        assert isinstance(training_keys(read_recipe(path)), dict)
     except Problems as error:
         assert all(problem.place.startswith(str(path)) for problem in error.problems)
 

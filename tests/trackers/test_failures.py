@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -10,7 +9,7 @@ import pytest
 from onsave.base.errors import OnsaveError
 from onsave.trackers import Scores, deliver, locate
 from tests.support import ranks, trackers
-from tests.support.waiting import gone
+from tests.support.waiting import gone, wait_until
 
 SCORES = [Scores(2, "dates", {"acc": 0.5})]
 REMOTE = {"uri": "postgresql://127.0.0.1:9/runs", "run_id": "1"}
@@ -75,10 +74,7 @@ def test_a_tracker_that_hangs_is_ended_with_its_helpers(broken_mlflow, tmp_path)
             deliver("mlflow", REMOTE, SCORES, timeout=timeout)
         if helper.exists():
             break
-    deadline = time.monotonic() + 30
-    while not gone(int(helper.read_text())):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+    wait_until(lambda: gone(int(helper.read_text())), timeout=30)
 
 
 @pytest.mark.parametrize("name", trackers.ALL)
