@@ -8,9 +8,9 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from onsave.base import say
 from onsave.base.errors import BadInput, unknown
 from onsave.base.files import absolute, expanded, write_text
+from onsave.base.logging import logger
 from onsave.checkpoints import layout, ranks
 from onsave.checkpoints.background.writer import Writer
 from onsave.checkpoints.state import listing, live, names
@@ -101,7 +101,7 @@ class CheckpointManager:
             folder = ranks.on_main(lambda: listing.resumable(absolute(path)))
         resumed = loop.restore(folder) if folder else None
         if resumed and ranks.is_main():
-            say.note(f"resuming from {folder}")
+            logger.info(f"resuming from {folder}")
         self._begin(resumed.step if resumed else 0)
         return resumed
 

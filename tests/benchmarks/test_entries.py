@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from onsave.base.problems import Problems
+from onsave.base.errors import Problems
 from onsave.benchmarks.resolve import definition_of
 from onsave.benchmarks.result import read_result
 from tests.support.benchmarks import job_for, problems, resolved, run

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onsave.base.problems import Problem, Problems
+from onsave.base.errors import Problem, Problems
 from onsave.settings.document import as_yaml
 from onsave.settings.flags import override, recipe_of, split_flags, words_of
 from onsave.settings.recipe import OUR_KEYS, read_recipe

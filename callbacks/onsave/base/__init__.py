@@ -1,1 +1,1 @@
-"""What every other part needs: errors, messages and safe file writes."""
+"""What every other package needs: errors, logging, atomic file writes, processes and the ranking of scores."""

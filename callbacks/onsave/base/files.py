@@ -1,4 +1,4 @@
-"""File operations that leave either the old state or the new one, whenever the process dies."""
+"""Atomic file operations, and JSON files with a format version."""
 
 import hashlib
 import json
@@ -40,24 +40,44 @@ def decoded(content: bytes, errors: str = "strict") -> str:
     return content.decode(json.detect_encoding(content), errors).replace("\r\n", "\n").replace("\r", "\n")
 
 
-def scratch_beside(path: Path) -> Path:
+def _temporary_name(path: Path) -> Path:
     """An unused name on the same file system. The underscore hides it from rotation and from `push_to_hub`."""
     return path.with_name(f"_tmp-{secrets.token_hex(4)}-{path.name}")
 
 
-def write_text(path: Path, text: str, *, durable: bool = True) -> None:
-    """Replace a file atomically. A `durable` file also keeps its content when the machine loses power."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = scratch_beside(path)
+def fsync(path: Path) -> None:
+    """Make a file's content, or a folder's entries, survive a power failure."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        with scratch.open("w", encoding="utf-8", newline="") as file:
-            file.write(text)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        scratch.replace(path)
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # some file systems cannot flush a folder
+            raise
     finally:
-        scratch.unlink(missing_ok=True)
+        os.close(descriptor)
+
+
+@contextmanager
+def atomic_file(path: Path, *, durable: bool = True, suffix: str = "") -> Iterator[Path]:
+    """Yield a temporary name to write to. That file replaces `path` if the block succeeds, and is removed if not.
+
+    A `durable` file also keeps its content when the machine loses power. The temporary name ends with the file's own
+    name, or with `suffix` if one is given.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = _temporary_name(path.with_name(suffix or path.name))
+    try:
+        yield temporary
+        if durable:
+            fsync(temporary)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str, *, durable: bool = True) -> None:
+    with atomic_file(path, durable=durable) as temporary:
+        temporary.write_bytes(text.encode())
 
 
 def write_json(path: Path, fields: dict[str, Any], *, durable: bool = True) -> None:
@@ -84,19 +104,19 @@ def parse_json(content: bytes, name: str) -> dict[str, Any]:
 
 @contextmanager
 def whole_folder(path: Path) -> Iterator[Path]:
-    """Yield a scratch folder that takes the place of `path` if the block succeeds, and vanishes if not."""
-    scratch = scratch_beside(path)
-    scratch.mkdir(parents=True)
+    """Yield a temporary folder. It replaces `path` if the block succeeds, and is removed if not."""
+    temporary = _temporary_name(path)
+    temporary.mkdir(parents=True)
     try:
-        yield scratch
-        replace_folder(scratch, path)
+        yield temporary
+        replace_folder(temporary, path)
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        shutil.rmtree(temporary, ignore_errors=True)
 
 
 def replace_folder(source: Path, path: Path) -> None:
     """Rename `source` to `path`. A folder that was there is deleted only afterwards."""
-    old = scratch_beside(path)
+    old = _temporary_name(path)
     if path.exists():
         path.rename(old)
     source.rename(path)
@@ -104,19 +124,19 @@ def replace_folder(source: Path, path: Path) -> None:
 
 
 def remove_folder(path: Path) -> None:
-    """Delete a folder, if there is one, without ever showing a part of it under its name."""
-    doomed = scratch_beside(path)
+    """Delete a folder, if there is one. It is renamed first, so that no process sees it half deleted."""
+    hidden = _temporary_name(path)
     try:
-        path.rename(doomed)
+        path.rename(hidden)
     except FileNotFoundError:
         return
-    shutil.rmtree(doomed, ignore_errors=True)
+    shutil.rmtree(hidden, ignore_errors=True)
 
 
-def remove_scratch(folder: Path, of: str = "*") -> None:
-    """Delete the scratch folders that a killed process left. The caller must be the only one that makes them."""
-    for scratch in folder.glob(f"_tmp-*-{of}"):
-        shutil.rmtree(scratch, ignore_errors=True)
+def remove_temporary_folders(folder: Path, of: str = "*") -> None:
+    """Delete the temporary folders that a killed process left. The caller must be the only one that makes them."""
+    for temporary in folder.glob(f"_tmp-*-{of}"):
+        shutil.rmtree(temporary, ignore_errors=True)
 
 
 def link_or_copy(source: Path, target: Path) -> None:

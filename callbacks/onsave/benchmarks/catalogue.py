@@ -6,8 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from onsave.base.errors import BadInput, unknown
-from onsave.base.problems import Problem, Problems
+from onsave.base.errors import BadInput, Problem, Problems, unknown
 from onsave.benchmarks.function import Benchmark, parse_entry
 from onsave.settings.benchmarks import KINDS, BenchmarkSettings
 from onsave.settings.document import as_text, place, read_document

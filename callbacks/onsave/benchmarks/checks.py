@@ -7,9 +7,8 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from onsave.base.errors import BadInput
-from onsave.base.problems import Problem
-from onsave.base.python import module_command
+from onsave.base.errors import BadInput, Problem
+from onsave.base.processes import module_command
 from onsave.benchmarks.harnesses import HARNESSES, interpreter_variable
 from onsave.benchmarks.harnesses.interpreter import installed_in
 from onsave.settings.benchmarks import BenchmarkSettings

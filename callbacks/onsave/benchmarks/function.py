@@ -7,8 +7,7 @@ from typing import Any, Self
 
 from pydantic import ValidationError
 
-from onsave.base.errors import BadInput
-from onsave.base.problems import Problems
+from onsave.base.errors import BadInput, Problems
 from onsave.benchmarks.revision import Revision
 from onsave.settings.benchmarks import BenchmarkObject, BenchmarkSettings
 from onsave.settings.parse import problems_in

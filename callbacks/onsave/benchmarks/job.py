@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from onsave.base.errors import OnsaveError
-from onsave.base.python import module_command
+from onsave.base.processes import module_command
 from onsave.benchmarks.assignment import Assignment
 from onsave.benchmarks.objects import unpack
 from onsave.benchmarks.result import RESULT

@@ -10,7 +10,7 @@ from typing import Any
 
 import cloudpickle
 
-from onsave.base.files import FORMAT, UnreadableFile, parse_json, scratch_beside
+from onsave.base.files import FORMAT, UnreadableFile, atomic_file, parse_json
 
 
 class _Packer(cloudpickle.Pickler):
@@ -60,13 +60,8 @@ def store(content: bytes, folder: Path | None) -> str:
     """Return the digest of packed content. Without a folder, nothing is written."""
     digest = hashlib.sha256(content).hexdigest()
     if folder and not _holds(path := folder / digest, len(content)):
-        folder.mkdir(parents=True, exist_ok=True)
-        scratch = scratch_beside(path)
-        try:
-            scratch.write_bytes(content)
-            scratch.replace(path)
-        finally:
-            scratch.unlink(missing_ok=True)
+        with atomic_file(path, durable=False) as temporary:
+            temporary.write_bytes(content)
     return digest
 
 

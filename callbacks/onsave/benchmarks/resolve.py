@@ -7,10 +7,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from onsave.base.errors import BadInput
+from onsave.base.errors import BadInput, Problem, Problems
 from onsave.base.files import absolute
-from onsave.base.problems import Problem, Problems
-from onsave.base.secrets import SHORTEST_TOKEN
+from onsave.base.logging import SHORTEST_TOKEN
 from onsave.benchmarks import objects as stored_objects
 from onsave.benchmarks.catalogue import Catalogue, is_all
 from onsave.benchmarks.checks import problems_of

@@ -11,9 +11,9 @@ from typing import Any
 
 import yaml
 
-from onsave.base import say
 from onsave.base.errors import OnsaveError
 from onsave.base.files import write_text
+from onsave.base.logging import logger
 from onsave.benchmarks.assignment import Assignment
 from onsave.benchmarks.harnesses import HARNESSES
 from onsave.benchmarks.harnesses.harness import Evaluation
@@ -67,12 +67,12 @@ def flattened(tasks: dict[str, dict[str, Any]]) -> dict[str, Any]:
 def _usable_gpus(python: str, granted: int) -> int:
     gpus = min(granted, gpus_seen_by(python)) if granted else 0
     if gpus < granted:
-        say.warning(f"the job has {granted} GPUs, but the harness's torch sees {gpus}.")
+        logger.warning(f"the job has {granted} GPUs, but the harness's torch sees {gpus}.")
     return gpus
 
 
 def _evaluate(command: list[str], output: Path) -> dict[str, Any]:
-    say.note(f"running {shlex.join(command)}")
+    logger.info(f"running {shlex.join(command)}")
     earlier = set(output.rglob("results_*.json"))  # of a run before the job was requeued
     # Forked workers are the default of vLLM, and cannot use CUDA.
     env = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", **os.environ}

@@ -7,7 +7,7 @@ from concurrent.futures import wait
 from typing import Any, TypeVar
 
 from onsave.base.errors import OnsaveError
-from onsave.base.python import in_background
+from onsave.base.processes import in_background
 
 T = TypeVar("T")
 

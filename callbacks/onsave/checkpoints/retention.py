@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from onsave.base.ranking import best_first
 from onsave.settings.run import Keep, Ranking
 
 
@@ -24,5 +25,4 @@ def doomed(candidates: Sequence[Candidate], keep: Keep) -> list[int]:
 
 def ranked(candidates: Sequence[Candidate], ranking: Ranking) -> list[int]:
     """The steps that have a score, best first. Of equal scores, the earlier step is the better."""
-    sign = -1 if ranking.mode == "max" else 1
-    return [step for _, step in sorted((sign * c.score, c.step) for c in candidates if c.score is not None)]
+    return best_first({candidate.step: candidate.score for candidate in candidates}, ranking.mode)

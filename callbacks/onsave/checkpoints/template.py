@@ -9,8 +9,8 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 
-from onsave.base import say
 from onsave.base.files import whole_folder
+from onsave.base.logging import logger
 from onsave.checkpoints.dtypes import torch_name
 from onsave.checkpoints.export.companions import GENERATION_CONFIG
 from onsave.checkpoints.export.plan import Plan, write_plan
@@ -77,5 +77,5 @@ def _plan_or_none(model: nn.Module) -> Plan | None:
     try:
         return plan_of(model)
     except Exception as error:
-        say.warning(f"could not work out how this model is saved ({error!r}). Export will go by its config.")
+        logger.warning(f"could not work out how this model is saved ({error!r}). Export will go by its config.")
         return None

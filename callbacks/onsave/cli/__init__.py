@@ -5,9 +5,8 @@ from importlib import import_module
 
 import typer
 
-from onsave.base import say
-from onsave.base.errors import Exit, OnsaveError
-from onsave.base.problems import reported
+from onsave.base.errors import Exit, OnsaveError, report_error
+from onsave.base.logging import logger
 
 _COMMANDS = ("train", "check", "launch", "status", "sync", "verify", "report", "bench", "catalogue", "prune", "export")
 _PASS_ARGUMENTS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -27,7 +26,7 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="onsave")
     except OnsaveError as error:
-        sys.exit(reported(error))
+        sys.exit(report_error(error))
     except OSError as error:
-        say.error(str(error))
+        logger.error(str(error))
         sys.exit(Exit.FAILED)

@@ -4,10 +4,8 @@ from typing import Annotated
 
 import typer
 
-from onsave.base import say
-from onsave.base.errors import BadInput
-from onsave.base.problems import settle
-from onsave.base.say import counted
+from onsave.base.errors import BadInput, warn_or_raise
+from onsave.base.logging import counted, logger
 from onsave.cli.options import Out, Wait
 from onsave.ledger.ledger import Ledger
 from onsave.pipeline.backlog import Goal
@@ -33,7 +31,7 @@ def bench(
 
     ledger, recipe = Ledger(out), read_recipe(config)
     apply_environment(recipe)
-    settle(recipe.problems)
+    warn_or_raise(recipe.problems)
     if not recipe.settings.benchmarks:
         raise BadInput(f"{config} lists no benchmarks. Add a benchmarks key.")
     if not model and (revision or step is not None):
@@ -42,7 +40,7 @@ def bench(
         os.environ["HF_TOKEN"] = recipe.settings.token  # the one way by which it reaches the jobs
     view = backfill.view_or_new(ledger) if model else ledger.read()
     settings = backfill.with_runs_scheduling(recipe.settings, view)
-    settle(recipe.locate(job_problems(settings, ledger)))
+    warn_or_raise(recipe.locate(job_problems(settings, ledger)))
     entries = view.in_state("published")
     if model:
         entries = [backfill.foreign_entry(ledger, view, settings, model, revision or "main", step)]
@@ -50,8 +48,8 @@ def bench(
         tasks = list(backfill.missing_tasks(entries, settings, None))
         for task, script in backfill.scripts(ledger, view, tasks, settings):
             print(f"# {task.benchmark} at step {task.entry.step}\n{script}")
-        say.note(f"{counted(len(tasks), 'job')} would be submitted.")
+        logger.info(f"{counted(len(tasks), 'job')} would be submitted.")
         return
-    say.note(counted(backfill.enqueue_missing(ledger, view, entries, settings), "new job") + ".")
+    logger.info(counted(backfill.enqueue_missing(ledger, view, entries, settings), "new job") + ".")
     backlog = sync(ledger, Goal.ALL_JOBS_ENDED if wait else Goal.SUBMITTED)
     raise typer.Exit(backlog.exit_status(count_running=wait))

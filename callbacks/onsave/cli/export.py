@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from onsave.base import say
 from onsave.base.errors import BadInput
 from onsave.base.files import expanded
+from onsave.base.logging import logger
 from onsave.ledger.ledger import Ledger
 
 
@@ -32,7 +32,7 @@ def export(
         raise BadInput(f"{dest} exists and is not an empty folder. Give a new name.")
     with _no_garbage_collection():
         exporter.export(checkpoint, dest, base=base or _template_near(checkpoint), dtype=_dtype(dtype), hashes=False)
-    say.note(f"exported {checkpoint} to {dest}")
+    logger.info(f"exported {checkpoint} to {dest}")
 
 
 @contextmanager

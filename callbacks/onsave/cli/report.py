@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from onsave.base import say
 from onsave.base.errors import BadInput
 from onsave.base.files import expanded
+from onsave.base.logging import logger
 from onsave.cli.options import Out
 
 _STANDARD_OUTPUT = Path("-")
@@ -33,7 +33,7 @@ def report(
         raise BadInput(f"--csv and --html both name {csv}. Give each its own file.")
     curves = report_of(snapshot(out), by, mode)
     for message in curves.view.damaged:
-        say.warning(printable(message))
+        logger.warning(printable(message))
     # The files come first: a pager that is closed early ends the command.
     if csv:
         _write(csv, as_csv(curves))
@@ -59,4 +59,4 @@ def _write(path: Path, text: str) -> None:
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(text.encode())  # in place, since it may be a link, a pipe or a device
-    say.note(f"wrote {path}")
+    logger.info(f"wrote {path}")

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from onsave.base import say
+from onsave.base.logging import logger
 from onsave.cli.options import Out
 from onsave.ledger.ledger import Ledger
 from onsave.pipeline.backlog import Backlog
@@ -36,7 +36,7 @@ def status(
                 break
             time.sleep(_WATCH_INTERVAL)
         for line in backlog.view.damaged if to_json else troubles(backlog):
-            say.warning(line)
+            logger.warning(line)
 
 
 def _read(out: Path) -> Backlog:

@@ -1,7 +1,7 @@
 import typer
 
-from onsave.base import say
 from onsave.base.errors import Exit
+from onsave.base.logging import logger
 from onsave.cli.options import Out
 from onsave.ledger.ledger import Ledger
 
@@ -20,9 +20,11 @@ def verify(out: Out) -> None:
     for entry in view.abandoned:
         print(f"{entry.save.revision}: holds a save from before a rollback, and the newer one was skipped")
     for line in view.damaged:
-        say.warning(line)
+        logger.warning(line)
     if unpublished := view.in_state("pending", "failed"):
-        say.warning(f"not published, and so not checked: steps {', '.join(str(entry.step) for entry in unpublished)}.")
+        logger.warning(
+            f"not published, and so not checked: steps {', '.join(str(entry.step) for entry in unpublished)}."
+        )
     if wrong or view.abandoned or view.damaged or view.in_state("failed"):
         raise typer.Exit(Exit.FAILED)
     raise typer.Exit(Exit.PENDING if unpublished else Exit.OK)

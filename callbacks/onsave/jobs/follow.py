@@ -5,8 +5,8 @@ import sys
 import time
 from pathlib import Path
 
-from onsave.base import say
 from onsave.base.errors import Exit
+from onsave.base.logging import logger
 from onsave.jobs.folder import LOG
 from onsave.jobs.job import Job, Scheduler, SchedulerUnavailable
 from onsave.jobs.outcome import JobStatus, recorded_outcome
@@ -22,20 +22,20 @@ def submit(scheduler: Scheduler, job: Job) -> str:
         raise SchedulerUnavailable(f'{error}\nLook for a job named "{job.name}" before you launch again.') from None
     if job_id is None:
         raise SchedulerUnavailable("you have as many jobs as you may submit. Launch again when one has ended.")
-    say.note(f"submitted job {job_id}. Its log is {job.folder / LOG}")
+    logger.info(f"submitted job {job_id}. Its log is {job.folder / LOG}")
     return job_id
 
 
 def follow(scheduler: Scheduler, job: Job, job_id: str) -> int:
     """Show the job's log until it ends, and return its exit status."""
-    say.note("Ctrl-C cancels the job. It goes on if this terminal closes.")
+    logger.info("Ctrl-C cancels the job. It goes on if this terminal closes.")
     try:
         status = _wait(scheduler, job)
     except KeyboardInterrupt:
         scheduler.cancel(job_id, job.folder)
         raise
     if status.state != "succeeded":
-        say.error(f"job {job_id} did not succeed: {status.reason}")
+        logger.error(f"job {job_id} did not succeed: {status.reason}")
     return Exit.FAILED if status.exit_status is None else status.exit_status
 
 
@@ -60,7 +60,7 @@ def _wait(scheduler: Scheduler, job: Job) -> JobStatus:
     while not (status := recorded_outcome(job.folder)):
         if time.monotonic() > ask_at:
             if (news := _ask(scheduler, job)) and news not in told:
-                say.note(news)
+                logger.info(news)
                 told.add(news)
             pause = min(pause * 2, _LONGEST_PAUSE)
             ask_at = time.monotonic() + pause

@@ -3,9 +3,8 @@
 import re
 from pathlib import Path
 
-from onsave.base.errors import BadInput
+from onsave.base.errors import BadInput, Problem, warn_or_raise
 from onsave.base.files import decoded
-from onsave.base.problems import Problem, settle
 
 _HOST = re.compile(r"\w[\w.@-]*", re.ASCII)  # it becomes an argument of ssh, so it must not look like an option
 
@@ -28,7 +27,7 @@ def read_hostfile(path: Path) -> dict[str, int]:
                 problems.append(Problem(str(error), place=f"{path}, line {number}"))
     if not hosts and not problems:
         problems.append(Problem('there is no host. Write one a line, as "node1 slots=8".', place=f"{path}, line 1"))
-    settle(problems)
+    warn_or_raise(problems)
     return hosts
 
 

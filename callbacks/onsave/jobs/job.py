@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from onsave.base.errors import OnsaveError
-from onsave.base.problems import Problem
+from onsave.base.errors import OnsaveError, Problem
 from onsave.jobs.outcome import JobStatus
 from onsave.jobs.plan import Plan
 from onsave.settings.jobs import ClusterSettings, Resources

@@ -10,10 +10,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from onsave.base import say
-from onsave.base.errors import BadInput, Exit
+from onsave.base.errors import BadInput, Exit, Problem, Problems, warn_or_raise
 from onsave.base.files import absolute
-from onsave.base.problems import Problem, Problems, settle
+from onsave.base.logging import logger
 from onsave.jobs.follow import follow, submit
 from onsave.jobs.job import Job
 from onsave.jobs.launch_job import make_job, mistakes_in, visible_gpus
@@ -63,7 +62,7 @@ def launch(
         make_job(_completed(words, settings, config), settings, label=_label(words, config), home=home, env=variables)
         for words in commands
     ]
-    settle(problem for job in jobs for problem in mistakes_in(job, settings))
+    warn_or_raise(problem for job in jobs for problem in mistakes_in(job, settings))
     for job in jobs:
         if dry_run:
             print(_describe(job, settings))
@@ -154,13 +153,13 @@ def _run_here(job: Job) -> int:
     if ending.cause == "interrupt":
         raise KeyboardInterrupt
     if ending.cause == "timeout":
-        say.error(f"{shlex.join(job.command)} reached its time limit of {job.resources.time}")
+        logger.error(f"{shlex.join(job.command)} reached its time limit of {job.resources.time}")
         return _TIMED_OUT
     return ending.status or (_TERMINATED if ending.cause == "signal" else Exit.OK)
 
 
 def _run_there(job: Job, settings: Settings, detach: bool) -> int:
     scheduler = open_scheduler(settings)
-    settle(scheduler.check(job))
+    warn_or_raise(scheduler.check(job))
     job_id = submit(scheduler, job)
     return Exit.OK if detach else follow(scheduler, job, job_id)

@@ -7,8 +7,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from onsave.base.errors import BadInput
-from onsave.base.problems import Problem
+from onsave.base.errors import BadInput, Problem
 from onsave.jobs.hostfile import read_hostfile
 from onsave.jobs.job import Job
 from onsave.settings.jobs import LaunchSettings, Resources

@@ -11,7 +11,7 @@ import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from onsave.base.python import module_command
+from onsave.base.processes import module_command
 from onsave.jobs import rank
 from onsave.jobs.plan import PREEMPTED_FILE, Plan
 

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 
+from onsave.base.errors import Problem
 from onsave.base.files import write_json
-from onsave.base.problems import Problem
 from onsave.jobs.environment import scrubbed
 from onsave.jobs.folder import ACCEPTED, CANCEL, LOG, STARTED, Accepted, read_record
 from onsave.jobs.job import Job, SchedulerUnavailable, refuse_if_any

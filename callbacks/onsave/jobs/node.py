@@ -6,7 +6,7 @@ import random
 import socket
 import sys
 
-from onsave.base.python import module_command
+from onsave.base.processes import module_command
 from onsave.jobs.environment import own_programs, with_own_programs
 from onsave.jobs.launchers import Node, launch_command
 from onsave.jobs.plan import Plan

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from onsave.base.files import read_json, write_json
-from onsave.base.python import module_command
+from onsave.base.processes import module_command
 from onsave.jobs.folder import PLAN
 
 PREEMPTED_FILE = "ONSAVE_PREEMPTED_FILE"  # a rank creates this file to ask for a requeue: torchrun hides exit statuses

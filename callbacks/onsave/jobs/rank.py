@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from onsave.base import say
+from onsave.base.logging import logger
 
 VARIABLE = "ONSAVE_RANK"
 NOT_FOUND = 127  # as in a shell
@@ -49,7 +49,7 @@ def _settle_under_mpirun(env: dict[str, str]) -> None:
 
 
 def report_failed_start(program: str, error: OSError) -> int:
-    say.error(f'could not start "{program}": {error}')
+    logger.error(f'could not start "{program}": {error}')
     return NOT_FOUND
 
 
@@ -61,7 +61,7 @@ def main() -> int:
     if orders["launcher"] == "mpirun":
         _settle_under_mpirun(env)
     if (started := int(env.get("WORLD_SIZE", 1))) != orders["world_size"]:
-        say.error(
+        logger.error(
             f"{orders['launcher']} started {started} of {orders['world_size']} processes. "
             "An accelerate config needs a distributed_type of MULTI_GPU, FSDP or DEEPSPEED to start several."
         )

@@ -11,9 +11,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from onsave.base.errors import BadInput
+from onsave.base.errors import BadInput, Problem
 from onsave.base.files import write_json
-from onsave.base.problems import Problem
 from onsave.jobs.folder import ACCEPTED, LOG, STARTED, Accepted, known_id
 from onsave.jobs.job import Job, SchedulerUnavailable, refuse_if_any
 from onsave.jobs.outcome import JobStatus, recorded_outcome, status_by_name

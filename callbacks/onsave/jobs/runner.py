@@ -9,9 +9,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from onsave.base import say
 from onsave.base.errors import Exit, OnsaveError
 from onsave.base.files import write_json
+from onsave.base.logging import logger
 from onsave.jobs import slurm_allocation
 from onsave.jobs.folder import CANCEL, LOG, OUTCOME, STARTED, Started, known_id
 from onsave.jobs.outcome import JobStatus, exited, record_outcome
@@ -53,7 +53,7 @@ def run(folder: Path) -> JobStatus | None:
             time_limit = None if plan.scheduler == "slurm" else plan.time_limit
             ending = Supervisor(start(plan), signals, plan.grace).wait(time_limit, _Pulse(folder).cancelled)
     except OnsaveError as error:
-        say.error(str(error))
+        logger.error(str(error))
         return JobStatus(job_id, "lost" if isinstance(error, NodeLost) else "failed", str(error))
     if preempted.exists():
         ending = replace(ending, status=Exit.PREEMPTED)

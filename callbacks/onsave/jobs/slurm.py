@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 
+from onsave.base.errors import Problem
 from onsave.base.files import write_json, write_text
-from onsave.base.problems import Problem
 from onsave.jobs.folder import ACCEPTED, PLAN, Accepted, known_id, read_record
 from onsave.jobs.job import Job, JobRefused, SchedulerUnavailable, refuse_if_any
 from onsave.jobs.outcome import JobStatus, recorded_outcome, settled, status_by_name

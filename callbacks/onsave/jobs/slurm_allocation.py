@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from onsave.base import say
 from onsave.base.errors import Exit
+from onsave.base.logging import logger
 from onsave.jobs.outcome import JobStatus, exited
 from onsave.jobs.slurm_commands import SlurmError, slurm
 from onsave.jobs.slurm_log import TIME_LIMIT, logged_end
@@ -48,13 +48,13 @@ def _requeue(job_id: str, requeues: int) -> JobStatus | None:
     if used >= requeues:
         reason = f"it was preempted, and has used all its requeues ({requeues})"
     else:
-        say.note(f"job {job_id} was preempted and goes back into the queue (requeue {used + 1} of {requeues})")
+        logger.info(f"job {job_id} was preempted and goes back into the queue (requeue {used + 1} of {requeues})")
         try:
             slurm("scontrol", "requeue", job_id)
             return None
         except SlurmError as error:
             reason = f"it was preempted, and could not be requeued ({error})"
-    say.error(f"job {job_id} ends: {reason}. Launch it again to go on.")
+    logger.error(f"job {job_id} ends: {reason}. Launch it again to go on.")
     return JobStatus(job_id, "failed", reason, Exit.PREEMPTED)
 
 

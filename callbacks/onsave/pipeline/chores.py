@@ -3,9 +3,9 @@
 import time
 from collections import defaultdict
 
-from onsave.base import say
 from onsave.base.errors import OnsaveError
 from onsave.base.files import remove_folder
+from onsave.base.logging import logger
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.view import RunView
 from onsave.pipeline import final_model
@@ -57,7 +57,7 @@ class Chores:
         try:
             deliver(tracker, view.run.trackers[tracker], list(fresh.values()))
         except OnsaveError as error:
-            say.warning(f"{error}\nThe scores are safe, and `onsave sync` sends them to {tracker} again.")
+            logger.warning(f"{error}\nThe scores are safe, and `onsave sync` sends them to {tracker} again.")
             self._not_before[tracker] = time.monotonic() + _SECONDS_AFTER_A_FAILURE
         else:
             self._ledger.write_note(_DELIVERED_NOTE, delivered | {tracker: [*known, *fresh]})

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from onsave.base.secrets import redact
+from onsave.base.logging import redact
 from onsave.benchmarks.result import InvalidResult, read_result
 from onsave.jobs.outcome import JobStatus
 from onsave.ledger.records import JobRecord

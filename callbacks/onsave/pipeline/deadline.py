@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from onsave.base.python import in_background
+from onsave.base.processes import in_background
 from onsave.stores.store import StoreUnavailable
 
 T = TypeVar("T")

@@ -3,8 +3,8 @@
 import shutil
 from dataclasses import replace
 
-from onsave.base import say
 from onsave.base.files import files_in, remove_folder
+from onsave.base.logging import logger
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import SaveRecord
 from onsave.ledger.view import Entry
@@ -42,7 +42,7 @@ class DiskGuard:
             elif _holds_space(entry):
                 self._skip(entry, reason)
         if reason := self._under_floor():
-            say.warning(f"{reason}, and skipping more checkpoints would free nothing. Make room now.")
+            logger.warning(f"{reason}, and skipping more checkpoints would free nothing. Make room now.")
 
     def _forget_unpinned(self) -> None:
         self._pinned = [entry for entry in self._pinned if entry.pin.exists()]
@@ -66,7 +66,7 @@ class DiskGuard:
         self._ledger.write_save(replace(entry.save, skipped=reason))
         remove_folder(entry.pin)
         self._pinned.remove(entry)
-        say.warning(
+        logger.warning(
             f"step {entry.step} is skipped and will not be published: {reason}.\n"
             "Make room, or have training wait for uploads with disk: {when_full: wait}."
         )

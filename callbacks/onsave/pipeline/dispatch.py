@@ -8,9 +8,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 
-from onsave.base import say
 from onsave.base.errors import OnsaveError
-from onsave.base.secrets import redact
+from onsave.base.logging import logger, redact
 from onsave.jobs.job import Scheduler, SchedulerUnavailable
 from onsave.jobs.outcome import JobStatus, recorded_outcome
 from onsave.ledger.ledger import Ledger
@@ -55,7 +54,7 @@ class Dispatch:
                 self._drive(key, group, view)
             except SchedulerUnavailable as error:
                 if self._last_complaint != str(error):
-                    say.warning(f"{error} Benchmarks wait until it answers.")
+                    logger.warning(f"{error} Benchmarks wait until it answers.")
                 self._last_complaint = str(error)
                 self._explain_wait(group, error)
 
@@ -142,4 +141,4 @@ class Dispatch:
         if job.state != before.state:
             self._ledger.progress.beat()
             if job.state == "failed":
-                say.error(f"{job.benchmark} failed at step {entry.step}: {job.error}")
+                logger.error(f"{job.benchmark} failed at step {entry.step}: {job.error}")

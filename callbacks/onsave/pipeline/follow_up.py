@@ -8,9 +8,9 @@ from pathlib import Path
 
 from pydantic import ByteSize
 
-from onsave.base import say
 from onsave.base.errors import OnsaveError
-from onsave.base.python import module_command
+from onsave.base.logging import logger
+from onsave.base.processes import module_command
 from onsave.jobs.job import Job
 from onsave.jobs.schedulers import open_scheduler
 from onsave.ledger.ledger import Ledger
@@ -28,7 +28,7 @@ def can_follow_up(ledger: Ledger, settings: Settings) -> bool:
     if not settings.slurm.follow_up or (settings.benchmarks and settings.scheduler == "local"):
         return False  # jobs on this machine end with its allocation, so training has to see them through
     if hidden := is_hidden_from_jobs(ledger.output_dir, "slurm"):
-        say.note(f"a job on another node could not see {ledger.output_dir}, so training will wait for its uploads.")
+        logger.info(f"a job on another node could not see {ledger.output_dir}, so training will wait for its uploads.")
     return not hidden
 
 
@@ -60,7 +60,7 @@ def submit_follow_up(ledger: Ledger, settings: Settings, after: list[str]) -> st
         reason = "Slurm takes no more jobs at present."
     except OnsaveError as error:
         reason = str(error)
-    say.warning(f"no follow-up job could be submitted: {reason}")
+    logger.warning(f"no follow-up job could be submitted: {reason}")
     return None
 
 

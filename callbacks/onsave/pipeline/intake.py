@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from onsave.base import say
 from onsave.base.errors import OnsaveError
 from onsave.base.files import files_in
+from onsave.base.logging import logger
 from onsave.checkpoints import layout
 from onsave.checkpoints.export import source_files
 from onsave.checkpoints.integrity import damage
@@ -55,7 +55,7 @@ class Intake:
         """Take the whole checkpoints that have no record: the process died first, or no `on_save` was fired."""
         for step, folder in self._unrecorded():
             if not self.take(folder, step, last=_ends_training(folder, step)).skipped:
-                say.note(f"adopted {folder.name}, which had no record.")
+                logger.info(f"adopted {folder.name}, which had no record.")
         for folder in self._ledger.with_damaged_saves():
             self._record_again(folder)
 
@@ -115,13 +115,13 @@ class Intake:
             if not save.skipped:
                 save = replace(save, files=pin(folder, source_files(folder), entry.pin))
         except (OSError, OnsaveError) as error:
-            say.warning(f"step {save.step} will not be published, because it could not be pinned: {error}")
+            logger.warning(f"step {save.step} will not be published, because it could not be pinned: {error}")
             return replace(save, skipped=f"it could not be pinned: {error}")
         try:
             if self._settings.resume_from_hub and not save.state_files and save.step > 0:
                 save = replace(save, state_files=pin(folder, state_files(folder), entry.state_pin))
         except OSError as error:
-            say.warning(f"the training state of step {save.step} will not go to the Hub: {error}")
+            logger.warning(f"the training state of step {save.step} will not go to the Hub: {error}")
         return save
 
 

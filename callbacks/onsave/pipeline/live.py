@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from onsave.base import say
-from onsave.base.problems import settle
+from onsave.base.errors import warn_or_raise
+from onsave.base.logging import logger
 from onsave.checkpoints import layout, ranks
 from onsave.checkpoints.template import write_template
 from onsave.ledger.ledger import Ledger
@@ -51,7 +51,7 @@ class LiveRun:
         """On every rank, before the step after `step` is trained. A loop calls it again after it has resumed."""
 
         def start() -> None:
-            settle(preflight_unless_just_passed(self.settings, self.output_dir))
+            warn_or_raise(preflight_unless_just_passed(self.settings, self.output_dir))
             if self.settings.publishes:
                 self._publishing = Publishing(self.output_dir, self.settings, step, args, cwd or Path.cwd())
                 write_template(self._publishing.ledger.template, model, processing_class, dtypes)
@@ -71,7 +71,7 @@ class LiveRun:
             elif self.settings.keep:
                 prune_checkpoints(self.output_dir, self.settings.keep, None)
         except OSError as error:
-            say.warning(f"{folder} could not be recorded: {error}. While it exists, `onsave sync` can publish it.")
+            logger.warning(f"{folder} could not be recorded: {error}. While it exists, `onsave sync` can publish it.")
 
     def make_room(self, must_leave: Callable[[], bool] = lambda: False) -> None:
         """On every rank, after a save. They all wait here, so that none times out in a collective of the next step."""
@@ -82,7 +82,7 @@ class LiveRun:
             if any(ranks.gather(must_leave())):
                 return
             if ranks.is_main() and time.monotonic() >= next_warning:
-                say.warning(f"training waits for uploads, because {shortage}.")
+                logger.warning(f"training waits for uploads, because {shortage}.")
                 next_warning = time.monotonic() + 60
             time.sleep(0.5)
 

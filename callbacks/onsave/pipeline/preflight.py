@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from onsave.base.errors import OnsaveError
-from onsave.base.metrics import is_usually_minimised
-from onsave.base.problems import Problem
+from onsave.base.errors import OnsaveError, Problem
+from onsave.base.ranking import is_usually_minimised
 from onsave.benchmarks.job import build_job
 from onsave.benchmarks.resolve import benchmark_problems, resolve_benchmarks
 from onsave.benchmarks.revision import Revision

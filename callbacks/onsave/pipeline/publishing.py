@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from onsave import trackers
-from onsave.base import say
 from onsave.base.errors import Exit
-from onsave.base.files import files_in, remove_scratch
+from onsave.base.files import files_in, remove_temporary_folders
+from onsave.base.logging import logger
 from onsave.benchmarks.resolve import resolve_benchmarks
 from onsave.checkpoints.pin import pin
 from onsave.checkpoints.stamp import read_stamp
@@ -62,7 +62,7 @@ class Publishing:
         settings = self._settings
         jobs = f"; benchmarks run on the {settings.scheduler} scheduler" if settings.benchmarks else ""
         destination = describe_destination(settings, self.ledger.output_dir)
-        say.note(f"checkpoints go to {destination}, as {settings.prefix}-step-NNNNNNNNN{jobs}.")
+        logger.info(f"checkpoints go to {destination}, as {settings.prefix}-step-NNNNNNNNN{jobs}.")
         if (job_id := current_job_id()) and can_follow_up(self.ledger, settings):
             self._follow_up = submit_follow_up(self.ledger, settings, [job_id])
         self._ensure_worker()
@@ -133,7 +133,7 @@ class Publishing:
                 break
         summarize(backlog)
         if self._follow_up:
-            say.note(f"Slurm job {self._follow_up} will do the rest. Follow it with: {command(backlog, 'status')}")
+            logger.info(f"Slurm job {self._follow_up} will do the rest. Follow it with: {command(backlog, 'status')}")
 
     def _ensure_worker(self) -> None:
         if self._supervisor is None or self._supervisor.is_released:
@@ -146,7 +146,7 @@ class Publishing:
         if stored_settings(ledger.read_run().settings).publishes:
             Intake(ledger).adopt()
         ledger.write_note(FINAL_MODEL_NOTE, None)
-        remove_scratch(ledger.output_dir, of="checkpoint-*")
+        remove_temporary_folders(ledger.output_dir, of="checkpoint-*")
         try_again(ledger)
         for entry in ledger.read().in_state("pending", "failed"):
             if ledger.template.is_dir() and entry.pin.exists() and not entry.template.exists():
@@ -155,7 +155,7 @@ class Publishing:
 
 def _warn_of_a_fresh_start(ledger: Ledger) -> None:
     if steps := [entry.step for entry in ledger.read().current if entry.step and entry.reason != NOT_OURS]:
-        say.warning(
+        logger.warning(
             f"{ledger.output_dir} holds a run that reached step {max(steps)}, and training starts again from 0. "
             "Each step that is saved again supersedes the earlier one.\n"
             "To go on with that run, add auto_resume. For a new one, use another output_dir and hub_model_revision."

@@ -11,7 +11,7 @@ from typing import Protocol
 
 from filelock import SoftFileLease, Timeout
 
-from onsave.base import say
+from onsave.base.logging import logger
 from onsave.jobs.schedulers import open_scheduler
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.view import RunView
@@ -124,7 +124,7 @@ class _Runner:
             pass  # another process is doing this lane's work
         except Exception as error:
             if self._last_error != repr(error):
-                say.warning(f"a pass over the run's {self.lane.name} failed, and will be tried again: {error!r}")
+                logger.warning(f"a pass over the run's {self.lane.name} failed, and will be tried again: {error!r}")
             self._last_error = repr(error)
 
 

@@ -3,8 +3,8 @@
 from functools import partial
 from pathlib import Path
 
-from onsave.base import say
 from onsave.base.errors import OnsaveError
+from onsave.base.logging import logger
 from onsave.checkpoints.state.listing import abandoned_saves, first_resumable_step, newest_first
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import RunRecord, SaveRecord
@@ -30,7 +30,7 @@ def fetch_state(ledger: Ledger, settings: Settings) -> None:
                 f"there is no checkpoint on disk, and the Hub could not be asked for one: {error}.\n"
                 "Start again when it answers, or turn resume_from_hub off to train from the start."
             ) from None
-        say.warning(f"the Hub could not be asked for a newer training state: {error}.")
+        logger.warning(f"the Hub could not be asked for a newer training state: {error}.")
         return
     if head is None or head.blank:
         return
@@ -55,4 +55,4 @@ def _rebuild_records(ledger: Ledger, settings: Settings, run_id: str) -> None:
             ledger.write_push(entry, publisher.record_of(entry, head.commit, found, {}))
             ledger.write_save(save)
     ledger.write_run(RunRecord(run_id=run_id, settings={}, cwd=str(Path.cwd())))
-    say.note("the scores of earlier steps were on the old disk. `onsave bench` measures them again.")
+    logger.info("the scores of earlier steps were on the old disk. `onsave bench` measures them again.")

@@ -5,8 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from onsave.base import say
-from onsave.base.say import counted
+from onsave.base.logging import counted, logger
 from onsave.ledger.view import Entry
 from onsave.pipeline.backlog import Backlog
 
@@ -22,14 +21,14 @@ def summarize(backlog: Backlog) -> None:
     where = view.run.settings.get("hub_model_id") or backlog.ledger.revisions
     jobs = len(backlog.done + backlog.unsubmitted + backlog.in_flight) + len(backlog.failed_jobs)
     scores = f", {len(backlog.done)} of {jobs} benchmark jobs are done" if jobs else ""
-    say.note(f"{len(published)} of {len(wanted)} checkpoints are published to {where}{scores}.")
+    logger.info(f"{len(published)} of {len(wanted)} checkpoints are published to {where}{scores}.")
     for line in troubles(backlog):
-        say.warning(line)
+        logger.warning(line)
     if backlog.in_flight and not backlog.unsubmitted:
         collect = command(backlog, "sync", "--wait")
-        say.note(f"{counted(len(backlog.in_flight), 'job')} still to end. Collect the scores with: {collect}")
+        logger.info(f"{counted(len(backlog.in_flight), 'job')} still to end. Collect the scores with: {collect}")
     elif backlog.done:
-        say.note(f"see the curve with: {command(backlog, 'report')}")
+        logger.info(f"see the curve with: {command(backlog, 'report')}")
 
 
 def troubles(backlog: Backlog) -> Iterator[str]:
@@ -79,7 +78,7 @@ def progress_bar() -> Iterator[Callable[[Backlog], None]]:
             text = f"{counted(uploads, 'upload')} and {counted(jobs, 'job')} to go"
             bar.update(task, description=text, completed=finished, total=finished + uploads + jobs, refresh=True)
             if bar.disable and (uploads or jobs) and text != last_text and time.monotonic() >= next_line:
-                say.note(f"waiting: {text}.")
+                logger.info(f"waiting: {text}.")
                 last_text, next_line = text, time.monotonic() + 10
 
         yield show

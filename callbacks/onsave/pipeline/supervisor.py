@@ -10,8 +10,8 @@ from contextlib import suppress
 
 import psutil
 
-from onsave.base import say
-from onsave.base.python import module_command
+from onsave.base.logging import logger, repeat_warnings
+from onsave.base.processes import module_command
 from onsave.jobs.environment import scrubbed
 from onsave.ledger.ledger import Ledger
 from onsave.pipeline import worker
@@ -62,7 +62,7 @@ class Supervisor:
                 return False
             if time.monotonic() - self._started_at >= min(2**self._quick_deaths, 60) - 1:
                 self._quick_deaths = self._quick_deaths + 1 if time.monotonic() - self._started_at < 120 else 0
-                say.warning(f"the upload worker died, and is started again. Its log is {self._ledger.worker_log}")
+                logger.warning(f"the upload worker died, and is started again. Its log is {self._ledger.worker_log}")
                 self._spawn()
             return self._quick_deaths < _QUICK_DEATHS
 
@@ -104,8 +104,7 @@ class Supervisor:
     def _relay_warnings(self) -> None:
         with suppress(OSError), self._ledger.worker_log.open("rb") as log:
             log.seek(self._log_position)
-            lines = log.read().decode(errors="replace").splitlines()
+            text = log.read().decode(errors="replace")
             self._log_position = log.tell()
-            for line in lines:
-                if line.startswith(("warning: ", "error: ")):
-                    say.line(line)
+            if self._process:
+                repeat_warnings(text, self._process.pid)

@@ -8,9 +8,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onsave.base import say
 from onsave.base.errors import OnsaveError
 from onsave.base.files import files_in, remove_folder, whole_folder, write_json
+from onsave.base.logging import logger
 from onsave.checkpoints import layout
 from onsave.checkpoints.export import source_files
 from onsave.checkpoints.stamp import STAMP, read_stamp
@@ -47,7 +47,7 @@ def upload_state(
 
 def download_state(hub: "HubStore", commit: str, manifest: Manifest, output_dir: Path) -> None:
     dest = layout.folder_of(output_dir, manifest.step)
-    say.note(f"downloading the training state of step {manifest.step} from {hub.repo}.")
+    logger.info(f"downloading the training state of step {manifest.step} from {hub.repo}.")
     with whole_folder(dest) as folder:
         for name, digest in manifest.files.items():
             hub.download(commit, name, folder)

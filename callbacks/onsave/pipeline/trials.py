@@ -4,7 +4,7 @@ import re
 import sys
 from pathlib import Path
 
-from onsave.base import say
+from onsave.base.logging import logger
 from onsave.ledger.ledger import Ledger
 from onsave.settings.run import Settings
 
@@ -31,6 +31,6 @@ def folder_for(trial: str, output_dir: Path) -> Path:
         claim.symlink_to(trial)  # made with its content in one step, also on NFS
     except FileExistsError:
         if str(claim.readlink()) != trial:
-            say.note(f"{output_dir} is another trial's, so this one saves to {output_dir / trial}")
+            logger.info(f"{output_dir} is another trial's, so this one saves to {output_dir / trial}")
             return output_dir / trial
     return output_dir

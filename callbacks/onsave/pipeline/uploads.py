@@ -6,10 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from onsave.base import say
 from onsave.base.errors import OnsaveError
-from onsave.base.files import remove_folder, remove_scratch
-from onsave.base.secrets import redact
+from onsave.base.files import remove_folder, remove_temporary_folders
+from onsave.base.logging import logger, redact
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.view import Entry, RunView
 from onsave.pipeline.backlog import STATE_NOTE, state_to_send
@@ -66,7 +65,7 @@ class Uploads:
             if entry.folder not in self._swept:
                 _unpin(entry)
                 self._swept.add(entry.folder)
-        remove_scratch(self._ledger.revisions)
+        remove_temporary_folders(self._ledger.revisions)
 
     def _publish(self, entry: Entry) -> None:
         newest = self._ledger.read_step(entry.step)[-1]  # the uploads before this one may have taken hours
@@ -78,10 +77,10 @@ class Uploads:
             _unpin(entry)
         elif isinstance(error, StoreUnavailable):
             if entry.push.error != str(error):
-                say.warning(f"step {entry.step} is not published yet: {error}. It is kept, and will be tried again.")
+                logger.warning(f"step {entry.step} is not published yet: {error}. It is kept, and will be tried again.")
             self._ledger.write_push(entry, replace(entry.push, error=str(error)))
         else:
-            say.error(f"step {entry.step} could not be published: {error}")
+            logger.error(f"step {entry.step} could not be published: {error}")
             blocked = isinstance(error, StoreRefused)
             self._ledger.write_push(entry, replace(entry.push, state="failed", error=str(error), blocked=blocked))
 
@@ -98,7 +97,7 @@ class Uploads:
         if error is None:
             self._ledger.write_note(STATE_NOTE, None)
         else:
-            say.warning(f"the training state of step {entry.step} is not on the Hub: {error}")
+            logger.warning(f"the training state of step {entry.step} is not on the Hub: {error}")
             failed = None if isinstance(error, StoreUnavailable) else entry.save.save_id
             self._ledger.write_note(STATE_NOTE, {"failed": failed, "error": str(error)})
 
@@ -107,7 +106,7 @@ class Uploads:
             self._showcase.update(view, last_pass)
             prune_revisions(self._ledger, view, self._settings, self._store)
         except OnsaveError as error:
-            say.warning(f"the score card, best branch or keep_revisions could not be brought up to date: {error}")
+            logger.warning(f"the score card, best branch or keep_revisions could not be brought up to date: {error}")
             self._no_tidying_before = time.monotonic() + max(300, getattr(error, "retry_after", 0))
 
     def _attempt(self, work: Callable[[], None]) -> OnsaveError | None:
@@ -142,7 +141,7 @@ def reopen(ledger: Ledger, entries: list[Entry]) -> None:
 def _unpin(entry: Entry) -> None:
     for folder in (entry.pin, entry.template, entry.staging):
         remove_folder(folder)
-    remove_scratch(entry.folder)
+    remove_temporary_folders(entry.folder)
 
 
 def _sorted(error: Exception) -> OnsaveError:

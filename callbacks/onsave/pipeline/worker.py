@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 
+from onsave.base.logging import logging_to
 from onsave.ledger.ledger import Ledger
 
 NOTE = "worker"  # names the trainer whose worker is wanted, and says when no more checkpoints will come
@@ -50,7 +51,8 @@ def main() -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     os.nice(5)
     try:
-        work(Ledger(Path(output_dir)), trainer, owner)
+        with logging_to((ledger := Ledger(Path(output_dir))).worker_log, terminal=False):
+            work(ledger, trainer, owner)
     except SystemExit as stop:
         os._exit(int(stop.code or 0))
     os._exit(0)  # an upload that was given up on still has threads, which a normal exit would wait for

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from onsave.base.errors import BadInput, unknown
-from onsave.base.metrics import is_usually_minimised
+from onsave.base.ranking import best_first, is_usually_minimised
 from onsave.ledger.records import UNFINISHED, JobRecord
 from onsave.ledger.view import Entry, RunView
 
@@ -65,8 +65,8 @@ class Curve:
 
     @cached_property
     def best(self) -> Point:
-        sign = -1 if self.lower_is_better else 1
-        return max(self.points.values(), key=lambda point: sign * point.value)  # the earliest, as for `keep`
+        scores = {step: point.value for step, point in self.points.items()}
+        return self.points[best_first(scores, "min" if self.lower_is_better else "max")[0]]
 
     @property
     def rivals(self) -> int:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from onsave.base.say import counted
+from onsave.base.logging import counted
 from onsave.ledger.view import Entry
 from onsave.report.curves import Benchmark, Curve, Gap, Report, Slot, checkpoint_gap
 

@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from onsave.base.say import counted
+from onsave.base.logging import counted
 from onsave.report.curves import Report
 from onsave.report.summary import Column, closeness, columns_of, direction, gaps_of, no_best, printable
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
+from onsave.base.errors import KeyPath, Problem, Problems
 from onsave.base.files import decoded
-from onsave.base.problems import KeyPath, Problem, Problems
 from onsave.settings.types import canonical
 
 MAX_SIZE = 2**20

@@ -5,8 +5,8 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from onsave.base.errors import Problem, Problems
 from onsave.base.files import expanded
-from onsave.base.problems import Problem, Problems
 from onsave.settings.document import Unquoted, parse_document
 from onsave.settings.recipe import Recipe, load_recipe
 from onsave.settings.types import canonical

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from onsave.base.problems import Problem
+from onsave.base.errors import Problem
 from onsave.settings.document import as_text
 from onsave.settings.mixture import Mixture
 from onsave.settings.parse import problems_in

@@ -6,9 +6,8 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from onsave.base.errors import unknown
+from onsave.base.errors import KeyPath, Problem, Problems, unknown
 from onsave.base.files import UnreadableFile
-from onsave.base.problems import KeyPath, Problem, Problems
 from onsave.settings.run import STOCK_KEYS, TOP_LEVEL_KEYS, Settings
 
 

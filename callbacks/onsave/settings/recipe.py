@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from onsave.base.errors import KeyPath, Problem, Problems
 from onsave.base.files import absolute, expanded
-from onsave.base.problems import KeyPath, Problem, Problems
 from onsave.settings.document import as_text, place, read_document
 from onsave.settings.parse import parse_settings
 from onsave.settings.run import PUSH, STOCK_KEYS, TOP_LEVEL_KEYS, Settings

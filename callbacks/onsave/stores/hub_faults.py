@@ -9,7 +9,7 @@ from huggingface_hub.errors import HfHubHTTPError, LocalTokenNotFoundError
 from huggingface_hub.utils import disable_progress_bars, httpx, parse_ratelimit_headers
 
 from onsave.base.errors import OnsaveError
-from onsave.base.secrets import redact
+from onsave.base.logging import redact
 from onsave.stores.store import StoreRefused, StoreUnavailable
 
 _QUOTA = re.compile(r"storage (limit|quota)|quota", re.IGNORECASE)

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from onsave.base.files import (
     UnreadableFile,
+    atomic_file,
     files_in,
     link_or_copy,
     remove_folder,
-    scratch_beside,
     whole_folder,
     write_text,
 )
@@ -55,9 +55,8 @@ class LocalStore:
         return Address(folder=self._root / branch)
 
     def point(self, branch: str, source: str, commit: str) -> None:
-        link = scratch_beside(self._root / branch)
-        link.symlink_to(source)
-        link.replace(self._root / branch)
+        with atomic_file(self._root / branch, durable=False) as link:
+            link.symlink_to(source)
 
     def delete(self, branch: str) -> None:
         remove_folder(self._root / branch)

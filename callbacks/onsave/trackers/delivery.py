@@ -10,8 +10,8 @@ from dataclasses import asdict
 from typing import IO
 
 from onsave.base.errors import OnsaveError
-from onsave.base.python import module_command
-from onsave.base.secrets import redact
+from onsave.base.logging import redact
+from onsave.base.processes import module_command
 from onsave.trackers.known import Where
 from onsave.trackers.places import without_user_info
 from onsave.trackers.scores import Scores

@@ -4,8 +4,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol, cast
 
-from onsave.base import say
 from onsave.base.errors import BadInput, unknown
+from onsave.base.logging import logger
 from onsave.trackers.places import without_user_info
 from onsave.trackers.scores import Scores
 
@@ -44,5 +44,5 @@ def locate(report_to: list[str], args: Any) -> dict[str, Where]:
                 found[name] = where
         except Exception as error:  # whatever is wrong with a tracker, training goes on
             if name in asked:
-                say.warning(without_user_info(f"benchmark scores will not be sent to {name}: {error}"))
+                logger.warning(without_user_info(f"benchmark scores will not be sent to {name}: {error}"))
     return found

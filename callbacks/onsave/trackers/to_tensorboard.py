@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from onsave.base.errors import OnsaveError
-from onsave.base.files import scratch_beside
+from onsave.base.files import atomic_file
 from onsave.trackers.known import NoActiveRun, Where
 from onsave.trackers.places import existing
 from onsave.trackers.scores import PREFIX, Scores, extend_history
@@ -50,9 +50,9 @@ def write(where: Where, scores: list[Scores]) -> None:
     older = sorted(folder.glob(_EVENTS.format("*")))
     # Files are read in order of name, and the clocks of two machines may disagree.
     number = max([int(time.time()), *(int(file.name.split(".")[3]) + 1 for file in older)])
-    scratch = scratch_beside(folder / "events")
-    _write_events(scratch, curve)
-    scratch.replace(folder / _EVENTS.format(number))
+    # TensorBoard reads every file with "tfevents" in its name, so the temporary name must not have it.
+    with atomic_file(folder / _EVENTS.format(number), durable=False, suffix="events") as temporary:
+        _write_events(temporary, curve)
     # TensorBoard's Python loader stalls for good if the file that it is on disappears, so recent ones are only emptied.
     for file in older[-_RECENT:]:
         file.write_bytes(b"")

@@ -10,7 +10,7 @@ from typing import Any
 from transformers import Trainer, TrainerControl, TrainerState
 from transformers.trainer_utils import rotate_checkpoints
 
-from onsave.base import say
+from onsave.base.logging import logger
 from onsave.checkpoints import ranks
 from onsave.checkpoints.background.writer import Writer, unsupported
 from onsave.checkpoints.state.draft import Draft, prepare_folder
@@ -116,7 +116,7 @@ class AsyncCheckpointCallback(RunCallback):
             try:
                 self._finish_save()
             except Exception as error:  # it must not hide the cause of the crash
-                say.error(str(error))
+                logger.error(str(error))
 
 
 def _as_of_now(state: TrainerState) -> TrainerState:

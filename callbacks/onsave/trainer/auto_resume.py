@@ -5,9 +5,9 @@ from typing import Any
 
 from transformers import Trainer
 
-from onsave.base import say
 from onsave.base.errors import BadInput
 from onsave.base.files import absolute
+from onsave.base.logging import logger
 from onsave.checkpoints import layout, ranks
 from onsave.checkpoints.state import listing, names
 from onsave.checkpoints.state.zero import check_partitions
@@ -47,12 +47,12 @@ class AutoResumeCallback(RunCallback):
         folder: Path | None
         if named and named.resolve().parent == output_dir.resolve():
             folder = listing.resumable(named, needs)
-            say.warning(f"every start goes back to {named.name} for as long as resume_from_checkpoint names it.")
+            logger.warning(f"every start goes back to {named.name} for as long as resume_from_checkpoint names it.")
         elif named and not layout.folders_in(output_dir):
             folder = listing.resumable(named, needs)
         else:
             folder = listing.newest_resumable(output_dir, needs)
-        say.note(f"resuming from {folder}" if folder else f"no checkpoint in {output_dir} yet: starting afresh")
+        logger.info(f"resuming from {folder}" if folder else f"no checkpoint in {output_dir} yet: starting afresh")
         return folder
 
     def _check_batch(self, folder: Path, dataloader: Any) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback, TrainerState
 
+from onsave.base.errors import warn_or_raise
 from onsave.base.files import NFS_PATIENCE, remove_folder
-from onsave.base.problems import settle
 from onsave.checkpoints import layout, ranks
 from onsave.checkpoints.integrity import damage
 from onsave.checkpoints.pin import prepare_rewrite
@@ -78,7 +78,7 @@ class Binding(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         trainer, only_shards = self.trainer, core.saves_only_shards(self.trainer)
-        ranks.on_main(lambda: settle(argument_problems(self.settings, args, only_shards=only_shards)))
+        ranks.on_main(lambda: warn_or_raise(argument_problems(self.settings, args, only_shards=only_shards)))
         if self._run:
             self._run.release()
         self._run = run = self._new_run()

@@ -10,8 +10,8 @@ from typing import Any
 from transformers import Trainer
 from transformers.trainer_utils import has_length
 
-from onsave.base import say
 from onsave.base.errors import BadInput
+from onsave.base.logging import logger
 from onsave.checkpoints import ranks
 from onsave.checkpoints.integrity import world_size_of
 from onsave.checkpoints.stamp import read_stamp
@@ -26,7 +26,7 @@ def check_global_batch(trainer: Trainer, folder: Path, dataloader: Any) -> None:
     stamp = read_stamp(folder)
     possible = [stamp.global_batch] if stamp and stamp.global_batch else _from_progress(trainer, folder, dataloader)
     if not possible and ranks.is_main():
-        say.warning(
+        logger.warning(
             f"{folder.name} does not tell its global batch. If it was not {now}, samples are skipped or repeated."
         )
     if possible and now not in possible:

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from onsave.base.errors import BadInput, unknown
-from onsave.base.problems import Problem, settle
+from onsave.base.errors import BadInput, Problem, unknown, warn_or_raise
 from onsave.settings.parse import parse_settings
 from onsave.settings.run import PUSH, STOCK_KEYS, TOP_LEVEL_KEYS
 from onsave.settings.types import canonical
@@ -96,7 +95,7 @@ def get_callbacks(train_config: Any, model_config: Any = None) -> list["TrainerC
 
 def make_callbacks(names: Iterable[str], model_config: Any, keys: dict[str, Any]) -> list["TrainerCallback"]:
     names = list(dict.fromkeys(names))
-    settle(callback_problems(names))
+    warn_or_raise(callback_problems(names))
     return [_make(CALLBACKS[name], model_config, keys) for name in names]
 
 

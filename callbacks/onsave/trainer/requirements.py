@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from onsave.base.problems import Problem
+from onsave.base.errors import Problem
 from onsave.settings.run import Settings
 
 NOTHING_TO_RESUME = "auto_resume needs the optimizer's state, which save_only_model leaves out. Drop one of them."

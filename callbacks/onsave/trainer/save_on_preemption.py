@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 from transformers import Trainer
 
-from onsave.base import say
 from onsave.base.errors import Exit
+from onsave.base.logging import logger
 from onsave.checkpoints import ranks
 from onsave.jobs.plan import PREEMPTED_FILE
 from onsave.jobs.slurm_allocation import end_time
@@ -41,7 +41,7 @@ class SaveOnPreemptionCallback(RunCallback):
         if threading.current_thread() is threading.main_thread():
             self._former_handlers = {number: signal.signal(number, self._on_signal) for number in _SIGNALS}
         else:
-            say.warning("training is not on the main thread, so save_on_preemption cannot see signals.")
+            logger.warning("training is not on the main thread, so save_on_preemption cannot see signals.")
         if ranks.world_size() > 1 and self._group is None:
             self._group = dist.new_group(backend="gloo")  # on the CPU, so that agreeing never waits for a GPU
         if ranks.is_main() and (end := end_time()):
@@ -81,7 +81,9 @@ class SaveOnPreemptionCallback(RunCallback):
         self.binding.save_now()
         self.binding.current_run().interrupt()
         if ranks.is_main():
-            say.warning(f"preempted: step {step} is saved, and training is not finished. Run the same command again.")
+            logger.warning(
+                f"preempted: step {step} is saved, and training is not finished. Run the same command again."
+            )
         if marker := os.environ.get(PREEMPTED_FILE):
             with suppress(OSError):  # its folder may be on the launching host alone
                 Path(marker).touch()

@@ -3,8 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from onsave.base.errors import OnsaveError
-from onsave.base.problems import reported
+from onsave.base.errors import OnsaveError, report_error
 from onsave.settings.flags import recipe_of, split_flags
 from onsave.trainer.internals import trl_cli
 from onsave.trainer.recipes.environment import apply_environment
@@ -20,7 +19,7 @@ def run(command: str, arguments: Sequence[str], *, start_ranks: bool) -> int:
 
         return (train if start_ranks else train_as_rank)(command, recipe, flags)
     except OnsaveError as error:
-        return reported(error)
+        return report_error(error)
 
 
 if __name__ == "__main__":

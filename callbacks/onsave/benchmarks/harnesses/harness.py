@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from onsave.base.problems import Problem
+from onsave.base.errors import Problem
 from onsave.benchmarks.revision import Revision
 from onsave.benchmarks.sizing import Layout
 from onsave.settings.benchmarks import BenchmarkSettings

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from onsave.base.problems import Problem
+from onsave.base.errors import Problem
 from onsave.benchmarks.harnesses.harness import Evaluation, renamed, without_none
 from onsave.benchmarks.harnesses.models import merged, mirrored
 from onsave.benchmarks.revision import Revision

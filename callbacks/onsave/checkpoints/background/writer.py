@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from onsave.base import say
 from onsave.base.errors import BadInput
+from onsave.base.logging import logger
 from onsave.checkpoints import ranks
 from onsave.checkpoints.background import memory
 from onsave.checkpoints.background.buffers import Buffers
@@ -92,7 +92,7 @@ class Writer:
         needed = self._buffers.missing_bytes(map(_whole_like, tensors) if gathers else tensors)
         if not needed or needed <= (spare := memory.spare_bytes(shared=self._sharded and not gathers)):
             return Snapshot(draft.parts, self._buffers, self._watch.steady() if self._watch else set())
-        say.warning(
+        logger.warning(
             f"saving {draft.destination.name} synchronously: a copy of the state needs {needed / 2**20:,.0f} MiB "
             f"more, and {spare / 2**20:,.0f} MiB are free."
         )
@@ -111,7 +111,7 @@ class Writer:
                 draft.complete(self._writing, then)
         except Exception as error:
             if ranks.is_main():
-                say.error(str(error))  # now: a raw loop hears of it only at its next save
+                logger.error(str(error))  # now: a raw loop hears of it only at its next save
             raise
         finally:
             self._copied.set()

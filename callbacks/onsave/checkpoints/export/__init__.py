@@ -10,9 +10,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from onsave.base import say
 from onsave.base.errors import BadInput
 from onsave.base.files import link_or_copy, whole_folder
+from onsave.base.logging import logger
 from onsave.checkpoints.dtypes import TO_TORCH
 from onsave.checkpoints.export import precision, read_dcp, read_plain, read_zero, write
 from onsave.checkpoints.export.companions import CONFIG, GENERATION_CONFIG, companions_in, is_processing, read_object
@@ -58,7 +58,7 @@ def export(
         raise BadInput(f"{checkpoint} holds no tensors.")
     weights |= _cast(weights, precision.choose(weights, dtype, about.plan, about.config))
     if (about.config or about.adapter) and not about.complete and not any(map(is_processing, about.files)):
-        say.warning(f"{dest} gets no tokenizer: neither the checkpoint nor --base has one.")
+        logger.warning(f"{dest} gets no tokenizer: neither the checkpoint nor --base has one.")
 
     originals = list(read_plain.shards(checkpoint)) if layout is Layout.PLAIN else []
     name, limit = (ADAPTER_WEIGHTS, math.inf) if about.adapter else (WEIGHTS, max_shard_size)  # PEFT reads one file

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from onsave.base import say
 from onsave.base.errors import BadInput
+from onsave.base.logging import logger
 from onsave.checkpoints.export.plan import Plan
 from onsave.checkpoints.export.weight import Weight, in_memory
 
@@ -56,7 +56,7 @@ def refuse_strangers(stored: Mapping[str, Weight], plan: Plan) -> None:
 def _can_make(name: str, live: Mapping[str, Weight], plan: Plan) -> bool:
     for source in plan.outputs[name].sources:
         if source not in live and plan.outputs[name].optional:
-            say.warning(f"the checkpoint has no {source}, so the adapter is exported without these embeddings.")
+            logger.warning(f"the checkpoint has no {source}, so the adapter is exported without these embeddings.")
             return False
         if source not in live:
             raise BadInput(f"the checkpoint has no {source}, which the config's model needs. {_REMEDY}")

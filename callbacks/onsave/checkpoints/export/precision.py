@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from onsave.base import say
+from onsave.base.logging import logger
 from onsave.checkpoints.dtypes import FLOATS, FROM_TORCH, ITEM_SIZE
 from onsave.checkpoints.export.plan import Plan
 from onsave.checkpoints.export.weight import Weight
@@ -15,7 +15,7 @@ def choose(weights: Mapping[str, Weight], asked: str, plan: Plan | None, config:
     """The tensors to cast, each with its new dtype. `config` is empty for an adapter."""
     if config.get("quantization_config"):
         if asked != "auto":
-            say.warning(f"the model is quantized, so its weights are not cast to {asked}.")
+            logger.warning(f"the model is quantized, so its weights are not cast to {asked}.")
         return {}
     floats = {name: weight.dtype for name, weight in weights.items() if weight.dtype in FLOATS}
     if plan:

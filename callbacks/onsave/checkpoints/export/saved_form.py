@@ -3,8 +3,8 @@
 import re
 from collections.abc import Collection
 
-from onsave.base import say
 from onsave.base.errors import BadInput
+from onsave.base.logging import logger
 from onsave.checkpoints.export.arrange import arrange, is_arranged, refuse_strangers, without_copies
 from onsave.checkpoints.export.description import Description
 from onsave.checkpoints.export.names import below, left_out, prefix_of, without_wrappers
@@ -38,7 +38,7 @@ def in_saved_form(stored: dict[str, Weight], about: Description, layout: Layout)
 def _from_plain(stored: dict[str, Weight], about: Description) -> dict[str, Weight]:
     if not (plan := about.plan):
         if not (about.config or about.adapter or about.complete):
-            say.warning("the checkpoint has no config.json, which from_pretrained needs. Give --base to add one.")
+            logger.warning("the checkpoint has no config.json, which from_pretrained needs. Give --base to add one.")
         return stored
     # A state dict that went into the file as it was has live names.
     has_live_names = all(name in stored or name in plan.tied for name in plan.live)
@@ -70,7 +70,9 @@ def _by_config(stored: dict[str, Weight], about: Description) -> dict[str, Weigh
 def _the_model(stored: dict[str, Weight], known: Collection[str]) -> dict[str, Weight]:
     prefix = prefix_of(stored, known)
     if others := left_out(prefix, stored):
-        say.warning(f"only tensors under {prefix!r} are exported. {len(others)} others are not, such as {others[0]}.")
+        logger.warning(
+            f"only tensors under {prefix!r} are exported. {len(others)} others are not, such as {others[0]}."
+        )
     return below(prefix, stored)
 
 

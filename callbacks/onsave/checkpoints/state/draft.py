@@ -1,6 +1,5 @@
 """A checkpoint that is being written. It appears under its name whole and durable, or not at all."""
 
-import os
 import secrets
 import shutil
 import time
@@ -14,7 +13,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from onsave.base.errors import BadInput, OnsaveError
-from onsave.base.files import NFS_PATIENCE, files_in, replace_folder
+from onsave.base.files import NFS_PATIENCE, files_in, fsync, replace_folder
 from onsave.checkpoints import layout, ranks
 from onsave.checkpoints.stamp import STAMP, write_stamp
 from onsave.checkpoints.state import names
@@ -119,9 +118,9 @@ class Draft:
             self._take_over_other_files()
         write_stamp(self.folder, self.step, output_dir=self.destination.parent, **self._facts)
         for path in (*self.folder.rglob("*"), self.folder):
-            _flush(path)
+            fsync(path)
         replace_folder(self.folder, self.destination)
-        _flush(self.destination.parent)
+        fsync(self.destination.parent)
 
     def _take_over_other_files(self) -> None:
         for path in self.destination.iterdir():
@@ -139,14 +138,3 @@ def _await_files(folder: Path, sizes: dict[str, int]) -> None:
                     "Use an output folder that all ranks share."
                 )
             time.sleep(0.2)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError:
-        if not path.is_dir():  # some file systems cannot flush a folder
-            raise
-    finally:
-        os.close(descriptor)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onsave.base import say
 from onsave.base.errors import BadInput, OnsaveError
+from onsave.base.logging import logger
 from onsave.checkpoints import layout
 from onsave.checkpoints.integrity import damage, unresumable
 from onsave.checkpoints.stamp import read_stamp, save_id_of
@@ -73,7 +73,7 @@ def newest_resumable(output_dir: Path, needs: Sequence[str] = ()) -> Path | None
                 f"the steps that a rollback left behind ({', '.join(later)}). To go on from one of them, name it."
             )
         for line in passed_over:
-            say.warning(f"passing over {line}")
+            logger.warning(f"passing over {line}")
         return folder
     if passed_over:
         advice = "Restore one of them. To start afresh, move them away or use another output folder."

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from onsave.base import say
 from onsave.base.errors import BadInput, OnsaveError
 from onsave.base.files import FORMAT, UnreadableFile
+from onsave.base.logging import logger
 from onsave.checkpoints import ranks
 from onsave.checkpoints.integrity import world_size_of
 from onsave.checkpoints.layout import TRAINER_STATE
@@ -87,7 +87,7 @@ class Loop:
             for name, buffer in live.local_buffers(self.model).items():
                 fill(buffer, own["buffers"].get(name, buffer))
         elif ranks.is_main():
-            say.note(f"{folder.name} was saved by {saved_by} ranks: every rank gets the extra state of rank 0")
+            logger.info(f"{folder.name} was saved by {saved_by} ranks: every rank gets the extra state of rank 0")
         return own["extra"]
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from transformers import Trainer, TrainingArguments
 
-from onsave.base import say
 from onsave.base.errors import BadInput, Exit
+from onsave.base.logging import logger
 from onsave.checkpoints import ranks
 from onsave.trainer.attach import attach
 from onsave.trainer.recipes import older_keys
@@ -79,5 +79,5 @@ def _checked_arguments(review: Review) -> list[Any]:
     if any(ranks.gather(review.failed)):
         raise SystemExit(Exit.BAD_INPUT)
     if ranks.is_main():
-        say.note(f"{review.recipe.name or 'flags'}: callbacks {', '.join(review.settings.callbacks) or 'none'}")
+        logger.info(f"{review.recipe.name or 'flags'}: callbacks {', '.join(review.settings.callbacks) or 'none'}")
     return arguments

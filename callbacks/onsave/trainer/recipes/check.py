@@ -3,8 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from onsave.base.errors import Exit
-from onsave.base.problems import Problems
+from onsave.base.errors import Exit, Problems
 from onsave.jobs.launch import launch_problems
 from onsave.settings.flags import Flag
 from onsave.settings.recipe import Recipe

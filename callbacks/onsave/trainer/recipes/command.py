@@ -3,8 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from onsave.base.errors import Exit
-from onsave.base.problems import Problem
+from onsave.base.errors import Exit, Problem
 from onsave.settings.flags import Flag, words_of
 from onsave.settings.recipe import Recipe
 from onsave.trainer.internals import trl_cli

@@ -2,7 +2,7 @@
 
 import os
 
-from onsave.base.problems import Problem
+from onsave.base.errors import Problem
 from onsave.settings.recipe import Recipe
 
 

@@ -9,9 +9,8 @@ from argparse import Namespace
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from onsave.base.errors import BadInput, OnsaveError
+from onsave.base.errors import BadInput, OnsaveError, Problems, report_error
 from onsave.base.files import decoded, expanded
-from onsave.base.problems import Problems, reported
 from onsave.settings.flags import Flag, recipe_of, split_flags, words_of
 from onsave.settings.recipe import OUR_KEYS, load_recipe
 from onsave.settings.types import canonical
@@ -44,7 +43,7 @@ def parse_arguments(
     try:
         return _parse(parser, flags, *options, **named)
     except OnsaveError as error:
-        sys.exit(reported(error))
+        sys.exit(report_error(error))
 
 
 def uses_onsave(flags: Sequence[Flag], declared: Container[str] = ()) -> bool:
@@ -103,7 +102,7 @@ def _end_cleanly(adoption: "Adoption") -> None:
     def on_error(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
         atexit.unregister(on_exit)
         if isinstance(error, OnsaveError):
-            sys.exit(reported(error))
+            sys.exit(report_error(error))
         stock(kind, error, traceback)
 
     def on_exit() -> None:
@@ -111,7 +110,7 @@ def _end_cleanly(adoption: "Adoption") -> None:
             adoption.require_attached()
         except OnsaveError as error:
             sys.stdout.flush()
-            os._exit(reported(error))  # the only way left to change the status
+            os._exit(report_error(error))  # the only way left to change the status
 
     sys.excepthook = on_error
     atexit.register(on_exit)

@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers import TrainingArguments
 
-from onsave.base.problems import KeyPath, Problem
+from onsave.base.errors import KeyPath, Problem
 from onsave.trainer.internals import trl_cli
 from onsave.trainer.recipes.review import Review
 

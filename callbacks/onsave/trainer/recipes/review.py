@@ -7,9 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from onsave.base import say
-from onsave.base.errors import BadInput
-from onsave.base.problems import KeyPath, Problem, Problems, warn_early
+from onsave.base.errors import BadInput, KeyPath, Problem, Problems, warn_early
+from onsave.base.logging import logger
 from onsave.settings.document import as_text
 from onsave.settings.flags import Flag, override, split_flags, words_of
 from onsave.settings.older import OLDER_KEYS, Translation, translate
@@ -47,12 +46,12 @@ class Review:
 
     def report(self) -> None:
         for notice in self.recipe.locate(self.translation.notices):
-            say.note(str(notice))
+            logger.info(str(notice))
         for problem in sorted(self.problems, key=lambda problem: not problem.warning):
             if problem.warning:
                 warn_early(problem)
             else:
-                say.error(str(problem))
+                logger.error(str(problem))
 
     def _as_given(self, key: KeyPath) -> KeyPath:
         origins = self.translation.origins

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from onsave.base.errors import Problems
 from onsave.base.files import absolute
-from onsave.base.problems import Problems
 from onsave.pipeline.preflight import preflight
 from onsave.settings.recipe import DEFAULT_OUTPUT_DIR
 from onsave.trainer.recipes.review import Review

@@ -15,7 +15,7 @@ import transformers
 from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 from rich.filesize import decimal
 
-from onsave.base.problems import Problem, Problems
+from onsave.base.errors import Problem, Problems
 from onsave.pipeline.deadline import within
 from onsave.settings.run import Settings
 
