@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from onsave.benchmarks.function import Benchmark as Benchmark
     from onsave.jobs.launch import launch as launch
     from onsave.jobs.ray_resources import RayResourceManager as RayResourceManager
-    from onsave.manager import CheckpointManager as CheckpointManager
+    from onsave.run.manager import CheckpointManager as CheckpointManager
     from onsave.trainer.attach import attach as attach
     from onsave.trainer.push_to_hub_revision import PushToHubRevisionCallback as PushToHubRevisionCallback
     from onsave.trainer.registry import CALLBACKS as CALLBACKS
@@ -20,26 +20,26 @@ if TYPE_CHECKING:
     from onsave.trainer.registry import register_callback as register_callback
 
 # Loaded on first use, so that `import onsave` costs nothing and imports no torch.
-_HOMES = {
+_MODULES = {
     "CALLBACKS": "trainer.registry",
     "get_callbacks": "trainer.registry",
     "register_callback": "trainer.registry",
     "attach": "trainer.attach",
     "PushToHubRevisionCallback": "trainer.push_to_hub_revision",
-    "CheckpointManager": "manager",
+    "CheckpointManager": "run.manager",
     "Benchmark": "benchmarks.function",
     "register_benchmark": "benchmarks.catalogue",
     "launch": "jobs.launch",
     "RayResourceManager": "jobs.ray_resources",
     "OnsaveError": "base.errors",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'onsave' has no attribute {name!r}")
-    return getattr(import_module(f"onsave.{_HOMES[name]}"), name)
+    return getattr(import_module(f"onsave.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

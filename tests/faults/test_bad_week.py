@@ -100,7 +100,7 @@ def test_a_refusal_is_named_and_not_retried(out, hub, slurm, cli, all_is_well, r
     output = runs.run(out, KEYS, TEN_SAVES)
     assert hub.count(route) == 10 and not slurm.jobs()
     assert runs.states(out) == [(step, "failed") for step in range(1, 11)]
-    assert named in output and "Once that is mended" in output
+    assert named in output and "When that is fixed" in output
     code, table, _ = cli("status", out)
     assert code == 0 and named in table
     hub.mend()

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from onsave.jobs.job import JobRefused, SchedulerUnavailable
+from onsave.ledger.backlog import Backlog, Goal
 from onsave.pipeline import dispatch
-from onsave.pipeline.backlog import Backlog, Goal
 from onsave.settings.jobs import ClusterSettings
 from tests.support.runs import probe, script
 from tests.support.waiting import wait_until

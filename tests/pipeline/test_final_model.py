@@ -19,7 +19,7 @@ def ended(rig):
 
 
 def test_it_is_held_until_the_script_ends_or_a_sync_comes(ended, command):
-    ended.chores()
+    ended.maintain()
     assert (ended.out / "model.safetensors").read_bytes() == b"an earlier run's"
     (ended.out / "config.json").write_text("the script's")
     assert command("sync", ended.out)[0] == 0
@@ -29,7 +29,7 @@ def test_it_is_held_until_the_script_ends_or_a_sync_comes(ended, command):
 
 def test_a_model_that_the_script_saved_itself_is_left_alone(ended):
     (ended.out / "model.safetensors").write_bytes(b"merged")
-    final_model.release(ended.ledger)
-    ended.chores()
+    final_model.make_ready(ended.ledger)
+    ended.maintain()
     assert (ended.out / "model.safetensors").read_bytes() == b"merged"
-    assert not ended.ledger.read_note("final-model")
+    assert ended.ledger.final_model.read() is None

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onsave.checkpoints.layout import folders_in
-from onsave.checkpoints.retention import Candidate, doomed
+from onsave.pipeline.retention import Candidate, steps_to_delete
 from onsave.settings.run import Keep
 from tests.support import runs
 from tests.support.rig import value_in
@@ -24,7 +24,7 @@ BEST = {"best": 1, "by": "probe/m"}
     ],
 )
 def test_policies(policy, gone):
-    assert doomed([Candidate(step, score) for step, score in SCORES.items()], Keep(**policy)) == gone
+    assert steps_to_delete([Candidate(step, score) for step, score in SCORES.items()], Keep(**policy)) == gone
 
 
 @given(
@@ -35,8 +35,8 @@ def test_policies(policy, gone):
 )
 def test_rules_join_by_union_and_never_take_the_protected(candidates, last, every, best):
     rules = [{"last": last}, {"every": every}, {"best": best, "by": "a/b"}]
-    together = set(doomed(candidates, Keep(**rules[0], **rules[1], **rules[2])))
-    assert together == set.intersection(*(set(doomed(candidates, Keep(**rule))) for rule in rules))
+    together = set(steps_to_delete(candidates, Keep(**rules[0], **rules[1], **rules[2])))
+    assert together == set.intersection(*(set(steps_to_delete(candidates, Keep(**rule))) for rule in rules))
     assert not together & {candidate.step for candidate in candidates if candidate.protected}
 
 
@@ -48,12 +48,12 @@ def saved(run, steps):
 
 def test_checkpoints_go_only_once_published_and_scored(rig):
     run = saved(rig(benchmarks=[probe()], keep=BEST), range(1, 6))
-    run.chores()
+    run.maintain()
     assert list(folders_in(run.out)) == [1, 2, 3, 4, 5]
     run.score({1: 0.1, 2: 0.9, 5: 0.2})
     run.queue.end(run.queue.active()[0], "failed")
     run.dispatch()
-    run.chores()
+    run.maintain()
     assert list(folders_in(run.out)) == [2, 3, 4, 5]  # the best, one with no score, one still waiting, the newest
     assert len(list(run.ledger.revisions.iterdir())) == 5
 
@@ -61,7 +61,7 @@ def test_checkpoints_go_only_once_published_and_scored(rig):
 def test_after_a_rollback_last_means_last_saved(rig):
     run = saved(rig(keep={"last": 1}), [1, 2, 3, 2])
     run.upload()
-    run.chores()
+    run.maintain()
     assert list(folders_in(run.out)) == [2]
 
 

@@ -37,3 +37,11 @@ def command():
         return done.returncode, done.stdout
 
     return run
+
+
+@pytest.fixture
+def rig(out):
+    """Make a run without a Trainer in `out`: `run = rig(**keys)`."""
+    from tests.support.rig import Rig
+
+    return lambda **keys: Rig(out, **keys)

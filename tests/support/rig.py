@@ -15,13 +15,13 @@ from onsave.checkpoints.stamp import write_stamp
 from onsave.jobs.outcome import JobStatus
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import RunRecord
-from onsave.pipeline.chores import Chores
-from onsave.pipeline.dispatch import Dispatch
+from onsave.pipeline.dispatch import DispatchLane
 from onsave.pipeline.intake import Intake
-from onsave.pipeline.uploads import Uploads
+from onsave.pipeline.maintenance import MaintenanceLane
+from onsave.pipeline.publish import PublishLane
 from onsave.settings.jobs import ClusterSettings
 from onsave.settings.parse import parse_settings
-from onsave.stores.open import open_store
+from onsave.stores.registry import open_store
 
 
 class Queue:
@@ -84,7 +84,7 @@ class Rig:
 
     def record(self, step, last=False):
         write_stamp(folder := self.out / f"checkpoint-{step}", step)
-        return Intake(self.ledger).take(folder, step, last=last)
+        return Intake(self.ledger).add(folder, step, last=last)
 
     def save(self, step, value=None, rotate=False, last=False):
         prepare_rewrite(self.out / f"checkpoint-{step}")
@@ -92,13 +92,13 @@ class Rig:
         return self.record(step, last)
 
     def upload(self):
-        Uploads(self.ledger, self.settings, self.store).advance(self.ledger.read(), True)
+        PublishLane(self.ledger, self.settings, self.store).advance(self.ledger.read(), True)
 
     def dispatch(self):
-        Dispatch(self.ledger, lambda settings: self.queue).advance(self.ledger.read(), True)
+        DispatchLane(self.ledger, lambda settings: self.queue).advance(self.ledger.read(), True)
 
-    def chores(self):
-        Chores(self.ledger, self.settings).advance(self.ledger.read(), True)
+    def maintain(self):
+        MaintenanceLane(self.ledger, self.settings).advance(self.ledger.read(), True)
 
     def score(self, scores):
         """Publish, and have the jobs of these steps end with these values of the metric `m`."""

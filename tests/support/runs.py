@@ -101,10 +101,10 @@ def same_weights(ours, theirs):
 
 
 def status(out):
-    from onsave.pipeline.snapshot import snapshot
+    from onsave.pipeline.collect import read_with_results
     from onsave.report.status import as_json
 
-    return as_json(snapshot(Path(out)))["checkpoints"]
+    return as_json(read_with_results(Path(out)))["checkpoints"]
 
 
 def states(out):
@@ -145,7 +145,7 @@ def assert_one_job_each(out, hub, slurm):
 def worker_of(out):
     def pid():
         note = Path(out, "_onsave", "worker.json")
-        return note.exists() and json.loads(note.read_text())["pid"]
+        return note.exists() and json.loads(note.read_text()).get("pid")
 
     return psutil.Process(wait_until(pid))
 

@@ -52,12 +52,14 @@ def test_entry_points_are_found_and_a_broken_one_harms_no_other(own_registry, tm
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["constructor", "get_callbacks", "add_callback", "twice"])
+@pytest.mark.parametrize("way", ["constructor", "get_callbacks", "add_callback", "twice", "subclass"])
 def test_every_way_in_publishes(out, way):
     def train():
         config = SimpleNamespace(push_to_hub_revision=True, callbacks=[], hub_model_revision="v1", benchmarks=[])
         made = onsave.PushToHubRevisionCallback(hub_model_revision="v1")
-        callbacks = {"constructor": [made], "add_callback": []}.get(way, onsave.get_callbacks(config, None))
+        subclass = type("Mine", (type(made),), {"on_save": lambda *args, **kwargs: None})(hub_model_revision="v1")
+        ways = {"constructor": [made], "add_callback": [], "subclass": [subclass]}
+        callbacks = ways.get(way, onsave.get_callbacks(config, None))
         trainer = tiny.trainer(out, callbacks=callbacks)
         if way == "add_callback":
             trainer.add_callback(made)

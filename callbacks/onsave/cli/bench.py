@@ -7,8 +7,8 @@ import typer
 from onsave.base.errors import BadInput, warn_or_raise
 from onsave.base.logging import counted, logger
 from onsave.cli.options import Out, Wait
+from onsave.ledger.backlog import Goal
 from onsave.ledger.ledger import Ledger
-from onsave.pipeline.backlog import Goal
 
 
 def bench(
@@ -24,8 +24,8 @@ def bench(
 ) -> None:
     """Run a recipe's benchmarks on the revisions that lack them."""
     from onsave.pipeline import backfill
-    from onsave.pipeline.preflight import job_problems
-    from onsave.pipeline.sync import sync
+    from onsave.pipeline.reconcile import sync
+    from onsave.run.preflight import job_problems
     from onsave.settings.recipe import read_recipe
     from onsave.trainer.recipes.environment import apply_environment
 
@@ -37,13 +37,13 @@ def bench(
     if not model and (revision or step is not None):
         raise BadInput("--revision and --step go with --model.")
     if recipe.settings.token:
-        os.environ["HF_TOKEN"] = recipe.settings.token  # the one way by which it reaches the jobs
+        os.environ["HF_TOKEN"] = recipe.settings.token  # jobs get the token through the environment only
     view = backfill.view_or_new(ledger) if model else ledger.read()
-    settings = backfill.with_runs_scheduling(recipe.settings, view)
+    settings = backfill.with_stored_scheduling(recipe.settings, view)
     warn_or_raise(recipe.locate(job_problems(settings, ledger)))
     entries = view.in_state("published")
     if model:
-        entries = [backfill.foreign_entry(ledger, view, settings, model, revision or "main", step)]
+        entries = [backfill.entry_for_hub_model(ledger, view, settings, model, revision or "main", step)]
     if dry_run:
         tasks = list(backfill.missing_tasks(entries, settings, None))
         for task, script in backfill.scripts(ledger, view, tasks, settings):

@@ -37,7 +37,7 @@ def export(
 
 @contextmanager
 def _no_garbage_collection() -> Iterator[None]:
-    """Searching the objects that torch and transformers make on import takes seconds, then and again at exit."""
+    """Garbage collection over the objects that torch and transformers import costs seconds, now and at exit."""
     gc.disable()
     try:
         yield
@@ -47,7 +47,7 @@ def _no_garbage_collection() -> Iterator[None]:
 
 
 def _template_near(checkpoint: Path) -> Path | None:
-    """The template of the run whose checkpoint, or whose checkpoint's folder of shards, this is."""
+    """The run's saved config and tokenizer, if this is a run's checkpoint or a folder of shards inside one."""
     from onsave.checkpoints.layout import step_of
 
     folder = next((path for path in (checkpoint, checkpoint.parent) if step_of(path) is not None), None)
@@ -55,7 +55,7 @@ def _template_near(checkpoint: Path) -> Path | None:
 
 
 def _dtype(given: str) -> str:
-    if given == "auto":  # the usual case does without pydantic's start-up time
+    if given == "auto":  # the usual case does not import pydantic, which is slow
         return given
     from pydantic import TypeAdapter, ValidationError
 

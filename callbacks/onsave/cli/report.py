@@ -22,7 +22,7 @@ def report(
     """Show each step's scores and the best step. A FILE of "-" is standard output."""
     from rich.console import Console
 
-    from onsave.pipeline.snapshot import snapshot
+    from onsave.pipeline.collect import read_with_results
     from onsave.report import terminal
     from onsave.report.curves import report_of
     from onsave.report.spreadsheet import as_csv
@@ -31,7 +31,7 @@ def report(
     csv, html = _target("--csv", csv), _target("--html", html)
     if csv and html and csv.resolve() == html.resolve():
         raise BadInput(f"--csv and --html both name {csv}. Give each its own file.")
-    curves = report_of(snapshot(out), by, mode)
+    curves = report_of(read_with_results(out), by, mode)
     for message in curves.view.damaged:
         logger.warning(printable(message))
     # The files come first: a pager that is closed early ends the command.

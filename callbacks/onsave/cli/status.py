@@ -9,10 +9,10 @@ import typer
 
 from onsave.base.logging import logger
 from onsave.cli.options import Out
+from onsave.ledger.backlog import Backlog
 from onsave.ledger.ledger import Ledger
-from onsave.pipeline.backlog import Backlog
-from onsave.pipeline.snapshot import snapshot
-from onsave.pipeline.summary import troubles
+from onsave.pipeline.collect import read_with_results
+from onsave.pipeline.summary import warnings_of
 from onsave.report.status import as_json, as_lines
 
 _WATCH_INTERVAL = 2
@@ -35,9 +35,9 @@ def status(
             if not watch or backlog.is_over:
                 break
             time.sleep(_WATCH_INTERVAL)
-        for line in backlog.view.damaged if to_json else troubles(backlog):
+        for line in backlog.view.damaged if to_json else warnings_of(backlog):
             logger.warning(line)
 
 
 def _read(out: Path) -> Backlog:
-    return Backlog(Ledger(out), snapshot(out))
+    return Backlog(Ledger(out), read_with_results(out))

@@ -3,8 +3,8 @@ from typing import Annotated
 import typer
 
 from onsave.cli.options import Out, Wait
+from onsave.ledger.backlog import Goal
 from onsave.ledger.ledger import Ledger
-from onsave.pipeline.backlog import Goal
 
 
 def sync(
@@ -16,7 +16,7 @@ def sync(
     ] = None,
 ) -> None:
     """Finish what is pending: uploads, submissions and scores."""
-    from onsave.pipeline.sync import sync as sync_run
+    from onsave.pipeline.reconcile import sync as sync_run
 
     goal = Goal.ALL_JOBS_ENDED if wait else Goal.SUBMITTED
-    raise typer.Exit(sync_run(Ledger(out), goal, patience=timeout, retry_failed=retry_failed).exit_status())
+    raise typer.Exit(sync_run(Ledger(out), goal, timeout=timeout, retry_failed=retry_failed).exit_status())

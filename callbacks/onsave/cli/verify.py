@@ -11,12 +11,12 @@ def verify(out: Out) -> None:
     from onsave.pipeline.verify import verify_revisions
 
     view = (ledger := Ledger(out)).read()
-    ours, wrong = [entry for entry in view.entries if entry.is_ours], 0
+    ours, mismatches = [entry for entry in view.entries if entry.is_ours], 0
     for entry, differences in verify_revisions(ledger, ours):
-        wrong += bool(differences)
+        mismatches += bool(differences)
         for line in differences or ["ok"]:
             print(f"{entry.save.revision}: {line}", flush=True)
-    print(f"{len(ours) - wrong} of {len(ours)} revisions match their manifests.")
+    print(f"{len(ours) - mismatches} of {len(ours)} revisions match their manifests.")
     for entry in view.abandoned:
         print(f"{entry.save.revision}: holds a save from before a rollback, and the newer one was skipped")
     for line in view.damaged:
@@ -25,6 +25,6 @@ def verify(out: Out) -> None:
         logger.warning(
             f"not published, and so not checked: steps {', '.join(str(entry.step) for entry in unpublished)}."
         )
-    if wrong or view.abandoned or view.damaged or view.in_state("failed"):
+    if mismatches or view.abandoned or view.damaged or view.in_state("failed"):
         raise typer.Exit(Exit.FAILED)
     raise typer.Exit(Exit.PENDING if unpublished else Exit.OK)

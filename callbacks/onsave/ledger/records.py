@@ -1,6 +1,7 @@
 """The records of a run. Each is one small JSON file with one writer."""
 
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any, Literal
 
 CheckpointState = Literal["pending", "published", "failed", "skipped", "superseded", "pruned"]
@@ -8,14 +9,31 @@ JobState = Literal["pending", "submitted", "running", "done", "failed", "cancell
 IN_FLIGHT = ("submitted", "running")
 UNFINISHED = ("pending", *IN_FLIGHT)
 
-# How the reasons begin for which a checkpoint is skipped on purpose.
-OFF_CADENCE = "publish_every"
-NOT_OURS = "it was in the output folder before this run began"
+
+class SkipKind(StrEnum):
+    OFF_CADENCE = "off_cadence"  # `publish_every` leaves this step out
+    NOT_OURS = "not_ours"  # the checkpoint was in the output folder before the run began
+    ERROR = "error"  # the user wanted it published, but there was no room or it could not be pinned
+
+
+@dataclass(frozen=True)
+class Skip:
+    """Why a checkpoint will not be published."""
+
+    kind: SkipKind
+    reason: str
+
+
+NOT_OURS = Skip(SkipKind.NOT_OURS, "it was in the output folder before this run began")
+
+
+def off_cadence(every: int | None) -> Skip:
+    return Skip(SkipKind.OFF_CADENCE, f"publish_every is {every}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunRecord:
-    """Written by training at each start: all that another process needs to carry on its work."""
+    """Written by training at each start: all that another process needs to finish its work."""
 
     run_id: str
     settings: dict[str, Any]  # `Settings.stored()`, with the scheduler and the benchmarks resolved
@@ -35,7 +53,7 @@ class SaveRecord:
     state_files: dict[str, list[int]] = field(default_factory=dict)  # the same, for `resume_from_hub`
     plans: dict[str, str] = field(default_factory=dict)  # benchmark that is due -> id of its plan
     last: bool = False  # training ended here
-    skipped: str | None = None  # why it will not be published
+    skipped: Skip | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,16 +66,16 @@ class PushRecord:
     commit: str | None = None
     url: str | None = None  # the commit's page on the Hub
     path: str | None = None  # the folder in the local store, relative to `_onsave/`
-    model: dict[str, Any] = field(default_factory=dict)  # what benchmarks are sized by
+    model: dict[str, Any] = field(default_factory=dict)  # facts about the model, from which jobs get their GPU count
     error: str | None = None
     attempts: int = 0
-    blocked: bool = False  # the token or the quota has to be mended first
+    blocked: bool = False  # the token or the quota has to be fixed first
     foreign: bool = False  # given to `onsave bench --model`, so not ours to verify or prune
 
 
 @dataclass(frozen=True, kw_only=True)
 class JobRecord:
-    """Written by whoever submits and collects the job: first the intent, then what became of it."""
+    """Written by the process that submits and collects the job: once before submitting, then at each change."""
 
     benchmark: str
     plan: str = ""
@@ -70,8 +88,63 @@ class JobRecord:
     losses: int = 0  # attempts lost to node failure or preemption
     job_id: str | None = None
     waits_for: str | None = None  # why the scheduler has not started it
-    unanswered_at: float = 0  # when a submission got no answer, and so may yet show up
+    unanswered_at: float = 0  # when a submission got no answer, so that the job may still appear
     scores: dict[str, float] = field(default_factory=dict)
     stderr: dict[str, float] = field(default_factory=dict)  # standard errors, by metric
     error: str | None = None
     log_tail: str | None = None
+
+
+@dataclass(frozen=True)
+class DueJob:
+    """A benchmark that a save asks for, and that has no job record yet. It counts as a pending job."""
+
+    benchmark: str
+    plan: str
+
+    def first_record(self) -> JobRecord:
+        return JobRecord(benchmark=self.benchmark, plan=self.plan)
+
+
+# Notes describe the run as a whole. Any of them can be lost without harm.
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinalModelRequest:
+    """Asks for a checkpoint to be exported into the output folder. It is removed once that is done."""
+
+    checkpoint: str  # the folder's name
+    after: int = 0  # when training ended, in ns by the file system's clock
+    held: bool = False
+    error: str | None = None
+
+    @property
+    def state(self) -> Literal["held", "ready", "failed"]:
+        """It is held while the training script runs, and ready when the script ends or `onsave sync` is run."""
+        return "failed" if self.error is not None else "held" if self.held else "ready"
+
+
+@dataclass(frozen=True, kw_only=True)
+class StateUpload:
+    """How the upload of the training state is going, for `resume_from_hub`."""
+
+    sending: str | None = None  # the id of the save that is being uploaded
+    failed: str | None = None  # the id of a save that is not tried again until the next start or sync
+    error: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerNote:
+    """Written by training, for its worker."""
+
+    owner: str | None = None  # a random id; a worker that was started with another one exits
+    pid: int | None = None
+    draining: bool = False  # no more checkpoints will come
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrontPageNote:
+    """What was last written to the store, so that an unchanged value costs no call."""
+
+    best: str | None = None  # the commit that the best branch points at
+    card: str | None = None  # a digest of the score table

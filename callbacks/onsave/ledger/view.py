@@ -1,9 +1,10 @@
 """A run as its records show it at one moment."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from onsave.ledger.records import NOT_OURS, OFF_CADENCE, CheckpointState, JobRecord, PushRecord, RunRecord, SaveRecord
+from onsave.ledger.records import CheckpointState, DueJob, JobRecord, PushRecord, RunRecord, SaveRecord, SkipKind
 
 
 @dataclass
@@ -13,8 +14,8 @@ class Entry:
     folder: Path
     save: SaveRecord
     push: PushRecord = field(default_factory=PushRecord)
-    jobs: dict[str, JobRecord] = field(default_factory=dict)  # by benchmark
-    superseded: bool = False
+    job_records: dict[str, JobRecord] = field(default_factory=dict)  # by benchmark
+    superseded: bool = False  # the step was saved again later
 
     @property
     def step(self) -> int:
@@ -31,18 +32,34 @@ class Entry:
     @property
     def reason(self) -> str | None:
         """Why it is not published."""
-        if self.state == "skipped":
-            return self.save.skipped
+        if self.skip_kind and self.save.skipped:
+            return self.save.skipped.reason
         return self.push.error if self.state in ("pending", "failed") else None
 
     @property
+    def skip_kind(self) -> SkipKind | None:
+        return self.save.skipped.kind if self.save.skipped and self.state == "skipped" else None
+
+    @property
     def is_off_cadence(self) -> bool:
-        return self.state == "skipped" and str(self.reason).startswith(OFF_CADENCE)
+        return self.skip_kind is SkipKind.OFF_CADENCE
 
     @property
     def is_lost(self) -> bool:
-        """Whether it was skipped against the user's wish."""
-        return self.state == "skipped" and not str(self.reason).startswith((OFF_CADENCE, NOT_OURS))
+        """Whether it was skipped although the user wanted it published."""
+        return self.skip_kind is SkipKind.ERROR
+
+    @property
+    def due_jobs(self) -> list[DueJob]:
+        due = [DueJob(name, plan) for name, plan in self.save.plans.items() if name not in self.job_records]
+        return due if due and self.state in ("pending", "published", "failed") else []
+
+    @property
+    def jobs(self) -> Mapping[str, JobRecord]:
+        """Every job by its benchmark, with those that are only due."""
+        if due := self.due_jobs:
+            return self.job_records | {job.benchmark: job.first_record() for job in due}
+        return self.job_records
 
     @property
     def pin(self) -> Path:
@@ -54,7 +71,7 @@ class Entry:
 
     @property
     def template(self) -> Path:
-        """The config and tokenizer of the start that saved it, if training has been started again since."""
+        """The config and tokenizer from when it was saved. It exists only if training has been restarted since."""
         return self.folder / "template"
 
     @property
@@ -64,7 +81,7 @@ class Entry:
 
     @property
     def is_ours(self) -> bool:
-        """Whether the store holds a revision that this run published from this save."""
+        """Whether this run published this save, and the store still holds it."""
         return self.state == "published" and not self.push.foreign
 
     def job_folder(self, job: JobRecord) -> Path:
@@ -76,7 +93,8 @@ class Entry:
     def score(self, by: str) -> float | None:
         """The score named `benchmark/metric`, if it has arrived."""
         benchmark, _, metric = by.partition("/")
-        return self.jobs[benchmark].scores.get(metric) if benchmark in self.jobs else None
+        job = self.job_records.get(benchmark)
+        return job.scores.get(metric) if job else None
 
 
 @dataclass

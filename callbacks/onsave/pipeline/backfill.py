@@ -1,4 +1,4 @@
-"""Runs benchmarks on revisions that are already published."""
+"""`onsave bench`: queues benchmarks for revisions that are already published."""
 
 import re
 import time
@@ -13,15 +13,12 @@ from onsave.jobs.schedulers import open_scheduler, resolve_scheduler
 from onsave.ledger.ledger import Ledger, id_of
 from onsave.ledger.records import IN_FLIGHT, JobRecord, PushRecord, RunRecord, SaveRecord
 from onsave.ledger.view import Entry, RunView
-from onsave.pipeline.collect import another_attempt
-from onsave.pipeline.dispatch import Dispatch
-from onsave.pipeline.plans import SCHEDULING_KEYS, Plan, is_due
-from onsave.pipeline.publish import describe_on_hub
+from onsave.pipeline.collect import next_attempt
+from onsave.pipeline.dispatch import SCHEDULING_KEYS, BenchmarkPlan, DispatchLane, Task, hardware_or_default, is_due
 from onsave.pipeline.reconcile import lease
-from onsave.pipeline.task import Task, supposed_hardware
 from onsave.settings.parse import stored_settings
 from onsave.settings.run import Settings
-from onsave.stores.open import bound_hub_calls, open_hub
+from onsave.stores.registry import open_store_of
 
 
 def view_or_new(ledger: Ledger) -> RunView:
@@ -30,8 +27,8 @@ def view_or_new(ledger: Ledger) -> RunView:
     return RunView(ledger.root, RunRecord(run_id=uuid.uuid4().hex, settings={}, cwd=str(Path.cwd())), [], [])
 
 
-def with_runs_scheduling(recipe: Settings, view: RunView) -> Settings:
-    """Where the recipe does not say how jobs are to be run, they run as the run's own did."""
+def with_stored_scheduling(recipe: Settings, view: RunView) -> Settings:
+    """Scheduling keys that the recipe leaves out are taken from the stored run."""
     run = stored_settings(view.run.settings)
     settings = recipe.model_copy(
         update={k: getattr(run, k) for k in SCHEDULING_KEYS if k not in recipe.model_fields_set}
@@ -39,12 +36,11 @@ def with_runs_scheduling(recipe: Settings, view: RunView) -> Settings:
     return settings.model_copy(update={"scheduler": resolve_scheduler(settings.scheduler)})
 
 
-def foreign_entry(
+def entry_for_hub_model(
     ledger: Ledger, view: RunView, settings: Settings, model: str, revision: str, step: int | None
 ) -> Entry:
     """An entry for any revision on the Hub. It is not stored yet."""
-    bound_hub_calls(there := settings.model_copy(update={"hub_model_id": model}))
-    hub = open_hub(there)
+    (hub := open_store_of(PushRecord(repo=model), settings, ledger)).set_timeouts()
     if (head := hub.head(revision)) is None:
         raise BadInput(f"the Hub has no revision {revision} of {model}, or the token may not read it.")
     if known := next((entry for entry in view.in_state("published") if entry.push.commit == head.commit), None):
@@ -53,26 +49,25 @@ def foreign_entry(
         in_name = re.search(r"step[-_]?([0-9]+)", revision)
         step = head.manifest.step if head.manifest else int(in_name[1]) if in_name else 0
     for other in view.current:
-        moved = other.push.foreign and (other.push.repo, other.push.revision) == (hub.repo, revision)
+        moved = other.push.foreign and hub.holds(other.push) and other.push.revision == revision
         if other.step == step and not moved:
             raise BadInput(f"step {step} of {ledger.output_dir} is taken. Give another --step, or another folder.")
     save = SaveRecord(step=step, save_id=head.commit[:12], saved_at=time.time(), revision=revision, last=True)
-    url = hub.address(revision, head.commit).url
-    push = PushRecord(state="published", repo=hub.repo, revision=revision, commit=head.commit, url=url, foreign=True)
+    push = replace(hub.record_of(revision, head.commit), foreign=True)
     return Entry(ledger.folder_of(step, save.save_id), save, push)
 
 
 def missing_tasks(entries: list[Entry], settings: Settings, objects: Path | None) -> Iterator[Task]:
     """Each benchmark that a revision lacks, has in another definition, or failed under another plan."""
     for benchmark in resolve_benchmarks(settings, objects):
-        plan = Plan(benchmark, settings, Path.cwd())
+        plan = BenchmarkPlan(benchmark, settings, Path.cwd())
         plan_id, definition = id_of(plan.stored()), definition_of(benchmark)
         for entry in entries:
             job = entry.jobs.get(benchmark.name)
-            stands = job and (
+            is_current = job and (
                 job.plan == plan_id or (job.state in ("done", *IN_FLIGHT) and job.definition == definition)
             )
-            if not stands and is_due(benchmark.every, entry.step, entry.save.last):
+            if not is_current and is_due(benchmark.every, entry.step, entry.save.last):
                 yield Task(entry, benchmark.name, plan)
 
 
@@ -84,7 +79,7 @@ def enqueue_missing(ledger: Ledger, view: RunView, entries: list[Entry], setting
         if entry.push.foreign:
             ledger.write_push(entry, entry.push)
             ledger.write_save(entry.save)
-    with lease(ledger, Dispatch.name):
+    with lease(ledger, DispatchLane.name):
         folders = {entry.folder for entry in entries}
         current = [entry for entry in ledger.read().in_state("published") if entry.folder in folders]
         tasks = list(missing_tasks(current, settings, ledger.objects))
@@ -96,27 +91,32 @@ def enqueue_missing(ledger: Ledger, view: RunView, entries: list[Entry], setting
 def _enqueue(ledger: Ledger, task: Task) -> None:
     entry, plan_id = task.entry, ledger.write_plan(task.plan.stored())
     if not entry.push.model:
-        ledger.write_push(entry, _described(entry.push))
+        ledger.write_push(entry, _with_model_facts(task, ledger))
     if (old := entry.jobs.get(task.benchmark)) and old.state in IN_FLIGHT and old.job_id:
-        open_scheduler(Plan.parse(ledger.read_plan(old.plan)).scheduling).cancel(old.job_id, entry.job_folder(old))
+        open_scheduler(BenchmarkPlan.parse(ledger.read_plan(old.plan)).scheduling).cancel(
+            old.job_id, entry.job_folder(old)
+        )
     ledger.write_job(entry, _record_for(task, plan_id))
 
 
 def scripts(ledger: Ledger, view: RunView, tasks: list[Task], settings: Settings) -> Iterator[tuple[Task, str]]:
     """What would be submitted for each task."""
     scheduler = open_scheduler(settings)
-    hardware = supposed_hardware(scheduler, settings)
+    hardware = hardware_or_default(scheduler, settings)
     for task in tasks:
-        task.entry.push = _described(task.entry.push)
-        task.entry.jobs[task.benchmark] = _record_for(task, "")
-        yield task, scheduler.script(task.job(ledger, task.intent(view.run.run_id), hardware))
+        task.entry.push = _with_model_facts(task, ledger)
+        task.entry.job_records[task.benchmark] = _record_for(task, "")
+        yield task, scheduler.script(task.job(ledger, task.named_record(view.run.run_id), hardware))
 
 
 def _record_for(task: Task, plan_id: str) -> JobRecord:
     old = task.entry.jobs.get(task.benchmark)
-    return another_attempt(old, plan_id) if old else JobRecord(benchmark=task.benchmark, plan=plan_id)
+    return next_attempt(old, plan_id) if old else JobRecord(benchmark=task.benchmark, plan=plan_id)
 
 
-def _described(push: PushRecord) -> PushRecord:
-    """With the facts that jobs are sized by, which a revision that was not published from this disk lacks."""
-    return push if push.model or not push.repo else replace(push, model=describe_on_hub(push.repo, str(push.commit)))
+def _with_model_facts(task: Task, ledger: Ledger) -> PushRecord:
+    """Jobs are sized by the model's facts, which a revision lacks if it was not published from this disk."""
+    if (push := task.entry.push).model:
+        return push
+    store = open_store_of(push, task.plan.scheduling, ledger)
+    return replace(push, model=store.model_facts(str(push.revision), str(push.commit)))

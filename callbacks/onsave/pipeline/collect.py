@@ -1,16 +1,17 @@
-"""What a job's status means for its record."""
+"""Updates a job's record from its status in the scheduler and from its result file."""
 
 from dataclasses import replace
 from pathlib import Path
 
 from onsave.base.logging import redact
 from onsave.benchmarks.result import InvalidResult, read_result
-from onsave.jobs.outcome import JobStatus
-from onsave.ledger.records import JobRecord
-from onsave.ledger.view import Entry
+from onsave.jobs.outcome import JobStatus, recorded_outcome
+from onsave.ledger.ledger import Ledger
+from onsave.ledger.records import UNFINISHED, JobRecord
+from onsave.ledger.view import Entry, RunView
 
 
-def updated(entry: Entry, job: JobRecord, status: JobStatus, retries: int = 0) -> JobRecord:
+def with_status(entry: Entry, job: JobRecord, status: JobStatus, retries: int = 0) -> JobRecord:
     job = replace(job, job_id=status.job_id or job.job_id, error=None, waits_for=None)
     match status.state:
         case "queued":
@@ -20,7 +21,7 @@ def updated(entry: Entry, job: JobRecord, status: JobStatus, retries: int = 0) -
         case "cancelled":
             return replace(job, state="cancelled", error=status.reason or None)
         case "lost" if job.losses < retries:
-            return replace(another_attempt(job), losses=job.losses + 1, error=status.reason or None)
+            return replace(next_attempt(job), losses=job.losses + 1, error=status.reason or None)
         case "lost":
             return _failed(entry, job, f"lost {job.losses + 1} times, last because: {status.reason}")
         case "failed":
@@ -32,8 +33,8 @@ def updated(entry: Entry, job: JobRecord, status: JobStatus, retries: int = 0) -
     return replace(job, state="done", scores=result.scores, stderr=result.stderr)
 
 
-def another_attempt(job: JobRecord, plan: str | None = None) -> JobRecord:
-    """A new attempt has a new name, so that the scheduler's memory of the last cannot be mistaken for it."""
+def next_attempt(job: JobRecord, plan: str | None = None) -> JobRecord:
+    """A new attempt has a new name, so that the scheduler's entry for the last one is not mistaken for it."""
     return JobRecord(benchmark=job.benchmark, plan=plan or job.plan, attempt=job.attempt + 1)
 
 
@@ -49,3 +50,17 @@ def _tail(log: Path) -> str | None:
     except OSError:
         return None
     return "\n".join(redact(text).strip().splitlines()[-15:]) or None
+
+
+def read_with_results(output_dir: Path) -> RunView:
+    """The records, plus the results of jobs that have ended but are not collected yet. This writes nothing."""
+    view = Ledger(output_dir).read()
+    for entry in view.entries:
+        for name, job in entry.job_records.items():
+            outcome = job.name and job.state in UNFINISHED and recorded_outcome(entry.job_folder(job))
+            if outcome and outcome.state != "lost":  # `sync` decides whether a lost job is submitted again
+                entry.job_records[name] = with_status(entry, job, outcome)
+    return view
+
+
+another_attempt = next_attempt  # MOVED

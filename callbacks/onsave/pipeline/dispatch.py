@@ -1,62 +1,147 @@
-"""The lane that submits benchmark jobs and collects their scores."""
+"""The lane that submits a job for each benchmark of each published revision, and collects its scores."""
 
 import json
 import os
+import re
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
+from typing import Any, Self
 
 from onsave.base.errors import OnsaveError
 from onsave.base.logging import logger, redact
-from onsave.jobs.job import Scheduler, SchedulerUnavailable
+from onsave.benchmarks.job import build_job
+from onsave.benchmarks.resolve import definition_of
+from onsave.benchmarks.revision import Revision
+from onsave.jobs.job import Job, Scheduler, SchedulerUnavailable
 from onsave.jobs.outcome import JobStatus, recorded_outcome
-from onsave.ledger.ledger import Ledger
+from onsave.ledger.ledger import Ledger, id_of
 from onsave.ledger.records import IN_FLIGHT, UNFINISHED, JobRecord
 from onsave.ledger.view import Entry, RunView
-from onsave.pipeline.collect import updated
-from onsave.pipeline.plans import Plan
-from onsave.pipeline.task import Task, hardware_of
+from onsave.pipeline.collect import with_status
+from onsave.settings.benchmarks import BenchmarkSettings
 from onsave.settings.jobs import ClusterSettings
+from onsave.settings.parse import stored_settings
 from onsave.settings.run import Settings
+from onsave.stores.registry import open_store_of
 
-_SUBMISSIONS_A_PASS = 50
-UNANSWERED_GRACE = 15  # seconds that a submission with no answer is given to show up in the queue
+SCHEDULING_KEYS = ("scheduler", "slurm", "local", "ray", "cluster", "max_jobs", "job_retries")
 
 
-class Dispatch:
+@dataclass(frozen=True)
+class BenchmarkPlan:
+    """A benchmark, and where it runs. Records name their plan, so a changed recipe does not change earlier jobs."""
+
+    benchmark: BenchmarkSettings
+    scheduling: Settings  # only its scheduling keys count
+    cwd: Path
+
+    @classmethod
+    def parse(cls, stored: dict[str, Any]) -> Self:
+        benchmark = BenchmarkSettings.model_validate(stored["benchmark"])
+        return cls(benchmark, stored_settings(stored["scheduling"]), Path(stored["cwd"]))
+
+    def stored(self) -> dict[str, Any]:
+        return {
+            "benchmark": self.benchmark.stored(),
+            "scheduling": {key: value for key, value in self.scheduling.stored().items() if key in SCHEDULING_KEYS},
+            "cwd": str(self.cwd),
+        }
+
+
+def is_due(every: int | None, step: int, last: bool) -> bool:
+    return last or every is None or step % every == 0
+
+
+@dataclass
+class Task:
+    """One benchmark of one revision."""
+
+    entry: Entry
+    benchmark: str
+    plan: BenchmarkPlan
+
+    @property
+    def record(self) -> JobRecord:
+        return self.entry.jobs[self.benchmark]
+
+    def named_record(self, run_id: str) -> JobRecord:
+        """The record with this attempt's job name. Every process computes the same name."""
+        job, commit, definition = self.record, str(self.entry.push.commit), definition_of(self.plan.benchmark)
+        label = re.sub(r"[^A-Za-z0-9_.]+", "_", self.benchmark)[:32]
+        digest = id_of({"commit": commit, "benchmark": self.benchmark, "definition": definition})[:6]
+        name = job.name or f"onsave-{run_id[:8]}-{self.entry.step}-{label}-{digest}-{job.attempt}"
+        return replace(job, name=name, commit=commit, definition=definition, scheduler=self.plan.scheduling.scheduler)
+
+    def job(self, ledger: Ledger, record: JobRecord, hardware: ClusterSettings) -> Job:
+        push = self.entry.push
+        model, commit = open_store_of(push, self.plan.scheduling, ledger).pretrained_name(push)
+        return build_job(
+            self.plan.benchmark,
+            Revision(model, commit, self.entry.step, push.model),
+            name=record.name,
+            folder=self.entry.job_folder(record),
+            cwd=self.plan.cwd,
+            objects=ledger.objects,
+            hardware=hardware,
+        )
+
+
+def hardware_of(scheduler: Scheduler, settings: Settings) -> ClusterSettings:
+    """The recipe's `cluster` block, completed by the scheduler. Raises if the scheduler does not answer."""
+    if settings.cluster.gpus_per_node is not None:
+        return settings.cluster
+    stated = settings.cluster.model_dump(exclude_none=True)
+    return ClusterSettings(**scheduler.hardware().model_dump() | stated)
+
+
+def hardware_or_default(scheduler: Scheduler, settings: Settings) -> ClusterSettings:
+    """For jobs that are only checked or shown, and not submitted."""
+    try:
+        return hardware_of(scheduler, settings)
+    except SchedulerUnavailable:
+        return settings.cluster
+
+
+_SUBMISSIONS_PER_PASS = 50
+UNANSWERED_GRACE = 15  # seconds to wait for a job to appear in the queue, after its submission got no answer
+
+
+class DispatchLane:
     name = "jobs"
 
     def __init__(self, ledger: Ledger, open_scheduler: Callable[[Settings], Scheduler]) -> None:
         self._ledger = ledger
         self._open_scheduler = open_scheduler
-        self._plan = cache(lambda plan_id: Plan.parse(ledger.read_plan(plan_id)))
+        self._plan = cache(lambda plan_id: BenchmarkPlan.parse(ledger.read_plan(plan_id)))
         self._scheduling = cache(lambda plan_id: json.dumps(self._plan(plan_id).stored()["scheduling"]))
         self._schedulers: dict[str, Scheduler] = {}
         self._hardware: dict[str, ClusterSettings] = {}
-        self._asked_about: object = None
+        self._polled_for: object = None
         self._unchanged_since = self._next_query = 0.0
-        self._last_complaint = ""
+        self._last_warning = ""
 
     def advance(self, view: RunView, last_pass: bool) -> None:
         for task in self._unfinished(view):
             if task.record.name and (outcome := recorded_outcome(task.entry.job_folder(task.record))):
                 self._apply(task, task.record, outcome)
         tasks = self._unfinished(view)
-        if not tasks or not (self._is_time_to_ask(tasks) or last_pass):
+        if not tasks or not (self._is_time_to_poll(tasks) or last_pass):
             return
         by_scheduler = defaultdict(list)
         for task in tasks:
             by_scheduler[self._scheduling(task.record.plan)].append(task)
         for key, group in by_scheduler.items():
             try:
-                self._drive(key, group, view)
+                self._poll_and_submit(key, group, view)
             except SchedulerUnavailable as error:
-                if self._last_complaint != str(error):
+                if self._last_warning != str(error):
                     logger.warning(f"{error} Benchmarks wait until it answers.")
-                self._last_complaint = str(error)
-                self._explain_wait(group, error)
+                self._last_warning = str(error)
+                self._record_why_pending(group, error)
 
     def _unfinished(self, view: RunView) -> list[Task]:
         tasks = []
@@ -69,33 +154,33 @@ class Dispatch:
                         self._write(entry, replace(job, state="failed", error=f"its plan cannot be read: {error}"))
         return tasks
 
-    def _is_time_to_ask(self, tasks: list[Task]) -> bool:
-        """At once when there is new work, and ever more rarely while nothing changes: the controller is shared."""
+    def _is_time_to_poll(self, tasks: list[Task]) -> bool:
+        """Poll at once when there is new work, and back off while nothing changes: other users share the scheduler."""
         now = time.monotonic()
-        about = {(task.entry.folder, task.entry.superseded, task.benchmark, task.record.attempt) for task in tasks}
-        if about != self._asked_about:
-            self._asked_about, self._unchanged_since = about, now
+        work = {(task.entry.folder, task.entry.superseded, task.benchmark, task.record.attempt) for task in tasks}
+        if work != self._polled_for:
+            self._polled_for, self._unchanged_since = work, now
         elif now < self._next_query:
             return False
         self._next_query = now + min(max(1, (now - self._unchanged_since) / 4), 60)
         return True
 
-    def _drive(self, key: str, tasks: list[Task], view: RunView) -> None:
+    def _poll_and_submit(self, key: str, tasks: list[Task], view: RunView) -> None:
         settings = tasks[0].plan.scheduling
         if key not in self._schedulers:
             self._schedulers[key] = self._open_scheduler(settings)
         scheduler = self._schedulers[key]
         fresh = [task for task in tasks if not task.record.name]
-        tasks = [task for task in tasks if task.record.name] + fresh[:_SUBMISSIONS_A_PASS]
-        intents = [(task, task.intent(view.run.run_id)) for task in tasks]
-        statuses = scheduler.look_up({record.name: task.entry.job_folder(record) for task, record in intents})
+        tasks = [task for task in tasks if task.record.name] + fresh[:_SUBMISSIONS_PER_PASS]
+        named = [(task, task.named_record(view.run.run_id)) for task in tasks]
+        statuses = scheduler.look_up({record.name: task.entry.job_folder(record) for task, record in named})
         unsubmitted = []
-        for task, record in intents:
+        for task, record in named:
             status = statuses.get(record.name)
             if task.entry.superseded:
                 self._cancel(scheduler, task, record, status)
             elif status or record.state in IN_FLIGHT:
-                self._apply(task, record, status or JobStatus("", "lost", "the scheduler has no trace of it"))
+                self._apply(task, record, status or JobStatus("", "lost", "the scheduler does not know it"))
             elif abs(time.time() - record.unanswered_at) > UNANSWERED_GRACE:
                 unsubmitted.append((task, record))
         in_flight = sum(job.state in IN_FLIGHT for entry in view.entries for job in entry.jobs.values())
@@ -107,8 +192,10 @@ class Dispatch:
                 break
 
     def _submit(self, scheduler: Scheduler, task: Task, record: JobRecord, hardware: ClusterSettings) -> bool:
-        """Whether the scheduler has room for more."""
-        self._write(task.entry, record)  # the intent first: whoever finds it looks the name up before submitting
+        """Submit one job. Returns whether the scheduler has room for more."""
+        self._write(
+            task.entry, record
+        )  # first, so that after a crash the name is looked up before it is submitted again
         secrets = {"HF_TOKEN": os.environ["HF_TOKEN"]} if os.environ.get("HF_TOKEN") else {}
         try:
             job_id = scheduler.submit(task.job(self._ledger, record, hardware), secrets)
@@ -119,6 +206,7 @@ class Dispatch:
             self._write(task.entry, replace(record, state="failed", error=redact(str(error))))
             return True
         if job_id is not None:
+            logger.debug(f"submitted {record.benchmark} of step {task.entry.step} as {record.scheduler} job {job_id}")
             self._write(task.entry, replace(record, state="submitted", job_id=job_id, error=None))
         return job_id is not None
 
@@ -128,9 +216,9 @@ class Dispatch:
         self._write(task.entry, replace(record, state="cancelled", error="the step was trained again"))
 
     def _apply(self, task: Task, record: JobRecord, status: JobStatus) -> None:
-        self._write(task.entry, updated(task.entry, record, status, task.plan.scheduling.job_retries))
+        self._write(task.entry, with_status(task.entry, record, status, task.plan.scheduling.job_retries))
 
-    def _explain_wait(self, tasks: list[Task], error: SchedulerUnavailable) -> None:
+    def _record_why_pending(self, tasks: list[Task], error: SchedulerUnavailable) -> None:
         if waiting := next((task for task in tasks if task.record.state == "pending"), None):
             self._write(waiting.entry, replace(waiting.record, error=redact(str(error))))
 
@@ -140,5 +228,10 @@ class Dispatch:
             self._ledger.write_job(entry, job)
         if job.state != before.state:
             self._ledger.progress.beat()
+            if job.state in ("done", "cancelled"):
+                logger.debug(f"{job.benchmark} of step {entry.step} is {job.state}: {job.scores or job.error}")
             if job.state == "failed":
                 logger.error(f"{job.benchmark} failed at step {entry.step}: {job.error}")
+
+
+Dispatch = DispatchLane  # MOVED

@@ -13,10 +13,11 @@ from onsave.base.logging import logger
 from onsave.base.processes import module_command
 from onsave.jobs.job import Job
 from onsave.jobs.schedulers import open_scheduler
+from onsave.jobs.slurm_allocation import current_job_id
+from onsave.ledger.backlog import Goal
 from onsave.ledger.ledger import Ledger
-from onsave.pipeline.backlog import Goal
+from onsave.pipeline.reconcile import sync
 from onsave.pipeline.shared_disk import is_hidden_from_jobs
-from onsave.pipeline.sync import sync
 from onsave.settings.jobs import Resources
 from onsave.settings.parse import stored_settings
 from onsave.settings.run import Settings
@@ -24,9 +25,16 @@ from onsave.settings.run import Settings
 _MEMORY = ByteSize(4 * 2**30)  # export works a tensor at a time
 
 
+def follow_up_this_job(ledger: Ledger, settings: Settings) -> str | None:
+    """If training runs in a batch job, submit a follow-up for it, and return that job's id."""
+    if (job_id := current_job_id()) and can_follow_up(ledger, settings):
+        return submit_follow_up(ledger, settings, [job_id])
+    return None
+
+
 def can_follow_up(ledger: Ledger, settings: Settings) -> bool:
     if not settings.slurm.follow_up or (settings.benchmarks and settings.scheduler == "local"):
-        return False  # jobs on this machine end with its allocation, so training has to see them through
+        return False  # jobs on this machine end with its allocation, so training has to wait for them
     if hidden := is_hidden_from_jobs(ledger.output_dir, "slurm"):
         logger.info(f"a job on another node could not see {ledger.output_dir}, so training will wait for its uploads.")
     return not hidden
@@ -67,7 +75,7 @@ def submit_follow_up(ledger: Ledger, settings: Settings, after: list[str]) -> st
 def main(output_dir: Path) -> int:
     ledger = Ledger(output_dir)
     backlog = sync(ledger, Goal.LOCAL_JOBS_ENDED)
-    # Rather than hold a CPU for hours, come back when there is a score to collect or room for another job.
+    # Do not hold a CPU for hours: submit another follow-up for when there is a score, or room for another job.
     if running := [job.job_id for job in backlog.in_flight if job.scheduler == "slurm" and job.job_id]:
         settings = stored_settings(backlog.view.run.settings)
         if submit_follow_up(ledger, settings, running if backlog.unsubmitted else running[-1:]):

@@ -1,6 +1,7 @@
-"""Takes checkpoint folders into the ledger: pin, then record."""
+"""Pins a saved checkpoint and writes its record. Training does this at each save, and `onsave sync` for missed ones."""
 
 import json
+import re
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,12 +16,17 @@ from onsave.checkpoints.integrity import damage
 from onsave.checkpoints.pin import altered, facts_of, pin
 from onsave.checkpoints.stamp import STAMP, save_id_of
 from onsave.ledger.ledger import Ledger
-from onsave.ledger.records import NOT_OURS, OFF_CADENCE, SaveRecord
+from onsave.ledger.records import NOT_OURS, SaveRecord, Skip, SkipKind, off_cadence
 from onsave.ledger.view import Entry
-from onsave.pipeline.identity import manifest_of
-from onsave.pipeline.plans import Plan, is_due
-from onsave.pipeline.training_state import state_files
+from onsave.pipeline.dispatch import BenchmarkPlan, is_due
 from onsave.settings.parse import stored_settings
+from onsave.stores.manifest import read_manifest
+
+# What `resume_from_hub` uploads. Not training_args.bin, which holds the token, nor the files of other callbacks.
+_TRAINING_STATE = re.compile(
+    r"onsave-checkpoint\.json|trainer_state\.json|latest|(scheduler|scaler|optimizer)\.pt|(rng|extra)_state(_\d+)?\.pth?"
+    r"|(optimizer|pytorch_model_fsdp)\.bin|(optimizer_0|pytorch_model_fsdp_0|global_step\d+)/.+"
+)
 
 
 class Intake:
@@ -29,48 +35,54 @@ class Intake:
         run = ledger.read_run()
         self._settings = stored_settings(run.settings)
         self._plans = {
-            benchmark.name: ledger.write_plan(Plan(benchmark, self._settings, Path(run.cwd)).stored())
+            benchmark.name: ledger.write_plan(BenchmarkPlan(benchmark, self._settings, Path(run.cwd)).stored())
             for benchmark in self._settings.benchmarks
         }
 
-    def take(self, folder: Path, step: int, *, last: bool = False) -> SaveRecord:
-        """Pin and record a whole checkpoint, unless that is done. A failure is recorded, and never stops training."""
+    def add(self, folder: Path, step: int, *, last: bool = False) -> SaveRecord:
+        """Pin and record a complete checkpoint, if not done yet. A failure is recorded, and never stops training."""
         earlier = self._ledger.read_step(step)
         if known := entry_of(folder, step, earlier):
             return self.mark_last(known) if last else known.save
-        save = self._pinned(folder, self._record(step, save_id_of(folder, step), earlier, last))
+        save = self._pin(folder, self._new_record(step, save_id_of(folder, step), earlier, last))
         self._ledger.write_save(save)
         return save
 
     def mark_last(self, entry: Entry) -> SaveRecord:
-        """The last step is published and benchmarked whatever the cadence."""
+        """The last step is always published, and gets every benchmark."""
         save = replace(entry.save, last=True, plans=self._plans)
         folder = layout.folder_of(self._ledger.output_dir, entry.step)
         if entry.is_off_cadence and folder.is_dir():
-            save = self._pinned(folder, replace(save, skipped=None))
+            save = self._pin(folder, replace(save, skipped=None))
         self._ledger.write_save(save)
         return save
 
     def adopt(self) -> None:
-        """Take the whole checkpoints that have no record: the process died first, or no `on_save` was fired."""
+        """Add the complete checkpoints that have no record: the process died first, or `on_save` was not called."""
         for step, folder in self._unrecorded():
-            if not self.take(folder, step, last=_ends_training(folder, step)).skipped:
+            if not self.add(folder, step, last=_ends_training(folder, step)).skipped:
                 logger.info(f"adopted {folder.name}, which had no record.")
         for folder in self._ledger.with_damaged_saves():
-            self._record_again(folder)
+            self._rebuild_record(folder)
 
-    def disown(self, beyond: int) -> None:
-        """Checkpoints ahead of the step at which a new run starts were left by something else."""
+    def skip_existing(self, beyond: int) -> None:
+        """Skip the checkpoints after the step at which a new run starts: another run left them."""
         for step, folder in self._unrecorded():
             if step > beyond:
-                save = self._record(step, save_id_of(folder, step), [], last=False)
+                save = self._new_record(step, save_id_of(folder, step), [], last=False)
                 self._ledger.write_save(replace(save, skipped=NOT_OURS))
 
-    def take_again(self, entry: Entry) -> None:
-        """Give a skipped checkpoint another chance, if its folder is still there."""
+    def claim_existing(self, up_to: int) -> None:
+        """Undo `skip_existing` up to the step that the run has resumed from: those checkpoints are its own."""
+        for entry in self._ledger.read().in_state("skipped"):
+            if entry.skip_kind is SkipKind.NOT_OURS and entry.step <= up_to:
+                self.retry_skipped(entry)
+
+    def retry_skipped(self, entry: Entry) -> None:
+        """Pin a skipped checkpoint after all, if its folder is still there."""
         folder = layout.folder_of(self._ledger.output_dir, entry.step)
         if folder.is_dir() and entry_of(folder, entry.step, [entry]):
-            self._ledger.write_save(self._pinned(folder, replace(entry.save, skipped=None)))
+            self._ledger.write_save(self._pin(folder, replace(entry.save, skipped=None)))
 
     def _unrecorded(self) -> Iterator[tuple[int, Path]]:
         for step, folder in layout.folders_in(self._ledger.output_dir).items():
@@ -79,23 +91,23 @@ class Intake:
                 if known and _was_saved_over(folder, known):
                     (folder / STAMP).unlink()
                     known = None
-                whole_and_new = not known and not damage(folder)
-            except FileNotFoundError:  # a live run has just rotated it away
+                complete_and_new = not known and not damage(folder)
+            except FileNotFoundError:  # a live run has just deleted it (save_total_limit)
                 continue
-            if whole_and_new:
+            if complete_and_new:
                 yield step, folder
 
-    def _record_again(self, folder: Path) -> None:
+    def _rebuild_record(self, folder: Path) -> None:
         """Rebuild a damaged record whose checkpoint is gone, from its revision's manifest or from its pin."""
-        entry = Entry(folder, self._record(int(folder.parent.name), folder.name, [], last=False))
-        if manifest := manifest_of(entry):
+        entry = Entry(folder, self._new_record(int(folder.parent.name), folder.name, [], last=False))
+        if manifest := read_manifest(entry.folder):
             self._ledger.write_save(replace(entry.save, saved_at=manifest.saved_at, skipped=None))
         elif entry.pin.is_dir():
             files = {name: facts_of(path) for name, path in files_in(entry.pin).items()}
             self._ledger.write_save(replace(entry.save, saved_at=entry.pin.stat().st_mtime, files=files, skipped=None))
 
-    def _record(self, step: int, save_id: str, earlier: list[Entry], last: bool) -> SaveRecord:
-        # A step whose branch holds an abandoned save is published whatever the cadence.
+    def _new_record(self, step: int, save_id: str, earlier: list[Entry], last: bool) -> SaveRecord:
+        # A step whose branch holds an abandoned save is published whatever `publish_every` says.
         every = None if any(entry.push.commit for entry in earlier) else self._settings.publish_every
         due = [benchmark.name for benchmark in self._settings.benchmarks if is_due(benchmark.every, step, last)]
         return SaveRecord(
@@ -106,20 +118,20 @@ class Intake:
             revision=self._settings.branch(step),
             plans={name: self._plans[name] for name in due},
             last=last,
-            skipped=None if is_due(every, step, last) else f"{OFF_CADENCE} is {every}",
+            skipped=None if is_due(every, step, last) else off_cadence(every),
         )
 
-    def _pinned(self, folder: Path, save: SaveRecord) -> SaveRecord:
+    def _pin(self, folder: Path, save: SaveRecord) -> SaveRecord:
         entry = Entry(self._ledger.folder_of(save.step, save.save_id), save)
         try:
             if not save.skipped:
                 save = replace(save, files=pin(folder, source_files(folder), entry.pin))
         except (OSError, OnsaveError) as error:
             logger.warning(f"step {save.step} will not be published, because it could not be pinned: {error}")
-            return replace(save, skipped=f"it could not be pinned: {error}")
+            return replace(save, skipped=Skip(SkipKind.ERROR, f"it could not be pinned: {error}"))
         try:
             if self._settings.resume_from_hub and not save.state_files and save.step > 0:
-                save = replace(save, state_files=pin(folder, state_files(folder), entry.state_pin))
+                save = replace(save, state_files=pin(folder, _state_files(folder), entry.state_pin))
         except OSError as error:
             logger.warning(f"the training state of step {save.step} will not go to the Hub: {error}")
         return save
@@ -131,6 +143,10 @@ def entry_of(folder: Path, step: int, entries: list[Entry]) -> Entry | None:
         return None
     by_id = {entry.save.save_id: entry for entry in entries}
     return by_id.get(save_id_of(folder, step))
+
+
+def _state_files(checkpoint: Path) -> list[str]:
+    return sorted({*source_files(checkpoint), *filter(_TRAINING_STATE.fullmatch, files_in(checkpoint))})
 
 
 def _was_saved_over(folder: Path, entry: Entry) -> bool:

@@ -1,23 +1,33 @@
-"""Turns one pinned checkpoint into one verified commit."""
+"""The lane that writes to the store: each pinned checkpoint is exported, committed and verified.
 
+`Publisher` makes one commit. `PublishLane` decides what is next, and what to do after a failure.
+"""
+
+import errno
+import time
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from onsave.base.errors import OnsaveError
-from onsave.base.files import files_in, remove_folder, write_text
-from onsave.benchmarks.revision import describe_hub_model, describe_model
+from onsave.base.files import files_in, remove_folder, remove_temporary_folders, write_text
+from onsave.base.logging import logger, redact
+from onsave.benchmarks.revision import describe_model
 from onsave.checkpoints.export import export
 from onsave.checkpoints.pin import Pinned, altered
+from onsave.ledger.backlog import state_to_send
+from onsave.ledger.heartbeat import keep_beating
 from onsave.ledger.ledger import Ledger
-from onsave.ledger.pulse import beating
-from onsave.ledger.records import PushRecord
-from onsave.ledger.view import Entry
-from onsave.pipeline.cards import revision_card
-from onsave.pipeline.identity import clash_message, is_foreign
+from onsave.ledger.records import PushRecord, StateUpload
+from onsave.ledger.view import Entry, RunView
+from onsave.pipeline.model_card import FrontPage, revision_card
+from onsave.pipeline.ownership import writable_head
+from onsave.pipeline.retention import prune_revisions
 from onsave.settings.run import Settings
-from onsave.stores.manifest import MANIFEST, Digest, Manifest
-from onsave.stores.store import Head, Store, StoreUnavailable, Upload
+from onsave.stores.manifest import Digest, Manifest, write_manifest
+from onsave.stores.store import Head, Store, StoreRefused, StoreUnavailable, Upload
 
 
 class Publisher:
@@ -29,33 +39,36 @@ class Publisher:
 
     def publish(self, entry: Entry, on_progress: Callable[[], None]) -> PushRecord:
         branch = entry.save.revision
-        head = self.claim(branch)
+        head = writable_head(self._store, branch, self._settings, self._run_id)
         if head and head.manifest and head.manifest.run_id == self._run_id:
-            # An earlier attempt may have landed although its reply was lost, or its process was killed.
-            if head.manifest.save_id == entry.save.save_id and not self._differences(
-                branch, head.commit, head.manifest
-            ):
-                return self.record_of(entry, head.commit, head.manifest, self._describe(branch, head.commit))
+            # An earlier attempt may have made the commit, although its reply was lost or its process was killed.
+            is_this_save = head.manifest.save_id == entry.save.save_id
+            if is_this_save and not self._differences(branch, head.commit, head.manifest):
+                return self._published(entry, head.commit, head.manifest, self._store.model_facts(branch, head.commit))
             if head.manifest.saved_at > entry.save.saved_at:
                 raise OnsaveError(f"{branch} already holds a later save of step {entry.step}.")
         try:
-            folder, sha256 = self._stage(entry, on_progress)
+            folder, sha256 = self._export(entry, on_progress)
             facts = describe_model(folder, self._template(entry))
-            commit, manifest = self.send(
+            commit, manifest = self._commit(
                 entry, branch, head, files_in(folder), sha256, (entry.pin, entry.save.files), on_progress
             )
         finally:
             remove_folder(entry.staging)
-        return self.record_of(entry, commit, manifest, facts)
+        return self._published(entry, commit, manifest, facts)
 
-    def claim(self, branch: str) -> Head | None:
-        """The branch's head, provided that this run may write to it."""
-        head = self._store.head(branch)
-        if head and not self._settings.overwrite_hub_revision and is_foreign(head, self._run_id):
-            raise OnsaveError(clash_message([branch]))
-        return head
+    def upload_state(self, entry: Entry, on_progress: Callable[[], None]) -> None:
+        """For `resume_from_hub`: put the whole checkpoint, optimizer included, on the state branch."""
+        branch = self._settings.state_branch
+        head = writable_head(self._store, branch, self._settings, self._run_id)
+        if not (head and head.manifest and head.manifest.save_id == entry.save.save_id):
+            source = (entry.state_pin, entry.save.state_files)
+            self._commit(entry, branch, head, files_in(entry.state_pin), {}, source, on_progress)
+        with suppress(OnsaveError):  # the next upload tries again
+            self._store.forget_history(branch)
+        remove_folder(entry.state_pin)
 
-    def send(
+    def _commit(
         self,
         entry: Entry,
         branch: str,
@@ -65,52 +78,45 @@ class Publisher:
         source: tuple[Path, Pinned],
         on_progress: Callable[[], None],
     ) -> tuple[str, Manifest]:
-        """Commit files that came from the pin `source`, and check what the store then holds."""
-        save, sealed = entry.save, []
+        """Commit files that came from the pin `source`, and verify what the store then holds."""
+        save, manifests = entry.save, []
 
-        def seal(digests: dict[str, Digest]) -> Manifest:
-            _require_intact(*source)  # again: the files may have been rewritten while they were read
-            sealed.append(
+        def make_manifest(digests: dict[str, Digest]) -> Manifest:
+            _require_unchanged(*source)  # again: the files may have been rewritten while they were read
+            manifests.append(
                 Manifest(
                     run_id=self._run_id, step=save.step, save_id=save.save_id, saved_at=save.saved_at, files=digests
                 )
             )
-            return sealed[-1]
+            return manifests[-1]
 
-        upload = Upload(files=files, sha256=sha256, seal=seal, on_progress=on_progress)
+        upload = Upload(files=files, sha256=sha256, make_manifest=make_manifest, on_progress=on_progress)
         commit = self._store.commit(branch, upload, parent)
-        if differences := self._differences(branch, commit, sealed[-1]):
+        if differences := self._differences(branch, commit, manifests[-1]):
             raise StoreUnavailable(f"commit {commit[:8]} is not what was sent: {', '.join(differences)}")
-        return commit, sealed[-1]
-
-    def record_of(self, entry: Entry, commit: str, manifest: Manifest, facts: dict[str, Any]) -> PushRecord:
-        # Our own copy: whoever edits a revision can edit the manifest in it too.
-        write_text(entry.folder / MANIFEST, manifest.encode().decode())
-        address = self._store.address(entry.save.revision, commit)
-        return PushRecord(
-            state="published",
-            repo=address.repo,
-            revision=entry.save.revision,
-            commit=commit,
-            url=address.url,
-            path=str(address.folder.relative_to(self._ledger.root)) if address.folder else None,
-            model=facts,
-            attempts=entry.push.attempts,
+        size = sum(digest.size for digest in manifests[-1].files.values())
+        logger.debug(
+            f"uploaded step {save.step} to {branch} in {self._store.location}: {size:,} bytes, commit {commit}"
         )
+        return commit, manifests[-1]
 
-    def _stage(self, entry: Entry, on_progress: Callable[[], None]) -> tuple[Path, dict[str, str]]:
-        _require_intact(entry.pin, entry.save.files)
+    def _published(self, entry: Entry, commit: str, manifest: Manifest, facts: dict[str, Any]) -> PushRecord:
+        write_manifest(entry.folder, manifest)  # our own copy: whoever edits a revision can edit its manifest too
+        return replace(self._store.record_of(entry.save.revision, commit), model=facts, attempts=entry.push.attempts)
+
+    def _export(self, entry: Entry, on_progress: Callable[[], None]) -> tuple[Path, dict[str, str]]:
+        _require_unchanged(entry.pin, entry.save.files)
         remove_folder(entry.staging)
         folder = entry.staging / "model"
         entry.staging.mkdir()
-        with beating(on_progress):
+        with keep_beating(on_progress):
             sha256 = export(
                 entry.pin,
                 folder,
                 base=self._template(entry),
                 dtype=self._settings.dtype,
                 max_shard_size=self._settings.max_shard_size,
-                link=not self._store.shares_files,
+                link=not self._store.keeps_files,
             )
         write_text(folder / "README.md", revision_card(folder, entry.save, self._run_id))
         return folder, sha256
@@ -121,22 +127,141 @@ class Publisher:
     def _differences(self, branch: str, commit: str, manifest: Manifest) -> list[str]:
         return manifest.differences(self._store.digests(branch, commit))
 
-    def _describe(self, branch: str, commit: str) -> dict[str, Any]:
-        address = self._store.address(branch, commit)
-        if address.folder:
-            return describe_model(address.folder, self._ledger.template)
-        return describe_on_hub(str(address.repo), commit)
 
-
-def describe_on_hub(repo: str, commit: str) -> dict[str, Any]:
-    from onsave.stores.hub_faults import sorted_faults
-
-    with sorted_faults(repo):
-        return describe_hub_model(repo, commit)
-
-
-def _require_intact(pin: Path, pinned: Pinned) -> None:
+def _require_unchanged(pin: Path, pinned: Pinned) -> None:
     if not pinned:
         raise OnsaveError("its files are no longer on disk.")
     if name := altered(pin, pinned):
         raise OnsaveError(f"{name} was changed or removed after it was saved, so this step's files cannot be trusted.")
+
+
+_LONGEST_BACKOFF = 60
+_MOST_FAILED_TRANSFERS = 3  # after this many in a row, exporting and uploading no longer count as progress
+
+
+class PublishLane:
+    name = "uploads"
+
+    def __init__(self, ledger: Ledger, settings: Settings, store: Store) -> None:
+        self._ledger = ledger
+        self._settings = settings
+        self._store = store
+        self._publisher = Publisher(ledger, settings, store, ledger.read_run().run_id)
+        self._front_page = FrontPage(ledger, settings, store)
+        self._not_before = self._no_policies_before = 0.0
+        self._failures = self._failed_transfers = 0
+        self._moved_bytes = False
+        self._cleaned: set[Path] = set()
+
+    def advance(self, view: RunView, last_pass: bool) -> None:
+        if time.monotonic() < self._not_before:
+            return
+        self._clean_up(view)
+        # The training state goes first, because a restart on an empty disk needs it. After a failure it goes last.
+        state_first = not (self._ledger.state_upload.read() or StateUpload()).error
+        if state_first:
+            self._upload_state(view)
+        refused_before = view.in_state("failed")
+        # Checkpoints that keep failing go last, so that they do not block the others.
+        for entry in sorted(view.in_state("pending"), key=lambda entry: entry.push.attempts):
+            if time.monotonic() < self._not_before:
+                return
+            self._publish(entry)
+            if entry.state == "published":  # so the token and the quota are fine again
+                mark_pending(self._ledger, [other for other in refused_before if other.push.blocked])
+        if not state_first:
+            self._upload_state(view)
+        if last_pass or time.monotonic() >= self._no_policies_before:
+            self._apply_policies(view, last_pass)
+
+    def _clean_up(self, view: RunView) -> None:
+        """Remove the working files that are no longer needed, also those that a killed process left."""
+        for entry in view.in_state("published", "superseded"):
+            if entry.folder not in self._cleaned:
+                _unpin(entry)
+                self._cleaned.add(entry.folder)
+        remove_temporary_folders(self._ledger.revisions)
+
+    def _publish(self, entry: Entry) -> None:
+        newest = self._ledger.read_step(entry.step)[-1]  # the uploads before this one may have taken hours
+        if newest.folder != entry.folder or newest.state != "pending":
+            return
+        self._ledger.write_push(entry, replace(entry.push, attempts=entry.push.attempts + 1))
+        error = self._attempt(lambda: self._ledger.write_push(entry, self._publisher.publish(entry, self._on_bytes)))
+        if error is None:
+            _unpin(entry)
+        elif isinstance(error, StoreUnavailable):
+            if entry.push.error != str(error):
+                logger.warning(f"step {entry.step} is not published yet: {error}. It is kept, and will be tried again.")
+            self._ledger.write_push(entry, replace(entry.push, error=str(error)))
+        else:
+            logger.error(f"step {entry.step} could not be published: {error}")
+            blocked = isinstance(error, StoreRefused)
+            self._ledger.write_push(entry, replace(entry.push, state="failed", error=str(error), blocked=blocked))
+
+    def _upload_state(self, view: RunView) -> None:
+        entry = state_to_send(self._ledger, view)
+        if entry is None or time.monotonic() < self._not_before:
+            return
+        for older in view.unsent_states:
+            if older.save.saved_at < entry.save.saved_at:
+                remove_folder(older.state_pin)
+        self._ledger.state_upload.write(StateUpload(sending=entry.save.save_id))
+        error = self._attempt(lambda: self._publisher.upload_state(entry, self._on_bytes))
+        if error is None:
+            self._ledger.state_upload.remove()
+        else:
+            logger.warning(f"the training state of step {entry.step} is not on the Hub: {error}")
+            failed = None if isinstance(error, StoreUnavailable) else entry.save.save_id
+            self._ledger.state_upload.write(StateUpload(failed=failed, error=str(error)))
+
+    def _apply_policies(self, view: RunView, last_pass: bool) -> None:
+        try:
+            self._front_page.update(view, last_pass)
+            prune_revisions(self._ledger, view, self._settings, self._store)
+        except OnsaveError as error:
+            logger.warning(f"the score card, best branch or keep_revisions could not be brought up to date: {error}")
+            self._no_policies_before = time.monotonic() + max(300, getattr(error, "retry_after", 0))
+
+    def _attempt(self, work: Callable[[], None]) -> OnsaveError | None:
+        """Do the work, and return why it failed. After a temporary failure, the lane backs off."""
+        self._moved_bytes = False
+        try:
+            work()
+        except Exception as raised:
+            if not isinstance(raised, OnsaveError):
+                logger.debug("unexpected error while publishing", exc_info=True)
+            error = _as_onsave_error(raised)
+            if isinstance(error, StoreUnavailable):
+                self._failures += 1
+                self._failed_transfers += self._moved_bytes
+                backoff = min(2 ** (self._failures - 2), _LONGEST_BACKOFF)
+                self._not_before = time.monotonic() + max(backoff, error.retry_after)
+            return error
+        self._failures = self._failed_transfers = 0
+        self._ledger.progress.beat()
+        return None
+
+    def _on_bytes(self) -> None:
+        self._moved_bytes = True
+        if self._failed_transfers < _MOST_FAILED_TRANSFERS:
+            self._ledger.progress.beat_throttled()
+
+
+def mark_pending(ledger: Ledger, entries: list[Entry]) -> None:
+    """Queue failed checkpoints for another attempt."""
+    for entry in entries:
+        ledger.write_push(entry, replace(entry.push, state="pending", blocked=False))
+
+
+def _unpin(entry: Entry) -> None:
+    for folder in (entry.pin, entry.template, entry.staging):
+        remove_folder(folder)
+    remove_temporary_folders(entry.folder)
+
+
+def _as_onsave_error(error: Exception) -> OnsaveError:
+    cause = error if isinstance(error, OSError) else error.__cause__
+    if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE):
+        return StoreUnavailable(f"the disk failed: {cause}")
+    return error if isinstance(error, OnsaveError) else OnsaveError(redact(f"{type(error).__name__}: {error}"))

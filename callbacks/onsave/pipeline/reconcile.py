@@ -1,6 +1,6 @@
-"""Moves a run's records forward. The worker, the follow-up job and `onsave sync` all come through here.
+"""Does the work that a run's records show as pending. The worker, the follow-up job and `onsave sync` all use this.
 
-The work is split into lanes, each with a thread and a lease of its own, so that a long upload delays no score.
+The work is split into three lanes. Each has its own thread and lease, so that a long upload delays no score.
 """
 
 import threading
@@ -11,19 +11,22 @@ from typing import Protocol
 
 from filelock import SoftFileLease, Timeout
 
-from onsave.base.logging import logger
+from onsave.base.logging import logger, logging_to
 from onsave.jobs.schedulers import open_scheduler
+from onsave.ledger.backlog import Backlog, Goal
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.view import RunView
 from onsave.pipeline import final_model
-from onsave.pipeline.backlog import Backlog, Goal
-from onsave.pipeline.chores import Chores
-from onsave.pipeline.dispatch import Dispatch
-from onsave.pipeline.uploads import Uploads
+from onsave.pipeline.collect import next_attempt
+from onsave.pipeline.dispatch import DispatchLane
+from onsave.pipeline.intake import Intake
+from onsave.pipeline.maintenance import MaintenanceLane
+from onsave.pipeline.publish import PublishLane, mark_pending
+from onsave.pipeline.summary import progress_bar, summarize
 from onsave.settings.parse import stored_settings
-from onsave.stores.open import bound_hub_calls, open_store
+from onsave.stores.registry import open_store
 
-_LEASE_SECONDS = 15  # how long a holder that died on another host keeps others waiting
+_LEASE_SECONDS = 15  # how long others wait after the holder has died on another host
 _TICK = 0.05
 
 
@@ -31,55 +34,58 @@ class Lane(Protocol):
     name: str
 
     def advance(self, view: RunView, last_pass: bool) -> None:
-        """Do what can be done now. On the last pass nothing is put off for later."""
+        """Do what can be done now. The last pass postpones nothing."""
 
 
 def lanes_of(ledger: Ledger) -> list[Lane]:
     settings = stored_settings(ledger.read_run().settings)
-    bound_hub_calls(settings)
-    uploads = Uploads(ledger, settings, open_store(settings, ledger))
-    return [Dispatch(ledger, open_scheduler), uploads, Chores(ledger, settings)]
+    (store := open_store(settings, ledger)).set_timeouts()
+    return [
+        DispatchLane(ledger, open_scheduler),
+        PublishLane(ledger, settings, store),
+        MaintenanceLane(ledger, settings),
+    ]
 
 
 def lease(ledger: Ledger, lane: str) -> SoftFileLease:
-    """Only avoids double work. It needs no `flock`, and correctness rests on parent commits and job names."""
+    """A lease only avoids double work, and needs no `flock`. Parent commits and job names keep the results right."""
     return SoftFileLease(ledger.root / f"{lane}.lease", lease_duration=_LEASE_SECONDS, thread_local=False)
 
 
 def reconcile(
     ledger: Ledger,
     goal: Goal,
-    patience: float,
+    timeout: float,
     *,
-    more_to_come: Callable[[], bool] = lambda: False,
+    is_training: Callable[[], bool] = lambda: False,
     show: Callable[[Backlog], None] = lambda backlog: None,
 ) -> None:
-    """Work until the goal is reached, or until nothing has moved for `patience` seconds."""
-    runners = [_Runner(ledger, lane) for lane in lanes_of(ledger)]
-    with _running(runners):
-        while more_to_come():
+    """Work until the goal is reached, or until there has been no progress for `timeout` seconds."""
+    lanes = [_LaneThread(ledger, lane) for lane in lanes_of(ledger)]
+    with _running(lanes):
+        while is_training():
             time.sleep(4 * _TICK)
-        final_model.release(ledger)
-        reached = _wait_for(ledger, goal, patience, show)
-        for runner in runners:
-            if reached or runner.lane.name == Chores.name:  # the others may be stuck in a call that is not answered
-                runner.finish()
+        final_model.make_ready(ledger)
+        reached = _wait_for(ledger, goal, timeout, show)
+        for each in lanes:
+            if reached or each.lane.name == MaintenanceLane.name:  # the others may hang in a network call
+                each.finish()
 
 
-def _wait_for(ledger: Ledger, goal: Goal, patience: float, show: Callable[[Backlog], None]) -> bool:
+def _wait_for(ledger: Ledger, goal: Goal, timeout: float, show: Callable[[Backlog], None]) -> bool:
     last_progress, deadline = None, 0.0
-    for backlog in watch(ledger):
+    for backlog in watch_backlog(ledger):
         show(backlog)
         if backlog.has_reached(goal):
             break
         if (progress := ledger.progress.read()) != last_progress or backlog.waits_for_jobs(goal):
-            last_progress, deadline = progress, time.monotonic() + patience
+            last_progress, deadline = progress, time.monotonic() + timeout
         elif time.monotonic() > deadline:
             return False
     return True
 
 
-def watch(ledger: Ledger) -> Iterator[Backlog]:
+def watch_backlog(ledger: Ledger) -> Iterator[Backlog]:
     """The backlog, several times a second. The records are read again only when they may have changed."""
     while True:
         seen, backlog, read_at = ledger.changes.read(), Backlog(ledger), time.monotonic()
@@ -90,7 +96,7 @@ def watch(ledger: Ledger) -> Iterator[Backlog]:
                 break
 
 
-class _Runner:
+class _LaneThread:
     def __init__(self, ledger: Ledger, lane: Lane) -> None:
         self.lane = lane
         self.lease = lease(ledger, lane.name)
@@ -109,7 +115,7 @@ class _Runner:
         while not self.stop.is_set():
             seen = self._ledger.changes.read()
             self._advance(last_pass=False)
-            # Jobs end and faults pass without a word, so look again: soon after a change, rarely in a long quiet.
+            # Nothing signals a finished job or the end of an outage, so poll, with backoff.
             again_at = time.monotonic() + min(max(0.2, (time.monotonic() - changed_at) / 20), 30)
             while not self.stop.wait(_TICK) and time.monotonic() < again_at:
                 if self._ledger.changes.read() != seen:
@@ -124,17 +130,50 @@ class _Runner:
             pass  # another process is doing this lane's work
         except Exception as error:
             if self._last_error != repr(error):
-                logger.warning(f"a pass over the run's {self.lane.name} failed, and will be tried again: {error!r}")
+                message = f"a pass over the run's {self.lane.name} failed, and will be tried again: {error!r}"
+                logger.warning(message, exc_info=True)
             self._last_error = repr(error)
 
 
 @contextmanager
-def _running(runners: list[_Runner]) -> Iterator[None]:
-    for runner in runners:
-        runner.thread.start()
+def _running(lanes: list[_LaneThread]) -> Iterator[None]:
+    for each in lanes:
+        each.thread.start()
     try:
         yield
     finally:
-        for runner in runners:
-            runner.stop.set()
-            runner.lease.release(force=True)  # its thread may be in the middle of an upload
+        for each in lanes:
+            each.stop.set()
+            each.lease.release(force=True)  # its thread may be in the middle of an upload
+
+
+def sync(ledger: Ledger, goal: Goal, *, timeout: float | None = None, retry_failed: bool = False) -> Backlog:
+    """Finish a run's work from outside the training process, and print a summary."""
+    settings = stored_settings(ledger.read_run().settings)
+    if settings.publishes:
+        Intake(ledger).adopt()
+    retry_blocked(ledger)
+    if retry_failed:
+        _retry_everything(ledger)
+    with progress_bar() as show, logging_to(ledger.worker_log):
+        reconcile(ledger, goal, settings.drain_timeout if timeout is None else timeout, show=show)
+    summarize(backlog := Backlog(ledger))
+    return backlog
+
+
+def retry_blocked(ledger: Ledger) -> None:
+    """Retry the uploads that the store refused. The user may have fixed the token or the quota before this start."""
+    mark_pending(ledger, [entry for entry in ledger.read().in_state("failed") if entry.push.blocked])
+    if (upload := ledger.state_upload.read()) and upload.failed:
+        ledger.state_upload.remove()
+
+
+def _retry_everything(ledger: Ledger) -> None:
+    with lease(ledger, DispatchLane.name):
+        backlog, intake = Backlog(ledger), Intake(ledger)
+        mark_pending(ledger, backlog.failed)
+        for entry in backlog.lost:
+            intake.retry_skipped(entry)
+        for entry, job in backlog.failed_jobs:
+            if entry.state == "published":
+                ledger.write_job(entry, next_attempt(job))

@@ -7,10 +7,8 @@ from pathlib import Path
 
 import psutil
 
-from onsave.base.logging import logging_to
+from onsave.base.logging import logger, logging_to
 from onsave.ledger.ledger import Ledger
-
-NOTE = "worker"  # names the trainer whose worker is wanted, and says when no more checkpoints will come
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -21,23 +19,23 @@ def is_alive(process: psutil.Process) -> bool:
 
 
 def work(ledger: Ledger, trainer: psutil.Process, owner: str) -> None:
-    from onsave.pipeline.backlog import Goal
+    from onsave.ledger.backlog import Goal
     from onsave.pipeline.reconcile import reconcile
     from onsave.settings.parse import stored_settings
 
-    def make_way(*_: object) -> None:
-        """An orphan may hold an old token or hang in a call, so it leaves the work to the next run's worker."""
-        if not ledger.exists() or ledger.read_note(NOTE).get("owner", owner) != owner:
+    def exit_if_replaced(*_: object) -> None:
+        """The worker of an earlier start may hold an old token or hang in a call, so the new worker takes over."""
+        if not ledger.exists() or ((note := ledger.worker.read()) and note.owner != owner):
             sys.exit()
 
-    def more_to_come() -> bool:
-        make_way()
-        return is_alive(trainer) and not ledger.read_note(NOTE).get("draining")
+    def is_training() -> bool:
+        exit_if_replaced()
+        return is_alive(trainer) and not ((note := ledger.worker.read()) and note.draining)
 
-    patience = stored_settings(ledger.read_run().settings).drain_timeout
-    reconcile(ledger, Goal.LOCAL_JOBS_ENDED, patience, more_to_come=more_to_come, show=make_way)
-    make_way()
-    ledger.write_note(NOTE, None)
+    timeout = stored_settings(ledger.read_run().settings).drain_timeout
+    reconcile(ledger, Goal.LOCAL_JOBS_ENDED, timeout, is_training=is_training, show=exit_if_replaced)
+    exit_if_replaced()
+    ledger.worker.remove()
 
 
 def main() -> None:
@@ -50,12 +48,13 @@ def main() -> None:
     print(os.getpid(), flush=True)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     os.nice(5)
-    try:
-        with logging_to((ledger := Ledger(Path(output_dir))).worker_log, terminal=False):
+    with logging_to((ledger := Ledger(Path(output_dir))).worker_log, terminal=False):
+        logger.debug(f"the worker has started, for the training process {trainer_pid}")
+        try:
             work(ledger, trainer, owner)
-    except SystemExit as stop:
-        os._exit(int(stop.code or 0))
-    os._exit(0)  # an upload that was given up on still has threads, which a normal exit would wait for
+        except SystemExit as stop:
+            os._exit(int(stop.code or 0))
+    os._exit(0)  # an abandoned upload still has threads, which a normal exit would wait for
 
 
 if __name__ == "__main__":

@@ -2,7 +2,8 @@
 
 import hashlib
 import io
-from collections.abc import Callable, Iterator
+import shutil
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -13,33 +14,43 @@ from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError, Revi
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from onsave.base.files import UnreadableFile
-from onsave.stores.hub_faults import sorted_faults
+from onsave.benchmarks.revision import describe_hub_model
+from onsave.ledger.ledger import Ledger
+from onsave.ledger.records import PushRecord
+from onsave.settings.run import Settings
+from onsave.stores.hub_errors import set_timeout_for_all_calls, translate_hub_errors
 from onsave.stores.manifest import MANIFEST, Digest, Manifest
-from onsave.stores.store import Address, Head, StoreRefused, Upload
+from onsave.stores.store import Head, StoreRefused, Upload
 
-_HUBS_OWN = ".gitattributes"
+_GITATTRIBUTES = ".gitattributes"  # the Hub adds it to every repo
 _CARD = "README.md"
 _LARGEST_IN_GIT = 10 * 2**20
 
 
 class HubStore:
-    shares_files = False
+    is_remote = True
+    keeps_files = False
+    key = "hub_model_id"
 
-    def __init__(self, name: str, *, token: str | None = None, private: bool = True) -> None:
-        self._name = name
-        self._private = private
-        self._api = HfApi(token=token, library_name="onsave")
+    def __init__(self, settings: Settings, ledger: Ledger) -> None:
+        self.location = self._name = str(settings.hub_model_id)
+        self.description = f"the Hub repo {self._name}"
+        self._private = settings.hub_private_repo
+        self._timeout = settings.hub_timeout
+        self._api = HfApi(token=settings.token, library_name="onsave")
         self._small_files: dict[str, Digest] = {}  # by git's id: the Hub knows a sha256 only for large files
 
     @cached_property
     def repo(self) -> str:
         """The repo's name with its owner."""
-        with sorted_faults(self._name):
+        with translate_hub_errors(self._name):
             return self._name if "/" in self._name else f"{self._api.whoami(cache=True)['name']}/{self._name}"
 
+    def set_timeouts(self) -> None:
+        set_timeout_for_all_calls(self._timeout)
+
     def check_access(self) -> None:
-        """Raise `StoreRefused` if the token cannot write to the repo, or create it."""
-        with sorted_faults(self._name):
+        with translate_hub_errors(self._name):
             me = self._api.whoami(cache=True)
             if _is_read_only(me.get("auth", {}).get("accessToken", {})):
                 raise StoreRefused(f"the Hub token is read-only. Use one that may write to {self.repo}.")
@@ -56,15 +67,15 @@ class HubStore:
                     ) from None
 
     def branches(self) -> dict[str, str]:
-        with sorted_faults(self._name), _unless_absent():
+        with translate_hub_errors(self._name), _ignore_not_found():
             return {branch.name: branch.target_commit for branch in self._api.list_repo_refs(self.repo).branches}
         return {}
 
     def head(self, branch: str) -> Head | None:
-        with sorted_faults(self._name), _unless_absent():
+        with translate_hub_errors(self._name), _ignore_not_found():
             info = self._api.model_info(self.repo, revision=branch)
             commit = str(info.sha)
-            names = frozenset(file.rfilename for file in info.siblings or []) - {_HUBS_OWN}
+            names = frozenset(file.rfilename for file in info.siblings or []) - {_GITATTRIBUTES}
             manifest = None
             if MANIFEST in names:
                 with suppress(UnreadableFile):
@@ -73,20 +84,30 @@ class HubStore:
         return None
 
     def digests(self, branch: str, commit: str) -> dict[str, Digest]:
-        with sorted_faults(self._name):
+        with translate_hub_errors(self._name):
             tree = self._api.list_repo_tree(self.repo, recursive=True, revision=commit)
-            files = [file for file in tree if isinstance(file, RepoFile) and file.path != _HUBS_OWN]
+            files = [file for file in tree if isinstance(file, RepoFile) and file.path != _GITATTRIBUTES]
             return {file.path: self._digest(commit, file) for file in files}
 
+    def model_facts(self, branch: str, commit: str) -> dict[str, Any]:
+        with translate_hub_errors(self._name):
+            return describe_hub_model(self.repo, commit)
+
+    def download(self, branch: str, commit: str, names: Iterable[str], folder: Path) -> None:
+        with translate_hub_errors(self._name):
+            for name in names:
+                self._api.hf_hub_download(self.repo, name, revision=commit, local_dir=folder)
+        shutil.rmtree(folder / ".cache", ignore_errors=True)  # the client's own record of what it downloaded
+
     def commit(self, branch: str, upload: Upload, parent: Head | None) -> str:
-        with sorted_faults(self._name), ExitStack() as open_files:
+        with translate_hub_errors(self._name), ExitStack() as open_files:
             parent = parent or self._create_branch(branch)
             additions = [self._addition(name, upload, open_files) for name in upload.files]
             self._api.preupload_lfs_files(self.repo, additions, revision=branch, free_memory=False)
-            # The client hashed the files as it sent them, which spares a pass over the weights.
+            # The client hashed the files as it sent them, which saves a pass over the weights.
             sent = {add.path_in_repo: Digest(add.upload_info.size, add.upload_info.sha256.hex()) for add in additions}
-            manifest = upload.seal(sent)
-            self._remember(manifest.encode())
+            manifest = upload.make_manifest(sent)
+            self._cache_digest(manifest.encode())
             stale = [CommitOperationDelete(name) for name in sorted(parent.names - {*sent, MANIFEST})]
             return self._api.create_commit(
                 self.repo,
@@ -96,34 +117,36 @@ class HubStore:
                 parent_commit=parent.commit,
             ).oid
 
-    def address(self, branch: str, commit: str) -> Address:
-        return Address(repo=self.repo, url=f"{self._api.endpoint}/{self.repo}/tree/{commit}")
-
     def point(self, branch: str, source: str, commit: str) -> None:
         self.delete(branch)  # the Hub cannot move a branch
-        with sorted_faults(self._name):
+        with translate_hub_errors(self._name):
             self._api.create_branch(self.repo, branch=branch, revision=commit)
 
     def delete(self, branch: str) -> None:
-        with sorted_faults(self._name), _unless_absent():
+        with translate_hub_errors(self._name), _ignore_not_found():
             self._api.delete_branch(self.repo, branch=branch)
 
     def edit_card(self, edit: Callable[[str], str]) -> None:
         if (main := self.head("main")) is None:
             return
-        with sorted_faults(self._name):
+        with translate_hub_errors(self._name):
             card = self._read(main.commit, _CARD).decode() if _CARD in main.names else ""
             change = CommitOperationAdd(_CARD, edit(card).encode())
             self._api.create_commit(self.repo, [change], commit_message="Update the scores", parent_commit=main.commit)
 
-    def download(self, commit: str, name: str, folder: Path) -> None:
-        with sorted_faults(self._name):
-            self._api.hf_hub_download(self.repo, name, revision=commit, local_dir=folder)
-
     def forget_history(self, branch: str) -> None:
-        """Keep only the head of a branch, so that the Hub can free what earlier commits held."""
-        with sorted_faults(self._name):
+        with translate_hub_errors(self._name):
             self._api.super_squash_history(self.repo, branch=branch)
+
+    def record_of(self, branch: str, commit: str) -> PushRecord:
+        url = f"{self._api.endpoint}/{self.repo}/tree/{commit}"
+        return PushRecord(state="published", repo=self.repo, revision=branch, commit=commit, url=url)
+
+    def holds(self, push: PushRecord) -> bool:
+        return push.repo is not None and self._name in (push.repo, push.repo.partition("/")[2])  # the owner is optional
+
+    def pretrained_name(self, push: PushRecord) -> tuple[str, str]:
+        return str(push.repo), str(push.commit)
 
     @cached_property
     def _first_commit(self) -> str:
@@ -132,7 +155,7 @@ class HubStore:
     def _create_branch(self, branch: str) -> Head:
         if "_first_commit" not in vars(self):
             self._api.create_repo(self.repo, private=self._private, exist_ok=True)
-        # Not from main: until its commit lands, the branch would show main's weights under this step's name.
+        # Not from main: until the commit is made, the branch would show main's weights under this step's name.
         self._api.create_branch(self.repo, branch=branch, revision=self._first_commit, exist_ok=True)
         commit = self._first_commit
         if self._first_names:  # main's history was squashed, so even its first commit holds a model
@@ -144,24 +167,24 @@ class HubStore:
 
     @cached_property
     def _first_names(self) -> frozenset[str]:
-        return frozenset(self._api.list_repo_files(self.repo, revision=self._first_commit)) - {_HUBS_OWN}
+        return frozenset(self._api.list_repo_files(self.repo, revision=self._first_commit)) - {_GITATTRIBUTES}
 
     def _addition(self, name: str, upload: Upload, open_files: ExitStack) -> CommitOperationAdd:
         path = upload.files[name]
         addition = CommitOperationAdd(name, path)
         if addition.upload_info.size <= _LARGEST_IN_GIT:
-            addition.upload_info.sha256 = bytes.fromhex(self._remember(path.read_bytes()).sha256)
+            addition.upload_info.sha256 = bytes.fromhex(self._cache_digest(path.read_bytes()).sha256)
         elif name in upload.sha256:
             addition.upload_info.sha256 = bytes.fromhex(upload.sha256[name])
-        addition.path_or_fileobj = open_files.enter_context(_WatchedFile(path, upload.on_progress))
+        addition.path_or_fileobj = open_files.enter_context(_ProgressFile(path, upload.on_progress))
         return addition
 
     def _digest(self, commit: str, file: RepoFile) -> Digest:
         if file.lfs:
             return Digest(file.lfs.size, file.lfs.sha256)
-        return self._small_files.get(file.blob_id) or self._remember(self._read(commit, file.path))
+        return self._small_files.get(file.blob_id) or self._cache_digest(self._read(commit, file.path))
 
-    def _remember(self, content: bytes) -> Digest:
+    def _cache_digest(self, content: bytes) -> Digest:
         git_id = hashlib.sha1(b"blob %d\0" % len(content) + content, usedforsecurity=False).hexdigest()
         return self._small_files.setdefault(git_id, Digest.of(content))
 
@@ -172,8 +195,8 @@ class HubStore:
         return response.content
 
 
-class _WatchedFile(io.BufferedReader):
-    """Tells a slow upload from a stalled one."""
+class _ProgressFile(io.BufferedReader):
+    """Reports each read, so that a slow upload is not taken for a stalled one."""
 
     def __init__(self, path: Path, on_read: Callable[[], None]) -> None:
         super().__init__(io.FileIO(path))
@@ -192,9 +215,9 @@ def _is_read_only(token: dict[str, Any]) -> bool:
 
 
 @contextmanager
-def _unless_absent() -> Iterator[None]:
+def _ignore_not_found() -> Iterator[None]:
     try:
         yield
     except (RepositoryNotFoundError, RevisionNotFoundError) as error:
-        if error.response.status_code != 404:  # the client gives a missing token the same class
+        if error.response.status_code != 404:  # the client raises the same class for a missing token
             raise

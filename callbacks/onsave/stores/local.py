@@ -1,11 +1,11 @@
 """Revisions as plain model folders."""
 
-from collections.abc import Callable
-from contextlib import suppress
+import shutil
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 from onsave.base.files import (
-    UnreadableFile,
     atomic_file,
     files_in,
     link_or_copy,
@@ -13,17 +13,32 @@ from onsave.base.files import (
     whole_folder,
     write_text,
 )
-from onsave.stores.manifest import MANIFEST, Digest, Manifest
-from onsave.stores.store import Address, Head, Upload
+from onsave.benchmarks.revision import describe_model
+from onsave.ledger.ledger import Ledger
+from onsave.ledger.records import PushRecord
+from onsave.settings.run import Settings
+from onsave.stores.manifest import Digest, Manifest, read_manifest, write_manifest
+from onsave.stores.store import Head, Upload
 
 
 class LocalStore:
     """A branch is a folder, and its commit is a digest of its manifest."""
 
-    shares_files = True
+    is_remote = False
+    keeps_files = True
+    key = "output_dir"
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(self, settings: Settings, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._root = ledger.revisions
+        self.location = str(self._root)
+        self.description = f"the local store {self._root}"
+
+    def set_timeouts(self) -> None:
+        """There is no network call to limit."""
+
+    def check_access(self) -> None:
+        """The store is inside the output folder, which preflight checks."""
 
     def branches(self) -> dict[str, str]:
         return {path.name: head.commit for path in self._root.glob("[!_]*") if (head := self.head(path.name))}
@@ -32,13 +47,19 @@ class LocalStore:
         folder = self._root / branch
         if not folder.is_dir():
             return None
-        manifest = None
-        with suppress(FileNotFoundError, UnreadableFile):
-            manifest = Manifest.parse((folder / MANIFEST).read_bytes(), MANIFEST)
+        manifest = read_manifest(folder)
         return Head(_commit_of(manifest) if manifest else "", frozenset(files_in(folder)), manifest)
 
     def digests(self, branch: str, commit: str) -> dict[str, Digest]:
         return {name: Digest.of_file(path) for name, path in files_in(self._root / branch).items()}
+
+    def model_facts(self, branch: str, commit: str) -> dict[str, Any]:
+        return describe_model(self._root / branch, self._ledger.template)
+
+    def download(self, branch: str, commit: str, names: Iterable[str], folder: Path) -> None:
+        for name in names:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self._root / branch / name, folder / name)
 
     def commit(self, branch: str, upload: Upload, parent: Head | None) -> str:
         digests = {}
@@ -47,12 +68,9 @@ class LocalStore:
                 link_or_copy(path, folder / name)
                 digests[name] = Digest.of_file(path, upload.sha256.get(name))
                 upload.on_progress()
-            manifest = upload.seal(digests)
-            write_text(folder / MANIFEST, manifest.encode().decode())
+            manifest = upload.make_manifest(digests)
+            write_manifest(folder, manifest)
         return _commit_of(manifest)
-
-    def address(self, branch: str, commit: str) -> Address:
-        return Address(folder=self._root / branch)
 
     def point(self, branch: str, source: str, commit: str) -> None:
         with atomic_file(self._root / branch, durable=False) as link:
@@ -61,9 +79,22 @@ class LocalStore:
     def delete(self, branch: str) -> None:
         remove_folder(self._root / branch)
 
+    def forget_history(self, branch: str) -> None:
+        """A folder holds only its last commit."""
+
     def edit_card(self, edit: Callable[[str], str]) -> None:
         card = self._root / "README.md"
         write_text(card, edit(card.read_text("utf-8") if card.exists() else ""))
+
+    def record_of(self, branch: str, commit: str) -> PushRecord:
+        path = (self._root / branch).relative_to(self._ledger.root)
+        return PushRecord(state="published", revision=branch, commit=commit, path=str(path))
+
+    def holds(self, push: PushRecord) -> bool:
+        return push.repo is None
+
+    def pretrained_name(self, push: PushRecord) -> tuple[str, str]:
+        return str(self._ledger.root / str(push.path)), ""
 
 
 def _commit_of(manifest: Manifest) -> str:

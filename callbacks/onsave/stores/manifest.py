@@ -1,4 +1,4 @@
-"""`onsave.json`: the proof of which save a revision holds."""
+"""`onsave.json`: which run and save a revision holds, and the checksums of its files."""
 
 import hashlib
 import json
@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path, PurePosixPath
 from typing import Self
 
-from onsave.base.files import FORMAT, UnreadableFile, parse_json, sha256_of
+from onsave.base.files import FORMAT, UnreadableFile, parse_json, sha256_of, write_text
 
 MANIFEST = "onsave.json"
 
@@ -60,3 +60,15 @@ class Manifest:
         lines = [f"{name} is missing" for name in self.files if name not in found]
         lines += [f"{name} differs" for name, digest in self.files.items() if found.get(name, digest) != digest]
         return lines + [f"{name} is extra" for name in found if name not in self.files and name != MANIFEST]
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    """None if the folder has no readable manifest."""
+    try:
+        return Manifest.parse((folder / MANIFEST).read_bytes(), MANIFEST)
+    except (FileNotFoundError, UnreadableFile):
+        return None
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    write_text(folder / MANIFEST, manifest.encode().decode())

@@ -1,16 +1,20 @@
 """What the pipeline needs from a place that holds revisions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 from onsave.base.errors import OnsaveError
+from onsave.base.processes import in_background
+from onsave.ledger.records import PushRecord
 from onsave.stores.manifest import Digest, Manifest
+
+T = TypeVar("T")
 
 
 class StoreUnavailable(OnsaveError):
-    """Worth another attempt. What was asked may have happened or not."""
+    """A failure that may pass. The request may or may not have taken effect."""
 
     def __init__(self, message: str, retry_after: float = 0) -> None:
         super().__init__(message)
@@ -18,7 +22,7 @@ class StoreUnavailable(OnsaveError):
 
 
 class StoreRefused(OnsaveError):
-    """No attempt can succeed until a person mends the token or the quota."""
+    """No attempt can succeed until the user fixes the token or the quota."""
 
 
 @dataclass(frozen=True)
@@ -33,23 +37,29 @@ class Head:
 
 @dataclass(frozen=True, kw_only=True)
 class Upload:
-    """Files on their way into one commit."""
+    """The files of one commit."""
 
     files: Mapping[str, Path]
     sha256: Mapping[str, str]  # those already known
-    seal: Callable[[dict[str, Digest]], Manifest]  # called once every byte is read; may raise to call the commit off
+    # Called after every byte has been read. It may raise, which cancels the commit.
+    make_manifest: Callable[[dict[str, Digest]], Manifest]
     on_progress: Callable[[], None]
 
 
-@dataclass(frozen=True)
-class Address:
-    repo: str | None = None
-    url: str | None = None
-    folder: Path | None = None
-
-
 class Store(Protocol):
-    shares_files: bool  # whether it keeps the very files it is given, which then must not be links to the Trainer's
+    """Its constructor takes the run's `Settings` and `Ledger`."""
+
+    is_remote: bool  # whether revisions take no space on the run's disk, and outlive it
+    keeps_files: bool  # whether it keeps the files that it is given, which then must not be links to the Trainer's
+    key: str  # the recipe key that selects it, for error messages
+    location: str  # such as "acme/model" or a folder
+    description: str  # such as "the Hub repo acme/model"
+
+    def set_timeouts(self) -> None:
+        """Give every call a time limit. This may change the whole process, so training uses `with_timeout` instead."""
+
+    def check_access(self) -> None:
+        """Raise `StoreRefused` if this run could not write here. Creates nothing."""
 
     def branches(self) -> dict[str, str]:
         """Each branch's commit."""
@@ -59,15 +69,38 @@ class Store(Protocol):
     def digests(self, branch: str, commit: str) -> dict[str, Digest]:
         """The files that the store itself says are there. No weights are downloaded."""
 
+    def model_facts(self, branch: str, commit: str) -> dict[str, Any]:
+        """The model's size, dtype and so on. No weights are downloaded."""
+
+    def download(self, branch: str, commit: str, names: Iterable[str], folder: Path) -> None: ...
+
     def commit(self, branch: str, upload: Upload, parent: Head | None) -> str:
         """Make the branch hold exactly these files and their manifest, unless it has moved since `parent`."""
-
-    def address(self, branch: str, commit: str) -> Address: ...
 
     def point(self, branch: str, source: str, commit: str) -> None:
         """Make `branch` show the commit of the branch `source`."""
 
     def delete(self, branch: str) -> None: ...
 
+    def forget_history(self, branch: str) -> None:
+        """Keep only the head of a branch, so that the files of earlier commits can be freed."""
+
     def edit_card(self, edit: Callable[[str], str]) -> None:
-        """Rewrite the front page of the store."""
+        """Rewrite the store's own README."""
+
+    def record_of(self, branch: str, commit: str) -> PushRecord:
+        """The record which says that this commit is published, and where."""
+
+    def holds(self, push: PushRecord) -> bool:
+        """Whether the record points into this store. This makes no network call."""
+
+    def pretrained_name(self, push: PushRecord) -> tuple[str, str]:
+        """The name and the revision that `from_pretrained` takes. The revision is empty for a folder."""
+
+
+def with_timeout(seconds: float, call: Callable[[], T]) -> T:
+    """Limit a call in the training process, where the Hub client belongs to the user and must not be changed."""
+    try:
+        return in_background(call).result(seconds)
+    except TimeoutError:
+        raise StoreUnavailable(f"no answer from the Hub in {seconds:g} s") from None

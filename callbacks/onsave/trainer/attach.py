@@ -6,11 +6,10 @@ from typing import Any
 from transformers import Trainer
 
 from onsave.base.errors import BadInput
-from onsave.manager import CheckpointManager
+from onsave.run.manager import CheckpointManager
 from onsave.settings.parse import parse_settings
 from onsave.settings.run import PUSH
-from onsave.trainer.binding import Binding
-from onsave.trainer.callback import RunCallback
+from onsave.trainer.callback import OnsaveCallback, SharedCallback
 from onsave.trainer.registry import make_callbacks
 
 
@@ -27,14 +26,14 @@ def attach(
     names = parse_settings(
         {**keys, "callbacks": callbacks if isinstance(callbacks, str) else list(callbacks)}
     ).callbacks
-    made = make_callbacks(names, model_config, keys)
-    Binding.of(trainer).configure([], keys)
+    callbacks_to_add = make_callbacks(names, model_config, keys)
+    SharedCallback.of(trainer).configure([], keys)
     present = {type(callback) for callback in trainer.callback_handler.callbacks}
-    for callback in made:
+    for callback in callbacks_to_add:
         if type(callback) not in present:
             trainer.add_callback(callback)
-            if isinstance(callback, RunCallback):
-                callback.join(trainer)
+            if isinstance(callback, OnsaveCallback):
+                callback.connect(trainer)
             else:
                 callback.on_init_end(trainer.args, trainer.state, trainer.control, model=trainer.model)
-    return Binding.of(trainer).manager
+    return SharedCallback.of(trainer).manager

@@ -11,37 +11,40 @@ from onsave.base.logging import logger
 from onsave.checkpoints import layout, ranks
 from onsave.checkpoints.state import listing, names
 from onsave.checkpoints.state.zero import check_partitions
-from onsave.trainer.callback import RunCallback
+from onsave.trainer import internals
+from onsave.trainer.arguments import NOTHING_TO_RESUME
+from onsave.trainer.callback import OnsaveCallback
 from onsave.trainer.global_batch import check_global_batch
-from onsave.trainer.internals.patching import wrap
-from onsave.trainer.internals.resuming import resume_strictly
-from onsave.trainer.requirements import NOTHING_TO_RESUME
+from onsave.trainer.internals.resume import resume_strictly
 
 
-class AutoResumeCallback(RunCallback):
-    """Makes `train()` go on from the newest whole checkpoint, with all of its state or not at all."""
+class AutoResumeCallback(OnsaveCallback):
+    """Makes `train()` resume from the newest complete checkpoint. It restores all of its state, or raises."""
 
     name = "auto_resume"
 
-    def bind(self, trainer: Trainer) -> None:
+    def set_up(self, trainer: Trainer) -> None:
         if trainer.args.save_only_model:
             raise BadInput(NOTHING_TO_RESUME)
-        wrap(trainer, "train", self._train)
+        internals.wrap(trainer, "train", self._train)
         resume_strictly(trainer, self._check_batch)
 
-    def _train(self, stock: Any, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **more: Any) -> Any:
+    def _train(
+        self, original: Any, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **more: Any
+    ) -> Any:
         if trial is not None:  # the search decides where a trial starts
-            return stock(resume_from_checkpoint, trial, *args, **more)
-        trainer = self.binding.trainer
-        self.binding.fetch_state()
+            return original(resume_from_checkpoint, trial, *args, **more)
+        trainer = self.shared.trainer
+        self.shared.update_manager()
+        self.shared.manager._fetch_state()
         named = _path_in(resume_from_checkpoint) or _path_in(trainer.args.resume_from_checkpoint)
         folder = ranks.on_main(lambda: self._choose(named))
         if folder:
             ranks.on_all(lambda: check_partitions(folder, deepspeed=trainer.is_deepspeed_enabled))
-        return stock(folder and str(folder), None, *args, **more)
+        return original(folder and str(folder), None, *args, **more)
 
     def _choose(self, named: Path | None) -> Path | None:
-        trainer = self.binding.trainer
+        trainer = self.shared.trainer
         output_dir = Path(trainer.args.output_dir).absolute()
         needs = [names.SCALER] if trainer.accelerator.scaler is not None else []
         folder: Path | None
@@ -52,12 +55,12 @@ class AutoResumeCallback(RunCallback):
             folder = listing.resumable(named, needs)
         else:
             folder = listing.newest_resumable(output_dir, needs)
-        logger.info(f"resuming from {folder}" if folder else f"no checkpoint in {output_dir} yet: starting afresh")
+        logger.info(f"resuming from {folder}" if folder else f"no checkpoint in {output_dir} yet: starting from step 0")
         return folder
 
     def _check_batch(self, folder: Path, dataloader: Any) -> None:
-        if not self.binding.trainer.state.is_hyper_param_search:  # a search may change the batch on purpose
-            check_global_batch(self.binding.trainer, folder, dataloader)
+        if not self.shared.trainer.state.is_hyper_param_search:  # a search may change the batch on purpose
+            check_global_batch(self.shared.trainer, folder, dataloader)
 
 
 def _path_in(given: Any) -> Path | None:

@@ -15,7 +15,7 @@ from onsave.base.logging import logger
 from onsave.checkpoints import ranks
 from onsave.checkpoints.integrity import world_size_of
 from onsave.checkpoints.stamp import read_stamp
-from onsave.trainer.internals.resuming import micro_batch
+from onsave.trainer.internals.resume import micro_batch
 
 _MOST_ACCUMULATION = 4096
 
@@ -27,7 +27,7 @@ def check_global_batch(trainer: Trainer, folder: Path, dataloader: Any) -> None:
     possible = [stamp.global_batch] if stamp and stamp.global_batch else _from_progress(trainer, folder, dataloader)
     if not possible and ranks.is_main():
         logger.warning(
-            f"{folder.name} does not tell its global batch. If it was not {now}, samples are skipped or repeated."
+            f"{folder.name} does not record its global batch. If it was not {now}, samples are skipped or repeated."
         )
     if possible and now not in possible:
         raise BadInput(
@@ -37,7 +37,7 @@ def check_global_batch(trainer: Trainer, folder: Path, dataloader: Any) -> None:
 
 
 def _replicas(trainer: Trainer) -> int:
-    """The ranks that read samples of their own."""
+    """The number of data-parallel replicas."""
     per_replica = micro_batch(trainer) * trainer.args.gradient_accumulation_steps
     return trainer.get_total_train_batch_size(trainer.args) // per_replica
 
@@ -54,7 +54,7 @@ def _remedy(trainer: Trainer, saved: int) -> str:
 
 
 def _from_progress(trainer: Trainer, folder: Path, dataloader: Any) -> list[int]:
-    """For a checkpoint made without onsave: the global batches with which its step falls on its epoch."""
+    """For a checkpoint made without onsave: the global batch sizes that fit its recorded step and epoch."""
     state = trainer.state
     if not (state.epoch and state.train_batch_size and has_length(dataloader)):
         return []

@@ -1,13 +1,21 @@
-"""push_to_hub_revision: each checkpoint becomes a revision, and each revision gets its benchmarks."""
+"""push_to_hub_revision: each checkpoint becomes a revision, and each revision gets its benchmarks.
 
+The training thread only pins and records a checkpoint. The worker process exports, uploads and verifies it, submits
+its benchmarks and collects their scores: see `pipeline/reconcile.py`.
+"""
+
+from pathlib import Path
 from typing import Any
 
+from transformers import Trainer, TrainerState
+
+from onsave.checkpoints import layout, ranks
 from onsave.settings.run import PUSH
-from onsave.trainer.callback import RunCallback
-from onsave.trainer.internals import core
+from onsave.trainer import internals
+from onsave.trainer.callback import OnsaveCallback
 
 
-class PushToHubRevisionCallback(RunCallback):
+class PushToHubRevisionCallback(OnsaveCallback):
     """Turns publishing on for its trainer.
 
     `**keys` are the recipe's keys, with those of the `onsave:` block beside them. What is not given is read from the
@@ -16,7 +24,42 @@ class PushToHubRevisionCallback(RunCallback):
 
     name = PUSH
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._binding is None:  # it came through `add_callback`, which fires no event
-            self.join(core.calling_trainer())
-            self.binding.on_train_begin(args, state, control)
+    def set_up(self, trainer: Trainer) -> None:
+        self.shared.run_after_me(self)  # `on_save` needs the stamp that the shared callback writes
+        internals.wrap(trainer, internals.FINALIZE, self._save_last_step)
+        if type(self) is not PushToHubRevisionCallback:
+            # A subclass may override an event without calling ours. To get an event twice does no harm.
+            PushToHubRevisionCallback().connect(trainer)
+
+    def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        if self._shared is None:  # it came through `add_callback`, which fires no event
+            self.connect(internals.calling_trainer())
+            self.shared.on_train_begin(args, state, control)
+
+    def on_save(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        """All ranks have written the checkpoint. Hand it to the manager, which pins and records it."""
+        manager, step = self.shared.manager, state.global_step
+        if ranks.is_main():
+            manager._add(layout.folder_of(self.shared.output_dir, step), step, last=step >= state.max_steps)
+        if not control.should_training_stop:
+            manager._wait_for_disk_space(self.shared.is_preempted)  # only with `disk.when_full: wait`
+
+    def on_train_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        """Nothing waits here: the process waits for its uploads when it exits."""
+        shared, manager = self.shared, self.shared.manager
+        if shared.stopped_by_jit:
+            manager._preempt()
+            return
+        best = args.load_best_model_at_end and state.best_model_checkpoint
+        final = Path(best) if best else layout.folder_of(shared.output_dir, state.global_step)
+        only_shards = internals.saves_only_shards(shared.trainer)  # then `save_model` writes no loadable model
+        manager._finish(state.global_step, final_checkpoint=final if only_shards else None)
+        if shared.trial:
+            manager._let_worker_exit()
+
+    def _save_last_step(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """The last step may fall between two saves. Pin it before the Trainer deletes all but the best checkpoint."""
+        if not self.shared.stopped_by_jit:
+            self.shared.save_now()
+            self.shared.manager._finish(self.shared.trainer.state.global_step)
+        return original(*args, **kwargs)

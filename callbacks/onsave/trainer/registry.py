@@ -17,7 +17,7 @@ Factory = Callable[..., "TrainerCallback"]
 F = TypeVar("F", bound=Factory)
 
 _GROUP = "onsave.callbacks"
-_OURS = {
+_BUILT_IN = {
     PUSH: "PushToHubRevisionCallback",
     "auto_resume": "AutoResumeCallback",
     "save_on_preemption": "SaveOnPreemptionCallback",
@@ -29,11 +29,11 @@ class _Registry(MutableMapping[str, Factory]):
     """A callback is imported when it is first asked for, so a broken plugin harms only the recipes that name it."""
 
     def __init__(self) -> None:
-        places = {canonical(plugin.name): plugin.value for plugin in entry_points(group=_GROUP)}
-        places |= {name: f"onsave.trainer.{name}:{cls}" for name, cls in _OURS.items()}
-        # Made anew: once the importlib_metadata backport is imported, those that are found are of its class.
+        targets = {canonical(plugin.name): plugin.value for plugin in entry_points(group=_GROUP)}
+        targets |= {name: f"onsave.trainer.{name}:{cls}" for name, cls in _BUILT_IN.items()}
+        # New objects: once the importlib_metadata backport is imported, `entry_points` returns its own class.
         self._known: dict[str, Factory | EntryPoint] = {
-            name: EntryPoint(name, place, _GROUP) for name, place in places.items()
+            name: EntryPoint(name, target, _GROUP) for name, target in targets.items()
         }
 
     def origin_of(self, name: str) -> tuple[object, object] | None:
@@ -108,9 +108,9 @@ def callback_problems(names: Iterable[str]) -> list[Problem]:
 
 
 def _make(factory: Factory, model_config: Any, keys: dict[str, Any]) -> "TrainerCallback":
-    from onsave.trainer.callback import RunCallback
+    from onsave.trainer.callback import OnsaveCallback
 
-    if isinstance(factory, type) and issubclass(factory, RunCallback):
+    if isinstance(factory, type) and issubclass(factory, OnsaveCallback):
         return factory(model_config, **keys)
     asks = "model_config" in inspect.signature(factory).parameters
     return factory(**{"model_config": model_config} if asks else {})

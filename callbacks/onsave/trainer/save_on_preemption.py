@@ -18,26 +18,25 @@ from onsave.base.logging import logger
 from onsave.checkpoints import ranks
 from onsave.jobs.plan import PREEMPTED_FILE
 from onsave.jobs.slurm_allocation import end_time
-from onsave.trainer.callback import RunCallback
-from onsave.trainer.internals import core
-from onsave.trainer.internals.patching import wrap
+from onsave.trainer import internals
+from onsave.trainer.callback import OnsaveCallback
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 
-class SaveOnPreemptionCallback(RunCallback):
+class SaveOnPreemptionCallback(OnsaveCallback):
     name = "save_on_preemption"
 
-    def bind(self, trainer: Trainer) -> None:
+    def set_up(self, trainer: Trainer) -> None:
         self._signalled = self._epoch_ended = False
         self._deadline = math.inf
         self._former_handlers: dict[signal.Signals, Any] = {}
         self._group: Any = None
-        self.binding.must_leave = self._must_leave
-        wrap(trainer, core.AFTER_STEP, self._after_step)
+        self.shared.is_preempted = self._is_preempted
+        internals.wrap(trainer, internals.AFTER_STEP, self._after_step)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        margin = self.binding.settings.preemption_margin
+        margin = self.shared.settings.preemption_margin
         if threading.current_thread() is threading.main_thread():
             self._former_handlers = {number: signal.signal(number, self._on_signal) for number in _SIGNALS}
         else:
@@ -45,13 +44,13 @@ class SaveOnPreemptionCallback(RunCallback):
         if ranks.world_size() > 1 and self._group is None:
             self._group = dist.new_group(backend="gloo")  # on the CPU, so that agreeing never waits for a GPU
         if ranks.is_main() and (end := end_time()):
-            self._deadline = end - min(margin, (end - time.time()) / 2)  # a short job must still get to train
+            self._deadline = end - min(margin, (end - time.time()) / 2)  # a short job must still have time to train
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._epoch_ended = True
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        # SIGUSR1 stays ours: Slurm's warning could still come, and must not kill a run that has finished.
+        # Our SIGUSR1 handler stays: Slurm's warning could still come, and must not kill a run that has finished.
         if (former := self._former_handlers.get(signal.SIGTERM)) is not None:
             signal.signal(signal.SIGTERM, former)
 
@@ -60,26 +59,26 @@ class SaveOnPreemptionCallback(RunCallback):
         # Data loader workers may have got the signal too, and torch would raise their death in the middle of the save.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
-    def _after_step(self, stock: Any, *args: Any, **kwargs: Any) -> None:
-        stock(*args, **kwargs)
-        trainer = self.binding.trainer
+    def _after_step(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        trainer = self.shared.trainer
         epoch_ended, self._epoch_ended = self._epoch_ended, False
         epoch_is_ending = float(trainer.state.epoch or 0).is_integer() and not epoch_ended  # let its evaluation run
-        if not trainer.control.should_training_stop and not epoch_is_ending and self._any_rank_must_leave():
+        if not trainer.control.should_training_stop and not epoch_is_ending and self._is_any_rank_preempted():
             self._save_and_exit(trainer.state.global_step)
 
-    def _must_leave(self) -> bool:
+    def _is_preempted(self) -> bool:
         return self._signalled or time.time() >= self._deadline
 
-    def _any_rank_must_leave(self) -> bool:
-        must_leave = torch.tensor(int(self._must_leave()), device="cpu")
+    def _is_any_rank_preempted(self) -> bool:
+        preempted = torch.tensor(int(self._is_preempted()), device="cpu")
         if self._group is not None:
-            dist.all_reduce(must_leave, op=dist.ReduceOp.MAX, group=self._group)
-        return bool(must_leave)
+            dist.all_reduce(preempted, op=dist.ReduceOp.MAX, group=self._group)
+        return bool(preempted)
 
     def _save_and_exit(self, step: int) -> None:
-        self.binding.save_now()
-        self.binding.current_run().interrupt()
+        self.shared.save_now()
+        self.shared.manager._preempt()
         if ranks.is_main():
             logger.warning(
                 f"preempted: step {step} is saved, and training is not finished. Run the same command again."

@@ -28,9 +28,9 @@ def folder_for(trial: str, output_dir: Path) -> Path:
     claim = Ledger(output_dir).root / "trial"
     claim.parent.mkdir(parents=True, exist_ok=True)
     try:
-        claim.symlink_to(trial)  # made with its content in one step, also on NFS
+        claim.symlink_to(trial)  # a link is created atomically with its content, also on NFS
     except FileExistsError:
         if str(claim.readlink()) != trial:
-            logger.info(f"{output_dir} is another trial's, so this one saves to {output_dir / trial}")
+            logger.info(f"{output_dir} belongs to another trial, so this one saves to {output_dir / trial}")
             return output_dir / trial
     return output_dir

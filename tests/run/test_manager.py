@@ -6,18 +6,16 @@ import pickle
 import resource
 import shutil
 import signal
-from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import onsave
 from onsave import CheckpointManager, OnsaveError
 from onsave.base.errors import BadInput
 from onsave.base.files import files_in
-from onsave.pipeline.live import LiveRun
-from onsave.settings.run import Settings
 from tests.support import ranks, tiny
 from tests.support.resuming import assert_same, killed, make_loop, run_loop, take_step, train, whole
 
@@ -122,7 +120,7 @@ def test_a_checkpoint_without_an_optimizer_restores_only_a_model(tmp_path):
 
 def test_the_manager_of_a_trainer_only_lists(manager, tmp_path):
     manager.save(3)
-    of_trainer = pickle.loads(pickle.dumps(CheckpointManager._of(partial(LiveRun, tmp_path, Settings()))))
+    of_trainer = pickle.loads(pickle.dumps(onsave.attach(tiny.trainer(tmp_path))))
     assert of_trainer.latest().step == 3
     with pytest.raises(BadInput, match="the Trainer saves"):
         of_trainer.save(4)

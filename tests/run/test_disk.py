@@ -3,8 +3,8 @@ import shutil
 import pytest
 
 from onsave.pipeline import shared_disk
-from onsave.pipeline.disk import DiskGuard
 from onsave.pipeline.follow_up import can_follow_up
+from onsave.run.disk import DiskGuard
 from tests.support import runs
 from tests.support.runs import REPO
 from tests.support.waiting import wait_until

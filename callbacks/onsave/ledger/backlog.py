@@ -1,0 +1,85 @@
+"""What a run still has to do, and what has gone wrong, according to its records."""
+
+from contextlib import suppress
+from enum import Enum, auto
+
+from onsave.base.errors import Exit
+from onsave.base.files import UnreadableFile
+from onsave.ledger.ledger import Ledger
+from onsave.ledger.records import IN_FLIGHT, JobRecord
+from onsave.ledger.view import Entry, RunView
+
+
+class Goal(Enum):
+    """How far to go before returning. Each includes those before it."""
+
+    SUBMITTED = auto()  # everything is published, and every job is with its scheduler
+    LOCAL_JOBS_ENDED = auto()
+    ALL_JOBS_ENDED = auto()
+
+
+class Backlog:
+    def __init__(self, ledger: Ledger, view: RunView | None = None) -> None:
+        self.ledger = ledger
+        self.view = view = view or ledger.read()
+        self.pending = view.in_state("pending")
+        self.failed = view.in_state("failed")
+        self.lost = [entry for entry in view.entries if entry.is_lost]
+        self.state = state_to_send(ledger, view)
+        self.state_error = upload.error if view.unsent_states and (upload := ledger.state_upload.read()) else None
+        self.final_model = ledger.final_model.read()
+        jobs = [(entry, job) for entry in view.in_state("published", "pruned") for job in entry.jobs.values()]
+        self.unsubmitted = [job for _, job in jobs if job.state == "pending"]
+        self.in_flight = [job for _, job in jobs if job.state in IN_FLIGHT]
+        self.done = [job for _, job in jobs if job.state == "done"]
+        self.failed_jobs = [(entry, job) for entry, job in jobs if job.state in ("failed", "cancelled")]
+
+    @property
+    def awaits_final_model(self) -> bool:
+        return self.final_model is not None and self.final_model.state != "failed"
+
+    @property
+    def awaits_uploads(self) -> bool:
+        return bool(self.pending or self.state or self.awaits_final_model)
+
+    @property
+    def is_over(self) -> bool:
+        """Whether training has ended, and no upload or job is left."""
+        ended = any(entry.save.last for entry in self.view.current[-1:])
+        return ended and self.has_reached(Goal.ALL_JOBS_ENDED)
+
+    def has_reached(self, goal: Goal) -> bool:
+        return not (
+            self.awaits_uploads or self.waits_for_jobs(goal) or (self.unsubmitted and not self._is_at_max_jobs())
+        )
+
+    def waits_for_jobs(self, goal: Goal) -> bool:
+        """Whether the goal depends on running jobs. No timeout applies to those."""
+        if goal is Goal.ALL_JOBS_ENDED:
+            return bool(self.in_flight)
+        local_jobs_count = goal is Goal.LOCAL_JOBS_ENDED or bool(self.unsubmitted)
+        return local_jobs_count and any(job.scheduler == "local" for job in self.in_flight)
+
+    def exit_status(self, *, count_running: bool = True) -> Exit:
+        if self.awaits_uploads or self.unsubmitted or (count_running and self.in_flight):
+            return Exit.FAILED if any(entry.push.blocked for entry in self.failed) else Exit.PENDING
+        wrong = self.failed or self.lost or self.failed_jobs or self.view.damaged or self.state_error
+        return Exit.FAILED if wrong or self.final_model else Exit.OK
+
+    def _is_at_max_jobs(self) -> bool:
+        return all(
+            self._max_jobs_of(job) <= len(self.in_flight) for job in {j.plan: j for j in self.unsubmitted}.values()
+        )
+
+    def _max_jobs_of(self, job: JobRecord) -> float:
+        with suppress(UnreadableFile, KeyError):
+            return self.ledger.read_plan(job.plan)["scheduling"]["max_jobs"]
+        return float("inf")
+
+
+def state_to_send(ledger: Ledger, view: RunView) -> Entry | None:
+    """The save with the newest training state, unless its upload has failed for good."""
+    if not (unsent := view.unsent_states):
+        return None
+    upload = ledger.state_upload.read()
+    return None if upload and upload.failed == unsent[-1].save.save_id else unsent[-1]

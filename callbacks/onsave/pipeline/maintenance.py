@@ -1,0 +1,63 @@
+"""The lane for work that needs neither the store nor a scheduler: the final model, `keep`, and the trackers."""
+
+import time
+from collections import defaultdict
+
+from onsave.base.errors import OnsaveError
+from onsave.base.files import remove_folder
+from onsave.base.logging import logger
+from onsave.ledger.ledger import Ledger
+from onsave.ledger.records import StateUpload
+from onsave.ledger.view import RunView
+from onsave.pipeline import final_model
+from onsave.pipeline.retention import prune_checkpoints
+from onsave.settings.run import Settings
+from onsave.trackers import Scores, deliver
+
+_SECONDS_BETWEEN_DELIVERIES = 10
+_SECONDS_AFTER_A_FAILURE = 300
+
+
+class MaintenanceLane:
+    name = "chores"  # earlier releases share the lease file of this name
+
+    def __init__(self, ledger: Ledger, settings: Settings) -> None:
+        self._ledger = ledger
+        self._settings = settings
+        self._not_before: dict[str, float] = defaultdict(float)
+
+    def advance(self, view: RunView, last_pass: bool) -> None:
+        final_model.export_if_ready(self._ledger, self._settings)
+        self._drop_outdated_states(view)
+        if self._settings.keep:
+            prune_checkpoints(self._ledger.output_dir, self._settings.keep, view)
+        for tracker in view.run.trackers:
+            if last_pass or time.monotonic() >= self._not_before[tracker]:
+                self._deliver(view, tracker)
+
+    def _drop_outdated_states(self, view: RunView) -> None:
+        """Only the newest training state is uploaded. This lane removes the others, also during a slow upload."""
+        sending = (self._ledger.state_upload.read() or StateUpload()).sending
+        for entry in view.unsent_states[:-1]:
+            if entry.save.save_id != sending:
+                remove_folder(entry.state_pin)
+
+    def _deliver(self, view: RunView, tracker: str) -> None:
+        delivered = self._ledger.read_delivered()
+        known = set(delivered.get(tracker, []))
+        fresh = {
+            job.name: Scores(entry.step, job.benchmark, job.scores)
+            for entry in view.current
+            for job in entry.jobs.values()
+            if job.state == "done" and job.name not in known
+        }
+        if not fresh:
+            return
+        try:
+            deliver(tracker, view.run.trackers[tracker], list(fresh.values()))
+        except OnsaveError as error:
+            logger.warning(f"{error}\nThe scores are safe, and `onsave sync` sends them to {tracker} again.")
+            self._not_before[tracker] = time.monotonic() + _SECONDS_AFTER_A_FAILURE
+        else:
+            self._ledger.write_delivered(delivered | {tracker: [*known, *fresh]})
+            self._not_before[tracker] = time.monotonic() + _SECONDS_BETWEEN_DELIVERIES

@@ -1,0 +1,1 @@
+"""What runs in the training process: the checkpoint manager, the checks before step 1, and the worker's supervisor."""

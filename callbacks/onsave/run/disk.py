@@ -1,0 +1,81 @@
+"""Keeps pinned checkpoints from filling the disk that training saves to."""
+
+import shutil
+from dataclasses import replace
+
+from onsave.base.files import files_in, remove_folder
+from onsave.base.logging import logger
+from onsave.ledger.ledger import Ledger
+from onsave.ledger.records import SaveRecord, Skip, SkipKind
+from onsave.ledger.view import Entry
+from onsave.settings.run import DiskSettings
+
+
+class DiskGuard:
+    """It remembers which saves are pinned, so that a save never has to read the whole ledger."""
+
+    def __init__(self, ledger: Ledger, settings: DiskSettings) -> None:
+        self._ledger = ledger
+        self._settings = settings
+        self._pinned = sorted(ledger.read().in_state("pending", "failed"), key=lambda entry: entry.save.saved_at)
+        self._next_save_bytes = 0
+
+    def add(self, save: SaveRecord, checkpoint_bytes: int) -> None:
+        entry = Entry(self._ledger.folder_of(save.step, save.save_id), save)
+        self._pinned = [*(other for other in self._pinned if other.step != save.step), entry]
+        self._next_save_bytes = checkpoint_bytes
+
+    def shortage(self) -> str | None:
+        """Which limit is exceeded. None also if waiting for uploads would not help."""
+        self._forget_unpinned()
+        reason = self._over_budget() or self._below_min_free()
+        return reason if reason and any(map(self._will_upload, self._pinned[:-1])) else None
+
+    def skip_until_it_fits(self) -> None:
+        self._forget_unpinned()
+        # The newest pin takes no extra space yet. If the one being uploaded were skipped, no upload might ever finish.
+        for entry in [entry for entry in self._pinned[:-1] if not entry.staging.exists()]:
+            if reason := self._over_budget():
+                self._skip(entry, reason)
+            elif not (reason := self._below_min_free()):
+                return
+            elif _holds_space(entry):
+                self._skip(entry, reason)
+        if reason := self._below_min_free():
+            logger.warning(f"{reason}, and skipping more checkpoints would free nothing. Make room now.")
+
+    def _forget_unpinned(self) -> None:
+        self._pinned = [entry for entry in self._pinned if entry.pin.exists()]
+
+    def _over_budget(self) -> str | None:
+        budget = self._settings.budget
+        if budget is None or sum(size for e in self._pinned for size, *_ in e.save.files.values()) <= budget:
+            return None
+        return f"unpublished checkpoints exceed disk.budget ({budget.human_readable()})"
+
+    def _below_min_free(self) -> str | None:
+        min_free = self._settings.min_free
+        if shutil.disk_usage(self._ledger.root).free - self._next_save_bytes >= min_free:
+            return None
+        return f"the next save would leave less than disk.min_free ({min_free.human_readable()})"
+
+    def _will_upload(self, entry: Entry) -> bool:
+        return any(now.state == "pending" or now.push.blocked for now in self._ledger.read_step(entry.step)[-1:])
+
+    def _skip(self, entry: Entry, reason: str) -> None:
+        self._ledger.write_save(replace(entry.save, skipped=Skip(SkipKind.ERROR, reason)))
+        remove_folder(entry.pin)
+        self._pinned.remove(entry)
+        logger.warning(
+            f"step {entry.step} is skipped and will not be published: {reason}.\n"
+            "Make room, or have training wait for uploads with disk: {when_full: wait}."
+        )
+
+
+def _holds_space(entry: Entry) -> bool:
+    """While the checkpoint's own folder shares the weights, removing the pin frees nothing."""
+    try:
+        stats = [path.stat() for path in files_in(entry.pin).values()]
+    except FileNotFoundError:
+        return False
+    return any(stat.st_nlink == 1 for stat in stats)

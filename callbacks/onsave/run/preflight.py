@@ -1,0 +1,155 @@
+"""Finds, before step 1, what would keep a run from publishing or benchmarking. It creates nothing."""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from onsave.base.errors import OnsaveError, Problem
+from onsave.base.ranking import is_usually_minimised
+from onsave.benchmarks.job import build_job
+from onsave.benchmarks.resolve import benchmark_problems, resolve_benchmarks
+from onsave.benchmarks.revision import Revision
+from onsave.jobs.job import SchedulerUnavailable
+from onsave.jobs.schedulers import open_scheduler, resolve_scheduler
+from onsave.ledger.ledger import Ledger
+from onsave.pipeline.dispatch import hardware_or_default
+from onsave.pipeline.ownership import belongs_to_another_run, conflict_message, known_run_id
+from onsave.pipeline.shared_disk import is_hidden_from_jobs
+from onsave.settings.run import PUSH, Settings
+from onsave.stores.registry import open_store
+from onsave.stores.store import Store, StoreUnavailable, with_timeout
+
+_LONGEST_WAIT = 20  # seconds, for each answer of the Hub; all GPUs are idle meanwhile
+_NEED_PUBLISHING = ("benchmarks", "baseline", "resume_from_hub", "score_card", "best_branch", "keep_revisions")
+_passed: set[str] = set()
+
+
+def preflight(settings: Settings, output_dir: Path) -> list[Problem]:
+    ledger = Ledger(output_dir)
+    problems = [*_contradictions(settings, ledger), *_folder_problems(ledger.output_dir)]
+    if settings.publishes:
+        problems += [
+            *_prefix_problems(settings, ledger),
+            *_store_problems(settings, ledger),
+            *job_problems(settings, ledger),
+        ]
+    if all(problem.warning for problem in problems):
+        _passed.add(_cache_key(settings, ledger))
+    return problems
+
+
+def preflight_unless_just_passed(settings: Settings, output_dir: Path) -> list[Problem]:
+    """A recipe is checked before its model loads, which need not be done again when training begins."""
+    key = _cache_key(settings, Ledger(output_dir))
+    problems = [] if key in _passed else preflight(settings, output_dir)
+    _passed.discard(key)
+    return problems
+
+
+def describe_destination(settings: Settings, output_dir: Path) -> str:
+    return open_store(settings, Ledger(output_dir)).description
+
+
+def job_problems(settings: Settings, ledger: Ledger) -> list[Problem]:
+    problems = benchmark_problems(settings)
+    if any(not problem.warning for problem in problems):
+        return problems
+    benchmarks = resolve_benchmarks(settings, None)
+    problems += _ranking_problems(settings, [benchmark.name for benchmark in benchmarks])
+    if not benchmarks:
+        return problems
+    settings = settings.model_copy(update={"scheduler": resolve_scheduler(settings.scheduler)})
+    key = ("onsave", "scheduler")
+    try:
+        scheduler = open_scheduler(settings)
+        hardware = hardware_or_default(scheduler, settings)
+        build = partial(build_job, name="onsave-check", folder=ledger.root, cwd=Path.cwd(), objects=ledger.objects)
+        fixed = [b for b in benchmarks if not (b.resolved and b.resolved.sizer)]  # a sizer needs a real checkpoint
+        jobs = [build(benchmark, Revision("model", "", 0), hardware=hardware) for benchmark in fixed]
+        for job in {(job.resources, job.launcher): job for job in jobs}.values():
+            problems += scheduler.check(job)
+    except OnsaveError as error:
+        problems.append(Problem(str(error), key, warning=isinstance(error, SchedulerUnavailable)))
+    if is_hidden_from_jobs(ledger.output_dir, settings.scheduler):
+        message = f"{ledger.output_dir} is on this machine's own disk, and jobs on other nodes must write there."
+        problems.append(Problem(f"{message} On a cluster, use a shared folder.", ("output_dir",), warning=True))
+    return list(dict.fromkeys(problems))
+
+
+def _cache_key(settings: Settings, ledger: Ledger) -> str:
+    return repr((ledger.root, settings.hub_model_id, settings.prefix, [b.name for b in settings.benchmarks]))
+
+
+def _contradictions(settings: Settings, ledger: Ledger) -> Iterator[Problem]:
+    for key in _NEED_PUBLISHING if not settings.publishes else ():
+        if getattr(settings, key):
+            where = (key,) if key == "benchmarks" else ("onsave", key)
+            yield Problem(f"{key} needs published revisions. Add {PUSH} to callbacks.", where)
+    if settings.keep and settings.keep.best and not settings.publishes:
+        yield Problem(f"keep.best needs scores. Add {PUSH} to callbacks, and a benchmark.", ("onsave", "keep"))
+    if settings.resume_from_hub and not open_store(settings, ledger).is_remote:
+        yield Problem("resume_from_hub needs a repo. Set hub_model_id.", ("onsave", "resume_from_hub"))
+
+
+def _ranking_problems(settings: Settings, names: list[str]) -> Iterator[Problem]:
+    for key in ("keep", "keep_revisions", "best_branch"):
+        if not (ranking := getattr(settings, key)) or not ranking.by:
+            continue
+        where = ("onsave", key, "by")
+        if (name := ranking.by.partition("/")[0]) not in names:
+            yield Problem(f'{key}.by names "{name}", which is not in benchmarks. Add it there.', where)
+        if "mode" not in ranking.model_fields_set and is_usually_minimised(ranking.by):  # or the best would be deleted
+            yield Problem(
+                f"{key} would take the highest {ranking.by} for the best. Add mode: min, or mode: max.", where
+            )
+
+
+def _folder_problems(output_dir: Path) -> Iterator[Problem]:
+    nearest = next(path for path in (output_dir, *output_dir.parents) if os.path.lexists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        yield Problem(f"{nearest} is not a folder that can be written to. Choose another output_dir.", ("output_dir",))
+
+
+def _prefix_problems(settings: Settings, ledger: Ledger) -> Iterator[Problem]:
+    """Saves under a new prefix supersede the same steps under the old one, which would then never be published."""
+    try:
+        unpublished = ledger.read().in_state("pending") if ledger.exists() else []
+    except OnsaveError:
+        return  # the check of the store reports it
+    if others := [entry.save.revision for entry in unpublished if not settings.is_step_branch(entry.save.revision)]:
+        yield Problem(
+            f"{ledger.output_dir} holds checkpoints that are still to be published under another prefix ({others[0]}). "
+            "Finish them with `onsave sync`, or use another output_dir.",
+            ("hub_model_revision",),
+        )
+
+
+def _store_problems(settings: Settings, ledger: Ledger) -> Iterator[Problem]:
+    store = open_store(settings, ledger)
+    try:
+        with_timeout(min(settings.hub_timeout, _LONGEST_WAIT), store.check_access)
+        if not settings.overwrite_hub_revision and (conflicts := _conflicting_branches(settings, ledger, store)):
+            yield Problem(conflict_message(conflicts), ("hub_model_revision",))
+    except StoreUnavailable as error:
+        remedy = "Checkpoints are kept on disk until it answers; `onsave sync` can send them from another machine."
+        yield Problem(f"the Hub cannot be reached: {error}.\n{remedy}", (store.key,), warning=True)
+    except OnsaveError as error:
+        yield Problem(str(error), (store.key,))
+
+
+def _conflicting_branches(settings: Settings, ledger: Ledger, store: Store) -> list[str]:
+    """The first few branches with our prefix that another run wrote."""
+    wait = min(settings.hub_timeout, _LONGEST_WAIT)
+    run_id, branches = known_run_id(ledger), with_timeout(wait, store.branches)
+    if run_id is None and settings.resume_from_hub and settings.state_branch in branches:
+        state = with_timeout(wait, partial(store.head, settings.state_branch))
+        if state and state.manifest:
+            return []  # this run is being resumed on an empty disk
+    ours = {entry.push.commit for entry in ledger.read().entries} if ledger.exists() else set()
+    conflicts: list[str] = []
+    for branch, commit in sorted(branches.items()):
+        if len(conflicts) < 3 and commit not in ours and settings.is_step_branch(branch):
+            head = with_timeout(wait, partial(store.head, branch))
+            conflicts += [branch] if head and belongs_to_another_run(head, run_id) else []
+    return conflicts

@@ -1,0 +1,194 @@
+"""Starts the worker process from rank 0, restarts it when it dies, and waits for it when training exits."""
+
+import atexit
+import os
+import secrets
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from onsave.base.errors import Exit
+from onsave.base.logging import logger, repeat_warnings
+from onsave.base.processes import module_command
+from onsave.jobs.environment import scrubbed
+from onsave.ledger.backlog import Backlog
+from onsave.ledger.ledger import Ledger
+from onsave.ledger.records import WorkerNote
+from onsave.pipeline import worker
+from onsave.pipeline.follow_up import follow_up_this_job
+from onsave.pipeline.reconcile import watch_backlog
+from onsave.pipeline.summary import command_line, progress_bar, summarize
+from onsave.settings.run import Settings
+from onsave.stores.registry import open_store
+
+_MOST_QUICK_DEATHS = 5  # in a row, after which a process that is about to exit stops waiting
+
+_supervisors: dict[Path, tuple[int, "WorkerSupervisor"]] = {}  # by run, with the id of the process that made it
+
+
+class WorkerSupervisor:
+    def __init__(self, ledger: Ledger, settings: Settings) -> None:
+        self.preempted = False
+        self._ledger = ledger
+        self._settings = settings
+        self._worker: _Worker | None = None
+        self._follow_up: str | None = None  # the id of the job that finishes the work after training has exited
+
+    @property
+    def waits_at_exit(self) -> bool:
+        return not self.preempted and (self._settings.fail_on_unfinished or not self._follow_up)
+
+    def start(self) -> None:
+        settings = self._settings
+        jobs = f"; benchmarks run on the {settings.scheduler} scheduler" if settings.benchmarks else ""
+        store = open_store(settings, self._ledger)
+        logger.info(f"checkpoints go to {store.description}, as {settings.prefix}-step-NNNNNNNNN{jobs}.")
+        self._follow_up = follow_up_this_job(self._ledger, settings)
+        self.ensure_running()
+        _supervisors[self._ledger.root] = (os.getpid(), self)
+
+    def ensure_running(self) -> None:
+        if self._worker is None or self._worker.draining.is_set():
+            self._worker = _Worker(self._ledger, self._settings.token)
+
+    def drain(self) -> None:
+        """Tell the worker that no more checkpoints will come. It exits when its work is done."""
+        if self._worker:
+            self._worker.drain()
+
+    def wait(self) -> None:
+        """Wait for uploads and local jobs, then print a summary."""
+        self.drain()
+        if (running := self._worker) is None:
+            return
+        try:
+            with progress_bar() as show:
+                for backlog in watch_backlog(self._ledger):
+                    show(backlog)
+                    if not running.poll():
+                        break
+        except KeyboardInterrupt:
+            running.terminate()
+            raise
+        finally:
+            self._worker = None
+            summarize(Backlog(self._ledger))
+
+    def on_exit(self) -> Exit:
+        if not self._ledger.exists():
+            return Exit.OK
+        if self.waits_at_exit:
+            self.wait()
+            strict = self._settings.fail_on_unfinished
+            return Backlog(self._ledger).exit_status(count_running=False) if strict else Exit.OK
+        self.drain()  # the worker goes on until the scheduler ends it
+        for backlog in watch_backlog(self._ledger):
+            if not (backlog.awaits_final_model and self._worker and self._worker.poll()):
+                break
+        summarize(backlog)
+        if self._follow_up:
+            status = command_line(backlog, "status")
+            logger.info(f"Slurm job {self._follow_up} will do the rest. Follow it with: {status}")
+        return Exit.OK
+
+
+# Not in `on_train_end`: a crash skips that, and rank 0 is still needed in collectives after it.
+@atexit.register  # at import, so that it runs after the handlers of trackers and writers that start later
+def _on_exit() -> None:
+    statuses = []
+    with suppress(KeyboardInterrupt):
+        statuses = [supervisor.on_exit() for pid, supervisor in _supervisors.values() if pid == os.getpid()]
+    crashed = hasattr(sys, "last_value")  # then the exit status is a failing one already
+    if any(statuses) and not crashed:
+        sys.stdout.flush()
+        os._exit(max(statuses))  # the only way to change the exit status this late
+
+
+class _Worker:
+    """One worker, which is restarted until it has drained, or until a later start of training replaces it."""
+
+    def __init__(self, ledger: Ledger, token: str | None) -> None:
+        self.draining = threading.Event()
+        self._ledger = ledger
+        self._token = token
+        self._owner = secrets.token_hex(8)
+        self._lock = threading.Lock()
+        self._child: subprocess.Popen[bytes] | None = None
+        self._process: psutil.Process | None = None  # not the child, if the worker has detached
+        self._started_at = 0.0
+        self._quick_deaths = 0
+        self._log_position = ledger.worker_log.stat().st_size if ledger.worker_log.exists() else 0
+        self._write_note()
+        self._spawn()
+        threading.Thread(target=self._poll_until_draining, name="onsave-supervisor", daemon=True).start()
+
+    def drain(self) -> None:
+        with self._lock:
+            was_draining = self.draining.is_set()
+            self.draining.set()
+            if not was_draining and self._is_current():
+                self._write_note()
+
+    def poll(self) -> bool:
+        """Repeat the worker's warnings here, and restart it if it has died. False when there is nothing to wait for."""
+        with self._lock:
+            self._repeat_warnings()
+            if self._child:
+                self._child.poll()
+            if self._process and worker.is_alive(self._process):
+                return True
+            if not self._is_current():
+                return False
+            if time.monotonic() - self._started_at >= min(2**self._quick_deaths, 60) - 1:
+                self._quick_deaths = self._quick_deaths + 1 if time.monotonic() - self._started_at < 120 else 0
+                logger.warning(f"the upload worker died, and is started again. Its log is {self._ledger.worker_log}")
+                self._spawn()
+            return self._quick_deaths < _MOST_QUICK_DEATHS
+
+    def terminate(self) -> None:
+        if self._process:
+            with suppress(psutil.Error):
+                self._process.terminate()
+
+    def _is_current(self) -> bool:
+        """The worker removes the note when it is done, and a later start of training overwrites it."""
+        return (self._ledger.worker.read() or WorkerNote()).owner == self._owner
+
+    def _poll_until_draining(self) -> None:
+        while not self.draining.wait(1):
+            with suppress(OSError):  # a full disk, or no memory to fork, may be temporary
+                self.poll()
+
+    def _write_note(self) -> None:
+        pid = self._process.pid if self._process else None
+        self._ledger.worker.write(WorkerNote(owner=self._owner, pid=pid, draining=self.draining.is_set()))
+
+    def _spawn(self) -> None:
+        argv = module_command(worker.__name__, str(self._ledger.output_dir), str(os.getpid()), self._owner)
+        env = scrubbed(os.environ) | ({"HF_TOKEN": self._token} if self._token else {})
+        self._started_at = time.monotonic()
+        with self._ledger.worker_log.open("ab") as log:
+            self._child = subprocess.Popen(
+                [*argv, "--detach"] if "ray" in sys.modules else argv,  # Ray kills the children of a finished trial
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=env,
+                start_new_session=True,
+            )
+        with self._child.stdout as output, suppress(ValueError, psutil.Error):  # type: ignore[union-attr]
+            self._process = psutil.Process(int(output.readline()))  # the worker prints its pid first
+            self._write_note()
+
+    def _repeat_warnings(self) -> None:
+        with suppress(OSError), self._ledger.worker_log.open("rb") as log:
+            log.seek(self._log_position)
+            text = log.read().decode(errors="replace")
+            self._log_position = log.tell()
+            if self._process:
+                repeat_warnings(text, self._process.pid)

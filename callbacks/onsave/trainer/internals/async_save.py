@@ -1,0 +1,98 @@
+"""Runs the Trainer's save in a temporary folder, and defers the tensor writes.
+
+The Trainer, its subclasses and the stateful callbacks still write every small file, so the folder is the usual one.
+"""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import Trainer, TrainerState
+
+from onsave.checkpoints import layout
+from onsave.checkpoints.state import names, parts
+from onsave.checkpoints.state.draft import Draft
+from onsave.checkpoints.state.processor import ProcessorFiles
+from onsave.trainer import internals
+
+
+def intercept_saves(trainer: Trainer, *, save: Any, loop: Any, finalize: Any) -> None:
+    """Each function replaces a method of the trainer, and gets the original method as its first argument."""
+    internals.require(trainer, "_get_output_dir", "_save", "_save_optimizer_and_scheduler", "_push_from_checkpoint")
+    internals.wrap(trainer, internals.SAVE, save)
+    internals.wrap(trainer, "_inner_training_loop", loop)
+    internals.wrap(trainer, internals.FINALIZE, finalize)
+
+
+def run_dir(trainer: Trainer, trial: Any) -> str:
+    """Unlike `internals.run_dir`, the exact text that the Trainer uses: rotation compares paths as text."""
+    return trainer._get_output_dir(trial=trial)
+
+
+def gathers_state(trainer: Trainer) -> bool:
+    return trainer.is_fsdp_enabled and not internals.saves_fsdp_shards(trainer)
+
+
+def capture(trainer: Trainer, save: Callable[[], None], draft: Draft, folder: str, files: ProcessorFiles) -> None:
+    """`save` is the Trainer's own save. `folder` is the output folder, as `run_dir` gives it."""
+    original_save_model = trainer.save_model
+
+    def save_model(*args: Any, **kwargs: Any) -> None:
+        with draft.attempt():  # a barrier follows, at which the other ranks would wait for ever
+            original_save_model(*args, **kwargs)
+
+    changes: dict[str, Any] = {
+        "save_model": save_model,
+        "_get_output_dir": lambda trial: str(draft.folder.parent),  # so rotation finds nothing to delete yet
+        "_push_from_checkpoint": lambda checkpoint_folder: None,
+    }
+    if internals.is_inherited(trainer, "_save") and not trainer.is_fsdp_enabled:
+        changes["_save"] = partial(_add_weights, trainer, draft, files, trainer._save)
+    if internals.is_inherited(trainer, "_save_optimizer_and_scheduler"):
+        changes["_save_optimizer_and_scheduler"] = partial(_add_optimizer, trainer, draft)
+    with draft.attempt(), internals.replaced(trainer, **changes):
+        save()
+    with draft.attempt():
+        _correct_best_path(trainer, draft, folder)
+
+
+def push(trainer: Trainer, state: TrainerState, folder: str) -> None:
+    """What the Trainer's `push_to_hub` does after a save."""
+    with internals.replaced(trainer, state=state):
+        trainer._push_from_checkpoint(folder)
+
+
+def _add_weights(
+    trainer: Trainer, draft: Draft, files: ProcessorFiles, original: Any, output_dir: str, state_dict: Any = None
+) -> None:
+    if state_dict is not None or output_dir != str(draft.folder):  # a subclass's `save_model` saves something else
+        original(output_dir, state_dict)
+    elif trainer.args.should_save:
+        parts.add_plain_weights(draft, trainer.model)
+        if (processor := internals.processor_of(trainer)) is not None:
+            files.write(processor, draft.folder)
+        torch.save(trainer.args, draft.folder / names.ARGUMENTS)
+
+
+def _add_optimizer(trainer: Trainer, draft: Draft, output_dir: str) -> None:
+    if trainer.is_fsdp_enabled:
+        (parts.add_gathered if gathers_state(trainer) else parts.add_sharded)(draft, trainer.model, trainer.optimizer)
+    elif trainer.args.should_save:
+        parts.add_plain_optimizer(draft, trainer.optimizer)
+    if trainer.args.should_save:
+        torch.save(trainer.lr_scheduler.state_dict(), draft.folder / names.SCHEDULER)
+
+
+def _correct_best_path(trainer: Trainer, draft: Draft, folder: str) -> None:
+    """The Trainer has looked for the best checkpoint in the temporary folder, where it is not."""
+    state = trainer.state
+    if not state.best_global_step:
+        return
+    best = layout.folder_of(draft.destination.parent, state.best_global_step)
+    path = os.path.join(folder, best.name)  # noqa: PTH118 (Path would drop a leading "./")
+    if state.best_model_checkpoint != path and (best == draft.destination or best.exists()):
+        state.best_model_checkpoint = path
+        if trainer.args.should_save:
+            state.save_to_json(draft.folder / layout.TRAINER_STATE)

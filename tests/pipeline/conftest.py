@@ -1,8 +1,0 @@
-import pytest
-
-from tests.support.rig import Rig
-
-
-@pytest.fixture
-def rig(out):
-    return lambda **keys: Rig(out, **keys)
