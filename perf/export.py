@@ -1,4 +1,4 @@
-"""Export of FSDP shards, beside `accelerate merge-weights` and `cp`."""
+"""Export of FSDP shards, compared with `accelerate merge-weights` and `cp`."""
 
 import json
 import shutil
@@ -22,26 +22,26 @@ def measure(scratch: Path, scale: int) -> list[Row]:
     run, dest = scratch / "export-run", scratch / "export-dest"
     checkpoint, template = run / "checkpoint-1", run / "_onsave" / "template"
     shards = checkpoint / "pytorch_model_fsdp_0"
-    # All that is large happens in other processes, since Linux counts this one's peak into theirs.
+    # Large allocations happen only in child processes: Linux counts this process's peak memory into a child's.
     launch = [_SCRIPTS / "torchrun", "--nproc-per-node", str(RANKS), "--local-addr", "127.0.0.1"]
     subprocess.run([*launch, "-m", "perf.export", "write", run, str(scale)], check=True, stdout=subprocess.DEVNULL)
     size = f"{sum(path.stat().st_size for path in shards.iterdir()) / 1e9:.1f} GB"
 
-    def fresh(contender: Callable[[], T]) -> Callable[[], T]:
+    def with_cleanup(action: Callable[[], T]) -> Callable[[], T]:
         def run_and_clean() -> T:
             try:
-                return contender()
+                return action()
             finally:
                 shutil.rmtree(dest, ignore_errors=True)
 
         return run_and_clean
 
     def process(*argv: str | Path) -> Callable[[], tuple[float, float]]:
-        return fresh(lambda: process_cost(argv))
+        return with_cleanup(lambda: process_cost(argv))
 
     def call(**options: object) -> Callable[[], float]:
         argv = [sys.executable, "-m", "perf.export", "time", checkpoint, dest, template, json.dumps(options)]
-        return fresh(lambda: float(subprocess.check_output(argv)))
+        return with_cleanup(lambda: float(subprocess.check_output(argv)))
 
     onsave = (_SCRIPTS / "onsave", "export", checkpoint, dest)
     peer = "accelerate merge-weights"
@@ -58,7 +58,7 @@ def measure(scratch: Path, scale: int) -> list[Row]:
             "imports excluded": call(hashes=False),
             "imports excluded, with sha256": call(),
             "imports excluded, cast to bfloat16": call(hashes=False, dtype="bfloat16"),
-            "cp": fresh(lambda: seconds(lambda: subprocess.run(["cp", "-r", shards, dest], check=True))),
+            "cp": with_cleanup(lambda: seconds(lambda: subprocess.run(["cp", "-r", shards, dest], check=True))),
         }
     )
     shutil.rmtree(run)
@@ -78,7 +78,7 @@ def _write_checkpoint(run: str, scale: str) -> None:
     import transformers
     from torch.distributed.fsdp import fully_shard
 
-    from onsave.checkpoints.template import write_template
+    from onsave.checkpoints.export.template import write_template
 
     torch.distributed.init_process_group("gloo")
     layers = round(int(scale) * 0.4e9 / _LAYER_BYTES) - 1  # the embeddings are as large as a layer
@@ -100,7 +100,7 @@ def _time_export(checkpoint: str, dest: str, template: str, options: str) -> Non
     from onsave.checkpoints.export import export
 
     if "dtype" in options:
-        import onsave.checkpoints.export.with_torch  # noqa: F401
+        import torch  # noqa: F401 (a cast needs it, and its import is not timed)
 
     print(seconds(lambda: export(Path(checkpoint), Path(dest), base=Path(template), **json.loads(options))))
 

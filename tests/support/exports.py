@@ -1,13 +1,24 @@
 """Checkpoints to export, and the comparison with what `save_pretrained` writes."""
 
 import json
+import os
 import warnings
 
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
-from onsave.checkpoints.template import write_template
+from onsave.checkpoints.export.template import write_template
+
+
+class MakesAFolder:
+    """Unpickling this makes a folder, which shows that a reader ran pickled code."""
+
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
 
 
 def tensors_in(folder):

@@ -1,35 +1,44 @@
 """Turns a checkpoint of any layout into a folder that `from_pretrained` loads.
 
-Weights are never gathered: each is a list of byte ranges in the checkpoint's files until it is streamed to its place.
-torch is imported only for a cast or an unusual shard, and transformers only where no template describes the model.
+Weights are never gathered in memory. Each is a list of byte ranges in the checkpoint's files, and is streamed to the
+output. torch is imported only for a cast or for shards that are not blocks of rows. transformers is imported only for
+shards without a template, or for a conversion that is more than renaming and slicing.
 """
 
 import json
 import math
 import shutil
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from onsave.base.errors import BadInput
 from onsave.base.files import link_or_copy, whole_folder
 from onsave.base.logging import logger
-from onsave.checkpoints.dtypes import TO_TORCH
-from onsave.checkpoints.export import precision, read_dcp, read_plain, read_zero, write
-from onsave.checkpoints.export.companions import CONFIG, GENERATION_CONFIG, companions_in, is_processing, read_object
-from onsave.checkpoints.export.description import Description, describe, for_inference
-from onsave.checkpoints.export.saved_form import in_saved_form
-from onsave.checkpoints.export.weight import Weight
+from onsave.checkpoints.export.mapping import TensorMapping, to_saved_form
+from onsave.checkpoints.export.model_files import (
+    CONFIG,
+    GENERATION_CONFIG,
+    ModelFiles,
+    allowed_files_in,
+    collect_model_files,
+    for_inference,
+    is_tokenizer_or_processor,
+    read_config,
+)
+from onsave.checkpoints.formats import dcp, safetensors, zero
+from onsave.checkpoints.formats.lazy_tensor import FLOATS, FROM_TORCH, ITEM_SIZE, TO_TORCH, LazyTensor
 from onsave.checkpoints.layout import ADAPTER_WEIGHTS, WEIGHTS, WEIGHTS_INDEX, Layout, layout_of
-from onsave.checkpoints.safetensors_header import read_annotations
 
-_ONLY_IN_LOOPS = "extra_state*.pt"
-_READERS = {Layout.PLAIN: read_plain, Layout.DCP: read_dcp, Layout.ZERO: read_zero}
+_LOOP_STATE_FILES = "extra_state*.pt"  # only a CheckpointManager in a loop without a Trainer writes these
+_FORMATS = {Layout.PLAIN: safetensors, Layout.DCP: dcp, Layout.ZERO: zero}
 
 
 def source_files(checkpoint: Path) -> list[str]:
-    """The relative names of all that `export` reads."""
+    """The relative names of all the files that `export` reads."""
     layout = layout_of(checkpoint)
-    paths = [*_READERS[layout].files(checkpoint), *_companions(checkpoint, layout).values()]
+    paths = [*_FORMATS[layout].weight_files(checkpoint), *_own_model_files(checkpoint, layout).values()]
     return sorted(path.relative_to(checkpoint).as_posix() for path in paths)
 
 
@@ -43,58 +52,109 @@ def export(
     link: bool = False,
     hashes: bool = True,
 ) -> dict[str, str]:
-    """Write `dest`, whole or not at all, and return the sha256 of the weight files that were written.
+    """Write `dest` atomically, and return the sha256 of the weight files that were written.
 
     `base` is a template folder, a model folder or a Hub id. With `link`, weight files that need no change become hard
     links, which keep the mode of their source and have no hash.
     """
     layout = layout_of(checkpoint)
-    stored = _READERS[layout].read(checkpoint)
-    about = describe(_companions(checkpoint, layout), base)
-    if not about.config and any(checkpoint.glob(_ONLY_IN_LOOPS)):
-        about.complete = True  # a CheckpointManager saves the config of any model that has one
-    weights = in_saved_form(stored, about, layout)
+    stored = _FORMATS[layout].read_weights(checkpoint)
+    model = collect_model_files(_own_model_files(checkpoint, layout), base)
+    if not model.config and any(checkpoint.glob(_LOOP_STATE_FILES)):
+        model.complete = True  # a CheckpointManager saves the config of any model that has one
+    weights, mapping = to_saved_form(stored, model, layout)
     if not weights:
         raise BadInput(f"{checkpoint} holds no tensors.")
-    weights |= _cast(weights, precision.choose(weights, dtype, about.plan, about.config))
-    if (about.config or about.adapter) and not about.complete and not any(map(is_processing, about.files)):
+    casts = _choose_casts(weights, dtype, mapping, model.config)
+    weights |= {name: weights[name].cast(target) for name, target in casts.items()}
+    has_tokenizer = any(map(is_tokenizer_or_processor, model.files))
+    if (model.config or model.is_adapter) and not model.complete and not has_tokenizer:
         logger.warning(f"{dest} gets no tokenizer: neither the checkpoint nor --base has one.")
 
-    originals = list(read_plain.shards(checkpoint)) if layout is Layout.PLAIN else []
-    name, limit = (ADAPTER_WEIGHTS, math.inf) if about.adapter else (WEIGHTS, max_shard_size)  # PEFT reads one file
+    originals = list(safetensors.files_to_load(checkpoint)) if layout is Layout.PLAIN else []
+    name, limit = (ADAPTER_WEIGHTS, math.inf) if model.is_adapter else (WEIGHTS, max_shard_size)  # PEFT reads one file
     with whole_folder(dest) as folder:
-        _write_description(folder, about, precision.main_dtype(weights))
-        if link and weights == stored and _link(originals, folder, limit):
+        _write_model_files(folder, model, _main_dtype(weights))
+        if link and weights == stored and _link_weights(originals, folder, limit):
             return {}
-        annotations = {key: text for path in originals for key, text in read_annotations(path).items()}
-        return _write_weights(folder, write.split(weights, name, limit), annotations, hashes)
+        metadata = {key: text for path in originals for key, text in safetensors.read_metadata(path).items()}
+        return _write_weights(folder, safetensors.split_into_shards(weights, name, limit), metadata, hashes)
 
 
-def _companions(checkpoint: Path, layout: Layout) -> dict[str, Path]:
-    home = read_plain.home(checkpoint) if layout is Layout.PLAIN else checkpoint
-    return companions_in(checkpoint) | (companions_in(home) if home != checkpoint else {})
+def _own_model_files(checkpoint: Path, layout: Layout) -> dict[str, Path]:
+    folder = safetensors.weights_folder(checkpoint) if layout is Layout.PLAIN else checkpoint
+    return allowed_files_in(checkpoint) | (allowed_files_in(folder) if folder != checkpoint else {})
 
 
-def _cast(weights: dict[str, Weight], dtypes: dict[str, str]) -> dict[str, Weight]:
-    if not dtypes:
+# Choosing dtypes
+
+
+def _choose_casts(
+    weights: Mapping[str, LazyTensor], requested: str, mapping: TensorMapping | None, config: dict[str, Any]
+) -> dict[str, str]:
+    """The tensors to cast, each with its new dtype. `config` is empty for an adapter."""
+    if config.get("quantization_config"):
+        if requested != "auto":
+            logger.warning(f"the model is quantized, so its weights are not cast to {requested}.")
         return {}
-    from onsave.checkpoints.export import with_torch
+    floats = {name: weight.dtype for name, weight in weights.items() if weight.dtype in FLOATS}
+    if mapping:
+        wanted = _dtypes_from_mapping(floats, requested, mapping, config)
+    elif config and _main_dtype(weights) in ("F16", "BF16"):  # float32 tensors in such a model are intentional
+        wanted = {name: FROM_TORCH.get(requested, dtype) for name, dtype in floats.items() if dtype != "F32"}
+    else:
+        wanted = dict.fromkeys(floats, FROM_TORCH.get(requested) or _config_dtype(config) or "F64")
+    if requested == "auto":  # a wider type would double the size and add nothing
+        return {name: dtype for name, dtype in wanted.items() if ITEM_SIZE[dtype] < ITEM_SIZE[floats[name]]}
+    return {name: dtype for name, dtype in wanted.items() if dtype != floats[name]}
 
-    return {name: with_torch.cast(weights[name], dtype) for name, dtype in dtypes.items()}
+
+def _main_dtype(weights: Mapping[str, LazyTensor]) -> str | None:
+    """The floating-point dtype that most of the values have."""
+    counts: Counter[str] = Counter()
+    for weight in weights.values():
+        if weight.dtype in FLOATS:
+            counts[weight.dtype] += math.prod(weight.shape)
+    return max(counts, key=counts.__getitem__, default=None)
 
 
-def _write_description(folder: Path, about: Description, main_dtype: str | None) -> None:
-    for name, path in about.files.items():
+def _dtypes_from_mapping(
+    floats: Mapping[str, str], requested: str, mapping: TensorMapping, config: dict[str, Any]
+) -> dict[str, str]:
+    model_dtype = FROM_TORCH.get(requested) or _config_dtype(config)
+    wanted = {}
+    for name, stored in floats.items():
+        output = mapping.outputs.get(name)
+        if output and model_dtype in output.float32_under:
+            wanted[name] = "F32"
+        elif requested == "auto" and output and output.dtype in FLOATS:
+            wanted[name] = output.dtype
+        else:
+            wanted[name] = model_dtype or stored
+    return wanted
+
+
+def _config_dtype(config: dict[str, Any]) -> str | None:
+    dtype = FROM_TORCH.get(str(config.get("dtype") or config.get("torch_dtype")))
+    return dtype if dtype in FLOATS else None
+
+
+# Writing the folder
+
+
+def _write_model_files(folder: Path, model: ModelFiles, main_dtype: str | None) -> None:
+    for name, path in model.files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, folder / name)
-    if GENERATION_CONFIG in about.files:
-        _write_object(folder / GENERATION_CONFIG, for_inference(read_object(about.files[GENERATION_CONFIG])))
-    if about.config:
-        dtype = TO_TORCH[main_dtype] if main_dtype and not about.config.get("quantization_config") else None
-        _write_object(folder / CONFIG, for_inference({"dtype": dtype, **about.config}, dtype))
+    if GENERATION_CONFIG in model.files:
+        _write_plain_json(folder / GENERATION_CONFIG, for_inference(read_config(model.files[GENERATION_CONFIG])))
+    if model.config:
+        dtype = TO_TORCH[main_dtype] if main_dtype and not model.config.get("quantization_config") else None
+        _write_plain_json(folder / CONFIG, for_inference({"dtype": dtype, **model.config}, dtype))
 
 
-def _link(originals: list[Path], folder: Path, limit: float) -> bool:
+def _link_weights(originals: list[Path], folder: Path, limit: float) -> bool:
+    """Hard-link the checkpoint's own weight files. False if it has none, or if one is larger than `limit`."""
     if not originals or any(path.stat().st_size > limit for path in originals):
         return False
     for path in originals:
@@ -105,19 +165,19 @@ def _link(originals: list[Path], folder: Path, limit: float) -> bool:
 
 
 def _write_weights(
-    folder: Path, shards: dict[str, dict[str, Weight]], annotations: dict[str, str], hashes: bool
+    folder: Path, shards: dict[str, dict[str, LazyTensor]], metadata: dict[str, str], hashes: bool
 ) -> dict[str, str]:
     if len(shards) > 1:
-        _write_object(folder / WEIGHTS_INDEX, write.index_of(shards))
+        _write_plain_json(folder / WEIGHTS_INDEX, safetensors.shard_index(shards))
     digests = {}
     for name, shard in shards.items():
-        content = write.safetensors_bytes(shard, annotations)
+        content = safetensors.serialize(shard, metadata)
         if hashes:
-            digests[name] = write.write_and_hash(folder / name, content)
+            digests[name] = safetensors.write_and_hash(folder / name, content)
         else:
-            write.write(folder / name, content)
+            safetensors.write(folder / name, content)
     return digests
 
 
-def _write_object(path: Path, content: dict[str, Any]) -> None:
+def _write_plain_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -1,4 +1,4 @@
-"""The exported folder: what it holds, what it shares with the checkpoint, and what making it costs."""
+"""The exported folder: what it holds, what it shares with the checkpoint, and how much memory making it takes."""
 
 import json
 import os
@@ -67,7 +67,7 @@ def test_only_unchanged_weights_are_linked(plain, tmp_path):
     assert config_in(tmp_path / "cast")["dtype"] == "bfloat16"
 
 
-def test_without_the_kernels_copy_the_bytes_are_the_same(plain, tmp_path, monkeypatch):
+def test_without_copy_file_range_the_bytes_are_the_same(plain, tmp_path, monkeypatch):
     def across_file_systems(*_):
         raise OSError(18, "Invalid cross-device link")
 
@@ -106,16 +106,16 @@ def test_the_source_files_are_all_that_export_needs(tmp_path):
     assert_same_weights(tmp_path / "dest", reference)
 
 
-def test_a_shard_that_shrinks_midway_leaves_nothing(tmp_path, monkeypatch):
+def test_a_shard_truncated_during_export_leaves_no_output(tmp_path, monkeypatch):
     checkpoint, template, _ = sharded_run(tmp_path, tiny.model())
     shard = checkpoint / "pytorch_model_fsdp_0/__0_0.distcp"
     copy = getattr(os, "copy_file_range", lambda *_: 0)  # conda-forge builds Python without it
 
-    def shrink_and_copy(*arguments):
+    def truncate_and_copy(*arguments):
         os.truncate(shard, 2000)
         return copy(*arguments)
 
-    monkeypatch.setattr(os, "copy_file_range", shrink_and_copy, raising=False)
+    monkeypatch.setattr(os, "copy_file_range", truncate_and_copy, raising=False)
 
     with pytest.raises(OnsaveError, match=shard.name):
         export(checkpoint, tmp_path / "to/dest", base=template, hashes=False)

@@ -13,7 +13,7 @@ import transformers
 from tests.support import tiny
 from tests.support.exports import assert_same_weights, config_in, save_shards, sharded_run, tensors_in
 
-MANUAL = Path(__file__).parents[2] / "docs/export.md"
+MANUAL = Path(__file__).parents[3] / "docs/export.md"
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def shards(tmp_path):
     return save_shards(tmp_path / "old run/checkpoint-1", tiny.model().state_dict())
 
 
-def test_the_manuals_commands(cli, tmp_path, monkeypatch):
+def test_the_commands_in_the_manual(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     _, _, reference = sharded_run(tmp_path, tiny.model("moe"), tiny.tokenizer())
     Path("runs").mkdir()
@@ -53,7 +53,7 @@ def test_a_folder_of_shards_and_a_config_are_enough(cli, shards, tmp_path):
     assert_same_weights(tmp_path / "dest", tiny.save_model(tmp_path / "reference"))
 
 
-def test_the_bases_dtype_is_the_default(cli, shards, tmp_path):
+def test_the_dtype_of_the_base_is_the_default(cli, shards, tmp_path):
     base = tiny.save_model(tmp_path / "base", dtype=torch.bfloat16)
 
     assert cli("export", shards, tmp_path / "auto", "--base", base / "config.json")[0] == 0
@@ -81,7 +81,7 @@ def test_the_base_may_be_on_the_hub(cli, shards, tmp_path, hub, monkeypatch):
     assert "acme/absent" in err
 
 
-def test_weights_trained_apart_survive_a_config_that_ties_them(cli, shards, tmp_path):
+def test_separately_trained_weights_are_kept_when_the_config_ties_them(cli, shards, tmp_path):
     assert cli("export", shards, tmp_path / "dest", "--base", tiny.save_model(tmp_path / "base", "tied"))[0] == 0
 
     assert_same_weights(tmp_path / "dest", tiny.save_model(tmp_path / "reference"))
@@ -122,10 +122,10 @@ def test_an_adapter_needs_its_config(cli, tmp_path):
     assert "_onsave/template" in err
 
 
-@pytest.mark.parametrize("harm", [os.unlink, lambda path: os.truncate(path, 5000)])
-def test_a_missing_or_short_shard_is_named_and_nothing_is_left(cli, shards, tmp_path, harm):
+@pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 5000)])
+def test_a_missing_or_short_shard_is_named_and_nothing_is_left(cli, shards, tmp_path, damage):
     base = tiny.save_model(tmp_path / "base")
-    harm(shards / "pytorch_model_fsdp_0/__0_0.distcp")
+    damage(shards / "pytorch_model_fsdp_0/__0_0.distcp")
 
     status, _, err = cli("export", shards, tmp_path / "new/dest", "--base", base)
 

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 import onsave
-from onsave.checkpoints.template import write_template
+from onsave.checkpoints.export.template import write_template
 from tests.support import ranks, tiny
 from tests.support.exports import assert_same_weights
 
@@ -49,7 +49,7 @@ def root(tmp_path_factory):
 
 @pytest.mark.parametrize(("sharding", "kind"), CASES)
 @pytest.mark.parametrize("with_template", [True, False])
-def test_a_loops_checkpoint(cli, root, tmp_path, sharding, kind, with_template):
+def test_a_checkpoint_from_a_loop(cli, root, tmp_path, sharding, kind, with_template):
     folder = root / f"{sharding}-{kind}"
     base = ["--base", folder / "template"] if with_template else []
 

@@ -1,17 +1,19 @@
-"""Finds where the tensors lie in what `torch.save` wrote: an uncompressed zip of a pickle and raw storages."""
+"""Finds the tensors in a file that `torch.save` wrote, without torch and without running its pickle.
+
+Such a file is an uncompressed zip archive. It holds one pickle, and one member of raw bytes for each storage.
+"""
 
 import io
 import math
 import os
+import pickle
 import struct
 import zipfile
+from collections import OrderedDict
 from collections.abc import Sequence
-from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any, ClassVar, cast
 
-from onsave.checkpoints.dtypes import FROM_TORCH, ITEM_SIZE, torch_name
-from onsave.checkpoints.export.weight import Span
-from onsave.checkpoints.inert_pickle import InertUnpickler
+from onsave.checkpoints.formats.lazy_tensor import FROM_TORCH, ITEM_SIZE, Span, torch_name
 
 _STORAGE_TYPES = {
     "torch.DoubleStorage": "F64",
@@ -26,23 +28,61 @@ _STORAGE_TYPES = {
     "torch.ByteStorage": "U8",
     "torch.BoolStorage": "BOOL",
 }
-_LOCAL_HEADER = struct.Struct("<26xHH")  # ends in the lengths of the name and of the padding before the data
+_LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip member; the lengths of its name and of its extra field
+
+_CONTAINERS = {"collections.OrderedDict": OrderedDict, "torch.Size": tuple}
 
 
-class Unusual(Exception):
-    """The tensor is not one run of little-endian bytes, so only torch can read it."""
+class Placeholder:
+    """Replaces a class or function that a pickle names, and records the arguments and state that it is given."""
+
+    name: ClassVar[str]  # such as "torch.float32"
+    args: tuple[Any, ...]
+    state: Any = None
+
+    def __new__(cls, *args: Any, **_: Any) -> "Placeholder":
+        placeholder = super().__new__(cls)
+        placeholder.args = args
+        return placeholder
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    # A pickle calls these to fill subclasses of dict and list.
+    def __setitem__(self, key: Any, value: Any) -> None: ...
+
+    def extend(self, items: Any) -> None: ...
+
+
+class DataUnpickler(pickle.Unpickler):
+    """Loads a pickle as data. Nothing that the pickle names is imported or called."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file)
+        self.names: set[str] = set()  # every class and function that the pickle names
+
+    def find_class(self, module: str, name: str) -> Any:
+        self.names.add(full_name := f"{module}.{name}")
+        return _CONTAINERS.get(full_name) or type("Placeholder", (Placeholder,), {"name": full_name})
+
+    def persistent_load(self, reference: Any) -> Any:
+        return reference
+
+
+class NeedsTorch(Exception):
+    """The tensor is not stored as contiguous little-endian bytes, so only torch can read it."""
 
 
 class Archive:
-    """The archive in a span of an open file. `content` is what was saved, with stand-ins for tensors."""
+    """The archive in a span of an open file. `content` is what was saved, with placeholders for tensors."""
 
     def __init__(self, file: IO[bytes], span: Span) -> None:
         self._span = span
-        self._window = _Window(file.fileno(), span)
-        with zipfile.ZipFile(cast(IO[bytes], self._window)) as archive:
+        self._file = _SpanFile(file.fileno(), span)
+        with zipfile.ZipFile(cast(IO[bytes], self._file)) as archive:
             self._members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
             self._little_endian = "byteorder" not in self._members or self._read(archive, "byteorder") == b"little"
-            self.content = InertUnpickler(io.BytesIO(self._read(archive, "data.pkl"))).load()
+            self.content = DataUnpickler(io.BytesIO(self._read(archive, "data.pkl"))).load()
 
     def locate(self, tensor: Any) -> tuple[str, tuple[int, ...], Span]:
         """The dtype, shape and bytes of a tensor in `content`."""
@@ -50,17 +90,17 @@ class Archive:
             case "torch._utils._rebuild_parameter" | "torch._utils._rebuild_parameter_with_state", (data, *_):
                 return self.locate(data)
             case "torch._tensor._rebuild_from_type_v2", (rebuild, kind, arguments, _) if kind.name == "torch.Tensor":
-                return self.locate(rebuild(*arguments))  # a tensor with attributes; `rebuild` is a stand-in too
+                return self.locate(rebuild(*arguments))  # a tensor with attributes; `rebuild` is a placeholder too
             case "torch._utils._rebuild_tensor_v2", ((_, kind, key, *_), offset, shape, strides, _, _):
                 dtype = _STORAGE_TYPES.get(kind.name)
             case "torch._utils._rebuild_tensor_v3", ((_, _, key, *_), offset, shape, strides, _, _, kind):
                 dtype = FROM_TORCH.get(torch_name(kind.name))
             case _:
-                raise Unusual
+                raise NeedsTorch
         member = self._members[f"data/{key}"]
         raw = self._little_endian and member.compress_type == zipfile.ZIP_STORED
         if not (dtype and raw and _is_row_major(shape, strides)):
-            raise Unusual
+            raise NeedsTorch
         start, length = offset * ITEM_SIZE[dtype], math.prod(shape) * ITEM_SIZE[dtype]
         if length and not 0 <= start <= member.file_size - length:
             raise ValueError("a tensor is larger than its storage")
@@ -70,13 +110,9 @@ class Archive:
         return archive.read(self._members[name])
 
     def _data_start(self, member: zipfile.ZipInfo) -> int:
-        self._window.seek(member.header_offset)
-        skipped: int = sum(_LOCAL_HEADER.unpack(self._window.read(_LOCAL_HEADER.size)))
+        self._file.seek(member.header_offset)
+        skipped: int = sum(_LOCAL_HEADER.unpack(self._file.read(_LOCAL_HEADER.size)))
         return self._span.start + member.header_offset + _LOCAL_HEADER.size + skipped
-
-
-def whole_file(path: Path) -> Span:
-    return Span(path, 0, path.stat().st_size)
 
 
 def _is_row_major(shape: Sequence[int], strides: Sequence[int]) -> bool:
@@ -86,8 +122,8 @@ def _is_row_major(shape: Sequence[int], strides: Sequence[int]) -> bool:
     )
 
 
-class _Window(io.RawIOBase):
-    """A span as a file of its own: a shard file is many archives, one after another."""
+class _SpanFile(io.RawIOBase):
+    """A span that can be read as a file. A DCP shard file is many archives, one after another."""
 
     def __init__(self, descriptor: int, span: Span) -> None:
         self._descriptor, self._span, self._position = descriptor, span, 0

@@ -1,4 +1,7 @@
-"""One way to say that a checkpoint's file cannot be used."""
+"""Readers and writers of checkpoint files, one module a format, and the errors that they share.
+
+Only `with_torch` imports torch when it is imported. No reader runs code from a pickle.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,12 +11,12 @@ from onsave.base.errors import OnsaveError
 
 
 class DamagedCheckpoint(OnsaveError):
-    """A file of a checkpoint is missing, cut short or not what its name says."""
+    """A file of a checkpoint is missing, is truncated or has invalid content."""
 
 
 @contextmanager
 def parsing(path: Path) -> Iterator[None]:
-    """Blame the file for whatever goes wrong in the block: damaged bytes can make a parser raise anything."""
+    """Turn any exception in the block into an error that names the file. Damaged data can raise any type."""
     try:
         yield
     except FileNotFoundError:
@@ -27,6 +30,7 @@ def parsing(path: Path) -> Iterator[None]:
 
 
 def check_size(path: Path, needed: int) -> None:
+    """Raise an error unless the file has at least `needed` bytes."""
     with parsing(path):
         size = path.stat().st_size
     if size < needed:

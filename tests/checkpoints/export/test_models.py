@@ -7,8 +7,8 @@ import transformers
 
 from onsave.base.files import files_in
 from onsave.checkpoints.export import export
-from onsave.checkpoints.export.plan import read_plan
-from onsave.checkpoints.template import loaded_dtypes, write_template
+from onsave.checkpoints.export.mapping import read_mapping
+from onsave.checkpoints.export.template import loaded_dtypes, write_template
 from tests.support import ranks, tiny
 from tests.support.exports import assert_same_weights, config_in, save_shards, sharded_run, tensors_in
 
@@ -53,17 +53,17 @@ def test_any_architecture(tmp_path, name):
         assert config_in(dest)["architectures"] == [name]
 
 
-def test_the_architectures_above_take_both_paths(tmp_path):
+def test_the_architectures_above_cover_sliced_and_computed_tensors(tmp_path):
     def starts(name):
         write_template(tmp_path / name, build(name), None)
-        return [output.start for output in read_plan(tmp_path / name).outputs.values()]
+        return [output.start for output in read_mapping(tmp_path / name).outputs.values()]
 
     assert None not in starts("MixtralForCausalLM")
     assert None in starts("NomicBertModel")
 
 
 @pytest.mark.parametrize("original_format", [True, False])
-def test_a_loaded_model_is_saved_in_the_form_that_it_came_in(tmp_path, original_format):
+def test_a_loaded_model_is_saved_in_the_format_it_was_loaded_from(tmp_path, original_format):
     tiny.model("moe").save_pretrained(tmp_path / "start", save_original_format=original_format)
     checkpoint, template, reference = sharded_run(
         tmp_path, transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "start")
@@ -74,7 +74,7 @@ def test_a_loaded_model_is_saved_in_the_form_that_it_came_in(tmp_path, original_
     assert_same_weights(tmp_path / "dest", reference)
 
 
-def test_modules_that_must_stay_float32_do(tmp_path):
+def test_float32_modules_are_not_cast(tmp_path):
     checkpoint, template, reference = sharded_run(tmp_path, build("T5ForConditionalGeneration"))
     half = transformers.T5ForConditionalGeneration.from_pretrained(reference, dtype=torch.float16)
     half.save_pretrained(tmp_path / "half")
@@ -141,7 +141,7 @@ def test_a_module_without_a_config(tmp_path):
     torch.testing.assert_close(tensors_in(tmp_path / "dest"), expected, rtol=0, atol=0)
 
 
-def test_wrappers_leave_no_trace(tmp_path):
+def test_wrappers_do_not_change_the_export(tmp_path):
     from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
     model = tiny.model("tied")
@@ -224,7 +224,7 @@ def shard_and_export_custom_code(root):
         )
 
 
-def test_custom_code_goes_along_and_other_scripts_do_not(tmp_path):
+def test_custom_code_is_exported_and_other_scripts_are_not(tmp_path):
     (tmp_path / "code").mkdir()
     for name, text in CUSTOM_CODE.items():
         (tmp_path / "code" / name).write_text(text)

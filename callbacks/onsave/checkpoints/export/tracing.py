@@ -1,7 +1,7 @@
-"""Makes a plan by watching transformers or PEFT prepare a model without values for saving.
+"""Builds a `TensorMapping` by tracing the save code of transformers or PEFT on a model on the meta device.
 
-Nothing here knows an architecture. Where the libraries only rename and slice, the plan says which elements go where,
-and export needs neither them nor torch.
+There is no code here for any one architecture. Where the libraries only rename and slice, the mapping says which
+elements go where, so export needs neither them nor torch.
 """
 
 import re
@@ -15,22 +15,22 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
-from onsave.checkpoints.dtypes import FROM_TORCH, torch_name
-from onsave.checkpoints.export.plan import Output, Plan
+from onsave.checkpoints.export.mapping import SavedTensor, TensorMapping
+from onsave.checkpoints.formats.lazy_tensor import FROM_TORCH, torch_name
 from onsave.checkpoints.layout import ADAPTER_PREFIX
 
 State = dict[str, torch.Tensor]
 
 
-def plan_of(model: nn.Module) -> Plan:
+def trace_mapping(model: nn.Module) -> TensorMapping:
     """`model` is on the meta device."""
     state = {name: value for name, value in model.state_dict().items() if isinstance(value, torch.Tensor)}
     adapter = has_adapter(model)
     full_model = isinstance(model, PreTrainedModel) and not adapter
-    tied = _tied(model, state) if full_model else {}
+    tied = _tied_names(model, state) if full_model else {}
     saved = {name: torch.empty_like(value) for name, value in state.items() if name not in tied}
     optional: set[str] = set()
-    with _Provenance(saved) as provenance, warnings.catch_warnings(action="ignore"):
+    with _SourceTracker(saved) as tracker, warnings.catch_warnings(action="ignore"):
         if adapter:
             saved, optional = _as_adapter(model, saved)
         elif full_model:
@@ -38,8 +38,8 @@ def plan_of(model: nn.Module) -> Plan:
     float32_under = _float32_rule(model) if full_model else lambda sources: []
     outputs = {}
     for name, tensor in saved.items():
-        sources, start = provenance.of(tensor)
-        outputs[name] = Output(
+        sources, start = tracker.origin(tensor)
+        outputs[name] = SavedTensor(
             dtype=FROM_TORCH[torch_name(tensor.dtype)],
             shape=list(tensor.shape),
             sources=sources,
@@ -48,11 +48,11 @@ def plan_of(model: nn.Module) -> Plan:
             optional=name in optional,
         )
     used = getattr(model, "_weight_conversions", None)
-    return Plan(
+    return TensorMapping(
         live={name: list(tensor.shape) for name, tensor in state.items()},
         outputs=outputs,
         tied=tied,
-        conversions=None if used is None else [signature_of(conversion) for conversion in used],
+        conversions=None if used is None else [conversion_id(conversion) for conversion in used],
         adapter=adapter,
     )
 
@@ -66,20 +66,21 @@ def adapter_name(model: nn.Module) -> str:
     return str(model.active_adapter if _is_peft_model(model) else model.active_adapters()[0])
 
 
-def signature_of(conversion: Any) -> str:
+def conversion_id(conversion: Any) -> str:
+    """Identifies one of transformers' weight conversions. Templates store this text."""
     return f"{conversion.scope_prefix}: {conversion.source_patterns} -> {conversion.target_patterns}"
 
 
 def _is_peft_model(model: nn.Module) -> bool:
-    return any(kind.__name__ == "PeftModel" for kind in type(model).__mro__)  # peft may not be installed
+    return any(cls.__name__ == "PeftModel" for cls in type(model).__mro__)  # peft may not be installed
 
 
-def _tied(model: PreTrainedModel, state: State) -> dict[str, str]:
+def _tied_names(model: PreTrainedModel, state: State) -> dict[str, str]:
     from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
     kept = remove_tied_weights_from_state_dict(dict(state), model)
-    owners = {_storage_of(state[name]): name for name in kept}
-    return {name: owners[_storage_of(tensor)] for name, tensor in state.items() if name not in kept}
+    owners = {_storage_id(state[name]): name for name in kept}
+    return {name: owners[_storage_id(tensor)] for name, tensor in state.items() if name not in kept}
 
 
 def _as_full_model(model: PreTrainedModel, state: State) -> State:
@@ -90,6 +91,7 @@ def _as_full_model(model: PreTrainedModel, state: State) -> State:
 
 
 def _as_adapter(model: nn.Module, state: State) -> tuple[State, set[str]]:
+    """The tensors that PEFT saves, and the names of the frozen embeddings among them."""
     from peft import get_peft_model_state_dict
 
     prefix = "" if _is_peft_model(model) else ADAPTER_PREFIX
@@ -102,7 +104,7 @@ def _as_adapter(model: nn.Module, state: State) -> tuple[State, set[str]]:
 
 
 def _float32_rule(model: PreTrainedModel) -> Callable[[list[str]], list[str]]:
-    """Given the sources of a tensor, the half types in which `from_pretrained` would still load it as float32."""
+    """A function from a tensor's sources to the 16-bit dtypes under which `from_pretrained` keeps it in float32."""
     patterns = {name: model._get_dtype_plan(getattr(torch, name)) for name in ("bfloat16", "float16")}
     return lambda sources: [
         FROM_TORCH[name]
@@ -111,39 +113,39 @@ def _float32_rule(model: PreTrainedModel) -> Callable[[list[str]], list[str]]:
     ]
 
 
-def _storage_of(tensor: torch.Tensor) -> int:
+def _storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-class _Provenance(TorchFunctionMode):
-    """Follows which of the given tensors each new tensor is made from."""
+class _SourceTracker(TorchFunctionMode):
+    """Records which of the given tensors each new tensor is computed from."""
 
     def __init__(self, given: Mapping[str, torch.Tensor]) -> None:
         super().__init__()
-        self._given = {_storage_of(tensor): tensor for tensor in given.values()}
-        self._sources = {_storage_of(tensor): {name} for name, tensor in given.items()}
-        self._alive: list[torch.Tensor] = []  # or the address of a freed storage could be used again
+        self._given = {_storage_id(tensor): tensor for tensor in given.values()}
+        self._sources = {_storage_id(tensor): {name} for name, tensor in given.items()}
+        self._keep_alive: list[torch.Tensor] = []  # a new storage could get the address of a freed one
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Left as a view, a tensor still shows where in its source it lies.
+        # Skip copies: a view keeps its offset in the source tensor.
         if function in (torch.Tensor.contiguous, torch.Tensor.clone):
             return args[0]
         if function is torch.Tensor.view and not isinstance(args[-1], torch.dtype):
             function = torch.Tensor.reshape
         result = function(*args, **(kwargs or {}))
         if made := _tensors_in(result):
-            sources = set().union(*(self._sources.get(_storage_of(used), ()) for used in _tensors_in((args, kwargs))))
+            sources = set().union(*(self._sources.get(_storage_id(used), ()) for used in _tensors_in((args, kwargs))))
             for tensor in made:
-                self._sources.setdefault(_storage_of(tensor), set()).update(sources)
-            self._alive += made
+                self._sources.setdefault(_storage_id(tensor), set()).update(sources)
+            self._keep_alive += made
         return result
 
-    def of(self, tensor: torch.Tensor) -> tuple[list[str], int | None]:
-        """Its sources, and where it starts in the only one if it is a plain run of that one's elements."""
-        sources = sorted(self._sources.get(_storage_of(tensor), ()))
-        given = self._given.get(_storage_of(tensor))
-        untouched = given is not None and given._version == 0 and given.dtype == tensor.dtype
-        return sources, tensor.storage_offset() if untouched and tensor.is_contiguous() else None
+    def origin(self, tensor: torch.Tensor) -> tuple[list[str], int | None]:
+        """The tensor's sources, and its first element if it is an unchanged, contiguous part of one source."""
+        sources = sorted(self._sources.get(_storage_id(tensor), ()))
+        given = self._given.get(_storage_id(tensor))
+        unchanged = given is not None and given._version == 0 and given.dtype == tensor.dtype
+        return sources, tensor.storage_offset() if unchanged and tensor.is_contiguous() else None
 
 
 def _tensors_in(value: Any) -> list[torch.Tensor]:

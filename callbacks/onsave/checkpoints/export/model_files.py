@@ -1,0 +1,200 @@
+"""The files of a model folder other than the weights: configs, tokenizer, processor and custom code.
+
+They come from the checkpoint and from the base. Only names on an allow-list are taken.
+"""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from fnmatch import translate
+from pathlib import Path
+from typing import Any
+
+from onsave.base.errors import BadInput
+from onsave.base.files import expanded, files_in
+from onsave.checkpoints.formats import parsing
+from onsave.checkpoints.layout import ADAPTER_CONFIG
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+TEMPLATE_FILE = "onsave-template.json"  # marks a template folder, and holds its tensor mapping
+_CONFIGS = (CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG)
+
+_TOKENIZER_AND_PROCESSOR = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "processor_config.json",
+    "*preprocessor_config.json",
+    "audio_tokenizer_config.json",
+    # Vocabulary files.
+    "tokenizer.model*",
+    "*piece*.model",
+    "*spm*.model",
+    "tiktoken.model",
+    "*.tiktoken",
+    "*.spm",
+    "*vocab*.json",
+    "vocab.txt",
+    "merges.txt",
+    "bpe.codes",
+    "dict.txt",
+    "emoji.json",
+    "normalizer.json",
+    "tekken.json",
+    "prophetnet.tokenizer",
+)
+_CHAT_TEMPLATES = "additional_chat_templates"
+_SUBFOLDER_SUFFIXES = ("_tokenizer", "_processor", "_feature_extractor")  # such as qformer_tokenizer/
+_DEEPSPEED_SCRIPTS = ("zero_to_fp32.py", "zero_to_torch.py")  # DeepSpeed copies them into every checkpoint
+
+_TOP_LEVEL = (*_CONFIGS, *_TOKENIZER_AND_PROCESSOR, "*.py")
+_DOWNLOAD_PATTERNS = [
+    *_TOP_LEVEL,
+    f"{_CHAT_TEMPLATES}/*.jinja",
+    *(f"*{end}/{name}" for end in _SUBFOLDER_SUFFIXES for name in _TOKENIZER_AND_PROCESSOR),
+]
+_ALLOWED = re.compile("|".join(map(translate, _TOP_LEVEL)))
+
+
+_CLASS_KEYS = ("architectures", "auto_map")  # the keys of a config that name the model's class
+
+
+@dataclass
+class ModelFiles:
+    files: dict[str, Path]  # by relative name, without config.json
+    config: dict[str, Any]  # empty for an adapter, and for a module that has none
+    template: Path | None  # the base, if it is a template folder
+    complete: bool  # if so, a missing config or tokenizer means that the model has none
+
+    @property
+    def is_adapter(self) -> bool:
+        return ADAPTER_CONFIG in self.files
+
+
+def collect_model_files(own: dict[str, Path], base: str | Path | None) -> ModelFiles:
+    """Take the checkpoint's own files, and add those that it lacks from the base."""
+    folder = None if base is None else _base_folder(base)
+    template = folder if folder and (folder / TEMPLATE_FILE).exists() else None
+    if template:
+        from_base = {name: path for name, path in files_in(template).items() if name != TEMPLATE_FILE}
+    else:
+        from_base = _without_conflicts(allowed_files_in(folder), own) if folder else {}
+    files = from_base | own
+    # The checkpoint's adapter config may have inference_mode off, and may not name its base model.
+    if template and ADAPTER_CONFIG in from_base:
+        files[ADAPTER_CONFIG] = from_base[ADAPTER_CONFIG]
+    path = files.pop(CONFIG, None)
+    config = read_config(path) if path and ADAPTER_CONFIG not in files else {}
+    # A config that was saved under FSDP2 names the class that FSDP2 generated, such as FSDPLlamaForCausalLM.
+    if config and template and CONFIG in from_base:
+        config |= {key: value for key, value in read_config(from_base[CONFIG]).items() if key in _CLASS_KEYS}
+    if isinstance(config.get("architectures"), list):
+        config["architectures"] = [str(name).removeprefix("FSDP") for name in config["architectures"]]
+    return ModelFiles(_without_unused_code(files, config), config, template, complete=template is not None)
+
+
+def allowed_files_in(folder: Path) -> dict[str, Path]:
+    """The files in a folder that are on the allow-list, by relative name."""
+    found: dict[str, Path] = {}
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.name == _CHAT_TEMPLATES:
+                found |= {f"{_CHAT_TEMPLATES}/{path.name}": path for path in Path(entry).glob("*.jinja")}
+            elif entry.is_dir() and entry.name.endswith(_SUBFOLDER_SUFFIXES):
+                found |= {f"{entry.name}/{name}": path for name, path in allowed_files_in(Path(entry)).items()}
+            elif _ALLOWED.match(entry.name) and entry.name not in _DEEPSPEED_SCRIPTS and entry.is_file():
+                found[entry.name] = Path(entry)
+    return found
+
+
+def is_tokenizer_or_processor(name: str) -> bool:
+    """Whether an allowed file belongs to the tokenizer or the processor."""
+    return name not in _CONFIGS and not name.endswith(".py")
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    with parsing(path):
+        content = json.loads(path.read_bytes())
+        if not isinstance(content, dict):
+            raise ValueError("it is not a JSON object")
+        return content
+
+
+def for_inference(config: dict[str, Any], dtype: str | None = None) -> dict[str, Any]:
+    """The config and its sub-configs, with the published dtype and with `use_cache` on, which training turns off."""
+    changes = {"use_cache": True} | ({"dtype": dtype, "torch_dtype": dtype} if dtype else {})
+    return {
+        key: for_inference(value, dtype) if _is_sub_config(value) else changes.get(key, value)
+        for key, value in config.items()
+    }
+
+
+def _is_sub_config(value: Any) -> bool:
+    return isinstance(value, dict) and "model_type" in value
+
+
+def _without_conflicts(from_base: dict[str, Path], own: dict[str, Path]) -> dict[str, Path]:
+    """The base's files that can be combined with the checkpoint's own.
+
+    Take all tokenizer files from one source: a mix would load but tokenize wrongly. A full model takes no
+    adapter config.
+    """
+    has_tokenizer = "tokenizer_config.json" in own
+    return {
+        name: path
+        for name, path in from_base.items()
+        if not (has_tokenizer and is_tokenizer_or_processor(name) and "processor" not in name)
+        and not (name == ADAPTER_CONFIG and CONFIG in own)
+    }
+
+
+def _base_folder(base: str | Path) -> Path:
+    path = expanded(base)
+    if path.name == CONFIG and path.is_file():
+        return path.parent
+    if path.is_dir():
+        return path
+    if isinstance(base, Path) or path.exists() or base.startswith(("/", ".", "~")):
+        raise BadInput(f"the base {base} is not a folder. Give a model folder, a template folder or a Hub id.")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(base, allow_patterns=_DOWNLOAD_PATTERNS))
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise BadInput(f"the base {base} is not a folder, and could not be downloaded from the Hub: {reason}") from None
+
+
+def _without_unused_code(files: Mapping[str, Path], config: dict[str, Any]) -> dict[str, Path]:
+    """Keep only the Python files that loading would import: the folder may also contain a training script."""
+    settings = [read_config(path) for name, path in files.items() if name.endswith("_config.json")]
+    to_visit, needed = list(_modules_named_in([config, *settings])), set()
+    while to_visit:
+        name = f"{to_visit.pop()}.py"
+        if name in files and name not in needed:
+            needed.add(name)
+            to_visit += _imported_by(files[name])
+    return {name: path for name, path in files.items() if not name.endswith(".py") or name in needed}
+
+
+def _modules_named_in(value: Any, in_auto_map: bool = False) -> Iterator[str]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _modules_named_in(item, in_auto_map or key == "auto_map")
+    elif isinstance(value, list):
+        for item in value:
+            yield from _modules_named_in(item, in_auto_map)
+    elif in_auto_map and isinstance(value, str):
+        yield value.rpartition("--")[2].partition(".")[0]  # [repo--]module.Class
+
+
+def _imported_by(path: Path) -> list[str]:
+    """The modules that the file imports with `from .a import x` or `from . import a, b`."""
+    code = path.read_text(encoding="utf-8", errors="replace")
+    return re.findall(r"\w+", " ".join(re.findall(r"^\s*from\s+\.(\w+|\s+import\s.*)", code, re.MULTILINE)))
