@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from onsave.benchmarks import catalogue
-from onsave.benchmarks.harnesses.interpreter import installed_in
+from onsave.benchmarks.harnesses import installed_in
 from tests.support.needs import missing
 from tests.support.recipes import ROOT
 
@@ -30,7 +30,7 @@ def tasks(tmp_path):
 
 @pytest.fixture(scope="session")
 def offline_lighteval(tmp_path_factory):
-    """lighteval downloads files when it starts. Stand-ins for them go in a copy, to leave its environment alone."""
+    """lighteval downloads files when it starts. Put empty ones into a copy of it, not into its environment."""
     python = ROOT / ".venv-lighteval/bin/python"
     if not python.exists():
         missing("needs lighteval's environment, .venv-lighteval")

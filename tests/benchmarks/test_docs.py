@@ -10,10 +10,10 @@ import yaml
 
 from onsave.base.files import files_in
 from onsave.benchmarks.catalogue import Catalogue
+from onsave.benchmarks.job import GpuLayout, choose_layout
 from onsave.benchmarks.resolve import benchmark_problems
 from onsave.benchmarks.result import read_result
 from onsave.benchmarks.revision import Revision
-from onsave.benchmarks.sizing import Layout, lay_out
 from onsave.settings.benchmarks import BenchmarkSettings, Generation
 from onsave.settings.parse import parse_settings
 from tests.support.benchmarks import job_for, resolved, run
@@ -65,9 +65,11 @@ def test_the_sizing_table_is_right():
     rows = re.findall(r"\| ([\d.]+)B \| (\d+) \| (\d+) \| (\d+) \| (\d+) \|", PAGE)
     assert rows
     for billions, *numbers in rows:
-        heads, shared, split, copies = map(int, numbers)
-        facts = {"parameters": float(billions) * 1e9, "attention_heads": heads, "key_value_heads": shared}
-        assert lay_out(Revision("m", "", 1, {**facts, "dtype": "bfloat16"}), 8, 80 * 10**9) == Layout(split, copies)
+        heads, kv_heads, split, copies = map(int, numbers)
+        facts = {"parameters": float(billions) * 1e9, "attention_heads": heads, "key_value_heads": kv_heads}
+        assert choose_layout(Revision("m", "", 1, {**facts, "dtype": "bfloat16"}), 8, 80 * 10**9) == GpuLayout(
+            split, copies
+        )
 
 
 def test_the_dates_data_is_what_its_generator_writes(tmp_path):

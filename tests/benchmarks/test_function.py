@@ -6,7 +6,8 @@ import threading
 import numpy as np
 import pytest
 
-from onsave import Benchmark, OnsaveError
+from onsave import Benchmark, OnsaveError, register_benchmark
+from onsave.benchmarks.objects import pack
 from onsave.benchmarks.resolve import definition_of
 from onsave.benchmarks.result import read_result
 from onsave.benchmarks.revision import Revision
@@ -150,8 +151,19 @@ def test_misuse_is_refused_at_once(make, message):
         make()
 
 
-def test_what_cannot_or_must_not_be_stored_is_found_first():
+def test_unpicklable_objects_and_tokens_are_found_before_training():
     (problem,) = problems(benchmark().with_parameters(lock=threading.Lock()))
     assert 'the parameter "lock" cannot be pickled' in problem.message
     (problem,) = problems(benchmark().with_parameters(args={"token": "planted-secret"}), hub_token="planted-secret")
     assert "holds the Hub token" in problem.message
+
+
+def test_names_that_stored_pickles_contain_do_not_change():
+    import torch
+
+    assert (Benchmark.__module__, Revision.__module__) == ("onsave.benchmarks.function", "onsave.benchmarks.revision")
+    assert register_benchmark.__module__ == "onsave.benchmarks.catalogue"
+    assert vars(benchmark()).keys() == {"_function", "_parameters", "_sizer", "_keys"}
+    pickled = pack(torch.zeros(1))
+    assert b"onsave.benchmarks.objects" in pickled
+    assert b"_tensor_from" in pickled

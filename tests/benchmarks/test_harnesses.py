@@ -1,86 +1,118 @@
-"""The real harnesses on adapters and local folders, held against scores worked out directly."""
+"""How each harness is configured, and how its results are read. Nothing here needs a GPU or runs a model."""
 
 import json
-import math
-import zlib
+import subprocess
+from pathlib import Path
 
 import pytest
-import torch
 
-from onsave.benchmarks.result import read_result
-from onsave.benchmarks.revision import Revision, describe_model
-from tests.support import tiny
-from tests.support.benchmarks import job_for, run, upload
+from onsave.benchmarks.harnesses import HARNESSES
+from onsave.benchmarks.harnesses.harness import Evaluation
+from onsave.benchmarks.job import GpuLayout
+from onsave.benchmarks.revision import Revision
+from onsave.benchmarks.run_harness import command_for, flatten_scores
+from tests.support.benchmarks import resolved
 
-pytestmark = pytest.mark.slow
-SHARP = {"initializer_range": 0.5}  # so that the answers depend on the prompt
-
-
-@pytest.fixture
-def rows(tasks):
-    return [json.loads(line) for line in (tasks / "letters/test.jsonl").read_text().splitlines()]
+SAMPLED = {"name": "gsm8k", "generation": {"temperature": 0.5, "stop": "Q:"}}
 
 
-@pytest.fixture
-def adapter(tmp_path, hub):
-    """A model, and the revision of its adapter. The base's tokenizer has no chat template, and main has moved on."""
-    tiny.model(**SHARP).save_pretrained(tmp_path / "base")
-    upload(hub, "acme/base", tmp_path / "base")
-    model = tiny.model("lora", **SHARP)
-    model.peft_config["default"].base_model_name_or_path = "acme/base"
-    for name, parameter in model.named_parameters():
-        if "lora_B" in name:
-            torch.nn.init.normal_(parameter)
-    model.save_pretrained(folder := tmp_path / "adapter", save_embedding_layers=False)
-    tiny.tokenizer().save_pretrained(folder)
-    commit = upload(hub, "acme/adapter", folder)
-    hub.write("acme/adapter", "main", {"adapter_model.safetensors": None})
-    return model, Revision("acme/adapter", commit, 1, describe_model(folder, tmp_path / "base"))
+def evaluation(entry, backend="hf", layout=(2, 4), context=131072, **keys):
+    return Evaluation(
+        benchmark=resolved(entry, **keys)[0],
+        revision=Revision("acme/model", "c0ffee", 1, {"context_length": context, "chat_template": True}),
+        backend=backend,
+        layout=GpuLayout(*layout),
+        has_gpus=True,
+        output=Path("out"),
+    )
 
 
-def ids(text):
-    return tiny.tokenizer()(text, return_tensors="pt").input_ids
+def config(*arguments, **keys):
+    built = evaluation(*arguments, **keys)
+    return HARNESSES[built.benchmark.harness].config(built)
 
 
-def perplexity(model, rows, prompt):
-    logits = [model(ids(f"{prompt} {row['question']}")).logits[0, -1].log_softmax(0) for row in rows]
-    return math.exp(-sum(own[ids(row["answer"])].item() for own, row in zip(logits, rows, strict=True)) / len(rows))
+def scores(harness, tasks, results):
+    (benchmark,) = resolved({"name": "b", "harness": harness, "tasks": tasks})
+    return flatten_scores(HARNESSES[harness].scores(benchmark, {"results": results}))
 
 
-def checksum(model, rows, prompt):
-    questions = [ids(f"{prompt} {row['question']}") for row in rows]
-    answers = [model.generate(question, max_new_tokens=6)[0, question.shape[1] :] for question in questions]
-    texts = tiny.tokenizer().batch_decode(answers, skip_special_tokens=True)
-    return sum(zlib.crc32(text.encode()) % 1000 for text in texts) / len(rows)
+def test_lm_eval_accepts_its_vllm_settings():
+    from lm_eval.config.evaluate_config import EvaluatorConfig
+
+    built = EvaluatorConfig(**config(SAMPLED, "vllm"))
+    assert (built.model, built.apply_chat_template) == ("vllm", True)
+    assert built.gen_kwargs == {"max_gen_toks": 1024, "temperature": 0.5, "do_sample": True, "until": ["Q:"]}
+    assert built.model_args == {
+        "pretrained": "acme/model",
+        "revision": "c0ffee",
+        "tokenizer_revision": "c0ffee",
+        "tensor_parallel_size": 2,
+        "data_parallel_size": 4,
+        "max_model_len": 9216,
+    }
 
 
-def test_lm_eval_scores_an_adapter_at_its_commit(tmp_path, adapter, rows):
-    model, revision = adapter
-    entry = {"name": "b", "harness": "lm-eval", "tasks": "letters", "task_files": "tasks/letters.yaml", "limit": 4}
-    run(job := job_for(entry, tmp_path, revision, system_prompt="x y"))
-    assert read_result(job.folder).scores == {"perplexity": pytest.approx(perplexity(model, rows[:4], "x y"), rel=1e-4)}
+@pytest.mark.slow
+def test_lighteval_accepts_its_vllm_settings(lighteval):
+    code = (
+        "import json, sys; from lighteval.models.vllm.vllm_model import VLLMModelConfig\n"
+        "print(VLLMModelConfig(**json.load(sys.stdin)['model_parameters']).model_dump_json())"
+    )
+    given = json.dumps(config("aime24", "vllm", system_prompt="a, b"))
+    built = json.loads(subprocess.check_output([lighteval, "-c", code], input=given, text=True).splitlines()[-1])
+    assert (built["revision"], built["system_prompt"], built["trust_remote_code"]) == ("c0ffee", "a, b", False)
+    assert (built["tensor_parallel_size"], built["data_parallel_size"], built["max_model_length"]) == (2, 4, 40960)
+    assert built["generation_parameters"]["max_new_tokens"] == 32768
 
 
-def test_lighteval_scores_an_adapter_at_its_commit(tmp_path, adapter, rows, lighteval):
-    model, revision = adapter
-    entry = {"name": "b", "harness": "lighteval", "tasks": "letters", "task_files": "tasks/letters.py", "limit": 6}
-    run(job := job_for(entry, tmp_path, revision, system_prompt="x y"))
-    assert read_result(job.folder).scores == {"checksum": pytest.approx(checksum(model, rows, "x y"))}
-    with model.disable_adapter():
-        assert checksum(model, rows, "x y") != read_result(job.folder).scores["checksum"]
-    assert not list(job.folder.rglob("*.safetensors"))
+def test_an_answer_leaves_room_for_the_prompt():
+    parameters = config("aime24", "vllm", context=4096)["model_parameters"]
+    assert (parameters["max_model_length"], parameters["generation_parameters"]["max_new_tokens"]) == (4096, 3072)
 
 
-def test_lighteval_leaves_a_local_revision_as_it_was(tmp_path, rows, lighteval):
-    folder = tiny.save_model(tmp_path / "a, model", **SHARP)
-    before = sorted(folder.rglob("*"))
-    entry = {"name": "b", "harness": "lighteval", "tasks": "letters", "task_files": "tasks/letters.py"}
-    job = job_for(entry, tmp_path, Revision(str(folder), "", 1, describe_model(folder, None)), {"gpus_per_node": 1})
-    run(job)
-    assert read_result(job.folder).scores == {"checksum": pytest.approx(checksum(tiny.model(**SHARP), rows, ""))}
-    assert sorted(folder.rglob("*")) == before
+def test_lighteval_on_hf_is_not_given_the_setting_that_truncates_prompts():
+    assert config("aime24")["model_parameters"]["generation_parameters"] == {"temperature": 0.6, "top_p": 0.95}
 
 
-def test_a_harness_that_fails_fails_the_job(tmp_path, tasks):
-    entry = {"name": "b", "harness": "lm-eval", "tasks": "letters", "task_files": "tasks", "python": "/bin/false"}
-    assert "the harness ended with status 1" in run(job_for(entry, tmp_path), status=1)
+@pytest.mark.parametrize("name", ["gsm8k", "aime24"])
+def test_remote_code_is_trusted_only_when_the_user_said_so(name):
+    assert "trust_remote_code" not in json.dumps(config(name))
+    assert '"trust_remote_code": true' in json.dumps(config(name, trust_remote_code=True))
+
+
+@pytest.mark.parametrize(
+    ("name", "backend", "layout", "words"),
+    [
+        ("gsm8k", "hf", (2, 1), "-m lm_eval run --config c.yaml"),
+        (
+            "gsm8k",
+            "hf",
+            (2, 4),
+            "-m torch.distributed.run --standalone --nproc-per-node=4 -m lm_eval run --config c.yaml",
+        ),
+        ("gpqa", "vllm", (2, 4), "-m lighteval vllm c.yaml gpqa:diamond|0 --output-dir out"),
+    ],
+)
+def test_copies_on_the_hf_back_end_are_processes(name, backend, layout, words):
+    assert command_for(evaluation(name, backend, layout), Path("c.yaml"))[1:] == words.split()
+
+
+def test_lm_eval_metrics_are_named_by_their_filters():
+    row = {"alias": "t", "sample_len": 9, "em,strict": 0.1, "em_stderr,strict": 0.01, "em,loose": 0.2}
+    row["em_stderr,loose"] = "N/A"
+    assert scores("lm-eval", ["t"], {"t": row}) == {"em": 0.1, "em_stderr": 0.01, "em.loose": 0.2}
+
+
+def test_a_group_replaces_its_members_only_if_it_has_a_score():
+    members = {"a": {"acc,none": 1}, "b": {"acc,none": 0}}
+    assert scores("lm-eval", ["g"], {"g": {"acc,none": 0.5}, **members}) == {"acc": 0.5}
+    assert scores("lm-eval", ["g"], {"g": {"alias": "g"}, **members}) == {"a/acc": 1, "b/acc": 0}
+    members = {"g:a|0": {"acc": 1}, "g:b|0": {"acc": 0}, "g:_average|0": {"acc": 0.5}, "all": {"acc": 0.5}}
+    assert scores("lighteval", ["g"], members) == {"acc": 0.5}
+    assert scores("lighteval", ["g:a", "g:b"], members) == {"g:a/acc": 1, "g:b/acc": 0}
+
+
+def test_one_lighteval_task_at_two_few_shot_counts_keeps_both():
+    results = {"t|0": {"acc": 0}, "t|5": {"acc": 1}}
+    assert scores("lighteval", ["t|0", "t|5"], results) == {"t|0/acc": 0, "t|5/acc": 1}

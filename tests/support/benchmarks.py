@@ -27,8 +27,8 @@ def problems(*entries, **keys):
 
 def job_for(entry, folder, revision=REVISION, cluster=None, **keys):
     (benchmark,) = resolved(entry, objects=folder / "objects", **keys)
-    places = {"folder": folder / "a job", "cwd": Path.cwd(), "objects": folder / "objects"}
-    return build_job(benchmark, revision, name="job", hardware=ClusterSettings(**cluster or {}), **places)
+    paths = {"folder": folder / "a job", "cwd": Path.cwd(), "objects": folder / "objects"}
+    return build_job(benchmark, revision, name="job", hardware=ClusterSettings(**cluster or {}), **paths)
 
 
 def run(job, status=0):

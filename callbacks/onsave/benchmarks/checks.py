@@ -1,4 +1,4 @@
-"""Finds, before training starts, what would make a benchmark's every job fail."""
+"""Finds, before training starts, mistakes that would make every job of a benchmark fail."""
 
 import shutil
 import subprocess
@@ -9,28 +9,27 @@ from pathlib import Path
 
 from onsave.base.errors import BadInput, Problem
 from onsave.base.processes import module_command
-from onsave.benchmarks.harnesses import HARNESSES, interpreter_variable
-from onsave.benchmarks.harnesses.interpreter import installed_in
+from onsave.benchmarks.harnesses import HARNESSES, installed_in, interpreter_variable
 from onsave.settings.benchmarks import BenchmarkSettings
 from onsave.settings.run import Settings
 
 _IMPORT_TIMEOUT = 300
 
 
-def problems_of(entries: list[tuple[int, BenchmarkSettings]], settings: Settings) -> list[Problem]:
+def check_entries(entries: list[tuple[int, BenchmarkSettings]], settings: Settings) -> list[Problem]:
     """`entries` are resolved, and each comes with its index in the recipe."""
-    # Set-up lines, or another machine, may give a job programs that this process cannot see.
+    # A job may have programs that this process cannot see: on another machine, or after the `slurm.setup` lines.
     runs_elsewhere = settings.scheduler == "ray" or (settings.scheduler != "local" and bool(settings.slurm.setup))
-    find = cache(installed_in)
+    find_modules = cache(installed_in)
     problems: dict[tuple[int, str], Problem] = {}
     for index, entry in entries:
         if entry.command:
             found = _command_problems(entry.command, runs_elsewhere)
         else:
-            found = _harness_problems(entry, find) if entry.harness else _function_problems(entry)
+            found = _harness_problems(entry, find_modules) if entry.harness else _function_problems(entry)
         for problem in found:  # "all" would report one missing harness six times
-            about = replace(problem, message=f'benchmark "{entry.name}": {problem}', key=("benchmarks", index))
-            problems.setdefault((index, problem.message), about)
+            named = replace(problem, message=f'benchmark "{entry.name}": {problem}', key=("benchmarks", index))
+            problems.setdefault((index, problem.message), named)
     return list(problems.values())
 
 
@@ -42,19 +41,21 @@ def _command_problems(command: list[str], runs_elsewhere: bool) -> Iterator[Prob
         yield Problem(f"there is no file {script} in {Path.cwd()}, where jobs run.", warning=runs_elsewhere)
     elif not shutil.which(program):
         if Path(program).is_file():
-            remedy = f"Make it executable and write ./{program}, or put its interpreter first."
+            advice = f"Make it executable and write ./{program}, or put its interpreter first."
         else:
-            remedy = "Write the command as a list, one argument an item." if " " in program else "Check the name."
-        yield Problem(f'the program "{program}" cannot be run. {remedy}', warning=runs_elsewhere)
+            advice = (
+                "Write the command as a list, with one item for each argument." if " " in program else "Check the name."
+            )
+        yield Problem(f'the program "{program}" cannot be run. {advice}', warning=runs_elsewhere)
 
 
-def _harness_problems(entry: BenchmarkSettings, find: Callable[..., dict[str, Path]]) -> Iterator[Problem]:
+def _harness_problems(entry: BenchmarkSettings, find_modules: Callable[..., dict[str, Path]]) -> Iterator[Problem]:
     name = str(entry.harness)
     harness = HARNESSES[name]
     if is_missing := bool(entry.task_files and not Path(entry.task_files).exists()):
         yield Problem(f"task_files: {entry.task_files} does not exist. Check the path.")
     try:
-        installed = find(entry.python, harness.module, "vllm")
+        installed = find_modules(entry.python, harness.module, "vllm")
     except BadInput as error:
         yield Problem(str(error))
         return
@@ -71,14 +72,14 @@ def _harness_problems(entry: BenchmarkSettings, find: Callable[..., dict[str, Pa
 
 def _function_problems(entry: BenchmarkSettings) -> Iterator[Problem]:
     assert entry.function and entry.resolved
-    if entry.resolved.function:  # given as an object, and stored
+    if entry.resolved.function:  # a pickled onsave.Benchmark
         return
-    # In a process of its own: importing a module may set seeds or take a GPU, which would change training.
-    command = module_command("onsave.benchmarks.importing", entry.function, *entry.resolved.import_path)
+    # Import it in a subprocess: a module may set seeds or use a GPU on import, which would change training.
+    command = module_command("onsave.benchmarks.run_function", "--check", entry.function, *entry.resolved.import_path)
     try:
         subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=_IMPORT_TIMEOUT, check=True)
     except subprocess.CalledProcessError as error:
         reason = error.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         yield Problem(f"{entry.function} cannot be imported: {reason}")
     except subprocess.TimeoutExpired:
-        yield Problem(f"importing {entry.function} did not end in 5 minutes. Move the module's work into the function.")
+        yield Problem(f"importing {entry.function} took over 5 minutes. Move the slow work into the function.")

@@ -1,4 +1,7 @@
-"""Benchmarks that are Python functions."""
+"""`onsave.Benchmark`: a benchmark that is a Python function.
+
+Stored pickles may refer to the class by this module's name, and to its attributes, so these cannot be renamed.
+"""
 
 import copy
 import inspect
@@ -12,7 +15,7 @@ from onsave.benchmarks.revision import Revision
 from onsave.settings.benchmarks import BenchmarkObject, BenchmarkSettings
 from onsave.settings.parse import problems_in
 
-Sizer = Callable[[Revision], Mapping[str, Any]]
+ResourceFunction = Callable[[Revision], Mapping[str, Any]]
 
 
 class Benchmark(BenchmarkObject):
@@ -33,7 +36,7 @@ class Benchmark(BenchmarkObject):
             raise BadInput(f"a Benchmark needs a plain function, not {function!r:.60}. Bind data with with_parameters.")
         self._function = function
         self._parameters: dict[str, Any] = {}
-        self._sizer: Sizer | None = None
+        self._sizer: ResourceFunction | None = None
         self._keys: dict[str, Any] = {
             "name": function.__name__ if name is None else name,
             "function": f"{function.__module__}:{function.__qualname__}",
@@ -43,12 +46,12 @@ class Benchmark(BenchmarkObject):
         parse_entry(self)
 
     def with_parameters(self, **objects: Any) -> Self:
-        """A new benchmark, whose function also gets these keyword arguments. Each is stored once a run."""
+        """A new benchmark, whose function also gets these keyword arguments. Each is stored once per run."""
         new = copy.copy(self)
         new._parameters = {**self._parameters, **objects}
         return new
 
-    def with_resources(self, resources: Mapping[str, Any] | Sizer | None = None, /, **fixed: Any) -> Self:
+    def with_resources(self, resources: Mapping[str, Any] | ResourceFunction | None = None, /, **fixed: Any) -> Self:
         """A new benchmark with fixed resources, or with a function that chooses them for each revision."""
         new = copy.copy(self)
         if callable(resources) and not fixed:
@@ -68,7 +71,7 @@ class Benchmark(BenchmarkObject):
 
 
 def parse_entry(given: Any) -> BenchmarkSettings:
-    """Validate one entry, in any of its forms."""
+    """Validate one entry: a name, a mapping of keys or a `Benchmark`."""
     try:
         return BenchmarkSettings.model_validate(given)
     except ValidationError as error:

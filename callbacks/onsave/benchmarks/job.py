@@ -1,23 +1,98 @@
-"""The job that runs one benchmark on one revision."""
+"""Builds the job that runs one benchmark on one revision: its command, its environment and its GPUs."""
 
 import base64
+import json
+import os
 import sys
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 from pydantic import ValidationError
 
 from onsave.base.errors import OnsaveError
+from onsave.base.files import FORMAT, parse_json
 from onsave.base.processes import module_command
-from onsave.benchmarks.assignment import Assignment
 from onsave.benchmarks.objects import unpack
 from onsave.benchmarks.result import RESULT
 from onsave.benchmarks.revision import Revision
-from onsave.benchmarks.sizing import size_for
 from onsave.jobs.job import Job
 from onsave.settings.benchmarks import BenchmarkSettings, Resolved
 from onsave.settings.jobs import ClusterSettings, Resources
 from onsave.settings.parse import problems_in
+
+# Holds the JobInput for run_harness and run_function. Queued job scripts contain this name, so it cannot change.
+_INPUT_VARIABLE = "ONSAVE_ASSIGNMENT"
+
+_ASSUMED_GPU_MEMORY = 40 * 10**9  # Slurm does not report the memory of GPUs
+# The share of a GPU's memory that weights may take. The rest holds activations and the key-value cache.
+_TARGET_WEIGHT_SHARE = 0.6
+_MAX_WEIGHT_SHARE = 0.9
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobInput:
+    """What a benchmark job needs to know. It is passed in environment variables."""
+
+    benchmark: BenchmarkSettings
+    revision: Revision
+    result: Path  # the file to write
+    objects: Path  # the folder of pickled functions and parameters
+    gpus: int
+    gpu_memory: int | None
+
+    def to_env(self) -> dict[str, str]:
+        env = {
+            "ONSAVE_MODEL": self.revision.model,
+            "ONSAVE_REVISION": self.revision.commit,
+            "ONSAVE_STEP": str(self.revision.step),
+            "ONSAVE_SYSTEM_PROMPT": self.revision.system_prompt,
+            "ONSAVE_RESULT": str(self.result),
+        }
+        if self.benchmark.command:
+            return env
+        details = {
+            "format": FORMAT,
+            "benchmark": self.benchmark.model_dump(mode="json", exclude_defaults=True, exclude={"resolved": {"sizer"}}),
+            "facts": self.revision.facts,
+            "objects": str(self.objects),
+            "gpus": self.gpus,
+            "gpu_memory": self.gpu_memory,
+        }
+        return {**env, _INPUT_VARIABLE: json.dumps(details)}
+
+    @classmethod
+    def from_env(cls, env: Mapping[str, str] = os.environ) -> Self:
+        details = parse_json(env[_INPUT_VARIABLE].encode(), _INPUT_VARIABLE)
+        benchmark = BenchmarkSettings.model_validate(details["benchmark"])
+        revision = Revision(
+            model=env["ONSAVE_MODEL"],
+            commit=env.get("ONSAVE_REVISION", ""),
+            step=int(env["ONSAVE_STEP"]),
+            facts=details["facts"],
+            system_prompt=benchmark.system_prompt or "",
+        )
+        return cls(
+            benchmark=benchmark,
+            revision=revision,
+            result=Path(env["ONSAVE_RESULT"]),
+            objects=Path(details["objects"]),
+            gpus=details["gpus"],
+            gpu_memory=details["gpu_memory"],
+        )
+
+
+@dataclass(frozen=True)
+class GpuLayout:
+    """How a model is placed on the GPUs of one node."""
+
+    split: int = 1  # GPUs for one copy of the model (model parallelism)
+    copies: int = 1  # data parallelism
+
+    @property
+    def gpus(self) -> int:
+        return self.split * self.copies
 
 
 def build_job(
@@ -33,7 +108,7 @@ def build_job(
     """Writes nothing: all that the job needs is in its command and environment."""
     revision = replace(revision, system_prompt=benchmark.system_prompt or "")
     resources = _resources_for(benchmark, revision, hardware)
-    assignment = Assignment(
+    job_input = JobInput(
         benchmark=benchmark,
         revision=revision,
         result=folder.absolute() / RESULT,
@@ -41,7 +116,7 @@ def build_job(
         gpus=resources.gpus,
         gpu_memory=hardware.gpu_memory,
     )
-    # Only Slurm confines a job to its CPUs. Elsewhere torch would start a thread on every core, beside training's.
+    # Only Slurm limits a job to its CPUs. Elsewhere torch would start a thread on every core, and slow training down.
     threads = {"OMP_NUM_THREADS": str(resources.cpus)} if resources.cpus and benchmark.launcher == "python" else {}
     entry_point = "onsave.benchmarks.run_harness" if benchmark.harness else "onsave.benchmarks.run_function"
     return Job(
@@ -49,32 +124,59 @@ def build_job(
         command=tuple(benchmark.command or module_command(entry_point)),
         folder=folder,
         cwd=cwd,
-        env={**assignment.to_env(), **threads},
+        env={**job_input.to_env(), **threads},
         resources=resources,
         launcher=benchmark.launcher,
     )
 
 
 def _resources_for(benchmark: BenchmarkSettings, revision: Revision, hardware: ClusterSettings) -> Resources:
-    given = benchmark.resources or _chosen_by_function(benchmark.resolved or Resolved(), revision) or Resources()
+    given = benchmark.resources or _call_resource_function(benchmark.resolved or Resolved(), revision) or Resources()
     if "gpus" in given.model_fields_set or not hardware.gpus_per_node:
         return given
-    layout = size_for(revision, hardware)
-    # One plain process would leave the GPUs of further copies idle.
+    layout = layout_on_node(revision, hardware)
+    # A single process runs one copy of the model, so more GPUs would be idle.
     uses_copies = benchmark.harness or benchmark.launcher != "python"
     return given.model_copy(update={"gpus": layout.gpus if uses_copies else layout.split})
 
 
-def _chosen_by_function(resolved: Resolved, revision: Revision) -> Resources | None:
+def _call_resource_function(resolved: Resolved, revision: Revision) -> Resources | None:
     if not resolved.sizer:
         return None
     sys.path += [folder for folder in resolved.import_path if folder not in sys.path]
     try:
         chosen = unpack(base64.b64decode(resolved.sizer), "the resource function")(revision)
-    except (Exception, SystemExit) as error:  # the user's code must not end the process that publishes
+    except (Exception, SystemExit) as error:  # the user's code must not stop the worker
         raise OnsaveError(f"the resource function failed at step {revision.step}: {error!r}") from None
     try:
         return Resources.model_validate(chosen)
     except ValidationError as error:
         reasons = " ".join(map(str, problems_in(error, Resources)))
         raise OnsaveError(f'the resource function must return resources, such as {{"gpus": 2}}: {reasons}') from None
+
+
+def choose_layout(revision: Revision, gpus: int, gpu_memory: int | None) -> GpuLayout:
+    """Split the model over as few GPUs as its size allows, and fill the other GPUs with copies."""
+    splits = [split for split in range(1, gpus + 1) if _divides_heads(revision, split)]
+    budget = _TARGET_WEIGHT_SHARE * (gpu_memory or _ASSUMED_GPU_MEMORY)
+    split = next((split for split in splits if revision.weight_bytes / split <= budget), splits[-1])
+    return GpuLayout(split, gpus // split)
+
+
+def layout_on_node(revision: Revision, hardware: ClusterSettings) -> GpuLayout:
+    """The layout on one whole node. A model is refused only if the GPUs' memory is known to be too small."""
+    gpus = hardware.gpus_per_node or 1
+    layout = choose_layout(revision, gpus, hardware.gpu_memory)
+    if hardware.gpu_memory and revision.weight_bytes / layout.split > _MAX_WEIGHT_SHARE * hardware.gpu_memory:
+        raise OnsaveError(
+            f"{revision.weight_bytes / 1e9:.0f} GB of weights do not fit on {layout.split} GPUs of "
+            f"{hardware.gpu_memory / 1e9:.0f} GB. A node has {gpus}, and the number used must divide the attention "
+            "heads. Publish a smaller dtype, or set the benchmark's resources: {gpus: N}."
+        )
+    return layout
+
+
+def _divides_heads(revision: Revision, split: int) -> bool:
+    heads, kv_heads = revision.attention_heads or split, revision.key_value_heads or split
+    # Each GPU gets the same number of key-value heads, or each such head is copied to the same number of GPUs.
+    return heads % split == 0 and (kv_heads % split == 0 or split % kv_heads == 0)

@@ -1,4 +1,4 @@
-"""Python objects on their way to jobs. Each is stored once a run, under the hash of its content."""
+"""Pickles the functions and parameters of Python benchmarks. Each is stored once per run, named by its hash."""
 
 import hashlib
 import io
@@ -13,30 +13,31 @@ import cloudpickle
 from onsave.base.files import FORMAT, UnreadableFile, atomic_file, parse_json
 
 
-class _Packer(cloudpickle.Pickler):
+class _StablePickler(cloudpickle.Pickler):
     """Gives equal data the same bytes in every process, so that a restart does not look like a changed benchmark."""
 
     def persistent_id(self, value: Any) -> Any:
-        if type(value) in (set, frozenset):  # their order follows the process's hash seed
+        if type(value) in (set, frozenset):  # their order depends on the hash seed
             return ("frozenset" if type(value) is frozenset else "set", sorted(value, key=repr))
         return None
 
     def reducer_override(self, value: Any) -> Any:
         torch = sys.modules.get("torch")
-        if torch and type(value) is torch.Tensor and value.layout == torch.strided:  # its pickle holds an address
+        if torch and type(value) is torch.Tensor and value.layout == torch.strided:  # its pickle has a memory address
             from safetensors.torch import save
 
             return _tensor_from, (save({"tensor": value.detach().cpu().contiguous()}),)
         return super().reducer_override(value)
 
 
-class _Unpacker(pickle.Unpickler):
+class _StableUnpickler(pickle.Unpickler):
     def persistent_load(self, packed: Any) -> Any:
         kind, items = packed
         return frozenset(items) if kind == "frozenset" else set(items)
 
 
 def _tensor_from(content: bytes) -> Any:
+    """Stored pickles, and so their digests, contain this function's name and module. Do not move or rename it."""
     from safetensors.torch import load
 
     return load(content)["tensor"]
@@ -46,20 +47,20 @@ def pack(value: Any) -> bytes:
     """A line with the format version, then a pickle."""
     buffer = io.BytesIO()
     buffer.write(json.dumps({"format": FORMAT}).encode() + b"\n")
-    _Packer(buffer, protocol=5).dump(value)
+    _StablePickler(buffer, protocol=5).dump(value)
     return buffer.getvalue()
 
 
 def unpack(content: bytes, name: str) -> Any:
     buffer = io.BytesIO(content)
     parse_json(buffer.readline(), name)
-    return _Unpacker(buffer).load()
+    return _StableUnpickler(buffer).load()
 
 
 def store(content: bytes, folder: Path | None) -> str:
-    """Return the digest of packed content. Without a folder, nothing is written."""
+    """Write packed content into the folder, if one is given, and return its digest."""
     digest = hashlib.sha256(content).hexdigest()
-    if folder and not _holds(path := folder / digest, len(content)):
+    if folder and not _exists_with_size(path := folder / digest, len(content)):
         with atomic_file(path, durable=False) as temporary:
             temporary.write_bytes(content)
     return digest
@@ -69,9 +70,9 @@ def load(digest: str, folder: Path) -> Any:
     path = folder / digest
     content = path.read_bytes() if path.exists() else b""
     if hashlib.sha256(content).hexdigest() != digest:
-        raise UnreadableFile(f"{path} is missing or damaged. Delete it, and start the script that binds it again.")
+        raise UnreadableFile(f"{path} is missing or damaged. Delete it, and run the training script again.")
     return unpack(content, str(path))
 
 
-def _holds(path: Path, size: int) -> bool:
+def _exists_with_size(path: Path, size: int) -> bool:
     return path.exists() and path.stat().st_size == size

@@ -1,9 +1,15 @@
-"""Turns the `benchmarks` list into entries that carry everything their jobs need."""
+"""Resolves the `benchmarks` list into entries with everything that their jobs need, and hashes their definitions."""
 
 import base64
 import hashlib
+import inspect
 import json
 import os
+import site
+import sys
+import sysconfig
+from collections.abc import Callable, Iterable
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -12,42 +18,43 @@ from onsave.base.files import absolute
 from onsave.base.logging import SHORTEST_TOKEN
 from onsave.benchmarks import objects as stored_objects
 from onsave.benchmarks.catalogue import Catalogue, is_all
-from onsave.benchmarks.checks import problems_of
+from onsave.benchmarks.checks import check_entries
 from onsave.benchmarks.function import Benchmark, parse_entry
 from onsave.benchmarks.harnesses import interpreter_for
-from onsave.benchmarks.sources import digest_of_sources, import_path
+from onsave.benchmarks.harnesses.harness import task_files_in
 from onsave.settings.benchmarks import BenchmarkSettings, Resolved
 from onsave.settings.run import Settings
 
 # Keys that say when, where or how fast a benchmark runs. The content of task files is in `resolved.sources`.
-_NOT_OF_THE_SCORE = {"name", "every", "resources", "launcher", "python", "batch_size", "task_files", "resolved"}
+_KEYS_OUTSIDE_DEFINITION = {"name", "every", "resources", "launcher", "python", "batch_size", "task_files", "resolved"}
+_SCRIPT_SUFFIXES = (".py", ".sh")
 
 
 def benchmark_problems(settings: Settings) -> list[Problem]:
-    """What would keep the benchmarks from running. Creates nothing."""
-    entries, problems = _resolve(settings, None)
-    return problems + problems_of(entries, settings)
+    """The problems that would stop the benchmarks from running. Writes nothing."""
+    entries, problems = _resolve_all(settings, None)
+    return problems + check_entries(entries, settings)
 
 
 def resolve_benchmarks(settings: Settings, objects: Path | None) -> list[BenchmarkSettings]:
-    """Data bound to Python benchmarks is stored under `objects`. With None, nothing is written."""
-    entries, problems = _resolve(settings, objects)
+    """Python functions and their parameters are pickled into the folder `objects`. With None, nothing is written."""
+    entries, problems = _resolve_all(settings, objects)
     if problems:
         raise Problems(problems)
     return [entry for _, entry in entries]
 
 
 def definition_of(benchmark: BenchmarkSettings) -> str:
-    """A digest of what decides the score. Keys at their default are left out, so that new keys do not change it."""
-    keys = {key: value for key, value in benchmark.stored().items() if key not in _NOT_OF_THE_SCORE}
+    """A digest of all that affects the score. Keys at their default are left out, so a new key does not change it."""
+    keys = {key: value for key, value in benchmark.stored().items() if key not in _KEYS_OUTSIDE_DEFINITION}
     if benchmark.function:
-        keys["function"] = benchmark.function.rpartition("/")[2]  # the same wherever the project lies
+        keys["function"] = benchmark.function.rpartition("/")[2]  # so that moving the project changes nothing
     if benchmark.resolved:
         keys |= benchmark.resolved.model_dump(include={"sources", "parameters"}, exclude_defaults=True)
     return hashlib.sha256(json.dumps(keys, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def _resolve(settings: Settings, objects: Path | None) -> tuple[list[tuple[int, BenchmarkSettings]], list[Problem]]:
+def _resolve_all(settings: Settings, objects: Path | None) -> tuple[list[tuple[int, BenchmarkSettings]], list[Problem]]:
     """The entries, each with its index in the recipe, and the problems of those that could not be resolved."""
     try:
         catalogue = Catalogue(settings.catalogue)
@@ -55,12 +62,12 @@ def _resolve(settings: Settings, objects: Path | None) -> tuple[list[tuple[int, 
         return [], [Problem(str(error), ("onsave", "catalogue"))]
     entries: dict[str, tuple[int, BenchmarkSettings]] = {}
     problems = []
-    # "all" comes last, and yields to entries that are listed beside it.
+    # Expand "all" last, so that an entry listed by name replaces the one in "all".
     for index, given in sorted(enumerate(settings.benchmarks), key=lambda listed: is_all(listed[1])):
         try:
             for entry in catalogue.expand(given):
                 if entry.name not in entries:
-                    entries[entry.name] = (index, entry if entry.resolved else _resolved(entry, settings, objects))
+                    entries[entry.name] = (index, entry if entry.resolved else _resolve_entry(entry, settings, objects))
                 elif not is_all(given):
                     raise BadInput(f'the benchmark "{entry.name}" is listed twice. Remove or rename one.')
         except BadInput as error:
@@ -68,7 +75,7 @@ def _resolve(settings: Settings, objects: Path | None) -> tuple[list[tuple[int, 
     return sorted(entries.values(), key=lambda listed: listed[0]), problems
 
 
-def _resolved(entry: BenchmarkSettings, settings: Settings, objects: Path | None) -> BenchmarkSettings:
+def _resolve_entry(entry: BenchmarkSettings, settings: Settings, objects: Path | None) -> BenchmarkSettings:
     keys = entry.stored()
     for key in ("system_prompt", "trust_remote_code"):
         keys[key] = keys.get(key, getattr(settings, key)) or None
@@ -79,14 +86,14 @@ def _resolved(entry: BenchmarkSettings, settings: Settings, objects: Path | None
     benchmark = entry._object if isinstance(entry._object, Benchmark) else None
     entry = parse_entry(keys)
     resolved = Resolved(
-        sources=digest_of_sources(entry, benchmark._function if benchmark else None),
-        import_path=import_path() if entry.function else [],
-        **(_store(benchmark, settings, objects) if benchmark else {}),
+        sources=_hash_sources(entry, benchmark._function if benchmark else None),
+        import_path=_import_path() if entry.function else [],
+        **(_store_objects(benchmark, settings, objects) if benchmark else {}),
     )
     return entry.model_copy(update={"resolved": resolved})
 
 
-def _store(benchmark: Benchmark, settings: Settings, objects: Path | None) -> dict[str, Any]:
+def _store_objects(benchmark: Benchmark, settings: Settings, objects: Path | None) -> dict[str, Any]:
     tokens = [token for token in (settings.token, os.environ.get("HF_TOKEN")) if token and len(token) >= SHORTEST_TOKEN]
 
     def pack(value: Any, what: str) -> bytes:
@@ -95,7 +102,7 @@ def _store(benchmark: Benchmark, settings: Settings, objects: Path | None) -> di
         except Exception as error:  # an object's own methods may raise anything
             raise BadInput(f"{benchmark!r}: {what} cannot be pickled for its jobs: {error}") from None
         if any(token.encode() in content for token in tokens):
-            raise BadInput(f"{benchmark!r}: {what} holds the Hub token, which is never stored. Jobs get HF_TOKEN.")
+            raise BadInput(f"{benchmark!r}: {what} holds the Hub token. Remove it, and read HF_TOKEN in the job.")
         return content
 
     sizer = benchmark._sizer
@@ -105,6 +112,56 @@ def _store(benchmark: Benchmark, settings: Settings, objects: Path | None) -> di
             name: stored_objects.store(pack(value, f'the parameter "{name}"'), objects)
             for name, value in benchmark._parameters.items()
         },
-        # Kept in the entry itself: a dry run needs it, and stores nothing.
+        # Stored in the entry and not in a file, because a dry run needs it and writes no files.
         "sizer": base64.b64encode(pack(sizer, "the resource function")).decode() if sizer else None,
     }
+
+
+def _import_path() -> list[str]:
+    """The folders of `sys.path` that are not part of the installation, such as the training script's."""
+    installed = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+    folders = [Path(folder).absolute() for folder in [*sys.path, "."] if Path(folder).is_dir()]
+    return list(dict.fromkeys(str(folder) for folder in folders if not any(map(folder.is_relative_to, installed))))
+
+
+def _hash_sources(entry: BenchmarkSettings, function: Callable[..., Any] | None) -> str:
+    """A digest of the entry's script, function or task files. None of that code is run."""
+    if function and function.__module__ == "__main__":
+        return _digest([_source_of(function)])  # not the whole script, which also has the training settings
+    if entry.function:
+        files = _find_module_file(entry.function.rpartition(":")[0])
+    elif entry.task_files:
+        files = task_files_in(Path(entry.task_files))
+    else:
+        files = [Path(word) for word in entry.command or [] if word.endswith(_SCRIPT_SUFFIXES)]
+    return _digest(_read_if_present(file) for file in files)
+
+
+def _digest(contents: Iterable[bytes]) -> str:
+    digests = [hashlib.sha256(content).digest() for content in contents if content]
+    return hashlib.sha256(b"".join(digests)).hexdigest()[:16] if digests else ""
+
+
+def _read_if_present(file: Path) -> bytes:
+    try:
+        return file.read_bytes()
+    except OSError:
+        return b""  # `checks` reports missing files, and an argument that ends in .py may not be a file
+
+
+def _source_of(function: Callable[..., Any]) -> bytes:
+    try:
+        return inspect.getsource(function).encode()
+    except OSError:  # defined in an interactive session
+        return function.__code__.co_code
+
+
+def _find_module_file(module: str) -> list[Path]:
+    if module.endswith(".py"):
+        return [Path(module)]
+    folders, spec = [*_import_path(), *sys.path], None
+    for part in module.split("."):
+        spec = PathFinder.find_spec(part, folders)
+        # Not spec.submodule_search_locations: for a namespace package, that needs the parent to be imported.
+        folders = [str(Path(folder, part)) for folder in folders]
+    return [Path(spec.origin)] if spec and spec.origin else []

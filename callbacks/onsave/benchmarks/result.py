@@ -1,4 +1,4 @@
-"""The scores that a job leaves in its folder."""
+"""Reads and validates the result file that a job writes into its folder."""
 
 import json
 import math
@@ -11,12 +11,12 @@ from onsave.base.errors import OnsaveError
 
 RESULT = "result.json"
 STDERR = "_stderr"
-_LARGEST = 16 * 2**20
+_MAX_BYTES = 16 * 2**20
 _EXAMPLE = 'Write an object of metric names and numbers, such as {"accuracy": 0.5}.'
 
 
 class InvalidResult(OnsaveError):
-    """A job gave no scores that can be used."""
+    """A job's result is missing or invalid."""
 
 
 @dataclass(frozen=True)
@@ -26,19 +26,19 @@ class Result:
 
 
 def read_result(folder: Path) -> Result:
-    content = _content_of(folder / RESULT)
+    content = _read_file(folder / RESULT)
     try:
         given = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise InvalidResult(f"the result is not JSON: {error}. {_EXAMPLE}") from None
-    numbers = numbers_in(given)
+    numbers = validate_scores(given)
     errors = {name: numbers[name + STDERR] for name in numbers if name + STDERR in numbers}
-    taken = {name + STDERR for name in errors}
-    return Result({name: value for name, value in numbers.items() if name not in taken}, errors)
+    error_names = {name + STDERR for name in errors}
+    return Result({name: value for name, value in numbers.items() if name not in error_names}, errors)
 
 
-def numbers_in(given: Any) -> dict[str, float]:
-    """Check that a result is what it should be: names and finite numbers."""
+def validate_scores(given: Any) -> dict[str, float]:
+    """The result as floats. Raises unless it maps printable names to finite numbers."""
     if not isinstance(given, dict):
         raise InvalidResult(f"the result is not an object, but {given!r:.60}. {_EXAMPLE}")
     if not given:
@@ -58,12 +58,12 @@ def is_finite(value: Any) -> bool:
         return False
 
 
-def _content_of(path: Path) -> bytes:
+def _read_file(path: Path) -> bytes:
     try:
         status = path.stat()
-        if not stat.S_ISREG(status.st_mode):  # reading a pipe would wait for ever
+        if not stat.S_ISREG(status.st_mode):  # reading a pipe would block forever
             raise InvalidResult(f"the result is not a file. {_EXAMPLE}")
-        if status.st_size > _LARGEST:
+        if status.st_size > _MAX_BYTES:
             raise InvalidResult(f"the result is over 16 MiB ({status.st_size:,} bytes). Put samples in another file.")
         return path.read_bytes()
     except FileNotFoundError:

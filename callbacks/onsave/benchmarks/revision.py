@@ -1,4 +1,7 @@
-"""The model that a benchmark scores, and what can be known of it without loading it."""
+"""The model that a benchmark scores, and its facts (size, dtype, heads), which are read without loading it.
+
+Stored pickles may refer to `Revision` by this module's name, so it cannot move.
+"""
 
 import json
 import math
@@ -12,8 +15,8 @@ from safetensors import safe_open
 
 from onsave.checkpoints.layout import ADAPTER_CONFIG
 
-_BYTES_A_PARAMETER = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "float8": 1}
-_STORED_DTYPES = {"F64": "float64", "F32": "float32", "BF16": "bfloat16", "F16": "float16", "F8": "float8"}
+_BYTES_PER_PARAMETER = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "float8": 1}
+_SAFETENSORS_DTYPES = {"F64": "float64", "F32": "float32", "BF16": "bfloat16", "F16": "float16", "F8": "float8"}
 
 Json = dict[str, Any]
 
@@ -30,7 +33,7 @@ class Revision:
 
     @property
     def parameters(self) -> int:
-        """How many there are; for an adapter, an estimate of its base model's. 0 if unknown."""
+        """The number of parameters, or 0 if unknown. For an adapter, an estimate for its base model."""
         return self.facts.get("parameters", 0)
 
     @property
@@ -39,7 +42,7 @@ class Revision:
 
     @property
     def weight_bytes(self) -> int:
-        return self.parameters * _BYTES_A_PARAMETER.get(self.dtype, 4)
+        return self.parameters * _BYTES_PER_PARAMETER.get(self.dtype, 4)
 
     @property
     def attention_heads(self) -> int | None:
@@ -51,35 +54,35 @@ class Revision:
 
     @property
     def base_model(self) -> str | None:
-        """What an adapter is applied to. None for a full model."""
+        """An adapter's base model. None for a full model."""
         return self.facts.get("base_model")
 
 
 def describe_model(folder: Path, template: Path | None) -> Json:
     """The facts of an exported model. For an adapter, `template` holds the config of its base model."""
-    if adapter := _read(folder / ADAPTER_CONFIG):
-        config, counts = _read(template / "config.json") if template else {}, {}
+    if adapter := _read_json(folder / ADAPTER_CONFIG):
+        config, counts = _read_json(template / "config.json") if template else {}, {}
     else:
-        config, counts = _read(folder / "config.json"), _count_parameters(folder)
-    has_template = _has_chat_template([path.name for path in folder.iterdir()], lambda name: _read(folder / name))
+        config, counts = _read_json(folder / "config.json"), _count_parameters(folder)
+    has_template = _has_chat_template([path.name for path in folder.iterdir()], lambda name: _read_json(folder / name))
     return _facts(config, counts, adapter, has_template)
 
 
 def describe_hub_model(repo: str, commit: str) -> Json:
-    """The facts of a model on the Hub, from its small files."""
+    """The facts of a model on the Hub, without downloading its weights."""
     from huggingface_hub import HfApi
     from huggingface_hub.errors import HfHubHTTPError
 
     api = HfApi()
 
     def read(name: str) -> Json:
-        return _read(Path(api.hf_hub_download(repo, name, revision=commit))) if name in names else {}
+        return _read_json(Path(api.hf_hub_download(repo, name, revision=commit))) if name in names else {}
 
     def config_of(base: str, revision: str | None) -> Json:
         if Path(base).is_dir():
-            return _read(Path(base, "config.json"))
+            return _read_json(Path(base, "config.json"))
         try:
-            return _read(Path(api.hf_hub_download(base, "config.json", revision=revision)))
+            return _read_json(Path(api.hf_hub_download(base, "config.json", revision=revision)))
         except (HfHubHTTPError, ValueError):
             return {}  # the job will say what is wrong with the base model
 
@@ -92,7 +95,7 @@ def describe_hub_model(repo: str, commit: str) -> Json:
     return _facts(config, counts, adapter, _has_chat_template(names, read))
 
 
-def _read(path: Path) -> Json:
+def _read_json(path: Path) -> Json:
     try:
         content = json.loads(path.read_bytes())
     except (FileNotFoundError, ValueError):
@@ -114,14 +117,16 @@ def _has_chat_template(names: list[str], read: Callable[[str], Json]) -> bool:
 
 
 def _facts(config: Json, counts: dict[str, int], adapter: Json, has_chat_template: bool) -> Json:
-    text = {**config, **(config.get("text_config") or {})}  # a multimodal model nests its language model
-    commonest = max(counts, key=counts.__getitem__, default="")
+    text_config = {**config, **(config.get("text_config") or {})}  # a multimodal model nests its language model
+    main_dtype = max(counts, key=counts.__getitem__, default="")
     facts = {
-        "parameters": sum(counts.values()) or _estimate_parameters(text),
-        "dtype": _STORED_DTYPES.get(commonest.partition("_")[0]) or config.get("dtype") or config.get("torch_dtype"),
-        "attention_heads": _size(text, "num_attention_heads", "n_head", "num_heads"),
-        "key_value_heads": _size(text, "num_key_value_heads"),
-        "context_length": _size(text, "max_position_embeddings", "n_positions"),
+        "parameters": sum(counts.values()) or _estimate_parameters(text_config),
+        "dtype": _SAFETENSORS_DTYPES.get(main_dtype.partition("_")[0])
+        or config.get("dtype")
+        or config.get("torch_dtype"),
+        "attention_heads": _size(text_config, "num_attention_heads", "n_head", "num_heads"),
+        "key_value_heads": _size(text_config, "num_key_value_heads"),
+        "context_length": _size(text_config, "max_position_embeddings", "n_positions"),
         "chat_template": has_chat_template,
         "adapter": bool(adapter),
         "base_model": adapter.get("base_model_name_or_path"),
@@ -130,18 +135,18 @@ def _facts(config: Json, counts: dict[str, int], adapter: Json, has_chat_templat
     return {name: value for name, value in facts.items() if value}
 
 
-def _size(config: Json, *spellings: str) -> int:
-    return next((config[name] for name in spellings if isinstance(config.get(name), int)), 0)
+def _size(config: Json, *keys: str) -> int:
+    return next((config[name] for name in keys if isinstance(config.get(name), int)), 0)
 
 
 def _estimate_parameters(config: Json) -> int:
-    """Those of a transformer with gated feed-forward layers and the config's sizes."""
-    width = _size(config, "hidden_size", "n_embd", "d_model")
+    """Estimate from the config's sizes, assuming a transformer with gated feed-forward layers."""
+    hidden = _size(config, "hidden_size", "n_embd", "d_model")
     heads = _size(config, "num_attention_heads", "n_head", "num_heads") or 1
-    head_width = _size(config, "head_dim") or width // heads
-    attention = 2 * width * head_width * (heads + (_size(config, "num_key_value_heads") or heads))
+    head_dim = _size(config, "head_dim") or hidden // heads
+    attention = 2 * hidden * head_dim * (heads + (_size(config, "num_key_value_heads") or heads))
     experts = _size(config, "num_experts", "num_local_experts", "n_routed_experts") or 1
-    inner = _size(config, "moe_intermediate_size", "intermediate_size") or 8 * width // 3
+    intermediate = _size(config, "moe_intermediate_size", "intermediate_size") or 8 * hidden // 3
     layers = _size(config, "num_hidden_layers", "n_layer", "num_layers")
-    embeddings = width * _size(config, "vocab_size") * (1 if config.get("tie_word_embeddings") else 2)
-    return embeddings + layers * (attention + 3 * width * inner * experts)
+    embeddings = hidden * _size(config, "vocab_size") * (1 if config.get("tie_word_embeddings") else 2)
+    return embeddings + layers * (attention + 3 * hidden * intermediate * experts)

@@ -6,41 +6,52 @@ from pathlib import Path
 from typing import Any
 
 from onsave.base.errors import Problem
-from onsave.benchmarks.harnesses.harness import Evaluation, renamed, without_none
-from onsave.benchmarks.harnesses.models import base_of, downloaded, merged, tokenizer_of
+from onsave.benchmarks.harnesses.harness import (
+    Evaluation,
+    base_model_of,
+    download_revision,
+    merge_adapter,
+    rename_keys,
+    task_files_in,
+    tokenizer_of,
+    without_none,
+)
 from onsave.benchmarks.result import STDERR
 from onsave.benchmarks.revision import Revision
-from onsave.benchmarks.sources import task_files_in
 from onsave.settings.benchmarks import BenchmarkSettings
 
-_OWN_TASKS = Path(__file__).with_name("scripts") / "lm_eval_own_tasks.py"
+_CUSTOM_TASKS_SCRIPT = Path(__file__).with_name("scripts") / "lm_eval_own_tasks.py"
 
 
 class LmEval:
     module = "lm_eval"
 
-    def problems(self, benchmark: BenchmarkSettings, home: Path) -> Iterator[Problem]:
-        folders = [folder for folder in (_task_folder(benchmark), home / "tasks") if folder]
+    def problems(self, benchmark: BenchmarkSettings, package: Path) -> Iterator[Problem]:
+        folders = [folder for folder in (_task_folder(benchmark), package / "tasks") if folder]
         for task in benchmark.tasks or []:
             is_name = re.fullmatch(r"[\w.-]+", task) and not Path(task).exists()  # not a pattern or a path
-            if is_name and not any(_is_named_in(folder, task) for folder in folders):
+            if is_name and not any(_mentions_task(folder, task) for folder in folders):
                 yield Problem(f'lm-eval has no task "{task}". See `lm-eval ls tasks`, or give your own task_files.')
 
-    def load_from(self, revision: Revision, backend: str, scratch: Path, trust_remote_code: bool) -> Revision:
+    def prepare_model(self, revision: Revision, backend: str, scratch: Path, trust_remote_code: bool) -> Revision:
         if not revision.facts.get("adapter"):
             return revision
-        # lm-eval has one `revision` for the adapter and its base model, so the adapter's commit is fetched for it.
-        return downloaded(revision) if backend == "hf" else merged(revision, scratch, trust_remote_code)
+        # lm-eval has one `revision` for the adapter and its base model, so download the adapter's commit first.
+        return download_revision(revision) if backend == "hf" else merge_adapter(revision, scratch, trust_remote_code)
 
     def config(self, evaluation: Evaluation) -> dict[str, Any]:
         benchmark, folder = evaluation.benchmark, _task_folder(evaluation.benchmark)
-        generation = renamed(evaluation.generation, max_new_tokens="max_gen_toks", stop="until")
+        generation = rename_keys(evaluation.generation, max_new_tokens="max_gen_toks", stop="until")
         if "temperature" in generation:
             generation["do_sample"] = generation["temperature"] > 0  # most tasks turn sampling off
         return without_none(
             {
                 "model": evaluation.backend,
-                "model_args": {**_model(evaluation.revision), **_layout(evaluation), **(benchmark.model_args or {})},
+                "model_args": {
+                    **_model_args(evaluation.revision),
+                    **_gpu_args(evaluation),
+                    **(benchmark.model_args or {}),
+                },
                 "device": "cuda" if evaluation.has_gpus else None,
                 "batch_size": benchmark.batch_size or ("auto" if evaluation.has_gpus else 1),
                 "tasks": benchmark.tasks,
@@ -56,12 +67,12 @@ class LmEval:
         )
 
     def arguments(self, evaluation: Evaluation, config: Path) -> list[str]:
-        program = [str(_OWN_TASKS)] if evaluation.benchmark.task_files else ["-m", self.module]
+        program = [str(_CUSTOM_TASKS_SCRIPT)] if evaluation.benchmark.task_files else ["-m", self.module]
         return [*program, "run", "--config", str(config)]
 
     def scores(self, benchmark: BenchmarkSettings, report: dict[str, Any]) -> dict[str, dict[str, Any]]:
         tasks = {task: metrics for task, row in report["results"].items() if (metrics := _metrics(row))}
-        # A group that has a score of its own stands for its members: MMLU has 57.
+        # If a group has its own score, report only that and not its members' (MMLU has 57).
         asked = benchmark.tasks or []
         return {task: tasks[task] for task in asked} if tasks.keys() >= set(asked) else tasks
 
@@ -73,32 +84,32 @@ def _task_folder(benchmark: BenchmarkSettings) -> Path | None:
     return path if path.is_dir() else path.parent
 
 
-def _is_named_in(folder: Path, task: str) -> bool:
-    """Searches the task files as text, likeliest first. lm-eval's own index parses over ten thousand of them."""
+def _mentions_task(folder: Path, task: str) -> bool:
+    """Search the task files as text. lm-eval's own index is slow: it parses over ten thousand files."""
     word = re.compile(rb"(?<![\w.-])" + re.escape(task.encode()) + rb"(?![\w.-])")
-    likeliest = folder / task.partition("_")[0]
-    places = [likeliest, folder] if likeliest.is_dir() else [folder]
-    files = (file for place in places for file in task_files_in(place))
+    likely_folder = folder / task.partition("_")[0]
+    roots = [likely_folder, folder] if likely_folder.is_dir() else [folder]
+    files = (file for root in roots for file in task_files_in(root))
     return any(task.encode() in (text := file.read_bytes()) and word.search(text) for file in files)
 
 
-def _model(revision: Revision) -> dict[str, Any]:
+def _model_args(revision: Revision) -> dict[str, Any]:
     if not revision.facts.get("adapter"):
         return without_none({"pretrained": revision.model, "revision": revision.commit or None})
-    base = {"pretrained": base_of(revision), "revision": revision.facts.get("base_revision")}
+    base = {"pretrained": base_model_of(revision), "revision": revision.facts.get("base_revision")}
     return without_none({**base, "peft": revision.model, "tokenizer": tokenizer_of(revision)})
 
 
-def _layout(evaluation: Evaluation) -> dict[str, Any]:
+def _gpu_args(evaluation: Evaluation) -> dict[str, Any]:
     layout = evaluation.layout
     if evaluation.backend == "hf":
         return {"parallelize": True} if layout.split > 1 else {}
     return without_none(
         {
-            "tokenizer_revision": evaluation.revision.commit or None,  # or the tokenizer would come from main
+            "tokenizer_revision": evaluation.revision.commit or None,  # otherwise the tokenizer would come from main
             "tensor_parallel_size": layout.split,
             "data_parallel_size": layout.copies,
-            "max_model_len": evaluation.vllm_length,
+            "max_model_len": evaluation.vllm_max_length,
         }
     )
 

@@ -1,7 +1,7 @@
-"""`lm-eval run --config FILE`, without its index of built-in tasks when the config's tasks need none of them.
+"""Runs `lm-eval run --config FILE`, but skips the index of built-in tasks if the config has only custom tasks.
 
 That index parses over ten thousand files in every job, which takes longer than scoring a small model.
-This runs in the harness's interpreter, so it imports nothing of onsave.
+This runs in the harness's interpreter, so it must not import onsave.
 """
 
 import runpy

@@ -1,6 +1,5 @@
 """Entries of the `benchmarks` list: their forms, their checks and their definition."""
 
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -9,8 +8,7 @@ import pytest
 
 from onsave.base.errors import Problems
 from onsave.benchmarks.resolve import definition_of
-from onsave.benchmarks.result import read_result
-from tests.support.benchmarks import job_for, problems, resolved, run
+from tests.support.benchmarks import problems, resolved
 from tests.support.recipes import ROOT
 
 COMMAND = {"name": "mine", "command": ["true"]}
@@ -20,22 +18,6 @@ LIGHTEVAL = {"name": "mine", "harness": "lighteval", "tasks": ["aime24"]}
 
 def definition(entry, **keys):
     return definition_of(*resolved(entry, **keys))
-
-
-def test_a_command_gets_the_revision_and_its_text_unchanged(tmp_path):
-    prompt = 'Say "hi"\n#SBATCH --nodes=9\n$(touch ran) é'
-    script = "import json, os; print(json.dumps(dict(os.environ))); open(os.environ['ONSAVE_RESULT'], 'w').write(%r)"
-    job = job_for({**COMMAND, "command": [sys.executable, "-c", script % '{"a": 1}']}, tmp_path, system_prompt=prompt)
-    assert list(tmp_path.iterdir()) == []
-    env = json.loads(run(job))
-    told = [env[f"ONSAVE_{name}"] for name in ("MODEL", "REVISION", "STEP", "SYSTEM_PROMPT")]
-    assert told == ["acme/model", "c0ffee", "40", prompt]
-    assert read_result(job.folder).scores == {"a": 1}
-
-
-def test_a_job_starts_no_more_threads_than_it_has_cpus(tmp_path):
-    assert job_for({**COMMAND, "resources": {"cpus": 3}}, tmp_path).env["OMP_NUM_THREADS"] == "3"
-    assert "OMP_NUM_THREADS" not in job_for(COMMAND, tmp_path).env
 
 
 def test_keys_are_read_as_typed():
@@ -48,7 +30,7 @@ def test_keys_are_read_as_typed():
     assert entry.task_files == str(Path.cwd() / "a b")
 
 
-def test_the_settings_of_the_run_are_baked_in_unless_the_entry_has_its_own():
+def test_the_settings_of_the_run_are_copied_unless_the_entry_has_its_own():
     own = {**COMMAND, "name": "own", "system_prompt": "", "trust_remote_code": False}
     entries = resolved(COMMAND, own, system_prompt="Think.", trust_remote_code=True)
     assert [(entry.system_prompt, entry.trust_remote_code) for entry in entries] == [("Think.", True), (None, None)]
@@ -96,18 +78,18 @@ def test_a_malformed_entry_is_explained(entry, message):
         ("all", "lighteval is not installed"),
     ],
 )
-def test_what_would_fail_every_job_is_found_first(tmp_path, entry, message):
+def test_a_mistake_that_would_fail_every_job_is_found_before_training(tmp_path, entry, message):
     (problem,) = problems({**COMMAND, "name": "first"}, entry)
     assert message in problem.message
     assert (problem.key, problem.warning) == (("benchmarks", 1), False)
     assert list(tmp_path.iterdir()) == []
 
 
-def test_sound_entries_have_no_problems():
+def test_valid_entries_have_no_problems():
     assert problems(COMMAND, DATES, "gsm8k", "mmlu", {"name": "f", "function": "json:dumps"}) == []
 
 
-def test_a_program_that_set_up_lines_may_bring_is_a_warning():
+def test_a_program_that_slurm_setup_may_provide_is_a_warning():
     (problem,) = problems({**COMMAND, "command": ["no-such-program"]}, slurm={"setup": ["module load it"]})
     assert problem.warning
 
@@ -127,7 +109,7 @@ def test_an_environment_named_after_the_harness_is_used(tmp_path):
     assert [entry.python for entry in resolved("aime24", "gsm8k")] == [str(python), sys.executable]
 
 
-def test_the_definition_follows_what_decides_the_score():
+def test_the_definition_changes_only_with_keys_that_affect_the_score():
     same = [{}, {"every": 5}, {"resources": {"gpus": 2}}, {"python": "/other/python"}, {"batch_size": 2}]
     assert len({definition({**DATES, **keys}) for keys in same}) == 1
     others = [{}, {"num_fewshot": 0}, {"limit": 3}, {"generation": {"top_k": 2}}, {"system_prompt": "Hi"}]
@@ -147,7 +129,7 @@ def test_the_definition_never_changes_between_versions():
         ("tasks/inner/task.yaml", {"harness": "lm-eval", "tasks": "t", "task_files": "tasks"}),
     ],
 )
-def test_the_definition_follows_the_content_of_files_and_not_their_place(tmp_path, monkeypatch, file, keys):
+def test_the_definition_follows_the_content_of_files_and_not_their_location(tmp_path, monkeypatch, file, keys):
     def definition_in(project, content):
         (tmp_path / project / file).parent.mkdir(parents=True)
         (tmp_path / project / file).write_text(content)

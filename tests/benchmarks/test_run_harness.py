@@ -1,0 +1,88 @@
+"""The real harnesses on adapters and local folders, compared with scores computed directly."""
+
+import json
+import math
+import zlib
+
+import pytest
+import torch
+
+from onsave.benchmarks.result import read_result
+from onsave.benchmarks.revision import Revision, describe_model
+from tests.support import tiny
+from tests.support.benchmarks import job_for, run, upload
+
+pytestmark = pytest.mark.slow
+LARGE_WEIGHTS = {"initializer_range": 0.5}  # so that the answers depend on the prompt
+
+
+@pytest.fixture
+def rows(tasks):
+    return [json.loads(line) for line in (tasks / "letters/test.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture
+def adapter(tmp_path, hub):
+    """A model, and the revision of its adapter. The base has no chat template, and main has a later commit."""
+    tiny.model(**LARGE_WEIGHTS).save_pretrained(tmp_path / "base")
+    upload(hub, "acme/base", tmp_path / "base")
+    model = tiny.model("lora", **LARGE_WEIGHTS)
+    model.peft_config["default"].base_model_name_or_path = "acme/base"
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter)
+    model.save_pretrained(folder := tmp_path / "adapter", save_embedding_layers=False)
+    tiny.tokenizer().save_pretrained(folder)
+    commit = upload(hub, "acme/adapter", folder)
+    hub.write("acme/adapter", "main", {"adapter_model.safetensors": None})
+    return model, Revision("acme/adapter", commit, 1, describe_model(folder, tmp_path / "base"))
+
+
+def ids(text):
+    return tiny.tokenizer()(text, return_tensors="pt").input_ids
+
+
+def perplexity(model, rows, prompt):
+    logits = [model(ids(f"{prompt} {row['question']}")).logits[0, -1].log_softmax(0) for row in rows]
+    return math.exp(-sum(own[ids(row["answer"])].item() for own, row in zip(logits, rows, strict=True)) / len(rows))
+
+
+def checksum(model, rows, prompt):
+    questions = [ids(f"{prompt} {row['question']}") for row in rows]
+    answers = [model.generate(question, max_new_tokens=6)[0, question.shape[1] :] for question in questions]
+    texts = tiny.tokenizer().batch_decode(answers, skip_special_tokens=True)
+    return sum(zlib.crc32(text.encode()) % 1000 for text in texts) / len(rows)
+
+
+def test_lm_eval_scores_an_adapter_at_its_commit(tmp_path, adapter, rows):
+    model, revision = adapter
+    entry = {"name": "b", "harness": "lm-eval", "tasks": "letters", "task_files": "tasks/letters.yaml", "limit": 4}
+    run(job := job_for(entry, tmp_path, revision, system_prompt="x y"))
+    assert read_result(job.folder).scores == {"perplexity": pytest.approx(perplexity(model, rows[:4], "x y"), rel=1e-4)}
+
+
+def test_lighteval_scores_an_adapter_at_its_commit(tmp_path, adapter, rows, lighteval):
+    model, revision = adapter
+    entry = {"name": "b", "harness": "lighteval", "tasks": "letters", "task_files": "tasks/letters.py", "limit": 6}
+    run(job := job_for(entry, tmp_path, revision, system_prompt="x y"))
+    assert read_result(job.folder).scores == {"checksum": pytest.approx(checksum(model, rows, "x y"))}
+    with model.disable_adapter():
+        assert checksum(model, rows, "x y") != read_result(job.folder).scores["checksum"]
+    assert not list(job.folder.rglob("*.safetensors"))
+
+
+def test_lighteval_leaves_a_local_revision_as_it_was(tmp_path, rows, lighteval):
+    folder = tiny.save_model(tmp_path / "a, model", **LARGE_WEIGHTS)
+    before = sorted(folder.rglob("*"))
+    entry = {"name": "b", "harness": "lighteval", "tasks": "letters", "task_files": "tasks/letters.py"}
+    job = job_for(entry, tmp_path, Revision(str(folder), "", 1, describe_model(folder, None)), {"gpus_per_node": 1})
+    run(job)
+    assert read_result(job.folder).scores == {
+        "checksum": pytest.approx(checksum(tiny.model(**LARGE_WEIGHTS), rows, ""))
+    }
+    assert sorted(folder.rglob("*")) == before
+
+
+def test_a_harness_that_fails_fails_the_job(tmp_path, tasks):
+    entry = {"name": "b", "harness": "lm-eval", "tasks": "letters", "task_files": "tasks", "python": "/bin/false"}
+    assert "the harness ended with status 1" in run(job_for(entry, tmp_path), status=1)
