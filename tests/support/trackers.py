@@ -1,4 +1,4 @@
-"""Real trackers that keep to local files, and readers of those files."""
+"""Real trackers that write only local files, and readers of those files."""
 
 import json
 import sqlite3
@@ -12,7 +12,7 @@ ALL = ["tensorboard", "wandb", "mlflow", "trackio"]
 
 
 def offline(folder):
-    """The environment in which every tracker writes under `folder` and calls nobody."""
+    """The environment in which every tracker writes under `folder` and uses no network."""
     for name in ALL:
         if not find_spec(name):
             missing(f"{name} is not installed")

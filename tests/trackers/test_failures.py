@@ -17,7 +17,7 @@ REMOTE = {"uri": "postgresql://127.0.0.1:9/runs", "run_id": "1"}
 
 @pytest.fixture
 def broken_mlflow(tmp_path, monkeypatch):
-    """Put a module that misbehaves in MLflow's place."""
+    """Replace MLflow with a module that has the given code."""
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     return (tmp_path / "mlflow.py").write_text
 
@@ -78,7 +78,7 @@ def test_a_tracker_that_hangs_is_ended_with_its_helpers(broken_mlflow, tmp_path)
 
 
 @pytest.mark.parametrize("name", trackers.ALL)
-def test_files_that_this_machine_lacks_are_not_created(tmp_path, name):
+def test_a_missing_local_store_is_not_created(tmp_path, name):
     absent = tmp_path / "gone"
     where = {
         "tensorboard": {"folder": str(absent)},
@@ -86,7 +86,7 @@ def test_files_that_this_machine_lacks_are_not_created(tmp_path, name):
         "trackio": {"folder": str(absent), "project": "p", "run": "r", "run_id": "1", "storage": "sqlite"},
         "wandb": {"offline_folder": f"{absent}/offline-run-1", "id": "1", "base_url": "http://127.0.0.1:9"},
     }
-    with pytest.raises(OnsaveError, match="is not there"):
+    with pytest.raises(OnsaveError, match="does not exist"):
         deliver(name, where[name], SCORES)
     assert not absent.exists()
 

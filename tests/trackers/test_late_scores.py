@@ -1,6 +1,6 @@
 """One real training run with all four trackers. Step 4's score comes during training, and step 2's after it.
 
-By then MLflow's store is out of reach, so its late scores are left to `onsave sync`.
+By then MLflow's store is unavailable, so its late scores are left to `onsave sync`.
 """
 
 import json

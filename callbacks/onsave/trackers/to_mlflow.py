@@ -1,4 +1,4 @@
-"""MLflow: metrics added to the training run by a client, which leaves the run's status alone."""
+"""MLflow: adds metrics to the training run through `MlflowClient`, which does not change the run's status."""
 
 import os
 import re
@@ -7,15 +7,13 @@ import time
 from pathlib import Path
 from urllib.parse import unquote
 
-from onsave.trackers.known import NoActiveRun, Where
-from onsave.trackers.places import existing, without_credentials
-from onsave.trackers.scores import Scores
+from onsave.trackers.tracker import NoActiveRun, RunAddress, Scores, require_path, without_credentials
 
 _SQLITE = "sqlite:///"
-_LONGEST_KEY = 250
+_MAX_KEY_LENGTH = 250
 
 
-def find(output_dir: Path | None) -> Where:
+def find(output_dir: Path | None) -> RunAddress:
     mlflow = sys.modules.get("mlflow")
     if mlflow is None or (run := mlflow.active_run()) is None:
         raise NoActiveRun
@@ -33,25 +31,25 @@ def _local_path(uri: str) -> Path | None:
     return None if "://" in uri or uri.startswith("databricks") else Path(uri).resolve()
 
 
-def write(where: Where, scores: list[Scores]) -> None:
-    uri = where["uri"]
+def write(address: RunAddress, scores: list[Scores]) -> None:
+    uri = address["uri"]
     if path := _local_path(uri):
-        existing(str(path))
+        require_path(str(path))
     elif without_credentials(given := os.environ.get("MLFLOW_TRACKING_URI", "")) == uri:
-        uri = given  # with the password, which is not on record
+        uri = given  # with the password, which onsave does not store
     os.environ.update(MLFLOW_ALLOW_FILE_STORE="true", MLFLOW_DISABLE_TELEMETRY="true")
     import mlflow
 
     now = int(time.time() * 1000)
     metrics = [
-        mlflow.entities.Metric(_key(tag), value, now, item.step)
+        mlflow.entities.Metric(_valid_key(tag), value, now, item.step)
         for item in scores
-        for tag, value in item.tagged().items()
+        for tag, value in item.by_full_name().items()
     ]
-    mlflow.MlflowClient(uri).log_batch(where["run_id"], metrics=metrics, synchronous=True)
+    mlflow.MlflowClient(uri).log_batch(address["run_id"], metrics=metrics, synchronous=True)
 
 
-def _key(tag: str) -> str:
-    """One name that MLflow refuses, such as `pass@1`, would fail the whole batch for good."""
-    parts = re.sub(r"[^\w./: -]", "_", tag)[:_LONGEST_KEY].split("/")
-    return "/".join("_" if part in ("", ".", "..") else part for part in parts)[:_LONGEST_KEY].rstrip("/")
+def _valid_key(tag: str) -> str:
+    """Replace characters that MLflow refuses, as in `pass@1`. One bad name would fail the batch on every retry."""
+    parts = re.sub(r"[^\w./: -]", "_", tag)[:_MAX_KEY_LENGTH].split("/")
+    return "/".join("_" if part in ("", ".", "..") else part for part in parts)[:_MAX_KEY_LENGTH].rstrip("/")

@@ -1,8 +1,8 @@
-"""TensorBoard: the scores are a run of their own, in a folder inside the training run's.
+"""TensorBoard: writes the scores as a separate run, in a subfolder of the training run.
 
-TensorBoard takes a step lower than the last for a restart and forgets the higher ones, so a late score cannot be
-appended. Each delivery writes the whole curve again in order. Beside the Trainer's event file that would also make
-TensorBoard stop following it, hence the folder.
+When a step is lower than the one before, TensorBoard assumes a restart and drops the higher steps. So a late score
+cannot be appended, and each delivery writes the whole curve to a new event file. The separate folder is needed because
+a newer file in the Trainer's folder would make TensorBoard stop reading the Trainer's file.
 """
 
 import gc
@@ -12,15 +12,13 @@ from pathlib import Path
 
 from onsave.base.errors import OnsaveError
 from onsave.base.files import atomic_file
-from onsave.trackers.known import NoActiveRun, Where
-from onsave.trackers.places import existing
-from onsave.trackers.scores import PREFIX, Scores, extend_history
+from onsave.trackers.tracker import PREFIX, NoActiveRun, RunAddress, Scores, extend_history, require_path
 
-_EVENTS = "events.out.tfevents.{}.onsave"
-_RECENT = 30
+_EVENT_FILE = "events.out.tfevents.{}.onsave"
+_EMPTY_FILES_KEPT = 30
 
 
-def find(output_dir: Path | None) -> Where:
+def find(output_dir: Path | None) -> RunAddress:
     folders = _open_folders()
     if not folders:
         raise NoActiveRun
@@ -32,31 +30,31 @@ def find(output_dir: Path | None) -> Where:
 
 
 def _open_folders() -> list[str]:
-    """TensorBoard has no active run to ask for, and the Trainer names its folder after the clock: find the writers."""
+    """The folders of all open SummaryWriters. TensorBoard has no API for this, and their names have a timestamp."""
     libraries = [sys.modules.get(name) for name in ("torch.utils.tensorboard", "tensorboardX")]
-    kinds = tuple(library.SummaryWriter for library in libraries if library)
-    kinds += tuple(derived for kind in kinds for derived in kind.__subclasses__())
-    writers = [item for item in gc.get_referrers(*kinds) if type(item) in kinds]
+    classes = tuple(library.SummaryWriter for library in libraries if library)
+    classes += tuple(subclass for base in classes for subclass in base.__subclasses__())
+    writers = [item for item in gc.get_referrers(*classes) if type(item) in classes]
     return [str(writer.file_writer.get_logdir()) for writer in writers if getattr(writer, "file_writer", None)]
 
 
-def write(where: Where, scores: list[Scores]) -> None:
-    folder = existing(where["folder"]) / PREFIX
+def write(address: RunAddress, scores: list[Scores]) -> None:
+    folder = require_path(address["folder"]) / PREFIX
     curve: dict[int, dict[str, float]] = {}
     latest = {(item.step, item.benchmark): item for item in extend_history(folder / "scores.json", scores)}
     for item in latest.values():
-        curve.setdefault(item.step, {}).update(item.tagged())
+        curve.setdefault(item.step, {}).update(item.by_full_name())
 
-    older = sorted(folder.glob(_EVENTS.format("*")))
+    older = sorted(folder.glob(_EVENT_FILE.format("*")))
     # Files are read in order of name, and the clocks of two machines may disagree.
     number = max([int(time.time()), *(int(file.name.split(".")[3]) + 1 for file in older)])
     # TensorBoard reads every file with "tfevents" in its name, so the temporary name must not have it.
-    with atomic_file(folder / _EVENTS.format(number), durable=False, suffix="events") as temporary:
+    with atomic_file(folder / _EVENT_FILE.format(number), durable=False, suffix="events") as temporary:
         _write_events(temporary, curve)
-    # TensorBoard's Python loader stalls for good if the file that it is on disappears, so recent ones are only emptied.
-    for file in older[-_RECENT:]:
+    # TensorBoard's Python loader hangs if the file that it is reading is deleted, so recent files are only emptied.
+    for file in older[-_EMPTY_FILES_KEPT:]:
         file.write_bytes(b"")
-    for file in older[:-_RECENT]:
+    for file in older[:-_EMPTY_FILES_KEPT]:
         file.unlink(missing_ok=True)
 
 

@@ -1,4 +1,4 @@
-"""Trackio: rows added to the training run's store.
+"""Trackio: adds rows to the training run's store.
 
 `trackio.init` is not used: it would store this process's command as the run's, and `log` only warns when it fails.
 """
@@ -11,42 +11,40 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from onsave.trackers.known import NoActiveRun, Where
-from onsave.trackers.places import existing, without_credentials
-from onsave.trackers.scores import Scores
+from onsave.trackers.tracker import NoActiveRun, RunAddress, Scores, require_path, without_credentials
 
 
-def find(output_dir: Path | None) -> Where:
+def find(output_dir: Path | None) -> RunAddress:
     trackio = sys.modules.get("trackio")
     if trackio is None or (run := trackio.context_vars.current_run.get()) is None:
         raise NoActiveRun
-    where = {"project": run.project, "run": run.name, "run_id": run.id}
+    address = {"project": run.project, "run": run.name, "run_id": run.id}
     if server := trackio.context_vars.current_server.get():  # a Space's id, or a URL
-        return {**where, "server": without_credentials(server)}
+        return {**address, "server": without_credentials(server)}
     folder = trackio.utils.TRACKIO_DIR.resolve()
-    folder.mkdir(parents=True, exist_ok=True)  # Trackio waits for its first row, and a score may come sooner
-    return {**where, "folder": str(folder), "storage": trackio.utils.get_storage_mode()}
+    folder.mkdir(parents=True, exist_ok=True)  # Trackio creates it at the first log, and a score may come sooner
+    return {**address, "folder": str(folder), "storage": trackio.utils.get_storage_mode()}
 
 
-def write(where: Where, scores: list[Scores]) -> None:
-    rows = [_row(where, item) for item in scores]
-    if "server" in where:
-        _send(where["server"], rows)
+def write(address: RunAddress, scores: list[Scores]) -> None:
+    rows = [_row(address, item) for item in scores]
+    if "server" in address:
+        _send(address["server"], rows)
         return
-    os.environ["TRACKIO_DIR"] = str(existing(where["folder"]))  # read once, at import
+    os.environ["TRACKIO_DIR"] = str(require_path(address["folder"]))  # read once, at import
     from trackio import fragments
 
     records = [fragments.metric_record({**row, "timestamp": datetime.now(UTC).isoformat()}) for row in rows]
-    if where["storage"] == "jsonl":  # Trackio's choice on network disks, where SQLite is unsafe with two writers
+    if address["storage"] == "jsonl":  # Trackio's choice on network disks, where SQLite is unsafe with two writers
         fragments.FragmentWriter().write_local(records)
     else:
         fragments.import_records(records)
 
 
-def _row(where: Where, scores: Scores) -> dict[str, Any]:
-    row = {name: where[name] for name in ("project", "run", "run_id")}
-    # Under the Trainer, Trackio's step counts calls of `log`, and people choose train/global_step as the axis.
-    row |= {"step": scores.step, "metrics": {**scores.tagged(), "train/global_step": scores.step}}
+def _row(address: RunAddress, scores: Scores) -> dict[str, Any]:
+    row = {name: address[name] for name in ("project", "run", "run_id")}
+    # Under the Trainer, Trackio's step counts calls of `log`, so users plot against train/global_step.
+    row |= {"step": scores.step, "metrics": {**scores.by_full_name(), "train/global_step": scores.step}}
     # Trackio ignores an id that it has seen, so a retry adds nothing.
     return {**row, "log_id": hashlib.sha256(json.dumps(row, sort_keys=True).encode()).hexdigest()[:32]}
 

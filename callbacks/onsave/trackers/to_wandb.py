@@ -1,4 +1,4 @@
-"""Weights & Biases: the scores are a companion run, with a step axis of their own.
+"""Weights & Biases: writes the scores to a second run (the companion), which has its own step axis.
 
 A second process that writes to a W&B run overwrites rows of its history and changes its state, so the training run is
 never opened.
@@ -12,17 +12,23 @@ from pathlib import Path
 from typing import Any
 
 from onsave.base.files import whole_folder
-from onsave.trackers.known import NoActiveRun, Where
-from onsave.trackers.places import existing, without_credentials
-from onsave.trackers.scores import PREFIX, Scores, extend_history
+from onsave.trackers.tracker import (
+    PREFIX,
+    NoActiveRun,
+    RunAddress,
+    Scores,
+    extend_history,
+    require_path,
+    without_credentials,
+)
 
 _AXIS = f"{PREFIX}/step"  # W&B's built-in step drops whatever is logged out of order
 _UPLOAD_TIMEOUT = 60
-# Inherited from training, these would tie the companion to its run, its sweep or its service process.
-_OF_THE_TRAINING_RUN = ("SERVICE", "RUN_", "NAME", "RESUME", "FORK_", "SWEEP_", "LAUNCH", "CONFIG_PATHS", "MODE", "DIR")
+# WANDB_* variables that would attach the companion to the training run, its sweep or its service process.
+_TRAINING_VARIABLES = ("SERVICE", "RUN_", "NAME", "RESUME", "FORK_", "SWEEP_", "LAUNCH", "CONFIG_PATHS", "MODE", "DIR")
 
 
-def find(output_dir: Path | None) -> Where | None:
+def find(output_dir: Path | None) -> RunAddress | None:
     run = getattr(sys.modules.get("wandb"), "run", None)
     if run is None:
         raise NoActiveRun
@@ -39,29 +45,29 @@ def find(output_dir: Path | None) -> Where | None:
     }
 
 
-def write(where: Where, scores: list[Scores]) -> None:
+def write(address: RunAddress, scores: list[Scores]) -> None:
     for variable in list(os.environ):
-        if variable.startswith("WANDB_") and variable.removeprefix("WANDB_").startswith(_OF_THE_TRAINING_RUN):
+        if variable.startswith("WANDB_") and variable.removeprefix("WANDB_").startswith(_TRAINING_VARIABLES):
             del os.environ[variable]
-    os.environ.update(WANDB_ERROR_REPORTING="false", WANDB_BASE_URL=where["base_url"])
+    os.environ.update(WANDB_ERROR_REPORTING="false", WANDB_BASE_URL=address["base_url"])
     with tempfile.TemporaryDirectory() as scratch:
-        if where["offline_folder"]:
-            _write_offline(where, scores, scratch)
+        if address["offline_folder"]:
+            _write_offline(address, scores, scratch)
         else:
-            _log(where, scores, scratch, mode="online", resume="allow")
+            _log(address, scores, scratch, mode="online", resume="allow")
 
 
-def _write_offline(where: Where, scores: list[Scores], scratch: str) -> None:
-    """Offline folders with one id replace each other in `wandb sync`, so there is one, and it holds every score."""
-    training = Path(where["offline_folder"])
-    runs = existing(str(training.parent))
-    history = extend_history(runs / f"onsave-{where['id']}.json", scores)
-    written = _log(where, history, scratch, mode="offline")
+def _write_offline(address: RunAddress, scores: list[Scores], scratch: str) -> None:
+    """Rewrite one folder with every score so far. In `wandb sync`, folders with the same id replace each other."""
+    training = Path(address["offline_folder"])
+    runs = require_path(str(training.parent))
+    history = extend_history(runs / f"onsave-{address['id']}.json", scores)
+    written = _log(address, history, scratch, mode="offline")
     with whole_folder(runs / f"{training.name}-{PREFIX}") as folder:
         shutil.copytree(written, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("logs", "tmp"))
 
 
-def _log(where: Where, scores: list[Scores], scratch: str, **options: Any) -> Path:
+def _log(address: RunAddress, scores: list[Scores], scratch: str, **options: Any) -> Path:
     """Log to the companion run, and return its folder."""
     import wandb
 
@@ -78,13 +84,13 @@ def _log(where: Where, scores: list[Scores], scratch: str, **options: Any) -> Pa
         finish_timeout_raises=True,
     )
     with wandb.init(
-        id=f"{where['id']}-{PREFIX}",
-        name=f"{where['name']}-{PREFIX}",
+        id=f"{address['id']}-{PREFIX}",
+        name=f"{address['name']}-{PREFIX}",
         job_type=PREFIX,
-        entity=where["entity"],
-        project=where["project"],
-        group=where["group"],
-        config={"training_run": where["id"]},
+        entity=address["entity"],
+        project=address["project"],
+        group=address["group"],
+        config={"training_run": address["id"]},
         dir=scratch,
         settings=settings,
         **options,
@@ -92,7 +98,7 @@ def _log(where: Where, scores: list[Scores], scratch: str, **options: Any) -> Pa
         run.define_metric(_AXIS, hidden=True)
         run.define_metric(f"{PREFIX}/*", step_metric=_AXIS)
         for item in scores:
-            run.log({_AXIS: item.step, **item.tagged()})
+            run.log({_AXIS: item.step, **item.by_full_name()})
         folder = Path(run.dir).parent
     wandb.teardown()
     return folder

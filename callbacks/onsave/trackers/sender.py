@@ -1,4 +1,4 @@
-"""The process that `deliver` starts. It reads one request from standard input; if it fails, its last line says why."""
+"""The subprocess that `deliver` starts. It reads one request from stdin. On failure, its last line says why."""
 
 import json
 import os
@@ -7,16 +7,15 @@ import sys
 import threading
 
 from onsave.base.errors import Exit, OnsaveError
-from onsave.trackers.known import tracker
-from onsave.trackers.scores import Scores
+from onsave.trackers.tracker import Scores, load_tracker
 
 
 def main() -> Exit:
     request = json.load(sys.stdin)
-    # If the caller is killed, nobody else would end a tracker that hangs.
+    # The caller enforces the timeout. This timer ends a hanging tracker if the caller has been killed.
     threading.Timer(2 * request["timeout"], os.killpg, (os.getpid(), signal.SIGKILL)).start()
     try:
-        tracker(request["name"]).write(request["where"], [Scores(**item) for item in request["scores"]])
+        load_tracker(request["name"]).write(request["address"], [Scores(**item) for item in request["scores"]])
     except Exception as error:
         print("\n" + " ".join(_reason(error).split()), file=sys.stderr, flush=True)
         return Exit.FAILED
@@ -30,4 +29,4 @@ def _reason(error: Exception) -> str:
 
 
 if __name__ == "__main__":
-    os._exit(main())  # a tracker's exit handlers could wait on its server, or print after the reason
+    os._exit(main())  # skip exit handlers: a tracker's could wait for its server, or print after the reason
