@@ -31,7 +31,7 @@ def gaps(run):
     ],
 )
 def test_the_name_of_a_metric_gives_its_direction(tmp_path, metric, best):
-    assert report(Run(tmp_path, "b").curve("b", metric, VALUES)).ranked.best.step == best
+    assert report(Run(tmp_path, "b").curve("b", metric, VALUES)).ranking_curve.best.step == best
 
 
 @pytest.mark.parametrize(
@@ -53,17 +53,17 @@ def test_flags_then_the_recipe_then_the_first_score_decide(tmp_path, settings, f
         entry = run.save(step)
         run.job(entry, "b", {"loss": loss})
         run.job(entry, "a", {"acc": acc})
-    ranked = report(run, **flags).ranked
-    assert (ranked.name, ranked.best.step) == best
+    ranking_curve = report(run, **flags).ranking_curve
+    assert (ranking_curve.name, ranking_curve.best.step) == best
 
 
 def test_of_equal_scores_the_earlier_step_is_best(tmp_path):
-    assert report(Run(tmp_path, "b").curve("b", "acc", {1: 0.1, 2: 0.9, 3: 0.9})).ranked.best.step == 2
+    assert report(Run(tmp_path, "b").curve("b", "acc", {1: 0.1, 2: 0.9, 3: 0.9})).ranking_curve.best.step == 2
 
 
-def test_no_other_score_stands_in_for_the_one_in_the_recipe(tmp_path):
+def test_no_other_score_replaces_the_one_in_the_recipe(tmp_path):
     found = report(Run(tmp_path, "a", "b", best_branch={"by": "b/acc"}).curve("a", "acc", VALUES))
-    assert (found.ranked, found.awaited) == (None, "b/acc")
+    assert (found.ranking_curve, found.missing_score) == (None, "b/acc")
 
 
 def test_a_misspelt_score_gets_a_suggestion(tmp_path):
@@ -74,7 +74,7 @@ def test_a_misspelt_score_gets_a_suggestion(tmp_path):
 def test_a_superseded_save_does_not_count_and_a_pruned_one_does(tmp_path):
     run = Run(tmp_path, "b").curve("b", "acc", VALUES).curve("b", "acc", {2: 0.2})
     run.job(run.save(4, "pruned"), "b", {"acc": 0.6})
-    curve = report(run).ranked
+    curve = report(run).ranking_curve
     assert {step: point.value for step, point in curve.points.items()} == {1: 0.5, 2: 0.2, 3: 0.1, 4: 0.6}
     assert curve.best.step == 4
 
@@ -112,4 +112,4 @@ def test_steps_left_out_on_purpose_are_not_gaps(tmp_path):
 
 
 def test_a_benchmark_that_is_not_in_the_recipe_is_shown(tmp_path):
-    assert report(Run(tmp_path).curve("added", "acc", VALUES)).ranked.name == "added/acc"
+    assert report(Run(tmp_path).curve("added", "acc", VALUES)).ranking_curve.name == "added/acc"

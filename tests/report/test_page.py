@@ -36,7 +36,7 @@ def test_the_line_breaks_at_a_gap_and_not_at_a_step_that_was_not_due(tmp_path):
     run.job(run.save(6), "b", state="failed", error="out of memory")
     run.save(12, skipped="the disk is full")
     document = page(run)
-    assert [len(stretch.split()) // 2 for stretch in path_of(document, "line").split("M")[1:]] == [2, 2]
+    assert [len(segment.split()) // 2 for segment in path_of(document, "line").split("M")[1:]] == [2, 2]
     assert path_of(document, "dots").count("M") == 5
     assert document.xpath("//rect[starts-with(@class, 'gap ')]/title/text()") == [
         "step 6: failed: out of memory",

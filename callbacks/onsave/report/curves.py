@@ -1,34 +1,37 @@
-"""A run's records as curves: for each benchmark and metric, a score or a gap at every step where one is due."""
+"""A run's records as curves: for each benchmark and metric, a score or a gap at every step that should have one."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from onsave.base.errors import BadInput, unknown
+from onsave.base.logging import counted
 from onsave.base.ranking import best_first, is_usually_minimised
 from onsave.ledger.records import UNFINISHED, JobRecord
 from onsave.ledger.view import Entry, RunView
 
-_JOB_REASONS = {  # for a job whose record gives none
+_DEFAULT_REASONS = {  # for a job whose record gives none
     "pending": "the job is not submitted yet",
     "submitted": "the job is queued",
     "running": "the job has not ended yet",
     "failed": "the job failed",
     "cancelled": "the job was cancelled",
 }
-_FEW_METRICS = 3  # a benchmark with more leads with one of them
+_MAX_MAIN_CURVES = 3  # of a benchmark with more metrics, tables show only one
 
 
 @dataclass(frozen=True)
 class Gap:
-    """Why a score that is due is not there."""
+    """Why an expected score is missing."""
 
     state: str
     reason: str
 
     @property
     def kind(self) -> str:
+        """Decides the colour."""
         if self.state in UNFINISHED:
             return "waiting"
         return "failed" if self.state == "failed" else "absent"
@@ -42,9 +45,18 @@ class Slot:
     job: JobRecord | None
     gap: Gap | None
 
+    @property
+    def log(self) -> Path | None:
+        """The job's log file, if it exists."""
+        if self.job and self.job.name and (log := self.entry.job_log(self.job)).exists():
+            return log
+        return None
+
 
 @dataclass(frozen=True)
 class Point:
+    """One score."""
+
     slot: Slot
     step: int
     value: float
@@ -53,6 +65,8 @@ class Point:
 
 @dataclass(frozen=True, eq=False)
 class Curve:
+    """One metric of one benchmark, over all steps."""
+
     benchmark: str
     metric: str
     slots: dict[int, Slot]  # by step
@@ -69,12 +83,23 @@ class Curve:
         return self.points[best_first(scores, "min" if self.lower_is_better else "max")[0]]
 
     @property
-    def rivals(self) -> int:
+    def direction(self) -> str:
+        return "lower is better" if self.lower_is_better else "higher is better"
+
+    @property
+    def steps_near_best(self) -> int:
         """How many other steps are within one standard error of the best."""
         best = self.best
         if not best.stderr:
             return 0
         return sum(abs(point.value - best.value) <= best.stderr for point in self.points.values()) - 1
+
+    @property
+    def near_best_note(self) -> str:
+        """Warns that the best step may be the best by chance. Empty if no other step is near it."""
+        if not (count := self.steps_near_best):
+            return ""
+        return f"{counted(count, 'other step')} {'is' if count == 1 else 'are'} within one standard error."
 
     def gap_at(self, step: int) -> Gap | None:
         if step in self.points or step not in self.slots:
@@ -89,7 +114,7 @@ class Curve:
 
     @cached_property
     def _precision(self) -> str:
-        """One for the whole curve, so that its digits line up."""
+        """One number format for the whole curve, so that its digits line up."""
         largest = max(abs(point.value) for point in self.points.values())
         if largest >= 1e9 or 0 < largest < 1e-3:
             return ".3e"
@@ -97,20 +122,76 @@ class Curve:
 
 
 @dataclass(frozen=True)
-class Benchmark:
+class BenchmarkCurves:
     name: str
-    slots: dict[int, Slot]  # by step; one that `every` leaves out has none
+    slots: dict[int, Slot]  # by step, without the steps that `every` leaves out
     curves: list[Curve]
-    leading: list[Curve]  # shown where there is no room for all
+    main_curves: list[Curve]  # those that get a table column and a large chart
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column of the table of steps. A benchmark with no score yet has one too, for its gaps."""
+
+    benchmark: BenchmarkCurves
+    curve: Curve | None
+
+    def gap_at(self, step: int) -> Gap | None:
+        if self.curve:
+            return self.curve.gap_at(step)
+        return self.benchmark.slots[step].gap if step in self.benchmark.slots else None
+
+
+@dataclass
+class GapGroup:
+    """The steps that lack scores for one reason."""
+
+    benchmark: str | None  # None where the checkpoint itself is the cause
+    gap: Gap
+    slots: list[Slot] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Report:
     view: RunView
     entries: list[Entry]
-    benchmarks: list[Benchmark]
-    ranked: Curve | None  # decides the best step
-    awaited: str | None  # the score that would decide it, while no step has one
+    benchmarks: list[BenchmarkCurves]
+    ranking_curve: Curve | None  # decides the best step
+    missing_score: str | None  # the name of that score, if no step has it yet
+
+    @property
+    def columns(self) -> list[Column]:
+        columns = []
+        for benchmark in self.benchmarks:
+            columns += [Column(benchmark, curve) for curve in benchmark.main_curves] or [Column(benchmark, None)]
+        return columns
+
+    @property
+    def gap_groups(self) -> list[GapGroup]:
+        """Failures first. A checkpoint that was not published is listed once, and not for each benchmark."""
+        found: list[tuple[str | None, Slot]] = [
+            (None, Slot(entry, None, checkpoint_gap(entry))) for entry in self.entries if _is_unpublished(entry)
+        ]
+        for benchmark in self.benchmarks:
+            found += [(benchmark.name, slot) for slot in benchmark.slots.values() if not _is_unpublished(slot.entry)]
+        groups: dict[tuple[str | None, Gap], GapGroup] = {}
+        for name, slot in found:
+            if slot.gap:
+                groups.setdefault((name, slot.gap), GapGroup(name, slot.gap)).slots.append(slot)
+        return sorted(groups.values(), key=lambda group: group.gap.kind != "failed")
+
+    @property
+    def why_no_best(self) -> str:
+        if self.missing_score:
+            return f"No step has a score for {self.missing_score} yet."
+        return "No scores yet." if self.benchmarks else "No benchmark has been run. Add one with: onsave bench"
+
+    def revision_location(self, entry: Entry) -> str | Path | None:
+        """The URL or the local folder of a revision, if it can be opened."""
+        url = entry.push.url or ""
+        if entry.state == "published" and url.startswith(("https://", "http://")):
+            return url
+        return self.view.path_of(entry)
 
 
 def report_of(view: RunView, by: str | None = None, mode: str | None = None) -> Report:
@@ -118,7 +199,7 @@ def report_of(view: RunView, by: str | None = None, mode: str | None = None) -> 
     settings = view.run.settings
     entries = [entry for entry in view.current if entry.state != "skipped" or entry.is_lost]
     slots = {name: _slots(entries, name) for name in _benchmark_names(settings, entries)}
-    points = {name: _points(due) for name, due in slots.items()}
+    points = {name: _points(by_step) for name, by_step in slots.items()}
     names = [f"{name}/{metric}" for name, metrics in points.items() for metric in metrics]
     if by is not None and by not in names:
         raise BadInput(f"--by: {unknown('score', by, names) if names else 'the run has no scores yet.'}")
@@ -127,28 +208,32 @@ def report_of(view: RunView, by: str | None = None, mode: str | None = None) -> 
     by = by or next(iter([*modes, *names]), None)
     if by and mode:
         modes[by] = mode
-    benchmarks = [_benchmark(name, slots[name], points[name], by, modes) for name in slots]
-    ranked = next((curve for benchmark in benchmarks for curve in benchmark.curves if curve.name == by), None)
-    return Report(view, entries, benchmarks, ranked, None if ranked else by)
+    benchmarks = [_benchmark_curves(name, slots[name], points[name], by, modes) for name in slots]
+    ranking_curve = next((curve for benchmark in benchmarks for curve in benchmark.curves if curve.name == by), None)
+    return Report(view, entries, benchmarks, ranking_curve, None if ranking_curve else by)
 
 
 def checkpoint_gap(entry: Entry) -> Gap | None:
     """The gap that a checkpoint without a revision leaves in every curve."""
     if entry.state == "published":
         return None
-    usual = "the revision was pruned" if entry.state == "pruned" else "the checkpoint is not published"
-    return Gap(entry.state, entry.reason or usual)
+    default = "the revision was pruned" if entry.state == "pruned" else "the checkpoint is not published"
+    return Gap(entry.state, entry.reason or default)
+
+
+def _is_unpublished(entry: Entry) -> bool:
+    return entry.state not in ("published", "pruned")
 
 
 def _benchmark_names(settings: dict[str, Any], entries: list[Entry]) -> list[str]:
-    """Those of the recipe in its order, then those of earlier recipes and of `onsave bench`."""
+    """The recipe's benchmarks in its order, then those from earlier recipes and from `onsave bench`."""
     names = [benchmark["name"] for benchmark in settings.get("benchmarks", [])]
     names += [name for entry in entries for name in (*entry.save.plans, *entry.jobs)]
     return list(dict.fromkeys(names))
 
 
 def _modes(settings: dict[str, Any]) -> dict[str, str]:
-    """The scores that the recipe ranks by, the one that decides the best step first."""
+    """The mode of each score that the recipe ranks by. The first one decides the best step."""
     modes: dict[str, str] = {}
     for key in ("best_branch", "keep", "keep_revisions"):
         if by := (ranking := settings.get(key) or {}).get("by"):
@@ -170,7 +255,7 @@ def _gap(entry: Entry, job: JobRecord) -> Gap | None:
         return None if any(map(_is_number, job.scores.values())) else Gap("missing", "the result has no scores")
     if job.state == "pending" and (gap := checkpoint_gap(entry)):
         return gap
-    return Gap(job.state, job.error or _JOB_REASONS[job.state])
+    return Gap(job.state, job.error or _DEFAULT_REASONS[job.state])
 
 
 def _points(slots: dict[int, Slot]) -> dict[str, dict[int, Point]]:
@@ -191,12 +276,14 @@ def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
 
 
-def _benchmark(
+def _benchmark_curves(
     name: str, slots: dict[int, Slot], points: dict[str, dict[int, Point]], by: str | None, modes: dict[str, str]
-) -> Benchmark:
+) -> BenchmarkCurves:
     curves = []
     for metric, scored in points.items():
         mode = modes.get(f"{name}/{metric}") or ("min" if is_usually_minimised(metric) else "max")
         curves.append(Curve(name, metric, slots, scored, lower_is_better=mode == "min"))
-    leading = curves if len(curves) <= _FEW_METRICS else [curve for curve in curves if curve.name == by] or curves[:1]
-    return Benchmark(name, slots, curves, leading)
+    main_curves = (
+        curves if len(curves) <= _MAX_MAIN_CURVES else [curve for curve in curves if curve.name == by] or curves[:1]
+    )
+    return BenchmarkCurves(name, slots, curves, main_curves)

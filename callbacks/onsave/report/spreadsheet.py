@@ -5,41 +5,40 @@ import io
 from collections.abc import Iterator
 from typing import Any
 
-from onsave.report.curves import Benchmark, Report, Slot
-from onsave.report.links import log_of, revision_of
-from onsave.report.summary import printable
+from onsave.report import printable
+from onsave.report.curves import BenchmarkCurves, Report, Slot
 
-_SCORE = ("step", "benchmark", "metric", "value", "stderr", "best", "state", "reason")
-_SOURCE = ("revision", "commit", "location", "log")
+_SCORE_COLUMNS = ("step", "benchmark", "metric", "value", "stderr", "best", "state", "reason")
+_SOURCE_COLUMNS = ("revision", "commit", "location", "log")
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # in some locales, the full-width forms too
 
 
 def as_csv(report: Report) -> str:
     text = io.StringIO()
-    # All text is quoted, or a spreadsheet that splits at semicolons could find a formula inside a name.
-    writer = csv.DictWriter(text, _SCORE + _SOURCE, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    # Quote all text. Otherwise a spreadsheet that splits at semicolons could find a formula inside a name.
+    writer = csv.DictWriter(text, _SCORE_COLUMNS + _SOURCE_COLUMNS, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
     writer.writeheader()
     for entry in report.entries:
         for benchmark in report.benchmarks:
             if slot := benchmark.slots.get(entry.step):
-                source = _inert(_source(report, benchmark, slot))
-                writer.writerows(source | _inert(row) for row in _outcomes(benchmark, slot))
+                shared = _escape_row(_shared_cells(report, benchmark, slot))
+                writer.writerows(shared | _escape_row(row) for row in _score_rows(benchmark, slot))
     return text.getvalue()
 
 
-def _source(report: Report, benchmark: Benchmark, slot: Slot) -> dict[str, Any]:
+def _shared_cells(report: Report, benchmark: BenchmarkCurves, slot: Slot) -> dict[str, Any]:
     entry = slot.entry
     return {
         "step": entry.step,
         "benchmark": benchmark.name,
         "revision": entry.push.revision,
         "commit": entry.push.commit,
-        "location": str(revision_of(report.view, entry) or ""),
-        "log": str(log_of(slot) or ""),
+        "location": str(report.revision_location(entry) or ""),
+        "log": str(slot.log or ""),
     }
 
 
-def _outcomes(benchmark: Benchmark, slot: Slot) -> Iterator[dict[str, Any]]:
+def _score_rows(benchmark: BenchmarkCurves, slot: Slot) -> Iterator[dict[str, Any]]:
     if slot.gap:
         yield {"state": slot.gap.state, "reason": slot.gap.reason}
         return
@@ -52,10 +51,11 @@ def _outcomes(benchmark: Benchmark, slot: Slot) -> Iterator[dict[str, Any]]:
             yield {"metric": curve.metric, "state": "done", **score}
 
 
-def _inert(row: dict[str, Any]) -> dict[str, Any]:
-    return {name: _as_text(value) if isinstance(value, str) else value for name, value in row.items()}
+def _escape_row(row: dict[str, Any]) -> dict[str, Any]:
+    return {name: _escape_cell(value) if isinstance(value, str) else value for name, value in row.items()}
 
 
-def _as_text(value: str) -> str:
+def _escape_cell(value: str) -> str:
+    """A leading apostrophe stops a spreadsheet from running the text as a formula."""
     text = printable(value)
     return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text

@@ -1,4 +1,4 @@
-"""A run, step by step: as JSON for programs, and as a table for people."""
+"""The output of `onsave status`: a run step by step, as JSON or as a table."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from onsave.base.files import FORMAT
 from onsave.ledger.records import JobRecord
 from onsave.ledger.view import Entry, RunView
-from onsave.report.summary import printable
+from onsave.report import printable
 
 _METRICS_SHOWN = 3
 

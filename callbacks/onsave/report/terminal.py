@@ -7,26 +7,26 @@ from rich.table import Table
 from rich.text import Text
 
 from onsave.base.logging import counted
-from onsave.report.curves import Report
-from onsave.report.summary import Column, closeness, columns_of, direction, gaps_of, no_best, printable
+from onsave.report import printable
+from onsave.report.curves import Column, Report
 
 _COLOURS = {"waiting": "yellow", "failed": "red", "absent": "dim"}
-_BEST = "bold green"
-_GUTTER = 3
-_WIDEST_TITLE = 32
-_MOST_STEPS_NAMED = 8
+_BEST_STYLE = "bold green"
+_COLUMN_GAP = 3
+_MAX_TITLE_WIDTH = 32
+_MAX_STEPS_LISTED = 8
 
-Cells = list[Text]  # a column: its title, then one cell a step. Text, because rich reads markup in a string.
+Cells = list[Text]  # a column: its title, then a cell for each step. Not str, in which rich would parse markup.
 
 
 def show(report: Report, console: Console) -> None:
-    columns = columns_of(report)
+    columns = report.columns
     if columns:
-        best = report.ranked.best.step if report.ranked else None
+        best = report.ranking_curve.best.step if report.ranking_curve else None
         steps = [Text("step")]
         for entry in report.entries:
-            steps.append(Text(f"* {entry.step}", _BEST) if entry.step == best else Text(str(entry.step)))
-        for part in _fitted([_cells(report, column) for column in columns], console.width - _width(steps)):
+            steps.append(Text(f"* {entry.step}", _BEST_STYLE) if entry.step == best else Text(str(entry.step)))
+        for part in _split_to_fit([_cells(report, column) for column in columns], console.width - _width(steps)):
             console.print(_table([steps, *part]))
             console.print()
     for line in _notes(report):
@@ -40,28 +40,28 @@ def _cells(report: Report, column: Column) -> Cells:
         if gap := column.gap_at(entry.step):
             cells.append(Text(gap.state, _COLOURS[gap.kind]))
         elif curve and (point := curve.points.get(entry.step)):
-            cells.append(Text(curve.text(point), _BEST if point is curve.best else ""))
+            cells.append(Text(curve.text(point), _BEST_STYLE if point is curve.best else ""))
         else:
             cells.append(Text())
     return cells
 
 
 def _width(cells: Cells) -> int:
-    title = min(_WIDEST_TITLE, max(map(cell_len, cells[0].plain.split("\n"))))
+    title = min(_MAX_TITLE_WIDTH, max(map(cell_len, cells[0].plain.split("\n"))))
     return max([title, *(cell.cell_len for cell in cells[1:])])
 
 
-def _fitted(columns: list[Cells], room: int) -> list[list[Cells]]:
-    """Split the columns over as many tables as it takes: squeezed into one, their numbers would be cut short."""
+def _split_to_fit(columns: list[Cells], max_width: int) -> list[list[Cells]]:
+    """Split the columns into tables that fit the width. In one wide table, rich would truncate the numbers."""
     parts: list[list[Cells]] = []
-    left = 0
+    remaining = 0
     for cells in columns:
-        width = _width(cells) + _GUTTER
-        if width > left:
+        width = _width(cells) + _COLUMN_GAP
+        if width > remaining:
             parts.append([])
-            left = room
+            remaining = max_width
         parts[-1].append(cells)
-        left -= width
+        remaining -= width
     return parts
 
 
@@ -76,22 +76,22 @@ def _table(columns: list[Cells]) -> Table:
 
 def _notes(report: Report) -> list[Text]:
     notes = []
-    for group in gaps_of(report):
-        steps = _steps([slot.entry.step for slot in group.slots])
+    for group in report.gap_groups:
+        steps = _describe_steps([slot.entry.step for slot in group.slots])
         what = f"{group.benchmark} at {steps}" if group.benchmark else steps
         state = (group.gap.state, _COLOURS[group.gap.kind])
         notes.append(Text.assemble(state, printable(f": {what}: {' '.join(group.gap.reason.split())}")))
     for benchmark in report.benchmarks:
-        if hidden := len(benchmark.curves) - len(benchmark.leading):
+        if hidden := len(benchmark.curves) - len(benchmark.main_curves):
             note = f"{benchmark.name} has {counted(hidden, 'more metric')}: see --html or --csv, or pick one with --by."
             notes.append(Text(printable(note), "dim"))
-    if (curve := report.ranked) is None:
-        return [*notes, Text(printable(no_best(report)))]
-    why = f" with {curve.name} {curve.text(curve.best)} ({direction(curve)}). {closeness(curve)}"
-    return [*notes, Text.assemble((f"* Best: step {curve.best.step}", _BEST), printable(why.rstrip()))]
+    if (curve := report.ranking_curve) is None:
+        return [*notes, Text(printable(report.why_no_best))]
+    details = f" with {curve.name} {curve.text(curve.best)} ({curve.direction}). {curve.near_best_note}"
+    return [*notes, Text.assemble((f"* Best: step {curve.best.step}", _BEST_STYLE), printable(details.rstrip()))]
 
 
-def _steps(steps: list[int]) -> str:
-    if len(steps) > _MOST_STEPS_NAMED:
+def _describe_steps(steps: list[int]) -> str:
+    if len(steps) > _MAX_STEPS_LISTED:
         return f"{len(steps)} steps from {steps[0]} to {steps[-1]}"
     return f"step{'s' if len(steps) > 1 else ''} {', '.join(map(str, steps))}"
