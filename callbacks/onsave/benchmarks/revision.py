@@ -1,22 +1,12 @@
-"""The model that a benchmark scores, and its facts (size, dtype, heads), which are read without loading it.
+"""The model that a benchmark scores. Its facts (size, dtype, heads) come from `stores/model_facts.py`.
 
 Stored pickles may refer to `Revision` by this module's name, so it cannot move.
 """
 
-import json
-import math
-from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
-
-from onsave.checkpoints.layout import ADAPTER_CONFIG
-
 _BYTES_PER_PARAMETER = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "float8": 1}
-_SAFETENSORS_DTYPES = {"F64": "float64", "F32": "float32", "BF16": "bfloat16", "F16": "float16", "F8": "float8"}
 
 Json = dict[str, Any]
 
@@ -58,95 +48,4 @@ class Revision:
         return self.facts.get("base_model")
 
 
-def describe_model(folder: Path, template: Path | None) -> Json:
-    """The facts of an exported model. For an adapter, `template` holds the config of its base model."""
-    if adapter := _read_json(folder / ADAPTER_CONFIG):
-        config, counts = _read_json(template / "config.json") if template else {}, {}
-    else:
-        config, counts = _read_json(folder / "config.json"), _count_parameters(folder)
-    has_template = _has_chat_template([path.name for path in folder.iterdir()], lambda name: _read_json(folder / name))
-    return _facts(config, counts, adapter, has_template)
-
-
-def describe_hub_model(repo: str, commit: str) -> Json:
-    """The facts of a model on the Hub, without downloading its weights."""
-    from huggingface_hub import HfApi
-    from huggingface_hub.errors import HfHubHTTPError
-
-    api = HfApi()
-
-    def read(name: str) -> Json:
-        return _read_json(Path(api.hf_hub_download(repo, name, revision=commit))) if name in names else {}
-
-    def config_of(base: str, revision: str | None) -> Json:
-        if Path(base).is_dir():
-            return _read_json(Path(base, "config.json"))
-        try:
-            return _read_json(Path(api.hf_hub_download(base, "config.json", revision=revision)))
-        except (HfHubHTTPError, ValueError):
-            return {}  # the job will say what is wrong with the base model
-
-    info = api.model_info(repo, revision=commit, timeout=60)
-    names = [file.rfilename for file in info.siblings or []]
-    if adapter := read(ADAPTER_CONFIG):
-        config, counts = config_of(adapter.get("base_model_name_or_path") or "", adapter.get("revision")), {}
-    else:
-        config, counts = read("config.json"), info.safetensors.parameters if info.safetensors else {}
-    return _facts(config, counts, adapter, _has_chat_template(names, read))
-
-
-def _read_json(path: Path) -> Json:
-    try:
-        content = json.loads(path.read_bytes())
-    except (FileNotFoundError, ValueError):
-        return {}
-    return content if isinstance(content, dict) else {}
-
-
-def _count_parameters(folder: Path) -> dict[str, int]:
-    counts: Counter[str] = Counter()
-    for path in folder.glob("*.safetensors"):
-        with safe_open(path, "numpy") as file:  # reads the header only
-            for tensor in map(file.get_slice, file.keys()):
-                counts[tensor.get_dtype()] += math.prod(tensor.get_shape())
-    return counts
-
-
-def _has_chat_template(names: list[str], read: Callable[[str], Json]) -> bool:
-    return "chat_template.jinja" in names or bool(read("tokenizer_config.json").get("chat_template"))
-
-
-def _facts(config: Json, counts: dict[str, int], adapter: Json, has_chat_template: bool) -> Json:
-    text_config = {**config, **(config.get("text_config") or {})}  # a multimodal model nests its language model
-    main_dtype = max(counts, key=counts.__getitem__, default="")
-    facts = {
-        "parameters": sum(counts.values()) or _estimate_parameters(text_config),
-        "dtype": _SAFETENSORS_DTYPES.get(main_dtype.partition("_")[0])
-        or config.get("dtype")
-        or config.get("torch_dtype"),
-        "attention_heads": _size(text_config, "num_attention_heads", "n_head", "num_heads"),
-        "key_value_heads": _size(text_config, "num_key_value_heads"),
-        "context_length": _size(text_config, "max_position_embeddings", "n_positions"),
-        "chat_template": has_chat_template,
-        "adapter": bool(adapter),
-        "base_model": adapter.get("base_model_name_or_path"),
-        "base_revision": adapter.get("revision"),
-    }
-    return {name: value for name, value in facts.items() if value}
-
-
-def _size(config: Json, *keys: str) -> int:
-    return next((config[name] for name in keys if isinstance(config.get(name), int)), 0)
-
-
-def _estimate_parameters(config: Json) -> int:
-    """Estimate from the config's sizes, assuming a transformer with gated feed-forward layers."""
-    hidden = _size(config, "hidden_size", "n_embd", "d_model")
-    heads = _size(config, "num_attention_heads", "n_head", "num_heads") or 1
-    head_dim = _size(config, "head_dim") or hidden // heads
-    attention = 2 * hidden * head_dim * (heads + (_size(config, "num_key_value_heads") or heads))
-    experts = _size(config, "num_experts", "num_local_experts", "n_routed_experts") or 1
-    intermediate = _size(config, "moe_intermediate_size", "intermediate_size") or 8 * hidden // 3
-    layers = _size(config, "num_hidden_layers", "n_layer", "num_layers")
-    embeddings = hidden * _size(config, "vocab_size") * (1 if config.get("tie_word_embeddings") else 2)
-    return embeddings + layers * (attention + 3 * hidden * intermediate * experts)
+from onsave.stores.model_facts import describe_model, describe_hub_model  # MOVED  # noqa

@@ -14,7 +14,6 @@ from typing import Any
 from onsave.base.errors import OnsaveError
 from onsave.base.files import files_in, remove_folder, remove_temporary_folders, write_text
 from onsave.base.logging import logger, redact
-from onsave.benchmarks.revision import describe_model
 from onsave.checkpoints.export import export
 from onsave.checkpoints.pin import Pinned, altered
 from onsave.ledger.backlog import state_to_send
@@ -27,6 +26,7 @@ from onsave.pipeline.ownership import writable_head
 from onsave.pipeline.retention import prune_revisions
 from onsave.settings.run import Settings
 from onsave.stores.manifest import Digest, Manifest, write_manifest
+from onsave.stores.model_facts import describe_model
 from onsave.stores.store import Head, Store, StoreRefused, StoreUnavailable, Upload
 
 

@@ -14,12 +14,12 @@ from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError, Revi
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from onsave.base.files import UnreadableFile
-from onsave.benchmarks.revision import describe_hub_model
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import PushRecord
 from onsave.settings.run import Settings
 from onsave.stores.hub_errors import set_timeout_for_all_calls, translate_hub_errors
 from onsave.stores.manifest import MANIFEST, Digest, Manifest
+from onsave.stores.model_facts import describe_hub_model
 from onsave.stores.store import Head, StoreRefused, Upload
 
 _GITATTRIBUTES = ".gitattributes"  # the Hub adds it to every repo

@@ -13,11 +13,11 @@ from onsave.base.files import (
     whole_folder,
     write_text,
 )
-from onsave.benchmarks.revision import describe_model
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import PushRecord
 from onsave.settings.run import Settings
 from onsave.stores.manifest import Digest, Manifest, read_manifest, write_manifest
+from onsave.stores.model_facts import describe_model
 from onsave.stores.store import Head, Upload
 
 

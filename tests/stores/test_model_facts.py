@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from onsave.benchmarks.revision import Revision, describe_hub_model, describe_model
+from onsave.benchmarks.revision import Revision
+from onsave.stores.model_facts import describe_hub_model, describe_model
 from tests.support import tiny
 from tests.support.benchmarks import upload
 
