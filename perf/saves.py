@@ -1,7 +1,6 @@
-"""What a save costs training: async_checkpoint beside the stock Trainer and `dcp.async_save`.
+"""What a save costs training: async_checkpoint compared with the stock Trainer and `dcp.async_save`.
 
-Each contender trains the same model in processes of its own, with one compute thread a rank and a core left free
-for each rank.
+Each method trains the same model in separate processes. Each rank has one compute thread and one more free core.
 """
 
 import contextlib
@@ -24,8 +23,8 @@ def measure(scratch: Path, scale: int) -> list[Row]:
     sharded = max((os.cpu_count() or 2) // 2, 1)
     rows = []
     for label, world in [("one process", None), (f"FSDP2 on {sharded} rank{'s' * (sharded > 1)}", sharded)]:
-        contenders = ("ours", "stock", "dcp") if world else ("ours", "stock")
-        runs = interleave({name: partial(_run, scratch / "saves", scale, name, world) for name in contenders})
+        methods = ("ours", "stock", "dcp") if world else ("ours", "stock")
+        runs = interleave({name: partial(_run, scratch / "saves", scale, name, world) for name in methods})
         rows += _rows(runs, f"{runs['ours'][0]['bytes'] / 1e9:.2g} GB, {label}")
     return rows
 
@@ -42,16 +41,16 @@ def _rows(runs: dict[str, list[Figures]], case: str) -> list[Row]:
     ]
 
 
-def _run(folder: Path, scale: int, contender: str, world: int | None) -> Figures:
+def _run(folder: Path, scale: int, method: str, world: int | None) -> Figures:
     try:
         with contextlib.redirect_stdout(io.StringIO()):
-            by_rank = ranks.run(_train, folder, scale, contender, world is not None, world=world, env=_ENVIRONMENT)
+            by_rank = ranks.run(_train, folder, scale, method, world is not None, world=world, env=_ENVIRONMENT)
         return max(by_rank, key=lambda figures: figures["lost"])
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
 def _train(*arguments: object) -> Figures:
-    from perf.saves_training import train  # only in the ranks: torch would count in other figures' peak memory
+    from perf.saves_training import train  # only in the ranks: torch would raise other figures' peak memory
 
     return train(*arguments)

@@ -16,17 +16,17 @@ from transformers import Trainer, TrainerCallback
 import onsave
 from tests.support import ranks, tiny
 
-SAVES_AFTER = (3, 6)  # step 3 shows what a step takes with no save near it
-STEPS = 9  # so that each save is followed by as many steps
+SAVES_AFTER = (3, 6)  # step 3 itself gives the time of a step without a save
+STEPS = 9  # so that each save is followed by the same number of steps
 TOKENS = 128  # in a batch. The forward and backward pass then outlast a memory copy, as they do in real runs.
 
 
-def train(folder: Path, scale: int, contender: str, sharded: bool) -> dict[str, float]:
+def train(folder: Path, scale: int, method: str, sharded: bool) -> dict[str, float]:
     torch.set_num_threads(1)
     trainer = _trainer(folder, scale, sharded)
-    if contender == "ours":
+    if method == "ours":
         onsave.attach(trainer, callbacks=["async_checkpoint"])
-    elif contender == "dcp":
+    elif method == "dcp":
         _save_with_dcp(trainer, folder)
     trainer.add_callback(clock := _Clock(trainer))
     trainer.train()
@@ -77,7 +77,7 @@ def _save_with_dcp(trainer: Trainer, folder: Path) -> None:
 class _Clock(TrainerCallback):
     """Counts the time in which the training thread is not computing a step.
 
-    That is the wall time less the thread's own CPU time in forward, backward, clipping and the update. So it holds
+    That is the wall time less the thread's own CPU time in forward, backward, clipping and the update. So it includes
     the save itself and every wait: for the copy, for the writer, and for the GIL.
     """
 
@@ -100,12 +100,12 @@ class _Clock(TrainerCallback):
         control.should_save = state.global_step in SAVES_AFTER
 
     def _count(self, owner: Any, name: str) -> None:
-        stock = getattr(owner, name)
+        original = getattr(owner, name)
 
-        @wraps(stock)
+        @wraps(original)
         def counted(*args: Any, **kwargs: Any) -> Any:
             start = time.thread_time()
-            result = stock(*args, **kwargs)
+            result = original(*args, **kwargs)
             self._computing += time.thread_time() - start
             return result
 

@@ -22,9 +22,9 @@ from torch.utils._pytree import tree_flatten_with_path, tree_map_only
 from transformers import TrainerCallback
 
 import onsave
-from onsave.checkpoints.background.snapshot import Snapshot
-from onsave.checkpoints.background.writer import Writer
+from onsave.checkpoints.state.async_writer import AsyncWriter
 from onsave.checkpoints.state.reading import load_copy
+from onsave.checkpoints.state.snapshot import Snapshot
 from onsave.trainer.async_checkpoint import AsyncCheckpointCallback
 from onsave.trainer.auto_resume import AutoResumeCallback
 from onsave.trainer.binding import Binding
@@ -80,28 +80,28 @@ def killed(function, *args, **options):
 
 @contextmanager
 def late_copies():
-    """Make the writer's thread as slow as it may be: it copies only when training has to wait for it.
+    """Delay the writer's copy as long as possible: until training has to wait for it.
 
-    Yields a function that lets it go on.
+    Yields a function that ends the delay.
     """
     go = threading.Event()
 
-    def finish(snapshot, stock=Snapshot.finish):
+    def finish(snapshot, original=Snapshot.finish):
         go.wait(120)
-        stock(snapshot)
+        original(snapshot)
 
-    def start(writer, *args, stock=Writer.start, **kwargs):
+    def start(writer, *args, original=AsyncWriter.start, **kwargs):
         go.clear()
-        stock(writer, *args, **kwargs)
+        original(writer, *args, **kwargs)
 
-    def releasing(stock):
-        return lambda *args: (go.set(), stock(*args))[1]
+    def releasing(original):
+        return lambda *args: (go.set(), original(*args))[1]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Snapshot, "finish", finish)
-        patch.setattr(Writer, "start", start)
+        patch.setattr(AsyncWriter, "start", start)
         for name in ("_before_step", "wait", "close"):
-            patch.setattr(Writer, name, releasing(getattr(Writer, name)))
+            patch.setattr(AsyncWriter, name, releasing(getattr(AsyncWriter, name)))
         yield go.set
 
 
@@ -113,7 +113,7 @@ def whole(state):
 
 
 def state_of(model, optimizer):
-    """Whole weights and moments. Under FSDP1 and DeepSpeed, this rank's flat share of them."""
+    """The full weights and optimizer moments. Under FSDP1 and DeepSpeed, this rank's flat shard of them."""
     optimizer = getattr(optimizer, "optimizer", optimizer)
     optimizer = getattr(optimizer, "optimizer", optimizer)
     weights = [getattr(parameter, "ds_tensor", parameter) for parameter in model.parameters()]
@@ -132,7 +132,7 @@ def assert_same(ours, theirs):
 
 
 def contents(folder):
-    """All that a checkpoint holds, but for what names the folder or the moment."""
+    """The content of each file in a checkpoint. Files that hold a path or a time are only listed."""
     found = {}
     for path in Path(folder).iterdir():
         if path.is_dir():
@@ -149,7 +149,7 @@ def contents(folder):
 
 
 def make_trainer(output_dir, kind="dense", mode="plain", callbacks=("auto_resume",), extra=(), **overrides):
-    """Six steps with dropout and a save at every second. On two ranks an epoch ends at step 4."""
+    """Six steps with dropout, and a save every two steps. On two ranks an epoch ends at step 4."""
     if mode.startswith("fsdp"):
         os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
         ranks.fsdp_on_cpu()
@@ -173,13 +173,13 @@ def train(output_dir, kind="dense", mode="plain", *, kill_at=None, resume=None, 
     def begin(state, control):
         seen.update(start=state.global_step, first=state_of(trainer.model, trainer.optimizer))
 
-    def step(model, inputs, *args, stock=trainer.training_step):
+    def step(model, inputs, *args, original=trainer.training_step):
         if trainer.state.global_step == kill_at:
             for finish in Binding.of(trainer).pending_writes:
                 finish()
             die()
         seen["samples"].setdefault(trainer.state.global_step + 1, []).extend(inputs["input_ids"].tolist())
-        return stock(model, inputs, *args)
+        return original(model, inputs, *args)
 
     trainer.add_callback(Hook(on_train_begin=begin))
     trainer.training_step = step
@@ -208,7 +208,7 @@ class Net(torch.nn.Module):
 
 
 def make_loop(kind="net", mode="plain"):
-    """The model, optimizer and scheduler of a raw loop, as the manager's keywords."""
+    """The model, optimizer and scheduler of a raw loop, as keyword arguments for the manager."""
     model = Net() if kind == "net" else tiny.model(kind)
     if mode != "plain":
         dist.init_process_group("gloo")
@@ -223,7 +223,7 @@ def make_loop(kind="net", mode="plain"):
 
 
 def take_step(loop):
-    """The batch depends on all three generators."""
+    """The batch depends on the random generators of torch, Python and NumPy."""
     ids = (torch.randint(30, (4, 8)) + random.randrange(30) + np.random.randint(30)) % 30 + 3
     loop["model"](input_ids=ids, labels=ids)["loss"].backward()
     loop["optimizer"].step()

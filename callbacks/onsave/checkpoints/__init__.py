@@ -1,1 +1,1 @@
-"""Checkpoint folders: their layouts, and how they are written, checked, pinned and exported."""
+"""Checkpoint folders: their files, and how they are saved, checked, listed, pinned, restored and exported."""

@@ -1,4 +1,4 @@
-"""A pin keeps a checkpoint's files alive, by hard links, after rotation has deleted its folder."""
+"""A pin is a folder of hard links. It keeps a checkpoint's files after rotation has deleted the checkpoint."""
 
 import shutil
 from collections.abc import Iterable
@@ -8,29 +8,32 @@ from onsave.base.files import files_in, link_or_copy, whole_folder
 from onsave.checkpoints.layout import TRAINER_STATE
 from onsave.checkpoints.stamp import STAMP
 
-Pinned = dict[str, list[int]]  # name -> size, mtime in ns, inode
+PinnedFiles = dict[str, list[int]]  # each file's `file_signature`, by its name
 
 
-def pin(checkpoint: Path, names: Iterable[str], dest: Path) -> Pinned:
+def pin(checkpoint: Path, names: Iterable[str], dest: Path) -> PinnedFiles:
+    """Link the named files of a checkpoint into `dest`."""
     pinned = {}
     with whole_folder(dest) as folder:
         for name in names:
-            # Each rank rewrites its RNG file whenever it likes, so `prepare_rewrite` could not protect a link.
+            # RNG files are copied: another rank may overwrite its file before rank 0 has run `prepare_rewrite`.
             keep = shutil.copy2 if name.startswith("rng_state") else link_or_copy
             keep(checkpoint / name, folder / name)
-            pinned[name] = facts_of(folder / name)
+            pinned[name] = file_signature(folder / name)
     return pinned
 
 
-def facts_of(path: Path) -> list[int]:
+def file_signature(path: Path) -> list[int]:
+    """The size, the modification time in nanoseconds, and the inode."""
     stat = path.stat()
     return [stat.st_size, stat.st_mtime_ns, stat.st_ino]
 
 
 def prepare_rewrite(checkpoint: Path) -> None:
-    """Call before a step is saved again: the Trainer writes into the old files, and would change their pins too.
+    """Call before a step is saved again. The Trainer overwrites files in place, which would change their pins too.
 
-    Without its stamp and trainer state, the folder also cannot pass for whole while it is half old and half new.
+    This unlinks the pinned files. It also removes the stamp and the trainer state, so that the folder does not look
+    complete while it holds a mix of old and new files.
     """
     for name in (STAMP, TRAINER_STATE):
         (checkpoint / name).unlink(missing_ok=True)
@@ -39,14 +42,19 @@ def prepare_rewrite(checkpoint: Path) -> None:
             path.unlink()
 
 
-def altered(folder: Path, pinned: Pinned) -> str | None:
-    """The name of a pinned file that is no longer what was pinned."""
+def first_changed_file(folder: Path, pinned: PinnedFiles) -> str | None:
+    """The name of a file that has changed or disappeared since it was pinned, or None."""
     for name, (size, mtime, inode) in pinned.items():
         try:
             stat = (folder / name).stat()
         except FileNotFoundError:
             return name
-        # Under another inode the run was copied elsewhere, which may change times and nothing else.
+        # A different inode means that the run's folder was copied. Copying can change times, so ignore them then.
         if stat.st_size != size or (stat.st_ino == inode and stat.st_mtime_ns != mtime):
             return name
     return None
+
+
+Pinned = PinnedFiles  # MOVED
+facts_of = file_signature  # MOVED
+altered = first_changed_file  # MOVED

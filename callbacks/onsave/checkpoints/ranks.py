@@ -1,10 +1,15 @@
-"""The few things that ranks do together. Each also works in a single process."""
+"""Collective operations between ranks. They also work in a single process, and then import no torch.
+
+Every rank of a group must make the same calls in the same order. The functions at module level use the default
+process group, which only the training thread may use.
+"""
 
 import os
 import sys
 from collections.abc import Callable
 from concurrent.futures import wait
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeVar
 
 from onsave.base.errors import OnsaveError
 from onsave.base.processes import in_background
@@ -13,7 +18,7 @@ T = TypeVar("T")
 
 
 def _distributed() -> Any:
-    dist = sys.modules.get("torch.distributed")  # without it there is no process group
+    dist = sys.modules.get("torch.distributed")  # if it was never imported, there is no process group
     return dist if dist and dist.is_available() and dist.is_initialized() else None
 
 
@@ -33,6 +38,60 @@ def spans_hosts() -> bool:
     return world_size() > int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
+@dataclass(frozen=True)
+class RankGroup:
+    """All ranks, and the process group through which they communicate."""
+
+    process_group: Any = None  # None is the default process group
+    size: int = field(default_factory=world_size)
+
+    @classmethod
+    def new_cpu_group(cls) -> Self:
+        """Call on every rank. A separate gloo group does not wait for the GPU, and another thread may use it."""
+        return cls(_distributed().new_group(backend="gloo") if world_size() > 1 else None)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            import torch.distributed as dist
+
+            dist.all_gather_object(values, value, group=self.process_group)
+        return values
+
+    def all_true(self, value: bool) -> bool:
+        """Whether `value` is true on every rank. Cheaper than `gather`, but only for a CPU group."""
+        if self.size == 1:
+            return value
+        import torch
+
+        minimum = torch.tensor(int(value), device="cpu")
+        torch.distributed.all_reduce(minimum, torch.distributed.ReduceOp.MIN, group=self.process_group)
+        return bool(minimum)
+
+    def on_all(self, work: Callable[[], T], *, same_error: bool = False) -> T:
+        """Call `work` on every rank. If it fails on any rank, all ranks raise, so that none waits for ever.
+
+        A rank that failed raises its own exception, and the others raise the error of the lowest rank that failed.
+        With `same_error`, all ranks raise that one.
+        """
+        try:
+            result = work()
+        except Exception as error:
+            # Other exceptions are sent as text, because they may not be picklable.
+            sent = error if isinstance(error, OnsaveError) else OnsaveError(f"rank {rank()} failed: {error!r}")
+            first = self._first_error(sent)
+            if same_error and first and first is not error:
+                raise first from error
+            raise
+        if first := self._first_error(None):
+            raise first
+        return result
+
+    def _first_error(self, own: OnsaveError | None) -> OnsaveError | None:
+        return next(filter(None, self.gather(own)), None)
+
+
 def barrier() -> None:
     if world_size() > 1:
         _distributed().barrier()
@@ -40,34 +99,26 @@ def barrier() -> None:
 
 def gather(value: T) -> list[T]:
     """Every rank's value, on every rank."""
-    values = [value] * world_size()
-    if len(values) > 1:
-        _distributed().all_gather_object(values, value)
-    return values
+    return RankGroup().gather(value)
 
 
 def on_all(work: Callable[[], T]) -> T:
-    """Do the work on every rank. If it fails on one, it raises on all, so that none is left waiting."""
-    try:
-        result = work()
-    except Exception as error:
-        gather(error if isinstance(error, OnsaveError) else OnsaveError(f"rank {rank()} failed: {error!r}"))
-        raise
-    for failure in gather(None):
-        if failure:
-            raise failure
-    return result
+    """Call `work` on every rank. If it fails on any rank, all ranks raise."""
+    return RankGroup().on_all(work)
 
 
 def on_main(work: Callable[[], T]) -> T:
-    """Do the work on rank 0, and give every rank its result or its error."""
+    """Call `work` on rank 0, and give every rank its result or its error."""
     result: Any = on_all(lambda: work() if is_main() else None)
     return gather(result)[0]
 
 
-def on_all_at_length(work: Callable[[], None]) -> None:
-    """As `on_all`, for work that may take longer than a collective is allowed to wait."""
+def on_all_without_timeout(work: Callable[[], None]) -> None:
+    """Like `on_all`, for work that may outlast the process group's timeout. It runs on a thread, and the ranks poll."""
     outcome = in_background(work)
     while not all(gather(outcome.done())):
         wait([outcome], timeout=1)
     on_all(outcome.result)
+
+
+on_all_at_length = on_all_without_timeout  # MOVED

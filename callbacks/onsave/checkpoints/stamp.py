@@ -1,4 +1,4 @@
-"""The file that onsave adds to a checkpoint once every rank has finished writing it."""
+"""The stamp: a JSON file that identifies a save and lists its files. It is added after every rank has written."""
 
 import hashlib
 from collections.abc import Iterator
@@ -17,27 +17,28 @@ STAMP = "onsave-checkpoint.json"
 class Stamp:
     step: int
     save_id: str
-    files: dict[str, int]  # every other file's size
+    files: dict[str, int]  # the size of every file except the stamp
     world_size: int | None = None
     global_batch: int | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
-    # The save ids of later steps that lay beside it. Clocks and copied files' times could not tell which is newer.
+    # After a rollback: the save ids of the higher steps that already existed. This records that they are older than
+    # this save. File times could not, because clocks differ and copying changes them.
     abandons: list[str] = field(default_factory=list)
 
 
-def take_stock(folder: Path, step: int, **facts: Any) -> Stamp:
-    """Describe the folder as it is. Two processes that look at the same save arrive at the same save id."""
+def make_stamp(folder: Path, step: int, **fields: Any) -> Stamp:
+    """The save id is a hash of the files' names, sizes and times, so every process computes the same one."""
     stats = {name: path.stat() for name, path in files_in(folder).items() if not name.endswith(STAMP)}
     signature = repr([(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()])
     save_id = hashlib.sha256(signature.encode()).hexdigest()[:12]
-    return Stamp(step=step, save_id=save_id, files={name: stat.st_size for name, stat in stats.items()}, **facts)
+    return Stamp(step=step, save_id=save_id, files={name: stat.st_size for name, stat in stats.items()}, **fields)
 
 
-def write_stamp(folder: Path, step: int, *, output_dir: Path | None = None, **facts: Any) -> Stamp:
-    """`output_dir` is where the checkpoint will lie, if it is not there yet."""
-    later = _saves_after(step, output_dir or folder.parent) if step else ()  # a baseline is no rollback
-    stamp = take_stock(folder, step, abandons=sorted(later), **facts)
-    # A flush here would wait for the whole checkpoint to reach the disk, and a lost stamp loses nothing.
+def write_stamp(folder: Path, step: int, *, output_dir: Path | None = None, **fields: Any) -> Stamp:
+    """Give `output_dir` if `folder` is a temporary folder that will be moved there."""
+    later = _saves_after(step, output_dir or folder.parent) if step else ()  # step 0 is a baseline, not a rollback
+    stamp = make_stamp(folder, step, abandons=sorted(later), **fields)
+    # No fsync: it would wait until the whole checkpoint is on disk, and a checkpoint is usable without its stamp.
     write_json(folder / STAMP, asdict(stamp), durable=False)
     return stamp
 
@@ -51,11 +52,11 @@ def read_stamp(folder: Path) -> Stamp | None:
 
 
 def save_id_of(folder: Path, step: int) -> str:
-    return (read_stamp(folder) or take_stock(folder, step)).save_id
+    return (read_stamp(folder) or make_stamp(folder, step)).save_id
 
 
 def _saves_after(step: int, output_dir: Path) -> Iterator[str]:
-    """Training waits for this, so it does not use `folders_in`, which asks the disk about every folder."""
+    """This runs on the training thread, so it avoids `folders_in`, which calls `stat` on every folder."""
     for folder in output_dir.glob("checkpoint-*"):
         if (other := step_of(folder) or 0) > step:
             with suppress(OSError):  # retention may be removing it

@@ -1,4 +1,4 @@
-"""The state of a live model and optimizer, under the names that checkpoints use, however they are wrapped."""
+"""Reads the state of the model and optimizer in memory, under the names that checkpoints use, through any wrappers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from onsave.checkpoints.layout import plain_name
+from onsave.checkpoints.layout import unwrapped_name
 
 State = dict[str, Any]
 
@@ -28,7 +28,7 @@ def unwrap(model: torch.nn.Module) -> torch.nn.Module:
 
 
 def unwrap_optimizer(optimizer: Any) -> torch.optim.Optimizer:
-    """The optimizer inside accelerate's, whose `step` would also move the gradient scaler."""
+    """The optimizer inside accelerate's, whose `step` would also update the gradient scaler."""
     while type(optimizer).__name__ == "AcceleratedOptimizer":
         optimizer = optimizer.optimizer
     return optimizer
@@ -39,7 +39,7 @@ def is_fsdp1(model: torch.nn.Module) -> bool:
 
 
 def is_sharded(model: torch.nn.Module) -> bool:
-    # FSDP2 holds plain parameters from a forward pass until the backward pass, so ask the modules too.
+    # FSDP2 holds plain parameters from a forward pass until the backward pass, so check the modules too.
     return (
         any(isinstance(parameter, DTensor) for parameter in model.parameters())
         or any(isinstance(module, torch.distributed.fsdp.FSDPModule) for module in model.modules())
@@ -52,17 +52,17 @@ def adapters_of(model: torch.nn.Module) -> list[str]:
 
 
 def model_state(model: torch.nn.Module) -> State:
-    """This rank's share of every parameter and buffer. Except under FSDP1 they are the live tensors themselves."""
+    """This rank's shard of every parameter and buffer. These are the model's own tensors, except under FSDP1."""
     model = unwrap(model)
     with _sharded_if_fsdp1(model) as fsdp1:
         state = model.state_dict() if fsdp1 else model.state_dict(keep_vars=True)
-    return {plain_name(name): value for name, value in state.items()}
+    return {unwrapped_name(name): value for name, value in state.items()}
 
 
 def local_buffers(model: torch.nn.Module) -> State:
-    """Buffers of which each rank has its own, such as BatchNorm's statistics. The weights hold only one rank's."""
+    """Buffers that can differ between ranks, such as BatchNorm's statistics. The saved weights have one rank's only."""
     return {
-        plain_name(f"{prefix}.{name}"): buffer
+        unwrapped_name(f"{prefix}.{name}"): buffer
         for prefix, module in unwrap(model).named_modules()
         for name, buffer in module.named_buffers(recurse=False)
         if name not in module._non_persistent_buffers_set and not isinstance(buffer, DTensor)
@@ -73,19 +73,19 @@ def adapter_state(model: torch.nn.Module, state: State, adapter: str) -> State:
     """The part of `state` that PEFT saves for an adapter, under PEFT's names."""
     from peft import get_peft_model_state_dict
 
-    # PEFT would gather sharded tensors, so it is shown stand-ins.
-    shown = {name: value.to_local() if isinstance(value, DTensor) else value for name, value in state.items()}
-    originals = {id(shown[name]): value for name, value in state.items()}
+    # PEFT would gather sharded tensors, so give it the local shards and map its selection back.
+    local = {name: value.to_local() if isinstance(value, DTensor) else value for name, value in state.items()}
+    originals = {id(local[name]): value for name, value in state.items()}
     # "auto" would ask the Hub whether the vocabulary has changed.
     select = partial(get_peft_model_state_dict, unwrap(model), adapter_name=adapter, save_embedding_layers=False)
-    selected = select(state_dict=shown)
+    selected = select(state_dict=local)
     if all(id(value) in originals for value in selected.values()):
         return {name: originals[id(value)] for name, value in selected.items()}
-    return select(state_dict=state)  # this method computes what it saves
+    return select(state_dict=state)  # this PEFT method saves computed tensors, which cannot be mapped back
 
 
 def sharded_weights(model: torch.nn.Module) -> State:
-    """What goes into the weight shards: of a PEFT model the adapter and whatever else is trained, of others all."""
+    """The weights to save as shards. For a PEFT model, only the adapter and the other trained parameters."""
     state = model_state(model)
     if not hasattr(unwrap(model), "active_peft_config"):
         return state
@@ -105,13 +105,13 @@ def named_optimizer_state(model: torch.nn.Module, optimizer: Any) -> State:
     with _sharded_if_fsdp1(model) as fsdp1:
         if fsdp1:
             return FullyShardedDataParallel.optim_state_dict(model, optimizer)
-    name_of = {id(parameter): plain_name(name) for name, parameter in model.named_parameters()}
+    name_of = {id(parameter): unwrapped_name(name) for name, parameter in model.named_parameters()}
     order = [name_of[id(parameter)] for group in optimizer.param_groups for parameter in group["params"]]
-    return by_name(optimizer.state_dict(), order)
+    return keyed_by_name(optimizer.state_dict(), order)
 
 
-def by_name(optimizer_state: State, order: list[str]) -> State:
-    """Replace the positions by which an optimizer knows its parameters with their names."""
+def keyed_by_name(optimizer_state: State, order: list[str]) -> State:
+    """Replace the parameter indices in an optimizer's state dict with the names in `order`."""
     groups = optimizer_state["param_groups"]
     return {
         "state": {order[position]: slots for position, slots in optimizer_state["state"].items()},
@@ -124,7 +124,7 @@ def is_trained(value: Any) -> bool:
 
 
 def _wrapped_embeddings(model: torch.nn.Module) -> set[int]:
-    """PEFT saves an embedding's own weights with an adapter that targets it."""
+    """The ids of the embedding weights that have a LoRA layer. PEFT saves those weights with the adapter."""
     getters = [getattr(unwrap(model), f"get_{end}_embeddings", None) for end in ("input", "output")]
     layers = [get() for get in getters if get]
     return {id(layer.base_layer.weight) for layer in layers if hasattr(layer, "lora_A")}

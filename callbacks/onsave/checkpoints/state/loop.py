@@ -1,62 +1,65 @@
-"""Everything that a loop without a Trainer needs in order to go on."""
+"""Saves and restores the state of a raw loop: a training loop without a Trainer."""
 
 import json
+import random
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from onsave.base.errors import BadInput, OnsaveError
 from onsave.base.files import FORMAT, UnreadableFile
 from onsave.base.logging import logger
-from onsave.checkpoints import ranks
+from onsave.checkpoints import layout, ranks
 from onsave.checkpoints.integrity import world_size_of
 from onsave.checkpoints.layout import TRAINER_STATE
+from onsave.checkpoints.listing import Resumed
 from onsave.checkpoints.stamp import read_stamp
-from onsave.checkpoints.state import live, names, parts
-from onsave.checkpoints.state.draft import Draft
-from onsave.checkpoints.state.listing import Resumed
-from onsave.checkpoints.state.optimizer import restore_optimizer
-from onsave.checkpoints.state.processor import ProcessorFiles
+from onsave.checkpoints.state import live, saving
+from onsave.checkpoints.state.pending import PendingCheckpoint
 from onsave.checkpoints.state.reading import fill, load_copy, load_file
-from onsave.checkpoints.state.rng import rng_state, set_rng_state
-from onsave.checkpoints.state.weights import mismatch, restore_weights
+from onsave.checkpoints.state.restoring import mismatch_error, restore_optimizer, restore_weights
+from onsave.checkpoints.state.saving import ProcessorFiles
 
 
 @dataclass
-class Loop:
+class LoopState:
     model: torch.nn.Module
     optimizer: Any
     lr_scheduler: Any
     processing_class: Any
     _processor_files: ProcessorFiles = field(default_factory=ProcessorFiles)
 
-    def capture(self, draft: Draft, extra: Any) -> None:
-        """On every rank. Writes the small files, and lists the tensors."""
+    def capture(self, checkpoint: PendingCheckpoint, extra: Any) -> None:
+        """Call on every rank. Writes the small files now, and adds the tensors as deferred writes."""
         sharded = live.is_sharded(self.model)
-        if sharded:  # first, since under FSDP1 it is a collective that a failed rank must not miss
-            parts.add_sharded(draft, self.model, self.optimizer)
-        place = ranks.rank(), ranks.world_size()
-        torch.save(rng_state(), draft.folder / names.rng(*place))
-        own = {"format": FORMAT, "extra": extra, "buffers": live.local_buffers(self.model) if place[1] > 1 else {}}
-        _save_loadable(own, draft.folder / names.extra(*place), "extra")
+        if sharded:  # first: under FSDP1 this is a collective, and a rank that failed earlier would miss it
+            saving.add_sharded(checkpoint, self.model, self.optimizer)
+        rank, world_size = ranks.rank(), ranks.world_size()
+        torch.save(_rng_state(), checkpoint.folder / layout.rng_file(rank, world_size))
+        buffers = live.local_buffers(self.model) if world_size > 1 else {}
+        rank_state = {"format": FORMAT, "extra": extra, "buffers": buffers}
+        _save_loadable(rank_state, checkpoint.folder / layout.extra_file(rank, world_size), "extra")
         if not ranks.is_main():
             return
         if not sharded:
-            parts.add_plain_weights(draft, self.model)
+            saving.add_plain_weights(checkpoint, self.model)
         if not sharded and self.optimizer is not None:
-            parts.add_plain_optimizer(draft, self.optimizer)
+            saving.add_plain_optimizer(checkpoint, self.optimizer)
         if self.lr_scheduler is not None:
-            _save_loadable(self.lr_scheduler.state_dict(), draft.folder / names.SCHEDULER, "the scheduler's state")
+            _save_loadable(
+                self.lr_scheduler.state_dict(), checkpoint.folder / layout.SCHEDULER, "the scheduler's state"
+            )
         if self.processing_class is not None:
-            self._processor_files.write(self.processing_class, draft.folder)
+            self._processor_files.write(self.processing_class, checkpoint.folder)
         if sharded:
-            _describe_model(self.model, draft.folder)
-        (draft.folder / TRAINER_STATE).write_text(json.dumps({"global_step": draft.step}) + "\n")
+            _save_config(self.model, checkpoint.folder)
+        (checkpoint.folder / TRAINER_STATE).write_text(json.dumps({"global_step": checkpoint.step}) + "\n")
 
     def restore(self, folder: Path) -> Resumed:
-        """On every rank."""
+        """Call on every rank."""
         ranks.on_all(lambda: restore_weights(self.model, folder))
         if self.optimizer is not None:
             ranks.on_all(lambda: restore_optimizer(self.model, self.optimizer, folder))
@@ -64,35 +67,35 @@ class Loop:
 
     def _restore_small_files(self, folder: Path) -> Resumed:
         if self.lr_scheduler is not None:
-            if not (folder / names.SCHEDULER).exists():
-                raise mismatch(folder, f"it holds no {names.SCHEDULER}")
-            self.lr_scheduler.load_state_dict(load_copy(folder / names.SCHEDULER))
+            if not (folder / layout.SCHEDULER).exists():
+                raise mismatch_error(folder, f"it holds no {layout.SCHEDULER}")
+            self.lr_scheduler.load_state_dict(load_copy(folder / layout.SCHEDULER))
         saved_by = world_size_of(folder)
         if ranks.rank() < saved_by:  # a new rank keeps its own seed: a copy would repeat another rank's dropout
-            set_rng_state(load_copy(folder / names.rng(ranks.rank(), saved_by)))
+            _set_rng_state(load_copy(folder / layout.rng_file(ranks.rank(), saved_by)))
         step = json.loads((folder / TRAINER_STATE).read_bytes())["global_step"]
         stamp = read_stamp(folder)
-        return Resumed(step, folder, stamp.metadata if stamp else {}, self._restore_own(folder, saved_by))
+        return Resumed(step, folder, stamp.metadata if stamp else {}, self._restore_rank_state(folder, saved_by))
 
-    def _restore_own(self, folder: Path, saved_by: int) -> Any:
+    def _restore_rank_state(self, folder: Path, saved_by: int) -> Any:
         """Restores this rank's buffers, and returns its extra state."""
         same_ranks = saved_by == ranks.world_size()
-        path = folder / names.extra(ranks.rank() if same_ranks else 0, saved_by)
+        path = folder / layout.extra_file(ranks.rank() if same_ranks else 0, saved_by)
         if not path.exists():  # a Trainer's checkpoint
             return {}
-        own = load_copy(path)
-        if own["format"] > FORMAT:
-            raise UnreadableFile(f"{path} was written by a later onsave. Upgrade onsave.")
+        rank_state = load_copy(path)
+        if rank_state["format"] > FORMAT:
+            raise UnreadableFile(f"{path} was written by a newer version of onsave. Upgrade onsave.")
         if same_ranks:
             for name, buffer in live.local_buffers(self.model).items():
-                fill(buffer, own["buffers"].get(name, buffer))
+                fill(buffer, rank_state["buffers"].get(name, buffer))
         elif ranks.is_main():
             logger.info(f"{folder.name} was saved by {saved_by} ranks: every rank gets the extra state of rank 0")
-        return own["extra"]
+        return rank_state["extra"]
 
 
 def _save_loadable(value: Any, path: Path, label: str) -> None:
-    """Find out now, and not at the restart, that a value cannot be loaded without running pickled code."""
+    """Save a value and load it again, so that one which needs unsafe unpickling fails now and not at the restart."""
     torch.save(value, path)
     try:
         load_file(path)
@@ -103,9 +106,36 @@ def _save_loadable(value: Any, path: Path, label: str) -> None:
         ) from None
 
 
-def _describe_model(model: torch.nn.Module, folder: Path) -> None:
-    """With its config beside them, shards can be exported without naming a base model."""
+def _save_config(model: torch.nn.Module, folder: Path) -> None:
+    """With the config in the folder, the shards can be exported without a base model."""
     model = live.unwrap(model)
     config: Any = getattr(model, "active_peft_config", None) or getattr(model, "config", None)
     if hasattr(config, "save_pretrained"):
         config.save_pretrained(folder)
+
+
+def _rng_state() -> dict[str, Any]:
+    """This rank's random number generators, in the format that the Trainer saves."""
+    state = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.get_rng_state()}
+    if kind := _accelerator():
+        state[kind] = torch.get_device_module(kind).get_rng_state()
+    return state
+
+
+def _set_rng_state(state: dict[str, Any]) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["cpu"])
+    if (kind := _accelerator()) and kind in state:
+        own = state[kind]
+        if isinstance(own, list):  # a distributed Trainer saves every device's
+            own = own[torch.accelerator.current_device_index() % len(own)]
+        torch.get_device_module(kind).set_rng_state(own)
+
+
+def _accelerator() -> str | None:
+    device = torch.accelerator.current_accelerator(check_available=True)
+    return device.type if device else None
+
+
+Loop = LoopState  # MOVED

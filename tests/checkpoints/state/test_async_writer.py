@@ -5,8 +5,8 @@ import torch
 from safetensors.torch import load_file
 
 from onsave import CheckpointManager, OnsaveError
-from onsave.checkpoints.background import memory
-from onsave.checkpoints.background.buffers import Buffers
+from onsave.checkpoints.state import async_writer, snapshot
+from onsave.checkpoints.state.snapshot import BufferPool
 from tests.support.resuming import assert_same, contents, late_copies, make_loop, run_loop, take_step, whole
 
 ASYNC = ["async_checkpoint"]
@@ -38,7 +38,7 @@ def test_a_parameter_that_the_forward_pass_changes_is_copied_at_once(tmp_path):
     assert_saves_each_step(loop, tmp_path)
 
 
-def test_a_surprise_change_fails_the_save_rather_than_tearing_it(tmp_path):
+def test_a_change_during_the_copy_fails_the_save(tmp_path):
     loop = make_loop()
     with late_copies() as release, CheckpointManager(tmp_path, **loop, callbacks=ASYNC) as manager:
         take_step(loop)
@@ -51,8 +51,8 @@ def test_a_surprise_change_fails_the_save_rather_than_tearing_it(tmp_path):
 
 
 @pytest.mark.slow
-def test_without_room_for_a_copy_it_says_so_and_saves_at_once(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(memory, "spare_bytes", lambda shared: 100)
+def test_without_memory_for_a_copy_it_warns_and_saves_synchronously(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(async_writer, "available_bytes", lambda shared: 100)
     loop = make_loop()
     with CheckpointManager(tmp_path / "one", **loop, callbacks=ASYNC) as manager:
         assert manager.save(0).is_dir()
@@ -60,8 +60,8 @@ def test_without_room_for_a_copy_it_says_so_and_saves_at_once(tmp_path, monkeypa
     assert_saves_each_step(loop, tmp_path / "all")
 
 
-def test_buffers_are_used_again():
-    buffers, tensors = Buffers(), [torch.ones(4), torch.zeros(4), torch.ones(2, dtype=torch.bfloat16)]
+def test_buffers_are_reused():
+    buffers, tensors = BufferPool(), [torch.ones(4), torch.zeros(4), torch.ones(2, dtype=torch.bfloat16)]
     assert buffers.missing_bytes(tensors) == 36
     first = [buffers.copy(tensor).data_ptr() for tensor in tensors]
     buffers.release()
@@ -80,10 +80,10 @@ def test_the_jobs_memory_limit_counts(membership, root, limit, usage, tmp_path, 
     (job / f"memory.{usage}").write_text("4000\n")
     (job / "memory.stat").write_text("anon 3000\ninactive_file 1000\n")
     (tmp_path / "cgroup").write_text(membership + "\n")
-    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr(snapshot, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(snapshot, "_OWN_CGROUPS", tmp_path / "cgroup")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    assert (memory.spare_bytes(shared=False), memory.spare_bytes(shared=True)) == (1800, 900)
+    assert (snapshot.available_bytes(shared=False), snapshot.available_bytes(shared=True)) == (1800, 900)
 
 
 @pytest.mark.gpu
@@ -95,4 +95,4 @@ def test_state_on_a_gpu_is_copied_through_pinned_memory(tmp_path):
         loop["optimizer"].step()
 
     assert_saves_each_step({"model": model, "optimizer": torch.optim.AdamW(model.parameters())}, tmp_path, step)
-    assert Buffers().copy(model[0].weight).is_pinned()
+    assert BufferPool().copy(model[0].weight).is_pinned()

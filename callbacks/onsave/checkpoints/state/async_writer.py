@@ -1,0 +1,198 @@
+"""Writes checkpoints on a background thread, while training continues."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from onsave.base.errors import BadInput
+from onsave.base.logging import logger
+from onsave.checkpoints import ranks
+from onsave.checkpoints.ranks import RankGroup
+from onsave.checkpoints.state import live
+from onsave.checkpoints.state.pending import PendingCheckpoint
+from onsave.checkpoints.state.snapshot import (
+    BufferPool,
+    Snapshot,
+    available_bytes,
+    full_tensor,
+    map_tensors,
+    tensors_in,
+)
+
+_SWITCH_INTERVAL = 2e-5  # seconds
+
+
+def unsupported_error(what: str, remedy: str = "") -> BadInput:
+    """The error for a set-up in which saves cannot be asynchronous."""
+    advice = f"{remedy}, or leave" if remedy else "Leave"
+    return BadInput(f"async_checkpoint does not work with {what}. {advice} async_checkpoint out of callbacks.")
+
+
+class AsyncWriter:
+    """Create, use and close it on the training thread of every rank. It writes one checkpoint at a time.
+
+    Most tensors are copied during the next forward and backward pass, and the optimizer step waits for that copy. If
+    `optimizer` is None, all tensors are copied before `start` returns.
+    """
+
+    def __init__(self, model: torch.nn.Module, optimizer: Any, *, reserve: bool = True) -> None:
+        if live.is_fsdp1(model):
+            raise unsupported_error("FSDP1", "Use FSDP2")
+        self._model, self._optimizer = model, optimizer
+        self._sharded = live.is_sharded(model)
+        self.reset_change_tracking()
+        self._reserve = reserve and (self._sharded or ranks.is_main())
+        self._buffers = BufferPool()
+        # Two threads on one process group would deadlock.
+        self._writer_group, self._polling_group = RankGroup.new_cpu_group(), RankGroup.new_cpu_group()
+        self._thread = ThreadPoolExecutor(1, "onsave-writer")  # Python waits for it at exit
+        self._reserving: Future[None] | None = None
+        self._saving: Future[None] | None = None
+        self._copied = threading.Event()
+        self._copied.set()
+        self._hooks = [
+            register_optimizer_step_pre_hook(self._before_step),  # global hooks: there may be several optimizers
+            register_optimizer_step_post_hook(self._after_step),
+        ]
+
+    def reset_change_tracking(self) -> None:
+        """Call after loading weights. Otherwise the load would count as a change made by the forward pass."""
+        self._tracker = _ChangeTracker(self._model, self._optimizer) if self._optimizer is not None else None
+
+    def start(self, checkpoint: PendingCheckpoint, then: Callable[[], object]) -> None:
+        """Start to write a checkpoint. Call `wait` for the previous one first. Rank 0 calls `then` at the end."""
+        snapshot = None
+        if self._reserving:
+            wait([self._reserving])  # if the allocation failed, the copy will fail too and report it
+        with checkpoint.defer_errors():
+            snapshot = self._snapshot(checkpoint)
+        self._copied.clear()
+        self._saving = self._thread.submit(self._write, checkpoint, snapshot, then)
+        if snapshot is None:
+            wait([self._saving])
+
+    def is_done(self) -> bool:
+        """Whether `wait` would return at once on every rank. All ranks get the same answer."""
+        return self._saving is None or self._polling_group.all_true(self._saving.done())
+
+    def wait(self) -> None:
+        """Raises, on every rank, if the save failed on any."""
+        saving, self._saving = self._saving, None
+        if saving:
+            saving.result()
+
+    def close(self) -> None:
+        """Wait for the current save, and free the memory."""
+        for hook in self._hooks:
+            hook.remove()
+        self._thread.shutdown()
+        self._buffers = BufferPool()
+
+    def _snapshot(self, checkpoint: PendingCheckpoint) -> Snapshot | None:
+        """None if a copy does not fit in memory. Then the original tensors are written, and training has to wait."""
+        gathers = any(deferred.gather for deferred in checkpoint.writes)
+        states = [deferred.state for deferred in checkpoint.writes]
+        tensors = tensors_in(states) if ranks.is_main() or not gathers else []
+        needed = self._buffers.missing_bytes(map(_meta_like, tensors) if gathers else tensors)
+        if not needed or needed <= (available := available_bytes(shared=self._sharded and not gathers)):
+            return Snapshot(checkpoint.writes, self._buffers, self._tracker.stable_ids() if self._tracker else set())
+        logger.warning(
+            f"saving {checkpoint.destination.name} synchronously: a copy of the state needs {needed / 2**20:,.0f} MiB "
+            f"more, and {available / 2**20:,.0f} MiB are free."
+        )
+        for deferred in checkpoint.writes:
+            if deferred.gather:
+                deferred.state = map_tensors(deferred.state, lambda tensor: full_tensor(tensor).cpu())
+        return None
+
+    def _write(self, checkpoint: PendingCheckpoint, snapshot: Snapshot | None, then: Callable[[], object]) -> None:
+        try:
+            with _short_gil_switch_interval():
+                with checkpoint.defer_errors():
+                    if snapshot:
+                        snapshot.finish()
+                self._copied.set()
+                checkpoint.complete(self._writer_group, then)
+        except Exception as error:
+            if ranks.is_main():
+                logger.error(str(error))  # log it now: a raw loop gets the exception only at its next save
+            raise
+        finally:
+            self._copied.set()
+            self._buffers.release()
+
+    def _before_step(self, *_: Any) -> None:
+        self._copied.wait()
+        if self._tracker:
+            self._tracker.before_step()
+
+    def _after_step(self, *_: Any) -> None:
+        if not self._tracker:
+            return
+        self._tracker.after_step()
+        if self._reserve and self._saving is None:
+            self._reserve = False
+            tensors = self._tracker.trained_tensors()
+            if self._buffers.missing_bytes(tensors) <= available_bytes(shared=self._sharded):
+                self._reserving = self._thread.submit(self._buffers.reserve, tensors)
+
+
+@contextmanager
+def _short_gil_switch_interval() -> Iterator[None]:
+    """Training releases the GIL in every torch call. By default it would wait up to 5 ms each time to get it back."""
+    previous = sys.getswitchinterval()
+    sys.setswitchinterval(min(previous, _SWITCH_INTERVAL))
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(previous)
+
+
+def _meta_like(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor without data that has the full, unsharded shape."""
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+class _ChangeTracker:
+    """Finds the stable tensors, which change only in an optimizer step. They can be copied while training continues.
+
+    torch counts the in-place changes of each tensor in `_version`. A parameter is unstable if that number ever changes
+    between two optimizer steps.
+    """
+
+    def __init__(self, model: torch.nn.Module, optimizer: Any) -> None:
+        self._optimizer = optimizer
+        state = {id(value): value for value in live.model_state(model).values()}
+        self._parameters = [value for value in state.values() if isinstance(value, torch.nn.Parameter)]
+        self._stable: dict[int, torch.Tensor] = {}
+        self._unstable: set[int] = set()
+        self.after_step()
+
+    def before_step(self) -> None:
+        for tensor, version in self._versions:
+            if tensor._version != version:
+                self._unstable.add(id(tensor))
+                self._stable.pop(id(tensor), None)
+            elif id(tensor) not in self._unstable:
+                self._stable[id(tensor)] = tensor
+
+    def after_step(self) -> None:
+        self._versions = [(parameter, parameter._version) for parameter in self._parameters]
+
+    def stable_ids(self) -> set[int]:
+        """Empty until an optimizer step has been observed."""
+        return {*self._stable, *map(id, self.optimizer_tensors())} if self._stable else set()
+
+    def optimizer_tensors(self) -> Iterator[torch.Tensor]:
+        for slots in self._optimizer.state.values():
+            if isinstance(slots, dict):
+                yield from (value for value in slots.values() if isinstance(value, torch.Tensor))
+
+    def trained_tensors(self) -> list[torch.Tensor]:
+        return [*(parameter for parameter in self._parameters if parameter.requires_grad), *self.optimizer_tensors()]

@@ -1,0 +1,162 @@
+"""A checkpoint that is being written. It gets its final name only when it is complete and flushed to disk."""
+
+import secrets
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+from onsave.base.errors import BadInput, OnsaveError
+from onsave.base.files import NFS_PATIENCE, files_in, fsync, replace_folder
+from onsave.checkpoints import layout, ranks
+from onsave.checkpoints.ranks import RankGroup
+from onsave.checkpoints.stamp import STAMP, write_stamp
+from onsave.checkpoints.state.reading import first_cause
+
+T = TypeVar("T")
+
+_TEMPORARY = "_saving"  # the underscore hides it from rotation and from `push_to_hub`
+
+
+def prepare_output_dir(output_dir: Path) -> None:
+    """Call on every rank, before training. Removes unfinished saves, and checks that all ranks share the folder."""
+    temporary = output_dir / _TEMPORARY
+
+    def write_probe() -> str:
+        shutil.rmtree(temporary, ignore_errors=True)
+        try:
+            temporary.mkdir(parents=True, exist_ok=True)
+            (probe := temporary / secrets.token_hex(8)).touch()
+        except OSError as error:
+            raise BadInput(f"cannot write to {output_dir}: {error.strerror}. Use another output folder.") from None
+        return probe.name
+
+    probe = ranks.on_main(write_probe)
+    try:
+        ranks.on_all(lambda: _wait_for_files(temporary, {probe: 0}))
+    finally:
+        ranks.on_main(lambda: shutil.rmtree(temporary, ignore_errors=True))
+
+
+@dataclass
+class DeferredWrite:
+    """Tensors that will be written later. Either `write` or `shard_folder` is set."""
+
+    state: Any
+    write: Callable[[Any], object] | None = None  # writes them on this rank alone
+    shard_folder: str = ""  # all ranks write their shards into this subfolder
+    gather: bool = False  # the shards are gathered, and only rank 0 calls `write`
+
+
+class PendingCheckpoint:
+    """Callers write small files straight into the temporary `folder`, and add tensors to `writes`.
+
+    `complete` writes the tensors and renames `folder` to `destination`.
+    """
+
+    def __init__(self, output_dir: Path, step: int, *, merge: bool = False, **stamp_fields: Any) -> None:
+        self.step = step
+        self.destination = layout.folder_of(output_dir, step)
+        self.folder = layout.folder_of(output_dir / _TEMPORARY, step)
+        self.writes: list[DeferredWrite] = []
+        self._merge = merge  # if the destination exists, keep its other files, as the Trainer does
+        self._stamp_fields = {"world_size": ranks.world_size(), **stamp_fields}
+        self._deferred_error: Exception | None = None
+        with self.defer_errors():
+            self.folder.mkdir(parents=True, exist_ok=True)
+
+    @contextmanager
+    def defer_errors(self) -> Iterator[None]:
+        """Catch an error, and raise it in `complete` on all ranks. Raising it here would leave the others waiting."""
+        try:
+            yield
+        except Exception as error:
+            self._deferred_error = self._deferred_error or error
+
+    def add_file(self, name: str, state: Any, *, gather: bool = False) -> None:
+        self.writes.append(DeferredWrite(state, lambda state: torch.save(state, self.folder / name), gather=gather))
+
+    def add_shards(self, name: str, state: Any) -> None:
+        self.writes.append(DeferredWrite(state, shard_folder=name))
+
+    def complete(self, group: RankGroup, then: Callable[[], object]) -> None:
+        """Call on every rank. Writes the tensors and moves the folder into place. Rank 0 then calls `then`."""
+        try:
+            _run_stage(group, self._write_files)
+            sizes = group.gather(_run_stage(group, lambda: self._write_shards(group)))
+            written = {name: size for of_rank in sizes for name, size in of_rank.items()}
+            _run_stage(group, lambda: self._commit(written) if ranks.is_main() else None)
+        except OnsaveError as error:
+            raise OnsaveError(f"{self.destination} could not be saved: {error}\nOlder checkpoints are kept.") from error
+        finally:
+            self.writes.clear()
+            if ranks.is_main():
+                shutil.rmtree(self.folder.parent, ignore_errors=True)
+            _run_stage(group, lambda: None)  # a barrier: the next save must not start in a folder that is being removed
+        _run_stage(group, lambda: then() if ranks.is_main() else None)
+
+    def _write_files(self) -> None:
+        if self._deferred_error:
+            raise self._deferred_error
+        for deferred in self.writes:
+            if deferred.write and (ranks.is_main() or not deferred.gather):
+                deferred.write(deferred.state)
+
+    def _write_shards(self, group: RankGroup) -> dict[str, int]:
+        """Returns the sizes of this rank's per-rank files, so that rank 0 can wait until it sees them."""
+        for deferred in self.writes:
+            if deferred.shard_folder:
+                writer = dcp.FileSystemWriter(self.folder / deferred.shard_folder, per_thread_copy_ahead=0)
+                dcp.save(deferred.state, storage_writer=writer, process_group=group.process_group)
+        files = files_in(self.folder)
+        return {name: path.stat().st_size for name, path in files.items() if layout.rank_of_file(name) == ranks.rank()}
+
+    def _commit(self, written: dict[str, int]) -> None:
+        _wait_for_files(self.folder, written)
+        if self._merge and self.destination.is_dir():
+            self._copy_existing_files()
+        write_stamp(self.folder, self.step, output_dir=self.destination.parent, **self._stamp_fields)
+        for path in (*self.folder.rglob("*"), self.folder):
+            fsync(path)
+        replace_folder(self.folder, self.destination)
+        fsync(self.destination.parent)
+
+    def _copy_existing_files(self) -> None:
+        for path in self.destination.iterdir():
+            if path.name != STAMP and not (target := self.folder / path.name).exists():
+                (shutil.copytree if path.is_dir() else shutil.copy2)(path, target)
+
+
+def _run_stage(group: RankGroup, stage: Callable[[], T]) -> T:
+    """Run one stage of a save on every rank. If it fails, all raise the same error, which names the rank."""
+    if ranks.world_size() != group.size:  # every rank would now act as rank 0
+        raise OnsaveError("the process group was destroyed during the save. Call manager.wait() before that.")
+
+    def run() -> T:
+        try:
+            return stage()
+        except (Exception, dcp.CheckpointException) as error:
+            cause = first_cause(error) if isinstance(error, dcp.CheckpointException) else error
+            text = str(cause) if isinstance(cause, OnsaveError | OSError) else repr(cause)
+            raise OnsaveError(f"rank {ranks.rank()}: {text}" if group.size > 1 else text) from cause
+
+    return group.on_all(run, same_error=True)
+
+
+def _wait_for_files(folder: Path, sizes: dict[str, int]) -> None:
+    """On a network file system, a file from another host can take some time to appear."""
+    deadline = time.monotonic() + NFS_PATIENCE
+    for name, size in sizes.items():
+        while not (folder / name).exists() or (folder / name).stat().st_size != size:
+            if time.monotonic() > deadline:
+                raise BadInput(
+                    f"rank {ranks.rank()} cannot see {folder / name}, which another rank wrote. "
+                    "Use an output folder that all ranks share."
+                )
+            time.sleep(0.2)
