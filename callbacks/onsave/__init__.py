@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from onsave.base.errors import OnsaveError as OnsaveError
     from onsave.benchmarks.catalogue import register_benchmark as register_benchmark
     from onsave.benchmarks.function import Benchmark as Benchmark
-    from onsave.jobs.launch import launch as launch
-    from onsave.jobs.ray_resources import RayResourceManager as RayResourceManager
+    from onsave.jobs.ray.resources import RayResourceManager as RayResourceManager
+    from onsave.launching.launch import launch as launch
     from onsave.manager import CheckpointManager as CheckpointManager
     from onsave.trainer.attach import attach as attach
     from onsave.trainer.push_to_hub_revision import PushToHubRevisionCallback as PushToHubRevisionCallback
@@ -29,8 +29,8 @@ _HOMES = {
     "CheckpointManager": "manager",
     "Benchmark": "benchmarks.function",
     "register_benchmark": "benchmarks.catalogue",
-    "launch": "jobs.launch",
-    "RayResourceManager": "jobs.ray_resources",
+    "launch": "launching.launch",
+    "RayResourceManager": "jobs.ray.resources",
     "OnsaveError": "base.errors",
 }
 __all__ = list(_HOMES)

@@ -10,20 +10,19 @@ from dataclasses import asdict, replace
 import pytest
 
 from onsave.base.files import write_json
-from onsave.jobs.folder import Accepted, read_record
+from onsave.jobs.folder import Accepted, read_record, runner_command
 from onsave.jobs.local import LocalScheduler
-from onsave.jobs.plan import runner_command
-from onsave.settings.jobs import LocalSettings
-from tests.support.slurm_jobs import FOREVER, finish, log_of, pid_of, run, status_of
+from onsave.settings.run import Settings
+from tests.support.jobs import FOREVER, finish, log_of, pid_of, run, status_of
 from tests.support.waiting import gone, wait_until
 
 DEVICES = "import os; print('devices', repr(os.environ['CUDA_VISIBLE_DEVICES']), flush=True)\n"
-DEAF = f"import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN); {FOREVER}"
+IGNORES_SIGTERM = f"import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN); {FOREVER}"
 WAIT_FOR_GO = "import time\nwhile not os.path.exists('go'): time.sleep(0.05)"
 
 
 def local(**settings):
-    return LocalScheduler(LocalSettings(**settings))
+    return LocalScheduler(Settings(local=settings))
 
 
 def rewrite_accepted(job, **changes):
@@ -44,7 +43,7 @@ def test_the_queue_is_bounded_also_for_a_later_process(make_job):
     assert run(later, second).state == "succeeded"
 
 
-def test_jobs_keep_off_the_training_gpus(make_job, monkeypatch):
+def test_jobs_do_not_see_the_training_gpus(make_job, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     job = make_job(DEVICES, gpus=1)
     assert [problem.warning for problem in local().check(job)] == [True]
@@ -66,9 +65,9 @@ def test_the_time_limit_ends_a_job(make_job):
     assert (status.state, status.reason) == ("failed", "it reached its time limit of 1 s")
 
 
-def test_cancelling_ends_all_that_a_job_started_even_if_it_resists(make_job):
+def test_cancelling_ends_all_that_a_job_started_even_if_it_ignores_sigterm(make_job):
     code = "import subprocess, sys; subprocess.run([sys.executable, '-c', sys.argv[1]], start_new_session=True)"
-    job = make_job(code, DEAF)
+    job = make_job(code, IGNORES_SIGTERM)
     job_id = local().submit(job, {})
     pid = pid_of(job)
     local().cancel(job_id, job.folder)
@@ -77,7 +76,7 @@ def test_cancelling_ends_all_that_a_job_started_even_if_it_resists(make_job):
 
 @pytest.mark.slow
 def test_a_command_that_ignores_sigterm_is_killed_after_its_grace(make_job):
-    job = make_job(DEAF, grace=0.5)
+    job = make_job(IGNORES_SIGTERM, grace=0.5)
     job_id = local().submit(job, {})
     pid = pid_of(job)
     local().cancel(job_id, job.folder)
@@ -86,7 +85,7 @@ def test_a_command_that_ignores_sigterm_is_killed_after_its_grace(make_job):
 
 
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGTERM])
-def test_a_killed_runner_is_lost_and_takes_its_command_along(make_job, signum):
+def test_a_killed_runner_is_lost_and_its_command_ends_too(make_job, signum):
     job = make_job(FOREVER)
     runner = int(local().submit(job, {}))
     pid = pid_of(job)
@@ -128,12 +127,17 @@ def test_a_job_on_a_host_that_has_long_been_silent_is_lost(make_job):
 
 def test_a_job_whose_submitter_died_before_recording_it_never_runs(make_job):
     job = make_job("open('ran', 'w')")
-    job.plan("local").store(job.folder)
+    job.spec("local").store(job.folder)
     subprocess.run(runner_command(job.folder, "--when-accepted"), stdin=subprocess.DEVNULL)
     assert not (job.cwd / "ran").exists()
     assert status_of(local(), job) is None
 
 
 def test_the_runner_imports_little():
-    code = "import sys, onsave.jobs.runner; print(*{'pydantic', 'torch', 'ray', 'psutil', 'yaml'} & set(sys.modules))"
+    code = """
+import sys, onsave.jobs.runner
+from onsave.jobs.allocation import SCHEDULERS, allocation_class
+list(map(allocation_class, SCHEDULERS))
+print(*{"pydantic", "torch", "ray", "psutil", "yaml"} & set(sys.modules))
+"""
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout == b"\n"

@@ -1,19 +1,22 @@
 """What every scheduler promises."""
 
 import json
+import subprocess
 import sys
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from onsave.base.files import files_in
+from onsave.jobs.allocation import allocation_class
+from onsave.jobs.folder import recorded_outcome
 from onsave.jobs.job import JobRefused
-from onsave.jobs.outcome import recorded_outcome
-from onsave.jobs.schedulers import open_scheduler
+from onsave.jobs.schedulers import current_allocation, open_scheduler, scheduler_class
 from onsave.settings.run import Settings
-from tests.support.slurm_jobs import FOREVER, finish, log_of, pid_of, run, status_of
+from onsave.settings.schedulers import SCHEDULERS
+from tests.support.jobs import FOREVER, finish, log_of, pid_of, run, status_of
 from tests.support.waiting import gone, wait_until
-
-pytestmark = pytest.mark.slow
 
 PROMPT = "Say \"hi\" & 'bye'\n#SBATCH --partition=none\n$(touch hacked) `touch hacked` é\\"
 REPORT = """
@@ -23,7 +26,7 @@ print("to stdout"); print("to stderr", file=sys.stderr)
 """
 
 
-@pytest.fixture(params=["local", "slurm", "ray"])
+@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.slow) for name in SCHEDULERS])
 def settings(request):
     if request.param != "local":
         request.getfixturevalue(request.param)
@@ -95,3 +98,68 @@ def test_a_job_that_can_never_run_is_refused(scheduler, make_job):
     assert not job.folder.parent.exists()
     with pytest.raises(JobRefused):
         scheduler.submit(job, {})
+
+
+@pytest.mark.parametrize("name", SCHEDULERS)
+def test_both_classes_of_a_back_end_have_its_name(name):
+    assert open_scheduler(Settings(scheduler=name)).name == allocation_class(name).scheduler == name
+
+
+@pytest.mark.parametrize(
+    ("name", "runs_here", "shows_job_ids", "differs", "differs_with_setup"),
+    [
+        ("local", True, False, False, False),
+        ("slurm", False, True, False, True),
+        ("ray", False, False, True, True),
+        ("auto", False, False, False, True),
+    ],
+)
+def test_what_a_class_tells_without_being_opened(name, runs_here, shows_job_ids, differs, differs_with_setup):
+    found = scheduler_class(name)
+    assert (found.runs_here, found.shows_job_ids) == (runs_here, shows_job_ids)
+    assert found.environment_may_differ(Settings()) == differs
+    assert found.environment_may_differ(Settings(slurm={"setup": "module load cuda"})) == differs_with_setup
+
+
+def test_looking_up_the_classes_imports_neither_ray_nor_torch():
+    code = """
+import sys
+from onsave.jobs.schedulers import SCHEDULERS, current_allocation, scheduler_class
+list(map(scheduler_class, SCHEDULERS)), current_allocation()
+print(*{"ray", "torch"} & set(sys.modules))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code]) == b"\n"
+
+
+def test_the_current_allocation_comes_from_the_environment(monkeypatch):
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    assert current_allocation() is None
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setenv("SLURM_JOB_END_TIME", "1800000000")
+    allocation = current_allocation()
+    assert (allocation.scheduler, allocation.job_id, allocation.end_time()) == ("slurm", "7", 1800000000)
+
+
+@pytest.mark.parametrize(
+    ("file_system", "machines", "visible_to"),
+    [("nfs4", "a\nb", {"local", "slurm", "ray"}), ("ext4", "a\nb", {"local"}), ("ext4", "a\na", {"local", "slurm"})],
+)
+def test_jobs_on_other_machines_see_only_shared_folders(tmp_path, monkeypatch, file_system, machines, visible_to):
+    mounts = [
+        SimpleNamespace(mountpoint="/", fstype="xfs"),
+        SimpleNamespace(mountpoint=str(tmp_path), fstype=file_system),
+    ]
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
+    monkeypatch.setattr("onsave.jobs.slurm.scheduler.run_slurm", lambda *argv, timeout: machines)
+    assert {name for name in SCHEDULERS if open_scheduler(Settings(scheduler=name)).can_see(tmp_path)} == visible_to
+
+
+def test_only_slurm_has_follow_up_jobs_and_they_have_their_own_partition_and_time(make_job):
+    def follow_ups(name, **slurm):
+        settings = Settings(scheduler=name, slurm={"partition": "gpu", "time": "5", **slurm})
+        return open_scheduler(settings).for_follow_ups()
+
+    assert follow_ups("local") is follow_ups("ray") is follow_ups("slurm", follow_up=False) is None
+    assert "--partition=gpu\n#SBATCH --time=4:00:00\n" in follow_ups("slurm").script(make_job())
+    own = follow_ups("slurm", follow_up_partition="cpu", follow_up_time="1:00:00")
+    assert "--partition=cpu\n#SBATCH --time=1:00:00\n" in own.script(make_job())

@@ -21,7 +21,7 @@ from tests.support.recipes import ROOT
 from tests.support.slurm import PATH
 from tests.support.waiting import wait_until
 
-QUIET = {
+NO_TELEMETRY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
@@ -34,7 +34,7 @@ class Cluster:
 
     def __init__(self, home):
         (home / "ray_bootstrap_config.yaml").write_text("{}")
-        self.env = {**QUIET, "HOME": str(home), "RAY_TMPDIR": str(home), "RAY_AUTH_MODE": "token"}
+        self.env = {**NO_TELEMETRY, "HOME": str(home), "RAY_TMPDIR": str(home), "RAY_AUTH_MODE": "token"}
         self._log = home / "cluster.log"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
@@ -60,10 +60,10 @@ class Cluster:
         return [group for group in list_placement_groups(self.dashboard) if group.state != "REMOVED"]
 
     def stop(self):
-        family = psutil.Process(self.process.pid).children(recursive=True) if self.process.poll() is None else []
+        descendants = psutil.Process(self.process.pid).children(recursive=True) if self.process.poll() is None else []
         self.process.communicate(timeout=120)
-        for straggler in psutil.wait_procs(family, timeout=2)[1]:
-            straggler.kill()
+        for survivor in psutil.wait_procs(descendants, timeout=2)[1]:
+            survivor.kill()
 
 
 def _enter_namespace(handle):

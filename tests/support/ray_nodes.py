@@ -8,7 +8,7 @@ from pathlib import Path
 
 from onsave.base.files import write_text
 
-FRUGAL = {
+LOW_OVERHEAD = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_memory_monitor_refresh_ms": "0",
@@ -19,7 +19,7 @@ def main():
     routes = subprocess.run(["ip", "route"], capture_output=True, check=True).stdout
     assert not routes, "this must run in a network namespace of its own"
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    os.environ.update(FRUGAL)
+    os.environ.update(LOW_OVERHEAD)
     os.chdir(Path.home())
     from ray.cluster_utils import Cluster
 

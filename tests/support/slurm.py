@@ -86,7 +86,7 @@ class Cluster:
         wait_until(lambda: not self.run("squeue", "--noheader"), timeout)
 
     def release_requeued(self, job_id):
-        """Wait until the job is back in the queue, and spare it most of the pause that Slurm adds."""
+        """Wait until the job is back in the queue, and shorten the delay that Slurm adds before it starts again."""
         wait_until(lambda: self.run("squeue", "--noheader", f"--jobs={job_id}", "--format=%T").strip() == "PENDING")
         self.run("scontrol", "update", f"JobId={job_id}", "StartTime=now+1")
 

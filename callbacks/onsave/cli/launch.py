@@ -15,20 +15,20 @@ def launch(
     launcher: Annotated[str | None, Option(help="python, torchrun, accelerate, mpirun or deepspeed.")] = None,
     launcher_config: Annotated[Path | None, Option(help="accelerate's config file.")] = None,
     nodes: Annotated[int | None, Option(help="How many nodes.")] = None,
-    nproc: Annotated[int | None, Option(help="Processes a node. Default: one a GPU.")] = None,
-    gpus: Annotated[int | None, Option(help="GPUs a node.")] = None,
-    cpus: Annotated[int | None, Option(help="CPUs a node.")] = None,
-    memory: Annotated[str | None, Option(help="Memory a node, such as 64GiB.")] = None,
+    nproc: Annotated[int | None, Option(help="Processes per node. Default: one per GPU.")] = None,
+    gpus: Annotated[int | None, Option(help="GPUs per node.")] = None,
+    cpus: Annotated[int | None, Option(help="CPUs per node.")] = None,
+    memory: Annotated[str | None, Option(help="Memory per node, such as 64GiB.")] = None,
     time: Annotated[str | None, Option(help="The time limit, such as 2:00:00.")] = None,
-    hostfile: Annotated[Path | None, Option(help="One `host slots=N` a line, with the master first.")] = None,
-    master_port: Annotated[int | None, Option(help="Where the ranks meet. Default: a free port.")] = None,
+    hostfile: Annotated[Path | None, Option(help="One `host slots=N` per line, with the master first.")] = None,
+    master_port: Annotated[int | None, Option(help="The port that the ranks connect to. Default: a free port.")] = None,
     partition: Annotated[str | None, Option(help="Slurm's partition.")] = None,
-    requeues: Annotated[int | None, Option(help="How often Slurm requeues the job after a preemption.")] = None,
+    requeues: Annotated[int | None, Option(help="How many times Slurm requeues the job after a preemption.")] = None,
     detach: Annotated[bool, Option("--detach", help="Return once Slurm or Ray has accepted the job.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Print what would run, and run nothing.")] = False,
 ) -> None:
     """Start a command, or a recipe's training, on processes, hosts, Slurm or Ray. Exits with its status."""
-    from onsave.jobs.launch import launch as start
+    from onsave.launching.launch import launch as start
 
     status = start(
         command or (),

@@ -1,41 +1,46 @@
-"""A job, and what a scheduler must be able to do with one."""
+"""A job, and the `Scheduler` that submits and watches it from outside."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import ClassVar
+
+import psutil
 
 from onsave.base.errors import OnsaveError, Problem
-from onsave.jobs.outcome import JobStatus
-from onsave.jobs.plan import Plan
+from onsave.jobs.folder import JobSpec, JobStatus
 from onsave.settings.jobs import ClusterSettings, Resources
+from onsave.settings.run import Settings
 from onsave.settings.types import seconds_in
+
+_NODE_LOCAL_FILE_SYSTEMS = {"ext3", "ext4", "xfs", "btrfs", "zfs", "tmpfs", "overlay"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    name: str  # the same for the same work, so that it can be looked up
+    name: str  # the same work always gets the same name, so that it can be looked up
     command: tuple[str, ...]
     folder: Path  # holds its script, `log.txt` and exit status
     cwd: Path
-    env: Mapping[str, str] = field(default_factory=dict)  # stored with the job: never a secret
+    env: Mapping[str, str] = field(default_factory=dict)  # stored with the job, so it must hold no secret
     resources: Resources = field(default_factory=Resources)
     launcher: str = "python"
-    after: tuple[str, ...] = ()  # Slurm: start once any of these job ids has ended, however it ended
-    launcher_config: str | None = None  # accelerate's
+    after: tuple[str, ...] = ()  # for a follow-up job: start once any of these job ids has ended, in any state
+    launcher_config: str | None = None  # accelerate's config file
     hosts: Mapping[str, int] = field(default_factory=dict)  # a hostfile's slots; they replace `nodes` and `nproc`
     master_port: int | None = None
-    grace: float = 30  # seconds between asking the job to end and killing it
-    requeues: int = 0  # Slurm: how often a preempted job goes back into the queue
+    grace: float = 30  # seconds between asking the job to stop and killing it
+    requeues: int = 0  # how many times a preempted job goes back into the queue
 
     @property
     def slots(self) -> list[int]:
         """The number of processes on each node."""
-        one_a_gpu = 1 if self.launcher == "python" else max(self.resources.gpus, 1)
-        return list(self.hosts.values()) or [self.resources.nproc or one_a_gpu] * self.resources.nodes
+        default = 1 if self.launcher == "python" else max(self.resources.gpus, 1)
+        return list(self.hosts.values()) or [self.resources.nproc or default] * self.resources.nodes
 
-    def plan(self, scheduler: str) -> Plan:
-        return Plan(
+    def spec(self, scheduler: str) -> JobSpec:
+        return JobSpec(
             name=self.name,
             scheduler=scheduler,
             command=list(self.command),
@@ -54,44 +59,90 @@ class Job:
             requeues=self.requeues,
         )
 
-    def contradictions(self) -> Iterator[str]:
-        """What no scheduler could run as it is asked."""
-        slots = self.slots
-        if self.launcher == "python" and sum(slots) > 1:
-            yield f"the python launcher starts one process, not {sum(slots)}. Use the torchrun launcher."
-        if self.launcher_config and self.launcher != "accelerate":
-            yield f"a launcher config is for accelerate, not {self.launcher}. Use the accelerate launcher, or drop it."
-        if self.launcher in ("accelerate", "deepspeed") and len(set(slots)) > 1:
-            yield f"{self.launcher} needs the same number of slots on every host. Even them out, or use torchrun."
+    def launcher_problems(self) -> Iterator[Problem]:
+        """Options that do not fit the job's launcher, on any scheduler."""
+        launcher, slots = self.launcher, self.slots
+        if launcher == "python" and sum(slots) > 1:
+            yield Problem(f"the python launcher starts one process, not {sum(slots)}. Use the torchrun launcher.")
+        if self.launcher_config and launcher != "accelerate":
+            yield Problem(
+                f"a launcher config is for accelerate, not {launcher}. "
+                "Use the accelerate launcher, or remove the config."
+            )
+        if launcher in ("accelerate", "deepspeed") and len(set(slots)) > 1:
+            yield Problem(f"{launcher} needs the same number of slots on every host. Make them equal, or use torchrun.")
 
 
 class SchedulerUnavailable(OnsaveError):
-    """The scheduler did not answer. Whatever was asked of it may have happened or not."""
+    """The scheduler did not answer. The request may or may not have taken effect."""
 
 
 class JobRefused(OnsaveError):
     """The scheduler answered, and will never run this job."""
 
 
-def refuse_if_any(problems: list[Problem]) -> None:
+def refuse_on_errors(problems: list[Problem]) -> None:
     if errors := [problem.message for problem in problems if not problem.warning]:
         raise JobRefused("\n".join(errors))
 
 
-class Scheduler(Protocol):
+class Scheduler(ABC):
+    """The part of a back end that runs outside the job. The part inside the job is an `Allocation`."""
+
+    name: ClassVar[str]  # its key in `SCHEDULERS`
+    runs_here: ClassVar[bool] = False  # jobs are processes on the submitting machine
+    shows_job_ids: ClassVar[bool] = False  # `status` shows each job's id, and what a queued job waits for
+    can_requeue: ClassVar[bool] = False  # it supports `Job.requeues`
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    @abstractmethod
     def submit(self, job: Job, secrets: Mapping[str, str]) -> str | None:
-        """Return the job's id, or None if there is no room for it yet. Secrets travel in the environment only."""
+        """Return the job's id, or None if the queue is full. Secrets may be passed in the environment only."""
 
+    @abstractmethod
     def look_up(self, folders: Mapping[str, Path]) -> dict[str, JobStatus]:
-        """The status of jobs given as name and folder, from one query. Those that left no trace are left out."""
+        """The status of jobs, given as name and folder, from one query. Jobs that were never submitted are left out."""
 
-    def cancel(self, job_id: str, folder: Path) -> None: ...
+    @abstractmethod
+    def cancel(self, job_id: str, folder: Path) -> None:
+        """Ask the job to stop. Does nothing if it has ended."""
 
+    @abstractmethod
     def script(self, job: Job) -> str:
         """What `submit` would run, for a person to read."""
 
+    @abstractmethod
     def check(self, job: Job) -> list[Problem]:
-        """What would keep the job from running. Creates nothing."""
+        """What would prevent the job from running. Creates nothing."""
 
+    @abstractmethod
     def hardware(self) -> ClusterSettings:
         """The GPUs that a job can have on one node, as far as the scheduler knows."""
+
+    @classmethod
+    def is_detected(cls) -> bool:
+        """Whether `scheduler: auto` should choose this one. Asked only if its entry in `SCHEDULERS` has `auto`."""
+        return False
+
+    @classmethod
+    def environment_may_differ(cls, settings: Settings) -> bool:
+        """Whether a job may have programs and Python packages that this process cannot see."""
+        return False
+
+    def can_see(self, folder: Path) -> bool:
+        """Whether jobs can reach a folder of this machine, judging by the type of its file system."""
+        return self.runs_here or _file_system_type(folder) not in _NODE_LOCAL_FILE_SYSTEMS
+
+    def for_follow_ups(self) -> "Scheduler | None":
+        """A scheduler for the CPU-only job that finishes a run's work after training.
+
+        None if this back end does not support `Job.after`, or if the user has turned follow-up jobs off.
+        """
+        return None
+
+
+def _file_system_type(folder: Path) -> str:
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(mount.mountpoint)]
+    return max(mounts, key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""

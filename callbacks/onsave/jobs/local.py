@@ -15,43 +15,61 @@ import psutil
 
 from onsave.base.errors import Problem
 from onsave.base.files import write_json
-from onsave.jobs.environment import scrubbed
-from onsave.jobs.folder import ACCEPTED, CANCEL, LOG, STARTED, Accepted, read_record
-from onsave.jobs.job import Job, SchedulerUnavailable, refuse_if_any
-from onsave.jobs.outcome import JobStatus, recorded_outcome, status_by_name
-from onsave.jobs.plan import runner_command
-from onsave.jobs.runner import WHEN_ACCEPTED
-from onsave.jobs.spread import describe_nodes
-from onsave.settings.jobs import ClusterSettings, LocalSettings
+from onsave.jobs.folder import (
+    ACCEPTED,
+    CANCEL,
+    LOG,
+    STARTED,
+    WHEN_ACCEPTED,
+    Accepted,
+    JobStatus,
+    collect_statuses,
+    read_record,
+    recorded_outcome,
+    runner_command,
+)
+from onsave.jobs.job import Job, Scheduler, SchedulerUnavailable, refuse_on_errors
+from onsave.jobs.launchers import describe_commands
+from onsave.jobs.processes import without_parent_job
+from onsave.settings.jobs import ClusterSettings
+from onsave.settings.run import Settings
 
-_SILENCE_SECONDS = 600  # after which a job on another host is lost; far beyond NFS's caches and the clocks' skew
+# Seconds without a heartbeat after which a job on another host is lost. Much longer than NFS caching and clock skew.
+_HEARTBEAT_TIMEOUT = 600
 _GPUS_KEY = ("onsave", "local", "gpus")
 
 
-class LocalScheduler:
-    def __init__(self, settings: LocalSettings) -> None:
-        self._settings = settings
+class LocalScheduler(Scheduler):
+    name = "local"
+    runs_here = True
+
+    def __init__(self, settings: Settings) -> None:
+        self._local = settings.local
         self._folders: set[Path] = set()  # of the jobs that may be running
 
     def submit(self, job: Job, secrets: Mapping[str, str]) -> str | None:
-        refuse_if_any(self.check(job))
-        running = self._running_here()
+        refuse_on_errors(self.check(job))
+        running = self._running_jobs()
         taken = {device for accepted in running for device in accepted.devices}
-        wanted = min(job.resources.gpus, len(self._settings.gpus))
-        devices = [device for device in self._settings.gpus if device not in taken][:wanted]
-        if len(running) >= self._settings.max_jobs or len(devices) < wanted:
+        wanted = min(job.resources.gpus, len(self._local.gpus))
+        devices = [device for device in self._local.gpus if device not in taken][:wanted]
+        if len(running) >= self._local.max_jobs or len(devices) < wanted:
             return None
-        visible = ",".join(devices or self._settings.gpus)  # a job that names no count shares them all
-        env = scrubbed(os.environ) | dict(secrets) | {"CUDA_VISIBLE_DEVICES": visible, "HIP_VISIBLE_DEVICES": visible}
+        visible = ",".join(devices or self._local.gpus)  # a job that asks for no GPU sees all listed ones
+        env = (
+            without_parent_job(os.environ)
+            | dict(secrets)
+            | {"CUDA_VISIBLE_DEVICES": visible, "HIP_VISIBLE_DEVICES": visible}
+        )
         try:
-            job_id = _start(job, env, devices)
+            job_id = _start_runner(job, env, devices)
         except OSError as error:
             raise SchedulerUnavailable(f"the job could not be started: {error}") from None
         self._folders.add(job.folder)
         return job_id
 
     def look_up(self, folders: Mapping[str, Path]) -> dict[str, JobStatus]:
-        found = status_by_name(folders, dict, lambda folder, _: _status(folder))
+        found = collect_statuses(folders, dict, lambda folder, _: _status(folder))
         self._folders |= {folders[name] for name, status in found.items() if not status.ended}
         return found
 
@@ -59,17 +77,17 @@ class LocalScheduler:
         if recorded_outcome(folder) or not (accepted := read_record(folder / ACCEPTED, Accepted)):
             return
         (folder / CANCEL).touch()
-        self._folders.add(folder)  # it holds its place until it has gone
-        if process := _process_of(accepted):
+        self._folders.add(folder)  # it counts towards max_jobs until it has exited
+        if process := _live_runner(accepted):
             with suppress(psutil.Error):
                 process.terminate()
 
     def script(self, job: Job) -> str:
-        return f"cd {shlex.quote(str(job.cwd))}\n{describe_nodes(job.plan('local'))}"
+        return f"cd {shlex.quote(str(job.cwd))}\n{describe_commands(job.spec(self.name))}"
 
     def check(self, job: Job) -> list[Problem]:
-        problems = [Problem(message) for message in job.contradictions()]
-        asked, listed = job.resources, len(self._settings.gpus)
+        problems = list(job.launcher_problems())
+        asked, listed = job.resources, len(self._local.gpus)
         if asked.nodes > 1:
             problems.append(Problem(f"a local job has one node, not {asked.nodes}. Use the slurm or ray scheduler."))
         if asked.gpus > listed:
@@ -79,56 +97,57 @@ class LocalScheduler:
         return problems
 
     def hardware(self) -> ClusterSettings:
-        return ClusterSettings(gpus_per_node=len(self._settings.gpus))
+        return ClusterSettings(gpus_per_node=len(self._local.gpus))
 
-    def _running_here(self) -> list[Accepted]:
+    def _running_jobs(self) -> list[Accepted]:
         records = {folder: read_record(folder / ACCEPTED, Accepted) for folder in self._folders}
         running = {
             folder: accepted
             for folder, accepted in records.items()
-            if accepted and not recorded_outcome(folder) and _process_of(accepted)
+            if accepted and not recorded_outcome(folder) and _live_runner(accepted)
         }
         self._folders = set(running)
         return list(running.values())
 
 
-def _start(job: Job, env: dict[str, str], devices: list[str]) -> str:
-    job.plan("local").store(job.folder)
+def _start_runner(job: Job, env: dict[str, str], devices: list[str]) -> str:
+    job.spec(LocalScheduler.name).store(job.folder)
     with (job.folder / LOG).open("ab") as log:
         argv = runner_command(job.folder, WHEN_ACCEPTED)
         runner = subprocess.Popen(argv, env=env, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True)
     try:
-        accepted = Accepted(str(runner.pid), socket.gethostname(), _birth_of(psutil.Process(runner.pid)), devices)
+        accepted = Accepted(str(runner.pid), socket.gethostname(), _start_time(psutil.Process(runner.pid)), devices)
         write_json(job.folder / ACCEPTED, asdict(accepted))
     finally:
-        threading.Thread(target=runner.communicate, daemon=True).start()  # lets it begin, and leaves no zombie
+        # Closes the runner's stdin, which lets it start the job. Then waits for it, so that it leaves no zombie.
+        threading.Thread(target=runner.communicate, daemon=True).start()
     return accepted.job_id
 
 
 def _status(folder: Path) -> JobStatus | None:
     if not (accepted := read_record(folder / ACCEPTED, Accepted)):
         return JobStatus("", "lost", f"{folder / ACCEPTED} is missing or damaged")
-    if _process_of(accepted) or (accepted.host != socket.gethostname() and _shows_life(folder)):
+    if _live_runner(accepted) or (accepted.host != socket.gethostname() and _has_recent_heartbeat(folder)):
         return JobStatus(accepted.job_id, "running")
     if (folder / CANCEL).exists():
         return JobStatus(accepted.job_id, "cancelled", "it was cancelled")
-    return JobStatus(accepted.job_id, "lost", f"its process on {accepted.host} went without an exit status")
+    return JobStatus(accepted.job_id, "lost", f"its process on {accepted.host} ended without an exit status")
 
 
-def _shows_life(folder: Path) -> bool:
+def _has_recent_heartbeat(folder: Path) -> bool:
     latest = max(path.stat().st_mtime for path in (folder / ACCEPTED, folder / STARTED) if path.exists())
-    return time.time() - latest < _SILENCE_SECONDS
+    return time.time() - latest < _HEARTBEAT_TIMEOUT
 
 
-def _process_of(accepted: Accepted) -> psutil.Process | None:
+def _live_runner(accepted: Accepted) -> psutil.Process | None:
     """The job's runner, if it is alive on this host."""
     if accepted.host == socket.gethostname():
         with suppress(psutil.Error):
             process = psutil.Process(int(accepted.job_id))
-            if abs(_birth_of(process) - accepted.born) < 1.5 and process.status() != psutil.STATUS_ZOMBIE:
+            if abs(_start_time(process) - accepted.born) < 1.5 and process.status() != psutil.STATUS_ZOMBIE:
                 return process
     return None
 
 
-def _birth_of(process: psutil.Process) -> float:
-    return process.create_time() - psutil.boot_time()  # since boot, so that setting the clock does not change it
+def _start_time(process: psutil.Process) -> float:
+    return process.create_time() - psutil.boot_time()  # seconds since boot, which setting the clock cannot change

@@ -1,4 +1,4 @@
-"""What a launcher starts for each rank. It completes the rank's environment, then becomes the job's command."""
+"""The program that a launcher starts for each rank. It sets the rank's environment, then execs the job's command."""
 
 import json
 import os
@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from onsave.base.logging import logger
+from onsave.jobs.processes import report_failed_start
 
-VARIABLE = "ONSAVE_RANK"
-NOT_FOUND = 127  # as in a shell
+JOB_VARIABLE = "ONSAVE_RANK"  # JSON with the job's command, world size and launcher
 
 _FROM_OPEN_MPI = {
     "RANK": "OMPI_COMM_WORLD_RANK",
@@ -20,56 +20,52 @@ _FROM_OPEN_MPI = {
 }
 
 
-def share_of(cores: Sequence[Sequence[int]], index: int, ranks: int) -> list[int]:
-    """One rank's CPUs. A core's hardware threads stay together, and ranks share a core only if they must."""
+def cpus_for_rank(cores: Sequence[Sequence[int]], index: int, ranks: int) -> list[int]:
+    """One rank's CPUs. A core's hardware threads stay together. Ranks share a core only if there are too few."""
     first = index * len(cores) // ranks
     last = max((index + 1) * len(cores) // ranks, first + 1)
     return [cpu for core in cores[first:last] for cpu in core]
 
 
-def _own_cores() -> list[list[int]]:
-    """The CPUs that this process may use, by core, one socket after the other."""
+def _available_cores() -> list[list[int]]:
+    """The CPUs that this process may use, grouped by core and sorted by socket."""
     cores: dict[tuple[int, ...], list[int]] = {}
     for cpu in sorted(os.sched_getaffinity(0)):
         topology = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology")
         try:
-            place = tuple(int((topology / name).read_text()) for name in ("physical_package_id", "core_id"))
+            core = tuple(int((topology / name).read_text()) for name in ("physical_package_id", "core_id"))
         except OSError:
-            place = (0, cpu)
-        cores.setdefault(place, []).append(cpu)
-    return [cores[place] for place in sorted(cores)]
+            core = (0, cpu)
+        cores.setdefault(core, []).append(cpu)
+    return [cores[core] for core in sorted(cores)]
 
 
-def _settle_under_mpirun(env: dict[str, str]) -> None:
-    env.update({name: env[theirs] for name, theirs in _FROM_OPEN_MPI.items()})
+def _prepare_mpi_rank(env: dict[str, str]) -> None:
+    """Set the variables that torch.distributed reads, and bind this rank to its share of the cores."""
+    env.update({name: env[mpi_name] for name, mpi_name in _FROM_OPEN_MPI.items()})
     if sys.platform == "linux":
-        cpus = share_of(_own_cores(), int(env["LOCAL_RANK"]), int(env["LOCAL_WORLD_SIZE"]))
+        cpus = cpus_for_rank(_available_cores(), int(env["LOCAL_RANK"]), int(env["LOCAL_WORLD_SIZE"]))
         os.sched_setaffinity(0, cpus)
         env.setdefault("OMP_NUM_THREADS", str(len(cpus)))
 
 
-def report_failed_start(program: str, error: OSError) -> int:
-    logger.error(f'could not start "{program}": {error}')
-    return NOT_FOUND
-
-
 def main() -> int:
-    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # mpirun has undone what `Process` arranged
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # `Process` set this too, but mpirun resets it
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the command would inherit that
     env = dict(os.environ)
-    orders = json.loads(env.pop(VARIABLE))
-    if orders["launcher"] == "mpirun":
-        _settle_under_mpirun(env)
-    if (started := int(env.get("WORLD_SIZE", 1))) != orders["world_size"]:
+    job = json.loads(env.pop(JOB_VARIABLE))
+    if job["launcher"] == "mpirun":
+        _prepare_mpi_rank(env)
+    if (started := int(env.get("WORLD_SIZE", 1))) != job["world_size"]:
         logger.error(
-            f"{orders['launcher']} started {started} of {orders['world_size']} processes. "
+            f"{job['launcher']} started {started} of {job['world_size']} processes. "
             "An accelerate config needs a distributed_type of MULTI_GPU, FSDP or DEEPSPEED to start several."
         )
         return 1
     try:
-        os.execvpe(orders["command"][0], orders["command"], env)
+        os.execvpe(job["command"][0], job["command"], env)
     except OSError as error:
-        return report_failed_start(orders["command"][0], error)
+        return report_failed_start(job["command"][0], error)
 
 
 if __name__ == "__main__":

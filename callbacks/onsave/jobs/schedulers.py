@@ -1,25 +1,43 @@
-"""Chooses and opens a scheduler."""
+"""Finds a back end by its name. Code outside a back end asks these classes, and never compares the name."""
 
+from pkgutil import resolve_name
+
+from onsave.jobs.allocation import Allocation, allocation_class
 from onsave.jobs.job import Scheduler
-from onsave.jobs.local import LocalScheduler
-from onsave.jobs.ray_scheduler import RayScheduler
-from onsave.jobs.slurm import SlurmScheduler
-from onsave.jobs.slurm_allocation import current_job_id
-from onsave.jobs.slurm_commands import controller_answers
 from onsave.settings.run import Settings
+from onsave.settings.schedulers import DEFAULT_SCHEDULER, SCHEDULERS
+
+_TRIED_BY_AUTO = [name for name, backend in SCHEDULERS.items() if backend.auto]
+
+
+class _NotChosenYet(Scheduler):
+    """Answers questions about the class while the back end is not known. It cannot be opened."""
+
+    @classmethod
+    def environment_may_differ(cls, settings: Settings) -> bool:
+        return any(scheduler_class(name).environment_may_differ(settings) for name in _TRIED_BY_AUTO)
+
+
+def scheduler_class(name: str) -> type[Scheduler]:
+    """Runs no command, and imports neither Ray nor torch.
+
+    It also takes "auto", and the empty name of a job that has not been submitted.
+    """
+    return resolve_name(SCHEDULERS[name].scheduler) if name in SCHEDULERS else _NotChosenYet
 
 
 def resolve_scheduler(name: str) -> str:
+    """Replace "auto" with the name of a back end. That may need a call to a cluster."""
     if name != "auto":
         return name
-    return "slurm" if current_job_id() or controller_answers() else "local"
+    return next((tried for tried in _TRIED_BY_AUTO if scheduler_class(tried).is_detected()), DEFAULT_SCHEDULER)
 
 
 def open_scheduler(settings: Settings) -> Scheduler:
-    match resolve_scheduler(settings.scheduler):
-        case "slurm":
-            return SlurmScheduler(settings.slurm)
-        case "ray":
-            return RayScheduler(settings.ray)
-        case _:
-            return LocalScheduler(settings.local)
+    name = resolve_scheduler(settings.scheduler)
+    return scheduler_class(name if name in SCHEDULERS else DEFAULT_SCHEDULER)(settings)
+
+
+def current_allocation() -> Allocation | None:
+    """The batch job that this process runs in, whether or not onsave submitted it."""
+    return next(filter(None, (allocation_class(name).current() for name in SCHEDULERS)), None)

@@ -5,13 +5,14 @@ from typing import Annotated
 
 from pydantic import AfterValidator, ByteSize, Field, NonNegativeInt, PositiveInt
 
+from onsave.settings.schedulers import DEFAULT_SCHEDULER, SCHEDULERS
 from onsave.settings.types import AbsolutePath, Duration, Many, Section, one_of
 
-SchedulerName = Annotated[str, one_of("scheduler", "auto", "slurm", "local", "ray")]
+SchedulerName = Annotated[str, one_of("scheduler", "auto", *SCHEDULERS)]
 LauncherName = Annotated[str, one_of("launcher", "python", "torchrun", "accelerate", "mpirun", "deepspeed")]
 
-# Jobs are found by their name and read by their log, one job a submission.
-_OUR_OPTIONS = re.compile(r"(?:^|\s)(--(?:job-name|output|error|array|wait|wrap|test-only)(?=[= ]|$)|-[JoeaW])")
+# onsave finds a job by its name, reads its log, and expects one job from each sbatch call.
+_RESERVED_OPTIONS = re.compile(r"(?:^|\s)(--(?:job-name|output|error|array|wait|wrap|test-only)(?=[= ]|$)|-[JoeaW])")
 
 
 def _slurm_name(name: str) -> str:
@@ -23,9 +24,11 @@ def _slurm_name(name: str) -> str:
 def _sbatch_option(given: str) -> str:
     option = given.strip().removeprefix("#SBATCH").strip()
     if not re.fullmatch(r"--?[A-Za-z][^\r\n]*", option):
-        raise ValueError(f'{given!r} is not an option of sbatch. Write one an item, such as "--constraint=h100".')
-    if ours := _OUR_OPTIONS.search(option):
-        raise ValueError(f"{ours[1]} would keep onsave from following the job. Remove it.")
+        raise ValueError(
+            f'{given!r} is not an option of sbatch. Write one option per list item, such as "--constraint=h100".'
+        )
+    if reserved := _RESERVED_OPTIONS.search(option):
+        raise ValueError(f"{reserved[1]} would prevent onsave from tracking the job. Remove it.")
     return option
 
 
@@ -44,7 +47,7 @@ class Resources(Section):
     gpus: NonNegativeInt = 0
     cpus: PositiveInt | None = None
     memory: ByteSize | None = None
-    nproc: PositiveInt | None = None  # default: one process a GPU, and at least one
+    nproc: PositiveInt | None = None  # default: one process per GPU, and at least one
     time: Duration | None = None
 
 
@@ -57,7 +60,7 @@ class SlurmJobSettings(Section):
 
 
 class SlurmSettings(SlurmJobSettings):
-    time: Duration | None = None  # of jobs whose resources name none
+    time: Duration | None = None  # the limit for jobs whose resources have no `time`
     follow_up: bool = True
     follow_up_partition: SlurmName | None = None
     follow_up_time: Duration = "4:00:00"
@@ -83,10 +86,10 @@ class LaunchSettings(Resources):
     """How `onsave launch` starts a command, or the recipe's training."""
 
     trl: str = "sft"  # the command that trains the recipe
-    scheduler: Annotated[str, one_of("scheduler", "local", "slurm", "ray")] = "local"
+    scheduler: Annotated[str, one_of("scheduler", *SCHEDULERS)] = DEFAULT_SCHEDULER
     launcher: LauncherName | None = None  # default: accelerate with a config, torchrun for several processes
     launcher_config: AbsolutePath | None = None
     hostfile: AbsolutePath | None = None
     master_port: Annotated[int, Field(ge=1, le=65535)] | None = None
     requeues: NonNegativeInt | None = None
-    slurm: SlurmJobSettings = SlurmJobSettings()  # laid over those of the benchmarks
+    slurm: SlurmJobSettings = SlurmJobSettings()  # overrides the benchmarks' `slurm` block, key by key

@@ -8,21 +8,21 @@ import psutil
 import pytest
 
 from onsave.jobs.job import SchedulerUnavailable
-from onsave.jobs.ray_scheduler import RayScheduler
-from onsave.settings.jobs import RaySettings
+from onsave.jobs.ray.scheduler import RayScheduler
+from onsave.settings.run import Settings
 from tests.support import runs
-from tests.support.ranks import free_port
-from tests.support.recipes import fenced
-from tests.support.slurm_jobs import (
+from tests.support.jobs import (
     ALL_REDUCE,
-    AWKWARD,
     FOREVER,
+    SPECIAL_ARGUMENTS,
+    all_reduce_reports,
     finish,
     pid_of,
-    reduced,
     status_of,
     tiny_recipe,
 )
+from tests.support.ranks import free_port
+from tests.support.recipes import fenced
 from tests.support.waiting import gone, wait_until
 
 pytestmark = pytest.mark.slow
@@ -66,7 +66,7 @@ assert not ray.is_initialized()
 
 @pytest.fixture
 def scheduler(ray):
-    yield RayScheduler(RaySettings())
+    yield RayScheduler(Settings())
     wait_until(lambda: not ray.placement_groups())
 
 
@@ -74,7 +74,7 @@ def scheduler(ray):
 def test_a_launched_run_has_its_benchmarks_on_ray_even_across_two_nodes(scheduler, cli):
     spread = {
         "name": "spread",
-        "command": ["python", ALL_REDUCE, *AWKWARD],
+        "command": ["python", ALL_REDUCE, *SPECIAL_ARGUMENTS],
         "launcher": "torchrun",
         "resources": {"nodes": 2, "gpus": 3, "nproc": 1},
     }
@@ -87,7 +87,7 @@ def test_a_launched_run_has_its_benchmarks_on_ray_even_across_two_nodes(schedule
     jobs = runs.published("out")[2]["benchmarks"]
     assert {name: job["state"] for name, job in jobs.items()} == {"probe": "done", "spread": "done", "broken": "failed"}
     assert jobs["spread"]["scores"] == {"sum": 3}
-    ranks = [report["env"] for report in reduced(Path())]
+    ranks = [report["env"] for report in all_reduce_reports(Path())]
     assert [env["GROUP_RANK"] for env in ranks] == ["0", "1"]
     assert [len(env["CUDA_VISIBLE_DEVICES"].split(",")) for env in ranks] == [3, 3]  # no node has six
     assert scheduler.hardware().gpus_per_node == 4
@@ -100,7 +100,7 @@ def test_a_job_waits_for_busy_nodes_and_ends_at_its_time_limit(scheduler, make_j
     assert scheduler.submit(second, {}) == scheduler.submit(second, {})  # as after a lost reply: one job
     assert status_of(scheduler, second).state == "queued"
 
-    psutil.Process(pid).parent().parent().kill()  # the actor that stands for the node
+    psutil.Process(pid).parent().parent().kill()  # the node's actor
 
     assert finish(scheduler, first).state == "lost"
     wait_until(lambda: gone(pid))
@@ -118,7 +118,7 @@ def test_the_resource_manager(scheduler):
 def test_a_cluster_that_does_not_answer(ray, make_job, monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS")
     monkeypatch.delenv("RAY_API_SERVER_ADDRESS")
-    scheduler, job = RayScheduler(RaySettings(address=f"http://127.0.0.1:{free_port()}")), make_job()
+    scheduler, job = RayScheduler(Settings(ray={"address": f"http://127.0.0.1:{free_port()}"})), make_job()
     assert [problem.warning for problem in scheduler.check(job)] == [True]
     with pytest.raises(SchedulerUnavailable, match="Ray did not answer"):
         scheduler.submit(job, {})

@@ -5,7 +5,7 @@ import pytest
 from pydantic import ValidationError
 
 from onsave.jobs.job import Job
-from onsave.jobs.slurm_script import sbatch_environment, sbatch_script
+from onsave.jobs.slurm.scheduler import sbatch_environment, sbatch_script
 from onsave.settings.jobs import Resources, SlurmSettings
 
 GPU_OPTIONS = ["--gres=gpu:h100:8", "--gpus-per-node 8", "-G 8", "--mem-per-gpu=8G", "--constraint=ib"]

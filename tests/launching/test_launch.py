@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import onsave
+from tests.support.jobs import ALL_REDUCE, FOREVER, SPECIAL_ARGUMENTS, all_reduce_reports
 from tests.support.needs import missing
 from tests.support.ranks import free_port
-from tests.support.slurm_jobs import ALL_REDUCE, AWKWARD, FOREVER, reduced
 from tests.support.waiting import gone, wait_until
 
 MPIRUN = ("--launcher", "mpirun", "--nproc", "2")
@@ -47,9 +47,15 @@ def python(code):
     return ["python", "-c", code]
 
 
+def count_cores():
+    """The physical cores that this process may use."""
+    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    return len({Path(siblings.format(cpu)).read_text() for cpu in os.sched_getaffinity(0)})
+
+
 def start(*arguments):
     command = [sys.executable, "-m", "onsave", "launch", *arguments]
-    # A test run in the background of a shell would pass on its deafness to Ctrl-C.
+    # A test run in the background of a shell ignores Ctrl-C, and the child would inherit that.
     return subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
 
 
@@ -58,26 +64,29 @@ def start(*arguments):
 def test_ranks_reduce_across_the_hosts_of_a_hostfile(cli, here, two_hosts, launcher):
     if launcher == "deepspeed" and not find_spec("deepspeed"):
         missing("needs deepspeed")
-    status, *_ = cli("launch", "--launcher", launcher, "--hostfile", two_hosts, "--", ALL_REDUCE, *AWKWARD)
+    status, *_ = cli("launch", "--launcher", launcher, "--hostfile", two_hosts, "--", ALL_REDUCE, *SPECIAL_ARGUMENTS)
     assert status == 0
-    assert [report["env"].get("HOST") for report in reduced(here)][1] == "other"
+    assert [report["env"].get("HOST") for report in all_reduce_reports(here)][1] == "other"
 
 
 @pytest.mark.slow
 def test_ranks_reduce_on_one_host_at_the_given_port(here):
     before, port = dict(os.environ), free_port()
-    assert onsave.launch([ALL_REDUCE, *AWKWARD], nproc=2, master_port=port, env={"NOTE": "$x"}) == 0
-    assert {(report["env"]["MASTER_PORT"], report["env"]["NOTE"]) for report in reduced(here)} == {(str(port), "$x")}
+    assert onsave.launch([ALL_REDUCE, *SPECIAL_ARGUMENTS], nproc=2, master_port=port, env={"NOTE": "$x"}) == 0
+    assert {(report["env"]["MASTER_PORT"], report["env"]["NOTE"]) for report in all_reduce_reports(here)} == {
+        (str(port), "$x")
+    }
     assert dict(os.environ) == before
 
 
 @pytest.mark.slow
 def test_mpirun_numbers_its_ranks_and_binds_them_to_cores(cli, here, mpirun):
-    assert cli("launch", *MPIRUN, "--", ALL_REDUCE, *AWKWARD)[0] == 0
-    first, second = reduced(here)
+    assert cli("launch", *MPIRUN, "--", ALL_REDUCE, *SPECIAL_ARGUMENTS)[0] == 0
+    first, second = all_reduce_reports(here)
     assert [second["env"][name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")] == ["1", "1", "2"]
     assert {*first["cpus"], *second["cpus"]} == os.sched_getaffinity(0)
-    assert first["cpus"] == second["cpus"] or not set(first["cpus"]) & set(second["cpus"])  # equal on a single core
+    if count_cores() > 1:  # two ranks have to share a single core
+        assert not set(first["cpus"]) & set(second["cpus"])
 
 
 @pytest.mark.slow
@@ -108,7 +117,7 @@ def test_a_list_stops_at_the_first_failure():
     assert [path.name for path in Path().iterdir()] == ["a"]
 
 
-def test_a_preemption_is_told_through_a_launcher_that_hides_statuses():
+def test_a_preemption_is_reported_through_a_launcher_that_hides_statuses():
     leave = "import os; open(os.environ['ONSAVE_PREEMPTED_FILE'], 'w'); exit(1)"
     assert onsave.launch(["python", "-c", leave]) == 75
 
@@ -140,7 +149,7 @@ def test_on_slurm_it_shows_the_log_and_returns_the_status(cli, slurm):
     assert [job.name.split("-")[0] for job in slurm.jobs()] == ["python", "sleep"]
 
 
-def test_a_dry_run_shows_a_recipes_job_with_flags_laid_over_it(cli, here):
+def test_a_dry_run_shows_a_recipes_job_with_flags_overriding_it(cli, here):
     Path("r.yaml").write_text(
         "output_dir: out\ncallbacks: [auto_resume, save_on_preemption]\nonsave:\n"
         "  slurm: {partition: eval, account: lab}\n"
@@ -182,7 +191,7 @@ def test_a_recipe_trains_on_every_visible_gpu(cli, monkeypatch):
         ("--detach true", "can be detached"),
     ],
 )
-def test_contradictions_are_refused(cli, options, message):
+def test_conflicting_options_are_refused(cli, options, message):
     Path("hosts").write_text("a slots=4\nb slots=2\n")
     status, _, err = cli("launch", "--dry-run", *options.split())
     assert status == 2 and message in err

@@ -12,12 +12,12 @@ import onsave
 from onsave.settings.recipe import read_recipe
 from tests.support import ranks, runs, slurm_ranks
 from tests.support.deepspeed_cpu import deepspeed_on_cpu, require_deepspeed
+from tests.support.jobs import tiny_recipe
 from tests.support.recipes import ROOT, fenced
-from tests.support.slurm_jobs import tiny_recipe
 from tests.support.waiting import wait_until
 
 
-def train_and_note_weights(recipe, patch):
+def train_and_save_weights(recipe, patch):
     """One rank of a recipe. The weights of each step go where `runs.assert_right_revisions` looks for them."""
     import torch
     from transformers import Trainer, TrainerCallback
@@ -49,7 +49,7 @@ def train_and_note_weights(recipe, patch):
 def test_the_zero3_recipe_publishes_whole_models():
     require_deepspeed()
     Path("configs").symlink_to(ROOT / "configs")
-    ranks.run(train_and_note_weights, tiny_recipe("zero3", max_steps=2, benchmarks=[]), deepspeed_on_cpu, world=2)
+    ranks.run(train_and_save_weights, tiny_recipe("zero3", max_steps=2, benchmarks=[]), deepspeed_on_cpu, world=2)
     runs.assert_right_revisions("out", [2])
 
 
@@ -57,7 +57,7 @@ def test_the_zero3_recipe_publishes_whole_models():
 @pytest.mark.usefixtures("project")
 def test_one_command_takes_a_two_node_run_through_a_preemption_to_a_full_curve(hub, slurm, cli, tmp_path, monkeypatch):
     stock = tiny_recipe("fsdp2", callbacks=[], benchmarks=[], output_dir="unbroken")
-    ranks.run(train_and_note_weights, stock, ranks.fsdp_on_cpu, world=2)
+    ranks.run(train_and_save_weights, stock, ranks.fsdp_on_cpu, world=2)
     recipe = tiny_recipe("slurm", hub_model_id=runs.REPO, benchmarks=[runs.probe()])
     slurm_ranks.watch_launched_ranks(tmp_path / "site", monkeypatch)
     steps, hold = Path(slurm_ranks.STEPS), Path(slurm_ranks.HOLD)

@@ -9,7 +9,15 @@ from tests.support.recipes import BASE, ROOT
 from tests.support.waiting import wait_until
 
 ALL_REDUCE = str(ROOT / "tests/jobs/all_reduce.py")
-AWKWARD = ["a; $b", "$$ ${local_rank}", ":", "--mca", "--no", "", 'it\'s "é"\n']  # some launcher rewrites each
+SPECIAL_ARGUMENTS = [
+    "a; $b",
+    "$$ ${local_rank}",
+    ":",
+    "--mca",
+    "--no",
+    "",
+    'it\'s "é"\n',
+]  # each is changed by at least one launcher
 
 # Python code for a job that runs until it is ended, and shows when it has begun.
 FOREVER = "import os, time; open('pid', 'w').write(str(os.getpid())); time.sleep(600)"
@@ -38,11 +46,11 @@ def pid_of(job):
     return int(wait_until(lambda: path.exists() and path.read_text()))
 
 
-def reduced(folder, world=2):
+def all_reduce_reports(folder, world=2):
     """The reports of `ALL_REDUCE`, after checking the sum and the arguments."""
     reports = [json.loads(path.read_text()) for path in sorted(folder.glob("rank-*.json"))]
     assert [report["sum"] for report in reports] == [world * (world + 1) // 2] * world
-    assert all(report["argv"] == AWKWARD for report in reports)
+    assert all(report["argv"] == SPECIAL_ARGUMENTS for report in reports)
     return reports
 
 

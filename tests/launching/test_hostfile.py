@@ -1,7 +1,7 @@
 import pytest
 
 from onsave.base.errors import BadInput
-from onsave.jobs.hostfile import read_hostfile
+from onsave.launching.hostfile import read_hostfile
 
 
 def read(tmp_path, content):

@@ -8,18 +8,28 @@ import time
 
 import pytest
 
-from onsave.jobs import slurm_commands
+from onsave.jobs.folder import recorded_outcome
 from onsave.jobs.job import JobRefused, SchedulerUnavailable
-from onsave.jobs.outcome import recorded_outcome
 from onsave.jobs.schedulers import resolve_scheduler
-from onsave.jobs.slurm import SlurmScheduler
-from onsave.settings.jobs import SlurmSettings
-from tests.support.slurm_jobs import ALL_REDUCE, AWKWARD, FOREVER, finish, log_of, pid_of, reduced, run, status_of
+from onsave.jobs.slurm import client
+from onsave.jobs.slurm.scheduler import SlurmScheduler
+from onsave.settings.run import Settings
+from tests.support.jobs import (
+    ALL_REDUCE,
+    FOREVER,
+    SPECIAL_ARGUMENTS,
+    all_reduce_reports,
+    finish,
+    log_of,
+    pid_of,
+    run,
+    status_of,
+)
 from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("slurm")]
 
-# Stands in for training with save_on_preemption. It ends well once `finish` exists.
+# Stands in for training with save_on_preemption. It succeeds once `finish` exists.
 PREEMPTIBLE = """
 import os, signal, sys, time
 def save(*_):
@@ -34,10 +44,10 @@ while not os.path.exists("finish"):
 
 
 def on_slurm(**settings):
-    return SlurmScheduler(SlurmSettings(**settings))
+    return SlurmScheduler(Settings(slurm=settings))
 
 
-DEAF = """
+IGNORES_SIGNALS = """
 import os, time
 print("start", count := os.environ.get("SLURM_RESTART_COUNT", "0"), flush=True)
 time.sleep(600 if count == "0" else 0)
@@ -80,16 +90,17 @@ def test_settings_and_resources_reach_the_job(make_job, monkeypatch):
     monkeypatch.setenv("SBATCH_PARTITION", "main")
     code = """
 import json, os
-from onsave.jobs.slurm_allocation import current_job_id, end_time
-json.dump([dict(os.environ), current_job_id(), end_time()], open("report", "w"))
+from onsave.jobs.schedulers import current_allocation
+allocation = current_allocation()
+json.dump([dict(os.environ), allocation.scheduler, allocation.job_id, allocation.end_time()], open("report", "w"))
 """
     job = make_job(code, gpus=2, cpus=3)
     scheduler = on_slurm(partition="cpu", time="2:00:00", setup=["export FROM_SET_UP=$(echo yes)"])
     status = run(scheduler, job)
-    env, job_id, end = json.loads((job.cwd / "report").read_text())
+    env, name, job_id, end = json.loads((job.cwd / "report").read_text())
     names = ("SLURM_JOB_PARTITION", "CUDA_VISIBLE_DEVICES", "SLURM_CPUS_PER_TASK", "FROM_SET_UP")
     assert [env[name] for name in names] == ["cpu", "0,1", "3", "yes"]
-    assert job_id == status.job_id
+    assert (name, job_id) == ("slurm", status.job_id)
     assert end == pytest.approx(time.time() + 7200, abs=600)
     assert scheduler.hardware().gpus_per_node == on_slurm().hardware().gpus_per_node == 4
 
@@ -115,14 +126,14 @@ def test_a_failed_set_up_line_fails_the_job(make_job):
     assert not (job.cwd / "ran").exists()
 
 
-def test_a_bad_partition_is_refused_for_good(make_job):
+def test_a_bad_partition_is_refused_permanently(make_job):
     scheduler = on_slurm(partition="nowhere")
     assert "invalid partition" in scheduler.check(make_job())[0].message
     with pytest.raises(JobRefused, match="nowhere"):
         scheduler.submit(make_job(), {})
 
 
-def test_a_submit_limit_means_no_room(make_job, wrap):
+def test_a_submit_limit_means_a_full_queue(make_job, wrap):
     """Real limits need Slurm's accounting."""
     refusal = "Batch job submission failed: Job violates accounting/QOS policy"
     wrap("sbatch", f"echo 'sbatch: error: QOSMaxSubmitJobPerUserLimit\nsbatch: error: {refusal}' >&2; exit 1")
@@ -133,7 +144,7 @@ def test_an_sbatch_that_timed_out_yet_ran_is_found_by_name(slurm, make_job, wrap
     wrap("sbatch", '$real "$@" >/dev/null; exec sleep 600')
     job = make_job()
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SchedulerUnavailable, match="timed out"):
-        patch.setattr(slurm_commands, "TIMEOUT", 3)
+        patch.setattr(client, "TIMEOUT", 3)
         on_slurm(options="--hold").submit(job, {})
     status = wait_until(lambda: status_of(on_slurm(), job))
     assert (status.job_id, status.state, status.reason) == (slurm.jobs()[0].id, "queued", "JobHeldUser")
@@ -163,7 +174,7 @@ def test_with_the_controller_down_nothing_is_known_and_nothing_is_lost(slurm, ma
     with pytest.raises(SchedulerUnavailable):
         on_slurm().submit(make_job(), {})
     with monkeypatch.context() as patch:
-        patch.setattr(slurm_commands, "TIMEOUT", 0.5)
+        patch.setattr(client, "TIMEOUT", 0.5)
         assert [problem.warning for problem in on_slurm().check(job)] == [True]
         with pytest.raises(SchedulerUnavailable):
             status_of(on_slurm(), job)
@@ -223,9 +234,9 @@ def test_a_job_starts_after_any_of_those_it_waits_for(slurm, make_job):
 
 @pytest.mark.parametrize("launcher", ["torchrun", "mpirun"])
 def test_ranks_reduce_across_two_nodes(make_job, launcher):
-    job = make_job(command=("python", ALL_REDUCE, *AWKWARD), launcher=launcher, nodes=2, gpus=1)
+    job = make_job(command=("python", ALL_REDUCE, *SPECIAL_ARGUMENTS), launcher=launcher, nodes=2, gpus=1)
     assert run(on_slurm(), job).state == "succeeded", log_of(job)
-    assert [report["env"]["SLURMD_NODENAME"] for report in reduced(job.cwd)] == ["n1", "n2"]
+    assert [report["env"]["SLURMD_NODENAME"] for report in all_reduce_reports(job.cwd)] == ["n1", "n2"]
 
 
 def test_requeues_are_bounded_and_append_to_the_log(slurm, make_job):
@@ -245,7 +256,7 @@ def test_requeues_are_bounded_and_append_to_the_log(slurm, make_job):
 
 
 def test_a_job_that_reaches_its_time_limit_without_saving_is_requeued(slurm, make_job):
-    job = make_job(DEAF, requeues=1)
+    job = make_job(IGNORES_SIGNALS, requeues=1)
     job_id = on_slurm().submit(job, {})
     wait_for_start(job, 0)
     slurm.run("scontrol", "update", f"jobid={job_id}", "endtime=now+1")

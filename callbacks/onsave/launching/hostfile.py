@@ -1,4 +1,4 @@
-"""Reads hostfiles: one `host slots=N` a line, with the master first."""
+"""Reads hostfiles: one `host slots=N` per line, with the master first."""
 
 import re
 from pathlib import Path
@@ -22,16 +22,16 @@ def read_hostfile(path: Path) -> dict[str, int]:
     for number, line in enumerate(text.split("\n"), start=1):
         if words := line.partition("#")[0].split():
             try:
-                hosts[words[0]] = _slots_of(words[0], " ".join(words[1:]), hosts)
+                hosts[words[0]] = _parse_slots(words[0], " ".join(words[1:]), hosts)
             except ValueError as error:
                 problems.append(Problem(str(error), place=f"{path}, line {number}"))
     if not hosts and not problems:
-        problems.append(Problem('there is no host. Write one a line, as "node1 slots=8".', place=f"{path}, line 1"))
+        problems.append(Problem('there is no host. Write one per line, as "node1 slots=8".', place=f"{path}, line 1"))
     warn_or_raise(problems)
     return hosts
 
 
-def _slots_of(host: str, rest: str, earlier: dict[str, int]) -> int:
+def _parse_slots(host: str, rest: str, earlier: dict[str, int]) -> int:
     if not _HOST.fullmatch(host):
         raise ValueError(f'"{host}" is not a host name. Write "name slots=N".')
     if host.lower() in map(str.lower, earlier):

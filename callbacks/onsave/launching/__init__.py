@@ -1,0 +1,1 @@
+"""`onsave launch` and `onsave.launch`. A package named `launch` would hide that function."""

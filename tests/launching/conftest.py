@@ -1,0 +1,1 @@
+from tests.support.recipes import project  # noqa: F401
