@@ -1,6 +1,6 @@
-"""Lets stock trl run onsave's callbacks. `onsave.pth` asks this module for each of trl's, as they are imported.
+"""Lets stock trl run onsave's callbacks. `onsave.pth` calls `find_spec` whenever a module of trl is imported.
 
-It wraps two methods, and imports onsave no sooner than one of them is called.
+This wraps two methods of trl. onsave itself is imported only when one of them is called.
 """
 
 import functools
@@ -11,7 +11,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-# The module of trl: its class, the method that we wrap, and the function in onsave.trainer.recipes.hook that does.
+# For each module of trl: the class, its method, and the function in onsave.trl.hook that replaces the method.
 _WRAPPED = {
     "trl.cli.commands.training": ("TrainingCommand", "run", "run_command"),
     "trl.scripts.utils": ("TrlParser", "parse_args_and_config", "parse_arguments"),
@@ -19,8 +19,8 @@ _WRAPPED = {
 
 
 def find_spec(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
-    switched_off = os.environ.get("ONSAVE_DISABLE_HOOK", "").lower() not in ("", "0", "false", "no", "off")
-    if switched_off or name not in _WRAPPED:
+    disabled = os.environ.get("ONSAVE_DISABLE_HOOK", "").lower() not in ("", "0", "false", "no", "off")
+    if disabled or name not in _WRAPPED:
         return None
     spec = PathFinder.find_spec(name, path)
     if spec and spec.loader:
@@ -39,7 +39,7 @@ def _wrap_once_loaded(loader: Any, name: str) -> None:
     loader.exec_module = exec_module
 
 
-def _wrap(module: ModuleType, class_name: str, method: str, ours: str) -> None:
+def _wrap(module: ModuleType, class_name: str, method: str, replacement: str) -> None:
     owner = getattr(module, class_name, None)
     stock = getattr(owner, method, None)
     if stock is None:
@@ -49,8 +49,8 @@ def _wrap(module: ModuleType, class_name: str, method: str, ours: str) -> None:
 
     @functools.wraps(stock)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        from onsave.trainer.recipes import hook
+        from onsave.trl import hook
 
-        return getattr(hook, ours)(stock, *args, **kwargs)
+        return getattr(hook, replacement)(stock, *args, **kwargs)
 
     setattr(owner, method, wrapper)

@@ -47,7 +47,7 @@ class Project:
         self.folder = folder
 
     def recipe(self, text="", name="recipe.yaml", **keys):
-        """`text` comes first, so that its lines are known. It replaces the usual keys, and so does a key of None."""
+        """Write `text` first, so its line numbers are known, then `BASE | keys` without None and the keys in `text`."""
         typed = set(re.findall(r"(?m)^([\w-]+):", text.lower().replace("-", "_")))
         usual = {key: value for key, value in (BASE | keys).items() if value is not None and key not in typed}
         (self.folder / name).write_text(text + "\n" + yaml.safe_dump(usual), encoding="utf-8")
@@ -66,7 +66,7 @@ def run(*command, status=0, **options):
 
 
 def train(command, *arguments, look=lambda trainer: None):
-    """Train in a forked process. Returns what `look` makes of the trainer afterwards, and the output."""
+    """Train in a forked process. Returns `look(trainer)` after training, and the output."""
     process = ranks.Ranks(_train, command, arguments, look)
     return process.results()[0], process.output
 
@@ -74,12 +74,12 @@ def train(command, *arguments, look=lambda trainer: None):
 def _train(command, arguments, look):
     from transformers import Trainer
 
-    from onsave.trainer.script import run
+    from onsave.trl.commands import run_training
 
     seen = []
     stock = Trainer.save_model
     Trainer.save_model = lambda trainer, *args, **kwargs: (seen.append(trainer), stock(trainer, *args, **kwargs))
-    assert run(command, arguments, start_ranks=False) == 0
+    assert run_training(command, arguments, start_ranks=False) == 0
     return look(seen[-1])
 
 

@@ -1,1 +1,1 @@
-"""Recipe keys, validated."""
+"""onsave's own recipe keys: reads them from YAML and validates them. Imports no torch."""

@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from onsave.settings.jobs import LauncherName, Resources
-from onsave.settings.types import AbsolutePath, Many, Passthrough, Section, one_of
+from onsave.settings.types import AbsolutePath, HarnessOptions, Many, Section, one_of
 
 KINDS = ("command", "harness", "function")
 HARNESS_KEYS = (
@@ -32,34 +32,34 @@ HARNESS_KEYS = (
     "batch_size",
     "model_args",
 )
-_LONGEST_NAME = 200  # once quoted, as it is in the name of a job's record
+_MAX_NAME_LENGTH = 200  # after URL quoting, which is how it appears in the file name of a job's record
 
 
-def _name(name: str) -> str:
+def _valid_name(name: str) -> str:
     if not name.strip() or "/" in name or not name.isprintable():
         raise ValueError(f'{name!r} cannot name a benchmark. Use printable text without "/".')
-    if len(quote(name, safe="")) > _LONGEST_NAME:
+    if len(quote(name, safe="")) > _MAX_NAME_LENGTH:
         raise ValueError(f'the name "{name[:20]}..." is too long. Shorten it.')
     return name
 
 
-def _passable(text: str) -> str:
+def _valid_argument(text: str) -> str:
     if re.search("[\0\ud800-\udfff]", text):
-        raise ValueError("it holds a character, such as NUL, that no program can be given. Remove it.")
+        raise ValueError("it holds a character, such as NUL, that cannot be passed to a program. Remove it.")
     return text
 
 
-def _reference(reference: str) -> str:
+def _valid_function_name(reference: str) -> str:
     module, _, function = reference.rpartition(":")
     if not module or not function:
         raise ValueError(f'"{reference}" does not name a function. Write "module:function" or "file.py:function".')
     return reference
 
 
-Text = Annotated[str, AfterValidator(_passable)]
+Text = Annotated[str, AfterValidator(_valid_argument)]
 Number = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 # `gpus: 0` must not be dropped as a default when it is stored: without it, the job would be sized for GPUs.
-ResourcesAsGiven = Annotated[Resources, PlainSerializer(lambda given: given.model_dump(exclude_unset=True))]
+ExplicitResources = Annotated[Resources, PlainSerializer(lambda given: given.model_dump(exclude_unset=True))]
 
 
 class BenchmarkObject(ABC):
@@ -71,7 +71,7 @@ class BenchmarkObject(ABC):
 
 
 class Generation(Section):
-    """Spelt the same for every harness and back end."""
+    """Generation options. They have the same names for every harness and back end."""
 
     max_new_tokens: PositiveInt | None = None
     temperature: Number | None = None
@@ -83,55 +83,55 @@ class Generation(Section):
 
 
 class Resolved(Section):
-    """What onsave found out about an entry when the run started. No recipe sets this."""
+    """What onsave recorded about an entry when the run started. A recipe cannot set this."""
 
     sources: str = ""  # a digest of the user's code and task files
     import_path: list[str] = Field(default_factory=list)
     function: str | None = None  # the digest of a stored object
     parameters: dict[str, str] = Field(default_factory=dict)  # name -> the digest of a stored object
-    sizer: str | None = None  # the function that chooses resources, packed
+    sizer: str | None = None  # the serialised function that chooses the resources
 
 
 class BenchmarkSettings(Section):
     # A key that is None takes its value from the catalogue or the run.
-    name: Annotated[str, AfterValidator(_name)]
+    name: Annotated[str, AfterValidator(_valid_name)]
     every: PositiveInt | None = None
-    resources: ResourcesAsGiven | None = None
+    resources: ExplicitResources | None = None
     launcher: LauncherName = "python"
     system_prompt: Text | None = None
     trust_remote_code: bool | None = None
 
     command: Annotated[Many[Text], Field(min_length=1)] | None = None
-    function: Annotated[Text, AfterValidator(_reference)] | None = None
+    function: Annotated[Text, AfterValidator(_valid_function_name)] | None = None
 
     harness: Annotated[str, one_of("harness", "lm-eval", "lighteval")] | None = None
     tasks: Annotated[Many[Text], Field(min_length=1)] | None = None
-    task_files: Annotated[AbsolutePath, AfterValidator(_passable)] | None = None
-    python: Annotated[AbsolutePath, AfterValidator(_passable)] | None = None
+    task_files: Annotated[AbsolutePath, AfterValidator(_valid_argument)] | None = None
+    python: Annotated[AbsolutePath, AfterValidator(_valid_argument)] | None = None
     backend: Annotated[str, one_of("back end", "hf", "vllm", "auto")] | None = None
     num_fewshot: NonNegativeInt | None = None
     chat_template: bool | None = None
     generation: Generation | None = None
     limit: PositiveInt | None = None
     batch_size: PositiveInt | None = None
-    model_args: Passthrough | None = None
+    model_args: HarnessOptions | None = None
 
     resolved: Resolved | None = None
     _object: BenchmarkObject | None = PrivateAttr(None)
 
     @model_validator(mode="wrap")
     @classmethod
-    def _in_any_form(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+    def _accept_name_or_object(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
         if isinstance(given, BenchmarkObject):
             entry = validate(given._entry())
             entry._object = given
             return entry
         if callable(given):
-            raise ValueError("a function is not a benchmark yet. Wrap it: onsave.Benchmark(function).")
+            raise ValueError("a plain function is not a benchmark. Wrap it: onsave.Benchmark(function).")
         return validate({"name": given} if isinstance(given, str | int | float) else given)
 
     @model_validator(mode="after")
-    def _is_of_one_kind(self) -> Self:
+    def _check_kind(self) -> Self:
         kinds = [kind for kind in KINDS if getattr(self, kind)]
         if len(kinds) > 1:
             raise ValueError(f"it has both {kinds[0]} and {kinds[1]}. Keep one.")

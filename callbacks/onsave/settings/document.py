@@ -1,7 +1,6 @@
-"""Reads YAML as it was typed: scalars stay text, every key keeps its line, and size and depth are bounded."""
+"""Reads a YAML file. Scalars stay text, the line of every key is kept, and size and depth are limited."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,193 +8,220 @@ from typing import Any
 import yaml
 
 from onsave.base.errors import KeyPath, Problem, Problems
-from onsave.base.files import decoded
+from onsave.settings.scalars import Unquoted
 from onsave.settings.types import canonical
 
 MAX_SIZE = 2**20
 MAX_DEPTH = 50
+
 _TOO_DEEP = f"it is nested over {MAX_DEPTH} deep. Check the brackets and aliases."
+_NOT_UTF8 = "this is not UTF-8 text. Save the file as UTF-8."
+_CONTROL_CHARACTER = "it holds a control character, which YAML does not allow. Remove it, and save the file as UTF-8."
 _NO_BREAK_SPACE = "this line has a no-break space, as text copied from a web page may. Type an ordinary space."
-_SLIPS = {  # by how the line begins
+_COMMON_MISTAKES = {  # a pattern for the start of the line, and its message
     r" *\t": "this line is indented with a tab. YAML needs spaces: replace the tabs.",
     r"[ -]*(?:[\w-]+:)?\xa0": _NO_BREAK_SPACE,
     "```": "this line is a Markdown fence. Remove it.",
 }
 _NULLS = ("", "~", "null", "Null", "NULL")
-_TAGS = {f"tag:yaml.org,2002:{name}": name for name in ("str", "int", "float", "bool", "null", "seq", "map")}
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # libyaml also accepts a tab after a colon
-
-
-class Unquoted(str):
-    """Text that stood without quotes, which YAML would take for a number or a boolean if it looks like one."""
+_ALLOWED_TAGS = [f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")]
+_TEXT_TAG = "tag:yaml.org,2002:str"
+_SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # libyaml also accepts a tab after a colon
 
 
 @dataclass
 class Document:
     content: Any = None
     lines: dict[KeyPath, int] = field(default_factory=dict)  # by canonical key
-    problems: list[Problem] = field(default_factory=list)  # those that did not stop the reading
+    problems: list[Problem] = field(default_factory=list)  # mistakes that still let the rest of the file be read
 
 
 def read_document(path: Path) -> Document:
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_SIZE + 1)
+            source = file.read(MAX_SIZE + 1)
     except OSError as error:
-        raise _refusal(str(path), None, f"cannot be read: {error.strerror}. Give the path of a YAML file.") from None
-    if len(content) > MAX_SIZE:
-        raise _refusal(str(path), None, "it is over 1 MiB. Keep data and long templates in files of their own.")
+        raise _error(str(path), None, f"cannot be read: {error.strerror}. Give the path of a YAML file.") from None
+    if len(source) > MAX_SIZE:
+        raise _error(str(path), None, "it is over 1 MiB. Keep data and long templates in files of their own.")
+    return parse_document(source, str(path))
+
+
+def parse_document(source: bytes, name: str) -> Document:
+    """`name` is the file or flag that errors refer to."""
     try:
-        text = decoded(content)
-    except UnicodeDecodeError as error:
-        line = content[: error.start].count(b"\n") + 1
-        raise _refusal(str(path), line, f"this is not {error.encoding.upper()} text. Save the file as UTF-8.") from None
-    return parse_document(text, str(path))
-
-
-def parse_document(text: str, name: str) -> Document:
-    try:
-        return _Reader(text, name).read()
-    except yaml.MarkedYAMLError as error:
-        raise _syntax_error(error, text, name) from None
-    except (yaml.YAMLError, UnicodeError):
-        control = yaml.reader.Reader.NON_PRINTABLE.search(text)
-        line = text.count("\n", 0, control.start()) + 1 if control else None
-        raise _refusal(name, line, "it holds a control character, which YAML does not allow. Remove it.") from None
-
-
-def as_text(value: Any) -> Any:
-    """With every scalar as ordinary text."""
-    return _map_scalars(value, str)
-
-
-def as_yaml(value: Any) -> Any:
-    """With numbers and booleans as a YAML loader would give them."""
-    return _map_scalars(value, _resolve)
+        try:
+            return _Builder(name).build(source)
+        except yaml.MarkedYAMLError as error:
+            raise _syntax_error(error, source, name) from None  # decodes the whole source, which can fail too
+    except _InvalidNode as error:
+        raise _error(name, error.line, error.message) from None
+    except yaml.reader.ReaderError as error:
+        message = _CONTROL_CHARACTER if "characters are not allowed" in error.reason else _NOT_UTF8
+        raise _error(name, source.count(b"\n", 0, error.position) + 1, message) from None
+    except UnicodeError:  # from a tag with a wrong %-escape
+        raise _error(name, None, _CONTROL_CHARACTER) from None
 
 
 def place(name: str, line: int | None) -> str:
     return f"{name}, line {line}" if line else name
 
 
-def _map_scalars(value: Any, convert: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _map_scalars(item, convert) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_map_scalars(item, convert) for item in value]
-    return convert(value) if isinstance(value, Unquoted) else value
-
-
-def _resolve(text: Unquoted) -> Any:
-    tag = yaml.resolver.Resolver().resolve(yaml.ScalarNode, text, (True, False))
-    if _TAGS.get(tag) not in ("int", "float", "bool"):
-        return str(text)
-    try:
-        return yaml.safe_load(text)
-    except ValueError:  # "0x_" and numbers of thousands of digits only look like numbers
-        return str(text)
-
-
-def _refusal(name: str, line: int | None, message: str) -> Problems:
+def _error(name: str, line: int | None, message: str) -> Problems:
     return Problems([Problem(message, place=place(name, line))])
 
 
-def _syntax_error(error: yaml.MarkedYAMLError, text: str, name: str) -> Problems:
-    """PyYAML's own message quotes the line, which may hold a token."""
-    lines = text.split("\n")
+def _syntax_error(error: yaml.MarkedYAMLError, source: bytes, name: str) -> Problems:
+    """Replaces PyYAML's message, which quotes the line and so could show a token."""
+    lines = re.split(r"\r\n?|\n", yaml.reader.Reader(source).buffer)
     marks = [mark.line for mark in (error.problem_mark, error.context_mark) if mark and mark.line < len(lines)]
-    if "exceeded max" in str(error.problem):  # libyaml reads ahead, and may meet its own limit before we meet ours
-        return _refusal(name, marks[0] + 1 if marks else None, _TOO_DEEP)
+    if "exceeded max" in str(error.problem):  # libyaml reads ahead, so it can reach its own depth limit first
+        return _error(name, marks[0] + 1 if marks else None, _TOO_DEEP)
     for index in [*marks, *(mark - 1 for mark in marks if mark)]:
-        for pattern, message in _SLIPS.items():
+        for pattern, message in _COMMON_MISTAKES.items():
             if re.match(pattern, lines[index]):
-                return _refusal(name, index + 1, message)
-    begun = f" {error.context}, begun on line {error.context_mark.line + 1}" if error.context_mark else ""
-    remedy = 'Check the indentation, write "key: value" with a space, and put text with special characters in quotes.'
-    return _refusal(name, marks[0] + 1 if marks else len(lines), f"this is not YAML: {error.problem}{begun}. {remedy}")
+                return _error(name, index + 1, message)
+    context = f" {error.context}, begun on line {error.context_mark.line + 1}" if error.context_mark else ""
+    advice = 'Check the indentation, write "key: value" with a space, and put text with special characters in quotes.'
+    return _error(name, marks[0] + 1 if marks else len(lines), f"this is not YAML: {error.problem}{context}. {advice}")
 
 
-class _Reader:
-    """Builds the content from the parser's events, so that a limit is met before the rest is read."""
+def _line(node_or_event: Any) -> int:
+    return node_or_event.start_mark.line + 1
 
-    def __init__(self, text: str, name: str) -> None:
+
+class _InvalidNode(Exception):
+    """Valid YAML that onsave does not accept."""
+
+    def __init__(self, node_or_event: Any, message: str) -> None:
+        self.line, self.message = _line(node_or_event), message
+
+
+class _AliasNode(yaml.Node):
+    """Keeps the line of an alias, which PyYAML drops. Its `value` is the node that the alias refers to."""
+
+
+class _CheckingComposer(yaml.composer.Composer):
+    """Checks each node while it is composed, so that reading stops as soon as a limit is passed."""
+
+    def __init__(self, source: bytes) -> None:
+        _SafeLoader.__init__(self, source)
+        yaml.composer.Composer.__init__(self)
+        self.size = 0  # of everything so far, with aliases expanded
+        self.depth = 0  # of the node that is being composed
+        self.deepest = 0  # the greatest depth inside that node
+        self.anchored: dict[str, tuple[yaml.Node, int, int]] = {}  # by anchor: the finished node, its size and height
+
+    def resolve(self, kind: type, value: Any, implicit: Any) -> str | None:
+        """The tag of a node that has none. An unquoted scalar gets no tag, because its type is decided later."""
+        return _TEXT_TAG if kind is yaml.ScalarNode and not implicit[0] else None
+
+    def compose_node(self: Any, parent: Any, index: Any) -> yaml.Node:
+        event = self.peek_event()
+        node = self._alias(self.get_event()) if isinstance(event, yaml.AliasEvent) else self._node(event, parent, index)
+        if isinstance(parent, yaml.MappingNode) and index is None:
+            _check_key(node)
+        return node
+
+    def _alias(self, event: Any) -> yaml.Node:
+        if event.anchor not in self.anchored:
+            raise _InvalidNode(event, "this alias has no complete anchor above it. Put text with a * in quotes.")
+        node, size, height = self.anchored[event.anchor]
+        self._count(event, size, height)
+        return _AliasNode(node.tag, node, event.start_mark, event.end_mark)
+
+    def _node(self, event: Any, parent: Any, index: Any) -> Any:
+        if event.tag not in (None, "!", *_ALLOWED_TAGS):
+            raise _InvalidNode(event, "the tag here is not allowed. Remove it, or put text with a ! in quotes.")
+        size_before, deepest_before, self.deepest = self.size, self.deepest, 0
+        if isinstance(event, yaml.ScalarEvent):
+            self._count(event, len(event.value) or 1, 0)
+            if re.search("[\0\ud800-\udfff]", event.value):
+                raise _InvalidNode(event, "this text holds an escape that no path or command can carry. Remove it.")
+        else:
+            self._count(event, 1, 1)
+        self.anchors.pop(event.anchor, None)  # YAML allows an anchor's name to be used again; PyYAML does not
+        self.depth += 1
+        node: Any = super().compose_node(parent, index)
+        self.depth -= 1
+        if event.anchor:
+            self.anchored[event.anchor] = (node, self.size - size_before, self.deepest - self.depth)
+        self.deepest = max(self.deepest, deepest_before)
+        return node
+
+    def _count(self, event: Any, size: int, height: int) -> None:
+        self.size += size
+        self.deepest = max(self.deepest, self.depth + height)
+        if self.deepest > MAX_DEPTH:
+            raise _InvalidNode(event, _TOO_DEEP)
+        if self.size > MAX_SIZE:
+            raise _InvalidNode(event, "its aliases expand to over 1 MiB. Use fewer of them.")
+
+
+class _Loader(_CheckingComposer, _SafeLoader):
+    """Our composer on top of PyYAML's parser."""
+
+
+def _check_key(node: yaml.Node) -> None:
+    target = node.value if isinstance(node, _AliasNode) else node
+    if not isinstance(target, yaml.ScalarNode) or _scalar(target) is None:
+        raise _InvalidNode(node, "a key must be a name. Put text that begins with { or [ in quotes.")
+    if target.value.startswith("\xa0"):  # it looks indented, but YAML would put it in the outer block
+        raise _InvalidNode(node, _NO_BREAK_SPACE)
+
+
+def _scalar(node: yaml.ScalarNode) -> str | None:
+    if node.tag == _TEXT_TAG:
+        return node.value
+    return None if node.value in _NULLS else Unquoted(node.value)
+
+
+class _Builder:
+    """Turns nodes into dicts, lists and text, and records the line of each key."""
+
+    def __init__(self, name: str) -> None:
         self.name = name
-        self.events: Iterator[Any] = yaml.parse(text, _LOADER)
         self.document = Document()
-        self.anchors: dict[str, tuple[Any, int, int]] = {}  # value, size, depth
-        self.size = 0  # with aliases expanded
-        self.deepest = 0
+        self.values: dict[yaml.Node, Any] = {}  # so that an alias reuses the value of its anchor
 
-    def read(self) -> Document:
-        for event in self.events:
-            if isinstance(event, yaml.NodeEvent) and (content := self.node(event, ())) is not None:
+    def build(self, source: bytes) -> Document:
+        for root in yaml.compose_all(source, _Loader):
+            if (content := self._value(root, ())) is not None:
                 if self.document.content is not None:
-                    raise self.refusal(event, 'a second YAML document begins here. Remove the "---" above.')
+                    raise _InvalidNode(root, 'a second YAML document begins here. Remove the "---" above.')
                 self.document.content = content
         return self.document
 
-    def node(self, event: Any, key: KeyPath) -> Any:
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self.anchors:
-                raise self.refusal(event, "this alias has no complete anchor above it. Put text with a * in quotes.")
-            value, size, depth = self.anchors[event.anchor]
-            self.grow(event, size, len(key) + depth)
-            return value
-        if event.tag not in (None, "!", *_TAGS):
-            raise self.refusal(event, "the tag here is not allowed. Remove it, or put text with a ! in quotes.")
-        size_before, deepest_before, self.deepest = self.size, self.deepest, 0
-        if isinstance(event, yaml.ScalarEvent):
-            self.grow(event, len(event.value) or 1, len(key))
-            value = self.scalar(event)
-        else:
-            self.grow(event, 1, len(key) + 1)
-            value = self.mapping(key) if isinstance(event, yaml.MappingStartEvent) else self.sequence(key)
-        if event.anchor:
-            self.anchors[event.anchor] = (value, self.size - size_before, self.deepest - len(key))
-        self.deepest = max(self.deepest, deepest_before)
-        return value
+    def _value(self, node: yaml.Node, key: KeyPath) -> Any:
+        if isinstance(node, _AliasNode):
+            return self._value(node.value, key)
+        if isinstance(node, yaml.ScalarNode):
+            return _scalar(node)
+        if node not in self.values:
+            self.values[node] = self._dict(node, key) if isinstance(node, yaml.MappingNode) else self._list(node, key)
+        return self.values[node]
 
-    def scalar(self, event: Any) -> str | None:
-        if re.search("[\0\ud800-\udfff]", event.value):
-            raise self.refusal(event, "this text holds an escape that no path or command can carry. Remove it.")
-        if _TAGS.get(event.tag) == "str" or (event.style and not event.tag):
-            return str(event.value)
-        return None if event.value in _NULLS else Unquoted(event.value)
+    def _list(self, node: yaml.Node, key: KeyPath) -> list[Any]:
+        self.document.lines.update({(*key, index): _line(item) for index, item in enumerate(node.value)})
+        return [self._value(item, (*key, index)) for index, item in enumerate(node.value)]
 
-    def sequence(self, key: KeyPath) -> list[Any]:
-        items: list[Any] = []
-        while not isinstance(event := next(self.events), yaml.SequenceEndEvent):
-            self.document.lines[*key, len(items)] = event.start_mark.line + 1
-            items.append(self.node(event, (*key, len(items))))
-        return items
+    def _dict(self, node: yaml.Node, key: KeyPath) -> dict[str, Any]:
+        block: dict[str, Any] = {}
+        name_nodes: dict[str, yaml.Node] = {}
+        for name_node, value_node in node.value:
+            name = str(self._value(name_node, key))
+            if name in name_nodes:
+                message = f'"{name}" is given twice, first on line {_line(name_nodes[name])}. Keep one.'
+                self.document.problems.append(Problem(message, place=place(self.name, _line(name_node))))
+            name_nodes[name] = name_node
+            self.document.lines[*key, canonical(name)] = _line(name_node)
+            block[name] = self._value(value_node, (*key, canonical(name)))
+        merged = block.pop("<<", [])
+        for base in merged if isinstance(merged, list) else [merged]:
+            if not isinstance(base, dict):
+                raise _InvalidNode(name_nodes["<<"], "<< merges blocks of keys only. Give it one, as in <<: *base.")
+            block = base | block
+        return block
 
-    def mapping(self, key: KeyPath) -> dict[str, Any]:
-        own: dict[str, Any] = {}
-        lines: dict[str, int] = {}
-        while not isinstance(event := next(self.events), yaml.MappingEndEvent):
-            if not isinstance(name := self.node(event, (*key, "")), str):
-                raise self.refusal(event, "a key must be a name. Put text that begins with { or [ in quotes.")
-            if name.startswith("\xa0"):  # it looks indented, and would land in the block outside
-                raise self.refusal(event, _NO_BREAK_SPACE)
-            if name in lines:
-                message = f'"{name}" is given twice, first on line {lines[name]}. Keep one.'
-                self.document.problems += self.refusal(event, message).problems
-            lines[name] = self.document.lines[*key, canonical(name)] = event.start_mark.line + 1
-            own[str(name)] = self.node(next(self.events), (*key, canonical(name)))
-        merged = own.pop("<<", [])
-        for block in merged if isinstance(merged, list) else [merged]:
-            if not isinstance(block, dict):
-                raise _refusal(self.name, lines["<<"], "<< merges blocks of keys only. Give it one, as in <<: *base.")
-            own = block | own
-        return own
 
-    def grow(self, event: Any, size: int, depth: int) -> None:
-        self.size += size
-        self.deepest = max(self.deepest, depth)
-        if depth > MAX_DEPTH:
-            raise self.refusal(event, _TOO_DEEP)
-        if self.size > MAX_SIZE:
-            raise self.refusal(event, "its aliases expand to over 1 MiB. Use fewer of them.")
-
-    def refusal(self, event: Any, message: str) -> Problems:
-        return _refusal(self.name, event.start_mark.line + 1, message)
+from onsave.settings.scalars import as_text  # MOVED  # noqa

@@ -1,4 +1,4 @@
-"""Turns keys into `Settings`, or into problems that name each wrong key."""
+"""Validates keys into `Settings`, and rewrites pydantic's errors as one `Problem` for each wrong key."""
 
 from collections.abc import Mapping
 from typing import Any, get_args
@@ -8,14 +8,14 @@ from pydantic_core import ErrorDetails
 
 from onsave.base.errors import KeyPath, Problem, Problems, unknown
 from onsave.base.files import UnreadableFile
-from onsave.settings.run import STOCK_KEYS, TOP_LEVEL_KEYS, Settings
+from onsave.settings.run import TOP_LEVEL_KEYS, TRAINER_KEYS, Settings
 
 
 def parse_settings(keys: Mapping[str, Any]) -> Settings:
     try:
         return Settings.model_validate(flattened(keys))
     except ValidationError as error:
-        raise Problems(_in_recipe(problem) for problem in problems_in(error, Settings)) from None
+        raise Problems(_with_recipe_key(problem) for problem in validation_problems(error, Settings)) from None
 
 
 def stored_settings(stored: Mapping[str, Any]) -> Settings:
@@ -23,12 +23,12 @@ def stored_settings(stored: Mapping[str, Any]) -> Settings:
     try:
         return parse_settings(stored)
     except Problems as error:
-        remedy = "If a later onsave wrote them, upgrade."
-        raise UnreadableFile(f"the settings in the run's records cannot be read: {error} {remedy}") from None
+        advice = "If a later onsave wrote them, upgrade."
+        raise UnreadableFile(f"the settings in the run's records cannot be read: {error} {advice}") from None
 
 
 def flattened(keys: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys of the `onsave:` block may stand in their block, as in a recipe, or beside the others."""
+    """Move the keys of the `onsave:` block to the top level, where Python callers may also give them."""
     flat = dict(keys)
     block = flat.pop("onsave", None) or {}
     if not isinstance(block, Mapping):
@@ -36,32 +36,33 @@ def flattened(keys: Mapping[str, Any]) -> dict[str, Any]:
     return {**block, **flat}
 
 
-def problems_in(error: ValidationError, model: type[BaseModel]) -> list[Problem]:
-    return [Problem(_explain(details, model), details["loc"]) for details in error.errors()]
+def validation_problems(error: ValidationError, model: type[BaseModel]) -> list[Problem]:
+    return [Problem(_message(details, model), details["loc"]) for details in error.errors()]
 
 
-def _in_recipe(problem: Problem) -> Problem:
-    if not problem.key or problem.key[0] in (*TOP_LEVEL_KEYS, *STOCK_KEYS):
+def _with_recipe_key(problem: Problem) -> Problem:
+    """Undo `flattened` in the problem's key, so that its line can be found in the recipe."""
+    if not problem.key or problem.key[0] in (*TOP_LEVEL_KEYS, *TRAINER_KEYS):
         return problem
     return Problem(problem.message, ("onsave", *problem.key))
 
 
-def _explain(details: ErrorDetails, model: type[BaseModel]) -> str:
+def _message(details: ErrorDetails, model: type[BaseModel]) -> str:
     key = details["loc"]
     if details["type"] == "extra_forbidden":
-        return _about(
+        return _with_key_name(
             key[:-1], unknown("key", str(key[-1]), _section_at(model, key[:-1]).model_fields.keys() - {"resolved"})
         )
     if details["type"] == "value_error":
-        return _about(key, str(details["ctx"]["error"]))
+        return _with_key_name(key, str(details["ctx"]["error"]))
     if details["type"] == "missing":
-        return _about(key, "this key is required. Add it.")
+        return _with_key_name(key, "this key is required. Add it.")
     wanted = "Input should be a block of keys" if details["type"] == "model_type" else details["msg"]
     given = "" if "hub_token" in key else f", not {repr(details['input'])[:60]}"
-    return _about(key, f"{wanted.replace('Input should', 'must').split(', unable')[0]}{given}.")
+    return _with_key_name(key, f"{wanted.replace('Input should', 'must').split(', unable')[0]}{given}.")
 
 
-def _about(key: KeyPath, message: str) -> str:
+def _with_key_name(key: KeyPath, message: str) -> str:
     name = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).lstrip(".")
     return f"{name}: {message}" if name else message
 
@@ -77,3 +78,6 @@ def _section_in(annotation: Any) -> type[BaseModel] | None:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
     return next(filter(None, map(_section_in, get_args(annotation))), None)
+
+
+problems_in = validation_problems  # MOVED

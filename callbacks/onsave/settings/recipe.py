@@ -1,35 +1,35 @@
-"""A recipe: our keys and the training script's, each with the place where it was given."""
+"""A recipe: onsave's keys and the training script's, with the file and line (or the flag) that gave each."""
 
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
-
 from onsave.base.errors import KeyPath, Problem, Problems
 from onsave.base.files import absolute, expanded
-from onsave.settings.document import as_text, place, read_document
+from onsave.settings.document import place, read_document
 from onsave.settings.parse import parse_settings
-from onsave.settings.run import PUSH, STOCK_KEYS, TOP_LEVEL_KEYS, Settings
+from onsave.settings.run import PUSH, TOP_LEVEL_KEYS, TRAINER_KEYS, Settings
+from onsave.settings.scalars import as_text, parse_bool
 from onsave.settings.types import canonical
 
-OUR_KEYS = (*TOP_LEVEL_KEYS, "onsave", PUSH)  # the last is open-r1's switch for the callback of that name
-DEFAULT_OUTPUT_DIR = "trainer_output"  # the Trainer's
+OUR_KEYS = (*TOP_LEVEL_KEYS, "onsave", PUSH)  # open-r1 also accepts `push_to_hub_revision: true`
+DEFAULT_OUTPUT_DIR = "trainer_output"  # the Trainer's default
 
 
 @dataclass(frozen=True)
 class Recipe:
     name: str = ""
-    keys: dict[str, Any] = field(default_factory=dict, repr=False)  # in our spelling, with values as typed
+    keys: dict[str, Any] = field(default_factory=dict, repr=False)  # canonical names; the values are still text
     places: dict[KeyPath, str] = field(default_factory=dict)
-    problems: list[Problem] = field(default_factory=list)  # met while reading
+    problems: list[Problem] = field(default_factory=list)  # found while reading the file
 
     @cached_property
     def settings(self) -> Settings:
         try:
-            return parse_settings(our_keys(self.keys) | stock_keys(self.keys))
+            return parse_settings(our_keys(self.keys) | _trainer_keys(self.keys))
         except Problems as error:
             raise Problems(self.locate(error.problems)) from None
 
@@ -48,7 +48,7 @@ class Recipe:
 
 
 def read_recipe(path: Path) -> Recipe:
-    """A recipe whose `settings` are valid. Raises `Problems` otherwise."""
+    """Read a recipe and validate onsave's keys. Raises `Problems` for any mistake."""
     recipe = load_recipe(path)
     try:
         _ = recipe.settings
@@ -60,7 +60,7 @@ def read_recipe(path: Path) -> Recipe:
 
 
 def load_recipe(path: Path) -> Recipe:
-    """A recipe as it stands. Raises `Problems` only if it cannot be read at all."""
+    """Read a recipe without validating its keys. Raises `Problems` only if the file cannot be read at all."""
     document = read_document(path := expanded(str(path)))
     if not isinstance(document.content, dict):
         raise Problems([Problem('it holds no keys. Write lines such as "key: value", with a space.', place=str(path))])
@@ -74,9 +74,9 @@ def load_recipe(path: Path) -> Recipe:
 
 
 def our_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
-    """Our share of a recipe's keys, as `parse_settings` takes them."""
+    """The keys of a recipe that belong to onsave, in the form that `parse_settings` takes."""
     ours = {key: as_text(keys[key]) for key in OUR_KEYS if keys.get(key) is not None}
-    push = truth(ours.pop(PUSH, False))
+    push = parse_bool(ours.pop(PUSH, False))
     if push is None:
         raise Problems([Problem(f"{PUSH}: must be true or false.", (PUSH,))])
     for index, entry in enumerate(ours["benchmarks"] if isinstance(ours.get("benchmarks"), list) else []):
@@ -89,13 +89,24 @@ def our_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
     return ours
 
 
-def stock_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: as_text(keys[key]) for key in STOCK_KEYS if keys.get(key) is not None}
+def _trainer_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: as_text(keys[key]) for key in TRAINER_KEYS if keys.get(key) is not None}
 
 
-def truth(value: Any) -> bool | None:
-    """What a word such as "yes" or "False" says, or None if it is no such word."""
-    try:
-        return TypeAdapter(bool).validate_python(as_text(value))
-    except ValidationError:
-        return None
+def apply_environment(recipe: Recipe) -> None:
+    """Set the variables of the recipe's `env` block, as trl does.
+
+    Call it before importing torch or the Hub client: they read their variables only once, at import.
+    """
+    block = recipe.keys.get("env") or {}
+    if isinstance(block, dict) and all(_is_variable(name, value) for name, value in block.items()):
+        os.environ.update({name: str(value or "") for name, value in block.items()})
+    else:
+        recipe.problems.append(Problem("env must be a block of variables, such as env: {NAME: value}.", ("env",)))
+
+
+def _is_variable(name: str, value: object) -> bool:
+    return bool(name) and "=" not in name and isinstance(value, str | None)
+
+
+from onsave.settings.scalars import parse_bool as truth  # MOVED  # noqa

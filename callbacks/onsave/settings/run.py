@@ -27,10 +27,10 @@ from onsave.settings.types import AbsolutePath, Many, Section, canonical, one_of
 
 PUSH = "push_to_hub_revision"
 
-# Ours, at the top level of a recipe.
+# onsave's keys at the top level of a recipe.
 TOP_LEVEL_KEYS = ("callbacks", "hub_model_revision", "overwrite_hub_revision", "system_prompt", "benchmarks")
-# The Trainer's and trl's, which we read too. Every other setting lives in the `onsave:` block.
-STOCK_KEYS = ("hub_model_id", "hub_revision", "hub_token", "hub_private_repo", "trust_remote_code", "report_to")
+# Keys of the Trainer and trl that onsave also reads. Every other setting is in the `onsave:` block.
+TRAINER_KEYS = ("hub_model_id", "hub_revision", "hub_token", "hub_private_repo", "trust_remote_code", "report_to")
 
 _SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 Dtype = Annotated[
@@ -41,13 +41,13 @@ Dtype = Annotated[
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
-def _branch_prefix(prefix: str) -> str:
+def _valid_branch_prefix(prefix: str) -> str:
     if not re.fullmatch(r"\w[\w.+-]{0,99}", prefix, re.ASCII) or ".." in prefix:
         raise ValueError(f'"{prefix}" cannot begin a branch name. Use up to 100 letters, digits, ".", "-" and "_".')
     return prefix
 
 
-def _repo_id(repo: str) -> str:
+def _valid_repo_id(repo: str) -> str:
     if not re.fullmatch(r"(\w[\w.-]*/)?\w([\w.-]{0,94}\w)?", repo, re.ASCII) or ".." in repo or "--" in repo:
         raise ValueError(f'"{repo}" is not a Hub repo. Write "name" or "owner/name".')
     return repo
@@ -60,21 +60,21 @@ class Ranking(Section):
     mode: Annotated[str, one_of("mode", "max", "min")] = "max"
 
     @model_validator(mode="after")
-    def _names_a_metric(self) -> Self:
+    def _check_metric(self) -> Self:
         if self.by is not None and not all(self.by.partition("/")):
             raise ValueError(f'by: "{self.by}" must be benchmark/metric, such as "gsm8k/exact_match".')
         return self
 
 
 class Keep(Ranking):
-    """A retention policy: what any of its rules keeps, stays."""
+    """A retention policy. A checkpoint is kept if at least one rule selects it."""
 
     last: PositiveInt | None = None
     every: PositiveInt | None = None
     best: PositiveInt | None = None
 
     @model_validator(mode="after")
-    def _is_complete(self) -> Self:
+    def _check_rules(self) -> Self:
         if not (self.last or self.every or self.best):
             raise ValueError("it would keep nothing. Give last, every or best.")
         if self.best and not self.by:
@@ -94,12 +94,12 @@ class DiskSettings(Section):
 
 class Settings(Section):
     callbacks: Many[Annotated[str, BeforeValidator(canonical)]] = []
-    hub_model_revision: Annotated[str, AfterValidator(_branch_prefix)] | None = None
+    hub_model_revision: Annotated[str, AfterValidator(_valid_branch_prefix)] | None = None
     overwrite_hub_revision: bool = False
     system_prompt: str | None = None
     benchmarks: Many[BenchmarkSettings] = []
 
-    hub_model_id: Annotated[str, AfterValidator(_repo_id)] | None = None
+    hub_model_id: Annotated[str, AfterValidator(_valid_repo_id)] | None = None
     hub_revision: str | None = None
     hub_token: SecretStr | None = Field(default=None, exclude=True)
     hub_private_repo: bool = True
@@ -133,9 +133,9 @@ class Settings(Section):
     preemption_margin: Seconds = 300
 
     @model_validator(mode="after")
-    def _has_a_usable_prefix(self) -> Self:
+    def _check_prefix(self) -> Self:
         if self.publishes:
-            _branch_prefix(self.prefix)  # it may be the stock hub_revision
+            _valid_branch_prefix(self.prefix)  # it may come from the Trainer's hub_revision, which has no validator
         return self
 
     @property
@@ -161,5 +161,8 @@ class Settings(Section):
         return bool(re.fullmatch(rf"{re.escape(self.prefix)}-step-[0-9]{{9,}}", branch))
 
     def stored(self) -> dict[str, Any]:
-        """As the run's record holds them: without the token."""
+        """The form that is saved in the run's record: without the token, and without default values."""
         return self.model_dump(mode="json", exclude_defaults=True)
+
+
+STOCK_KEYS = TRAINER_KEYS  # MOVED

@@ -1,23 +1,23 @@
-"""The kinds of value that settings take.
+"""The base class and the field types of the settings.
 
-A recipe hands over every scalar as the text that was typed, so each type here accepts text as well as a Python value.
+The recipe reader leaves every scalar as text, so each type here accepts both text and a Python value.
 """
 
 import os
 import re
 from typing import Annotated, Any, TypeVar
 
-import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
 
 from onsave.base.errors import unknown
 from onsave.base.files import absolute
+from onsave.settings.scalars import as_harness_options
 
 T = TypeVar("T")
 
 
 def canonical(name: Any) -> Any:
-    """A name as we spell it: `Push-To-Hub` is `push_to_hub`."""
+    """The standard spelling of a name: `Push-To-Hub` becomes `push_to_hub`."""
     return name.strip().lower().replace("-", "_") if isinstance(name, str) else name
 
 
@@ -28,17 +28,17 @@ class Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _tidy_keys(cls, given: Any) -> Any:
+    def _normalise_keys(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        tidy = {canonical(key): value for key, value in given.items()}
-        if len(tidy) < len(given):
+        keys = {canonical(key): value for key, value in given.items()}
+        if len(keys) < len(given):
             raise ValueError("a key is given twice, in two spellings. Keep one.")
-        return {key: value for key, value in tidy.items() if value is not None or key not in cls.model_fields}
+        return {key: value for key, value in keys.items() if value is not None or key not in cls.model_fields}
 
 
 def one_of(kind: str, *names: str) -> BeforeValidator:
-    """Validates a choice, whatever its case and whether it is typed with hyphens or underscores."""
+    """A validator that accepts one of `names`, in any case and with hyphens or underscores."""
     spellings = {canonical(name): name for name in names}
 
     def choose(given: Any) -> str:
@@ -49,8 +49,8 @@ def one_of(kind: str, *names: str) -> BeforeValidator:
     return BeforeValidator(choose)
 
 
-def seconds_in(duration: str) -> int:
-    """Read a time in any of Slurm's forms: `M`, `M:S`, `H:M:S`, `D-H`, `D-H:M` or `D-H:M:S`."""
+def parse_duration(duration: str) -> int:
+    """The seconds of a time in any of Slurm's forms: `M`, `M:S`, `H:M:S`, `D-H`, `D-H:M` or `D-H:M:S`."""
     match = re.fullmatch(r"(?:([0-9]{1,4})-)?([0-9]{1,7}(?::[0-9]{1,2}){0,2})", duration.strip())
     if not match:
         raise ValueError(f'"{duration}" is not a time. Write hours:minutes:seconds, such as "2:00:00".')
@@ -59,30 +59,23 @@ def seconds_in(duration: str) -> int:
     return int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
 
 
-def _duration(given: str) -> str:
-    minutes, seconds = divmod(seconds_in(given), 60)
+def _normalised_duration(given: str) -> str:
+    minutes, seconds = divmod(parse_duration(given), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
-def _path(given: Any) -> Any:
+def _absolute_path(given: Any) -> Any:
     return str(absolute(given)) if isinstance(given, str | os.PathLike) else given
 
 
-def _listed(given: Any) -> Any:
+def _as_list(given: Any) -> Any:
     return given if isinstance(given, list | tuple) else [given]
 
 
-def _as_yaml_reads(given: Any) -> Any:
-    if isinstance(given, dict):
-        return {key: value if str(key).endswith("revision") else _as_yaml_reads(value) for key, value in given.items()}
-    if isinstance(given, list):
-        return [_as_yaml_reads(value) for value in given]
-    if isinstance(given, str) and re.fullmatch(r"(?i)true|false|-?(0|[1-9][0-9]*)(\.[0-9]+)?", given):
-        return yaml.safe_load(given)
-    return given
+Duration = Annotated[str, AfterValidator(_normalised_duration)]  # normalised to H:MM:SS
+AbsolutePath = Annotated[str, BeforeValidator(_absolute_path)]
+Many = Annotated[list[T], BeforeValidator(_as_list)]  # a list; a single item is read as a list of one
+HarnessOptions = Annotated[dict[str, Any], BeforeValidator(as_harness_options)]
 
 
-Duration = Annotated[str, AfterValidator(_duration)]  # normalised to H:MM:SS
-AbsolutePath = Annotated[str, BeforeValidator(_path)]
-Many = Annotated[list[T], BeforeValidator(_listed)]  # one item may stand for a list
-Passthrough = Annotated[dict[str, Any], BeforeValidator(_as_yaml_reads)]  # options for another program
+seconds_in = parse_duration  # MOVED

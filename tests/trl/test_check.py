@@ -11,10 +11,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from onsave.base.files import files_in
-from onsave.settings.flags import recipe_of, split_flags
-from onsave.settings.older import OLDER_KEYS
 from onsave.settings.recipe import OUR_KEYS
 from onsave.settings.run import Settings
+from onsave.trl.flags import recipe_of, split_flags
+from onsave.trl.older_keys import OLDER_KEYS
 from tests.support import tiny
 from tests.support.recipes import BASE, BENCHMARK, fenced
 
@@ -32,12 +32,12 @@ def own_environment():
 
 
 def values_of(recipe, command="sft", *arguments):
-    from onsave.trainer.recipes.command import review_command
+    from onsave.trl.validation import parse_for_command
 
     flags = split_flags(["--config", recipe, *arguments])
-    review = review_command(command, recipe_of(flags), flags)
-    assert not review.failed, review.problems
-    return vars(review.values)
+    parsed = parse_for_command(command, recipe_of(flags), flags)
+    assert not parsed.failed, parsed.problems
+    return vars(parsed.values)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_every_problem_is_reported_at_once(project, cli):
             assert re.search(rf"(?m)^error: recipe.yaml, line {number}: .*{re.escape(message)}", err), (number, err)
 
 
-def test_what_trl_itself_refuses_is_located(project, cli):
+def test_an_error_from_trl_gets_its_line(project, cli):
     status, _, err = cli("check", project.recipe("fp16: true\nbf16: true"))
     assert status == 2
     assert "recipe.yaml, line 1: At most one of fp16 and bf16" in err
@@ -210,7 +210,7 @@ def test_a_recipe_for_gpus_is_checked_without_one(project, cli, keys):
     assert "parameters" in out
 
 
-def test_batch_sizes_are_judged_by_the_number_of_ranks(project, cli):
+def test_batch_sizes_are_checked_against_the_number_of_ranks(project, cli):
     recipe = project.recipe(num_generations=8, reward_funcs=["accuracy_reward"])
     status, _, err = cli("check", recipe)
     assert status == 0
@@ -219,7 +219,7 @@ def test_batch_sizes_are_judged_by_the_number_of_ranks(project, cli):
     assert cli("check", recipe, "--nproc_per_node", 3)[0] == 2
 
 
-def test_the_command_is_guessed_or_told(project, cli):
+def test_the_command_is_guessed_or_given(project, cli):
     def command(*arguments):
         return re.search(r"trl (\w+) on", cli("check", *arguments)[1])[1]
 

@@ -74,7 +74,7 @@ def test_other_commands(project, command, keys):
     assert Path(project.revisions()[2]["path"], "chat_template.jinja").read_text() == "{{ messages }}"
 
 
-def test_stock_sft_on_two_ranks_with_a_token_that_they_are_not_shown(project, hub, monkeypatch):
+def test_stock_sft_on_two_ranks_keeps_the_token_out_of_their_arguments(project, hub, monkeypatch):
     monkeypatch.delenv("HF_TOKEN")
     keys = {"hub_model_id": "acme/tiny", "benchmarks": [BENCHMARK], "onsave": {"scheduler": "local"}}
     recipe = project.recipe("torch_dtype: float32\nnproc_per_node: 2", logging_steps=1, **keys)
@@ -119,9 +119,9 @@ def test_mistakes_stop_the_command_before_any_rank_or_model(project, cli):
 
 def test_only_the_first_rank_asks_the_hub_and_all_stop(project, hub):
     def rank(recipe):
-        from onsave.trainer.script import run
+        from onsave.trl.commands import run_training
 
-        run("sft", ["--config", recipe], start_ranks=False)
+        run_training("sft", ["--config", recipe], start_ranks=False)
 
     process = ranks.Ranks(rank, project.recipe(hub_model_id="acme/tiny", hub_token="a-revoked-token"), world=2)
     assert process.join() == [2, 2]

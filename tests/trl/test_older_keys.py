@@ -1,12 +1,12 @@
-"""Recipes with the keys of earlier versions train with what they ask for."""
+"""Recipes with the keys of earlier versions train as they did with those versions."""
 
 import os
 from pathlib import Path
 
 import pytest
 
-from onsave.settings.older import translate
 from onsave.settings.recipe import load_recipe
+from onsave.trl.older_keys import translate
 from tests.support.recipes import fenced, train
 
 TODAY = {"dtype", "max_length", "warmup_steps", "datasets", "eval_strategy", "train_sampling_strategy"}
@@ -59,7 +59,7 @@ def test_a_key_that_would_change_training_is_an_error(tmp_path, text, message):
 @pytest.mark.parametrize(
     ("others", "is_error"), [("", True), ("benchmarks: a\ntorch_dtype: auto", True), ("benchmarks: a", False)]
 )
-def test_a_grpo_system_prompt_is_never_dropped_in_silence(tmp_path, others, is_error):
+def test_a_grpo_system_prompt_is_never_dropped_silently(tmp_path, others, is_error):
     [problem] = translated(tmp_path, f"system_prompt: Think.\n{others}", {*TODAY, "num_generations"}).problems
     assert problem.warning != is_error
 

@@ -1,4 +1,4 @@
-"""The hook for stock trl: what it leaves alone, and what it does in other people's scripts."""
+"""The hook for stock trl: when it does nothing, and what it does in the user's own scripts."""
 
 import os
 import runpy
@@ -70,7 +70,7 @@ def test_a_recipe_without_our_keys_goes_to_stock_trl(tmp_path, capsys, text):
     from trl.cli.commands import TrainingCommand
     from trl.cli.commands.base import CommandContext
 
-    from onsave.trainer.recipes.hook import run_command
+    from onsave.trl.hook import run_command
 
     (tmp_path / "a.yaml").write_text(text)
     call = (TrainingCommand("sft"), None, CommandContext(["sft", "--config", str(tmp_path / "a.yaml")]))
@@ -78,8 +78,9 @@ def test_a_recipe_without_our_keys_goes_to_stock_trl(tmp_path, capsys, text):
     assert capsys.readouterr() == ("", "")
 
 
-def test_a_broken_recipe_with_our_keys_is_ours_to_explain(tmp_path):
-    (tmp_path / "a.yaml").write_text("callbacks: [auto_resume]\nonsave:\n\tbaseline: true\n")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_onsave_reports_a_broken_recipe_that_has_its_keys(tmp_path, encoding):
+    (tmp_path / "a.yaml").write_text("callbacks: [auto_resume]\nonsave:\n\tbaseline: true\n", encoding)
     done = run(BIN / "trl", "sft", "--config", "a.yaml", cwd=tmp_path, status=2)
     assert (
         done.stderr == "error: a.yaml, line 3: this line is indented with a tab. YAML needs spaces: replace the tabs.\n"
@@ -119,7 +120,7 @@ def test_a_script_keeps_the_keys_that_it_declares(project, block, steps):
 
 
 @pytest.mark.slow
-def test_callbacks_that_no_trainer_took_are_an_error(project):
+def test_callbacks_that_are_never_attached_are_an_error(project):
     Path("train.py").write_text(PARSE.format(fields="pass"))
     process = start_script("train.py", "--config", project.recipe())
     assert process.join() == [2]

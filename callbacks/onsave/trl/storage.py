@@ -20,13 +20,13 @@ from onsave.pipeline.deadline import within
 from onsave.settings.run import Settings
 
 _FREE_PRIVATE_QUOTA = 100 * 10**9
-_PATIENCE = 20  # seconds; an estimate is not worth holding up a run for
-_MOMENTS = 2  # Adam's, for each trained parameter
+_HUB_TIMEOUT = 20  # seconds; after that, the run starts without an estimate
+_ADAM_MOMENTS = 2  # the optimizer's values for each trained parameter
 
 
 @dataclass(frozen=True)
-class Estimate:
-    """In bytes. If the number of saves depends on the data, the totals are those of one save."""
+class StorageEstimate:
+    """Sizes are in bytes. If the number of saves depends on the data, `disk` and `hub` count one save."""
 
     parameters: int
     checkpoint: int
@@ -36,7 +36,7 @@ class Estimate:
 
 
 def saved_steps(values: Namespace) -> range | None:
-    """The steps at which the Trainer saves, but for the last, if they do not depend on the data."""
+    """The steps at which the Trainer saves, without the last step. None if they depend on the data."""
     if values.save_strategy != "steps" or values.max_steps <= 0 or not 0 < values.save_steps < math.inf:
         return None
     every = int(values.save_steps) if values.save_steps >= 1 else math.ceil(values.max_steps * values.save_steps)
@@ -60,32 +60,32 @@ def count_saves(values: Namespace) -> int | None:
     return None
 
 
-def estimate_storage(settings: Settings, values: Namespace) -> Estimate | None:
+def estimate_storage(settings: Settings, values: Namespace) -> StorageEstimate | None:
     """None if the model's config cannot be read here. Raises `Problems` if there is no such model."""
     if not getattr(values, "model_name_or_path", None):
         return None
     try:
-        config = _config(values.model_name_or_path, getattr(values, "model_revision", None), settings.token)
+        config = _load_config(values.model_name_or_path, getattr(values, "model_revision", None), settings.token)
         parameters, trained = _count_parameters(config, values)
     except Problems:
         raise
-    except Exception:  # offline, custom code, an adapter: training will say so if it matters
+    except Exception:  # offline, custom code or an adapter; training reports any real error
         return None
-    loaded = _size_of(getattr(values, "dtype", None), _size_of(config.dtype, 4))
+    loaded = _bytes_per_value(getattr(values, "dtype", None), _bytes_per_value(config.dtype, 4))
     adapter = trained < parameters
     saved = 4 if adapter or values.fsdp or values.deepspeed else loaded  # these train in float32
-    checkpoint = trained * saved * (1 if values.save_only_model else 1 + _MOMENTS)
-    revision = trained * _size_of(settings.dtype, 4 if adapter else loaded) if settings.publishes else 0
+    checkpoint = trained * saved * (1 if values.save_only_model else 1 + _ADAM_MOMENTS)
+    revision = trained * _bytes_per_value(settings.dtype, 4 if adapter else loaded) if settings.publishes else 0
     saves = count_saves(values) or 1
     steps = published_steps(settings, values)
     revisions = revision * ((saves if steps is None else len(steps) + 1) + settings.baseline)
-    disk = checkpoint * _kept(saves, settings, values) + trained * loaded  # the final model too
+    disk = checkpoint * _most_checkpoints_on_disk(saves, settings, values) + trained * loaded  # the final model too
     if settings.hub_model_id:
-        return Estimate(parameters, checkpoint, revision, disk, revisions)
-    return Estimate(parameters, checkpoint, revision, disk + revisions, 0)
+        return StorageEstimate(parameters, checkpoint, revision, disk, revisions)
+    return StorageEstimate(parameters, checkpoint, revision, disk + revisions, 0)
 
 
-def storage_problems(estimate: Estimate, settings: Settings, output_dir: Path) -> list[Problem]:
+def storage_problems(estimate: StorageEstimate, settings: Settings, output_dir: Path) -> list[Problem]:
     problems = []
     nearest = next(folder for folder in (output_dir, *output_dir.parents) if os.access(folder, os.F_OK))
     free = shutil.disk_usage(nearest).free
@@ -98,18 +98,18 @@ def storage_problems(estimate: Estimate, settings: Settings, output_dir: Path) -
     return problems
 
 
-def _kept(saves: int, settings: Settings, values: Namespace) -> int:
-    """The most checkpoints on disk at once: a new one is written before an old one goes."""
+def _most_checkpoints_on_disk(saves: int, settings: Settings, values: Namespace) -> int:
+    """One more than are kept, because a new checkpoint is written before an old one is deleted."""
     if (keep := settings.keep) and not keep.every:
         return min(saves, (keep.last or 1) + (keep.best or 0) + 1)
     return min(saves, values.save_total_limit + 1) if (values.save_total_limit or 0) > 0 else saves
 
 
-def _size_of(dtype: Any, otherwise: int) -> int:
-    return getattr(getattr(torch, str(dtype).removeprefix("torch."), None), "itemsize", otherwise)
+def _bytes_per_value(dtype: Any, default: int) -> int:
+    return getattr(getattr(torch, str(dtype).removeprefix("torch."), None), "itemsize", default)
 
 
-def _config(model: str, revision: str | None, token: str | None) -> Any:
+def _load_config(model: str, revision: str | None, token: str | None) -> Any:
     key = ("model_name_or_path",)
     if not os.access(model, os.F_OK) and (model.startswith(("/", ".")) or model.count("/") > 1):
         raise Problems([Problem(f"model_name_or_path: there is no folder {model}. Correct the path.", key)])
@@ -119,17 +119,21 @@ def _config(model: str, revision: str | None, token: str | None) -> Any:
     except OSError:
         pass
     try:
-        with tempfile.TemporaryDirectory() as cache:  # a check leaves nothing behind
-            return within(_PATIENCE, lambda: transformers.AutoConfig.from_pretrained(model, cache_dir=cache, **options))
+        with tempfile.TemporaryDirectory() as cache:  # `onsave check` must create no files
+            return within(
+                _HUB_TIMEOUT, lambda: transformers.AutoConfig.from_pretrained(model, cache_dir=cache, **options)
+            )
     except OSError as error:
         if isinstance(error.__cause__, RepositoryNotFoundError | RevisionNotFoundError):
-            message = f'model_name_or_path: "{model}" is no folder, and the Hub has no such model or revision for you.'
+            message = (
+                f'model_name_or_path: "{model}" is not a folder, and no such model or revision is visible on the Hub.'
+            )
             raise Problems([Problem(f"{message} Correct the name, or log in: hf auth login", key)]) from None
         raise
 
 
 def _count_parameters(config: Any, values: Namespace) -> tuple[int, int]:
-    """How many the model has, and how many are trained."""
+    """The number of all parameters, and of the trained ones."""
     kind = getattr(transformers, (config.architectures or [""])[0], None)
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
         model = kind(config) if kind else transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)

@@ -8,9 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onsave.base.errors import Problem, Problems
-from onsave.settings.document import as_yaml
-from onsave.settings.flags import override, recipe_of, split_flags, words_of
 from onsave.settings.recipe import OUR_KEYS, read_recipe
+from onsave.settings.scalars import as_yaml
 from tests.support.recipes import run
 
 CLEAN = """\
@@ -40,13 +39,13 @@ def read(tmp_path):
 
 
 @pytest.fixture
-def refusal(read):
-    def refusal(content):
+def error_of(read):
+    def error_of(content):
         with pytest.raises(Problems) as error:
             read(content)
         return str(error.value)
 
-    return refusal
+    return error_of
 
 
 def edited(old, new):
@@ -61,7 +60,7 @@ FORMS = {
     "block text with CRLF": edited('"Réponds en 日本語.\\nMerci\\n"', "|\n  Réponds en 日本語.\n  Merci").replace(
         "\n", "\r\n"
     ),
-    **{name: CLEAN.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")},
+    **{name: ("\ufeff" + CLEAN).encode(name) for name in ("utf-16-le", "utf-16-be")},
     "comments": "# Größe\n" + CLEAN.replace("\n", "  # why: [not\n\n"),
     "document markers": f"---\n{CLEAN}...\n---\n",
     "tabs after colons and at line ends": edited("max_steps: 4", "max_steps:\t4\t"),
@@ -76,6 +75,7 @@ FORMS = {
     "a version without quotes": edited('"1.10"', "1.10"),
     "a time without quotes": edited('{time: "2:00:00"}', "\n      time: 2:00:00"),
     "anchors": edited("every: 2", "<<: &base {every: 2, command: other}").replace("local", "&here local"),
+    "an anchor's name used twice": edited("max_steps: 4", "max_steps: &a 4").replace("every: 2", "every: &a 2"),
     "open-r1's switch": edited("callbacks: [push_to_hub_revision]", "push_to_hub_revision: true"),
     "the switch and the list": CLEAN + "push_to_hub_revision: yes\n",
 }
@@ -94,7 +94,7 @@ def test_the_clean_recipe(read):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_form_gives_the_clean_result(read, form):
+def test_other_ways_to_write_it_give_the_same_result(read, form):
     clean, other = read(CLEAN), read(FORMS[form])
     assert (other.settings, training_keys(other)) == (clean.settings, training_keys(clean))
 
@@ -134,6 +134,8 @@ MISTAKES = {
     "wrong switch": (CLEAN + "push_to_hub_revision: v2\n", "line 13: push_to_hub_revision: must be true or false"),
     "open quote": ('a: "b\nc: d\n', "begun on line 1"),
     "latin-1": (b"a: b\nc: caf\xe9\n", "line 2: this is not UTF-8 text"),
+    **{name: (CLEAN.encode(name), "the file as UTF-8") for name in ("utf-16-le", "utf-16-be", "utf-32")},
+    "tabs in UTF-16": (edited("  scheduler", "\tscheduler").encode("utf-16"), "line 12: this line is indented with a"),
     "control character": ("a: b\nc: \x1b[0m\n", "line 2: it holds a control character"),
     "NUL escape": ('a: "\\0"\n', "line 1: this text holds an escape"),
     "python tag": ("a: !!python/object/apply:os.getcwd []\n", "line 1: the tag"),
@@ -143,6 +145,7 @@ MISTAKES = {
     "no space after the colon": ("max_steps:4", "it holds no keys"),
     "over 1 MiB": ("#" * 2**20 + "\na: b", "over 1 MiB"),
     "deep": ("a: " + "[" * 100_000, "nested over 50 deep"),
+    "deep blocks": ("- " * 100_000, "nested over 50 deep"),
     "wide aliases": (BOMB, "aliases expand to over 1 MiB"),
     "deep aliases": (CHAIN, "line 50: it is nested over 50 deep"),
     "an alias of itself": ("a: &a [*a]", "has no complete anchor"),
@@ -150,10 +153,10 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)
-def test_a_mistake_is_named_with_its_line(refusal, mistake):
+def test_a_mistake_is_named_with_its_line(error_of, mistake):
     content, message = MISTAKES[mistake]
-    assert message in refusal(content)
-    assert "my recipe.yaml" in refusal(content)
+    assert message in error_of(content)
+    assert "my recipe.yaml" in error_of(content)
 
 
 def test_the_limits_themselves_are_allowed(read):
@@ -168,8 +171,8 @@ def test_a_missing_or_endless_file_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("line", ["hub_token: secret-word: x", "hub_token: [secret-word]", "hub_token: *secret-word"])
-def test_a_broken_line_does_not_show_its_token(refusal, line):
-    assert "secret-word" not in refusal(line)
+def test_a_broken_line_does_not_show_its_token(error_of, line):
+    assert "secret-word" not in error_of(line)
 
 
 def test_a_problem_gets_the_line_of_the_nearest_key(read):
@@ -180,25 +183,6 @@ def test_a_problem_gets_the_line_of_the_nearest_key(read):
         "recipe.yaml, line 11",
         "recipe.yaml",
     ]
-
-
-def test_flags_override_the_recipe(read):
-    words = ["--config", read(CLEAN).name, "--hub-model-revision=2.10", "--overwrite_hub_revision", "--seed", "-1"]
-    words += ["--callbacks", "auto_resume", "push_to_hub_revision", "--system_prompt", "{be: brief}"]
-    words += ["--onsave.slurm.time", "1:00:00", "--onsave", '{"baseline": true}', "--benchmarks", "gsm8k"]
-    recipe, others = override(recipe_of(split_flags(words)), split_flags(words), OUR_KEYS)
-    assert words_of(others) == ["--seed", "-1"]
-    assert recipe.settings.stored() == {
-        "callbacks": ["auto_resume", "push_to_hub_revision"],
-        "hub_model_revision": "2.10",
-        "overwrite_hub_revision": True,
-        "system_prompt": "{be: brief}",
-        "benchmarks": [{"name": "gsm8k"}],
-        "baseline": True,
-        "scheduler": "local",
-        "slurm": {"time": "1:00:00"},
-    }
-    assert recipe.locate([Problem("", ("benchmarks", 0))])[0].place == "--benchmarks"
 
 
 PIECES = st.sampled_from([*(bytes([mark]) for mark in b"\t\n\r :-[]{}&*!|>'\"#%@`?,~\\\0\xff"), b"<<: ", b"*a", b"&a "])

@@ -1,0 +1,121 @@
+"""`onsave check`: prints the problems of a recipe, or else its plan: the revisions, the jobs and the storage."""
+
+import math
+import re
+from argparse import Namespace
+from collections.abc import Sequence
+
+from rich.filesize import decimal
+
+from onsave.base.errors import Exit, Problems
+from onsave.benchmarks.resolve import resolve_benchmarks
+from onsave.jobs.launch import launch_problems
+from onsave.jobs.schedulers import resolve_scheduler
+from onsave.pipeline.preflight import describe_destination
+from onsave.settings.benchmarks import BenchmarkSettings
+from onsave.settings.recipe import Recipe
+from onsave.settings.run import Settings
+from onsave.settings.scalars import parse_number
+from onsave.trl import internals
+from onsave.trl.flags import Flag
+from onsave.trl.parsing import ParsedRecipe
+from onsave.trl.storage import StorageEstimate, count_saves, published_steps
+from onsave.trl.validation import build_arguments, check_environment, output_dir_of, parse_for_command
+
+
+def check_recipe(command: str | None, recipe: Recipe, flags: Sequence[Flag]) -> int:
+    """Print the problems, or else the plan, and return the exit status."""
+    command = command or guess_command(recipe, flags)
+    parsed = parse_for_command(command, recipe, flags)
+    build_arguments(parsed, dry_run=True, world_size=_world_size(parsed))
+    estimate = check_environment(parsed)
+    if "launch" in parsed.settings.model_fields_set:  # not in `check_environment`: a training run is already launched
+        parsed.add(launch_problems(parsed.settings, output_dir_of(parsed)))
+    parsed.report()
+    if parsed.failed:
+        return Exit.BAD_INPUT
+    print(describe_plan(command, parsed, estimate))
+    return Exit.OK
+
+
+def guess_command(recipe: Recipe, flags: Sequence[Flag]) -> str:
+    """The command in `onsave.launch.trl`, or else the one that knows the most keys. The file's path breaks a tie."""
+    try:
+        if "trl" in (launch := recipe.settings.launch).model_fields_set:
+            return internals.command_named(launch.trl)
+    except Problems:
+        pass  # `check_recipe` reports them
+    given = {*recipe.keys, *(flag.name for flag in flags)}
+    words = re.split(r"[\W_]", recipe.name.lower())
+
+    def score(command: str) -> tuple[int, bool]:
+        return len(given & internals.options_of(internals.parser_of(command)).keys()), command in words
+
+    return max(internals.commands(), key=score)
+
+
+def _world_size(parsed: ParsedRecipe) -> int | None:
+    given = parsed.other_keys | {flag.name: "".join(flag.values) for flag in parsed.other_flags}
+    count = {name: int(number) for name, text in given.items() if (number := parse_number(text)) and number >= 1}
+    if "num_processes" in count:
+        return count["num_processes"]
+    if "nproc_per_node" in count:
+        return count["nproc_per_node"] * count.get("nnodes", 1)
+    launch = parsed.settings.launch
+    return (launch.nproc or launch.gpus) * launch.nodes or None
+
+
+def describe_plan(command: str, parsed: ParsedRecipe, estimate: StorageEstimate | None) -> str:
+    settings, values = parsed.settings, parsed.values
+    size = f" ({estimate.parameters:,} parameters)" if estimate else ""
+    rows = [
+        ("Training", f"trl {command} on {values.model_name_or_path}{size}"),
+        ("Output", str(output_dir_of(parsed))),
+        ("Callbacks", ", ".join(settings.callbacks) or "none"),
+    ]
+    if settings.publishes:
+        rows.append(("Store", describe_destination(settings, output_dir_of(parsed))))
+        rows.append(("Revisions", _describe_revisions(settings, values)))
+        benchmarks = resolve_benchmarks(settings, None)
+        rows.append(("Jobs", f"scheduler {resolve_scheduler(settings.scheduler)}" if benchmarks else "none"))
+        rows += [("", _describe_jobs(benchmark, settings, values)) for benchmark in benchmarks]
+    rows.append(("Storage", _describe_storage(estimate, values)))
+    return "\n".join(f"{label:<11}{text}" for label, text in rows)
+
+
+def _describe_revisions(settings: Settings, values: Namespace) -> str:
+    if (steps := published_steps(settings, values)) is None:
+        each = {"steps": f"save (save_steps: {values.save_steps:g})", "epoch": "epoch"}.get(
+            values.save_strategy, "save"
+        )
+        which = f" whose step is a multiple of {settings.publish_every}" if settings.publish_every else ""
+        return f"{settings.prefix}-step-NNNNNNNNN, one for each {each}{which}, and for the last step"
+    first = [*[0][: settings.baseline], *steps[:2]]
+    count = settings.baseline + len(steps) + 1
+    names = [*map(settings.branch, first), *["..."][: count > len(first) + 1], settings.branch(values.max_steps)]
+    return f"{count}: {', '.join(names)}"
+
+
+def _describe_jobs(benchmark: BenchmarkSettings, settings: Settings, values: Namespace) -> str:
+    if benchmark.harness:
+        what = f"{benchmark.harness} on {', '.join(benchmark.tasks or [])}"
+    else:
+        what = benchmark.function or " ".join(benchmark.command or [])
+    when = f"steps divisible by {benchmark.every}, and the last" if benchmark.every else "every revision"
+    if (steps := published_steps(settings, values)) is not None:
+        every = math.lcm(steps.step, benchmark.every or 1)
+        when += f" ({settings.baseline + len(range(every, steps.stop, every)) + 1} in all)"
+    gpus = f", GPUs: {benchmark.resources.gpus * benchmark.resources.nodes}" if benchmark.resources else ""
+    return f"{benchmark.name}: {what}, for {when}{gpus}"
+
+
+def _describe_storage(estimate: StorageEstimate | None, values: Namespace) -> str:
+    if not estimate:
+        return "not estimated: the model's config cannot be read here"
+    each = f"{decimal(estimate.checkpoint)} a checkpoint"
+    if estimate.revision:
+        each += f" and {decimal(estimate.revision)} a revision"
+    if not count_saves(values):
+        return f"about {each}; how many there are depends on the data"
+    hub = f" and {decimal(estimate.hub)} on the Hub" if estimate.hub else ""
+    return f"about {decimal(estimate.disk)} on disk{hub}, at {each}"

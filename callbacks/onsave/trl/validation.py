@@ -1,0 +1,117 @@
+"""Checks a parsed recipe: its model and data, trl's own validation, and the Hub, the scheduler and the disk."""
+
+import glob
+import re
+import warnings
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainingArguments
+
+from onsave.base.errors import KeyPath, Problem, Problems
+from onsave.base.files import absolute
+from onsave.pipeline.preflight import preflight
+from onsave.settings.recipe import DEFAULT_OUTPUT_DIR, Recipe
+from onsave.trl import internals
+from onsave.trl.flags import Flag
+from onsave.trl.parsing import ParsedRecipe, parse_recipe
+from onsave.trl.storage import StorageEstimate, estimate_storage, storage_problems
+
+_FILE_KEYS = ("chat_template_path", "deepspeed", "fsdp_config", "accelerator_config")
+_FILE_FORMATS = ("json", "csv", "parquet", "text", "arrow")
+_WITHOUT_A_GPU = {"use_cpu": True, "tf32": None, "deepspeed": None, "ddp_backend": None}
+
+
+def parse_for_command(command: str, recipe: Recipe, flags: Sequence[Flag]) -> ParsedRecipe:
+    """Parse a recipe for one of trl's commands, and check that its model, data and files are given."""
+    parsed = parse_recipe(internals.parser_of(command), recipe, flags)
+    parsed.add(_input_problems(parsed))
+    return parsed
+
+
+def _input_problems(parsed: ParsedRecipe) -> list[Problem]:
+    """Only for trl's own scripts: other scripts may get their model and data in another way."""
+    values = parsed.values
+    problems = [*_missing_files(values), *_unknown_rewards(parsed)]
+    wrong = {problem.key[0] for problem in parsed.problems if problem.key and not problem.warning}
+    if not values.model_name_or_path and "model_name_or_path" not in wrong:
+        problems.append(Problem("no model is named. Add model_name_or_path.", ("model_name_or_path",)))
+    if not (values.dataset_name or values.datasets or any(str(key).startswith("dataset") for key in wrong)):
+        problems.append(Problem("no data set is named. Add dataset_name or datasets.", ("dataset_name",)))
+    return problems
+
+
+def build_arguments(parsed: ParsedRecipe, *, dry_run: bool = False, world_size: int | None = None) -> list[Any]:
+    """Build the script's dataclasses, and add their validation errors to the problems.
+
+    A `dry_run` uses no GPU, and validates as if there were `world_size` ranks.
+    """
+    built = []
+    for kind in parsed.parser.dataclass_types:
+        fields = internals.fields_of(kind, parsed.values)
+        try:
+            if dry_run and issubclass(kind, TrainingArguments):
+                built.append(_build_without_gpu(kind, fields, world_size or 1))
+            else:
+                built.append(kind(**fields))
+        except Exception as error:  # validation of a wrong value may raise anything
+            is_warning = dry_run and not world_size and "divisible" in str(error)
+            hint = " That is with one process." if is_warning else ""
+            parsed.add([Problem(f"{str(error).rstrip('.')}.{hint}", _key_in(str(error), parsed), is_warning)])
+    return built
+
+
+def _build_without_gpu(kind: Any, fields: dict[str, Any], world_size: int) -> Any:
+    with_world_size = type(kind.__name__, (kind,), {"world_size": world_size})
+    with warnings.catch_warnings(action="ignore"):
+        return with_world_size(**fields | _WITHOUT_A_GPU)
+
+
+def _key_in(message: str, parsed: ParsedRecipe) -> tuple[str, ...]:
+    return tuple(word for word in re.findall(r"\w+", message) if word in parsed.translation.keys)[:1]
+
+
+def _missing_files(values: Namespace) -> list[Problem]:
+    named: list[tuple[KeyPath, Any]] = [((key,), getattr(values, key, None)) for key in _FILE_KEYS]
+    paths = [(key, path) for key, path in named if isinstance(path, str) and re.search(r"\.(json|jinja|j2)$", path)]
+    for index, entry in enumerate(values.datasets or []):
+        if isinstance(entry, dict) and entry.get("path") in _FILE_FORMATS and not entry.get("data_dir"):
+            files = entry.get("data_files")
+            listed = files if isinstance(files, list) else [files]
+            paths += [(("datasets", index), path) for path in listed if isinstance(path, str) and "://" not in path]
+    return [
+        Problem(f"{key[0]}: there is no file {path}. Relative paths start from {Path.cwd()}.", key)
+        for key, path in paths
+        if not glob.glob(glob.escape(path)) and not glob.glob(path, recursive=True)  # noqa: PTH207
+    ]
+
+
+def _unknown_rewards(parsed: ParsedRecipe) -> list[Problem]:
+    if not (option := parsed.options.get("reward_funcs")):
+        return []
+    built_in = re.findall(r"`(\w+)`", option.help)  # the help text is the script's only list of them
+    advice = f"trl has {', '.join(built_in)}; name any other as module.function, or train with open-r1's script."
+    return [
+        Problem(f'reward_funcs: unknown function "{name}". {advice}', ("reward_funcs", index))
+        for index, name in enumerate(parsed.values.reward_funcs or [])
+        if "." not in name and name not in built_in
+    ]
+
+
+def output_dir_of(parsed: ParsedRecipe) -> Path:
+    return absolute(parsed.values.output_dir or DEFAULT_OUTPUT_DIR)
+
+
+def check_environment(parsed: ParsedRecipe) -> StorageEstimate | None:
+    """Check the Hub, the scheduler and the disk, and add their problems. Returns the storage estimate, if any."""
+    parsed.add(preflight(parsed.settings, output_dir_of(parsed)))
+    try:
+        estimate = estimate_storage(parsed.settings, parsed.values)
+    except Problems as error:
+        parsed.add(error.problems)
+        return None
+    if estimate:
+        parsed.add(storage_problems(estimate, parsed.settings, output_dir_of(parsed)))
+    return estimate
