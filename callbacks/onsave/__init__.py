@@ -10,9 +10,9 @@ if TYPE_CHECKING:
     from onsave.base.errors import OnsaveError as OnsaveError
     from onsave.benchmarks.catalogue import register_benchmark as register_benchmark
     from onsave.benchmarks.function import Benchmark as Benchmark
-    from onsave.run.manager import CheckpointManager as CheckpointManager
     from onsave.jobs.ray.resources import RayResourceManager as RayResourceManager
     from onsave.launching.launch import launch as launch
+    from onsave.run.manager import CheckpointManager as CheckpointManager
     from onsave.trainer.attach import attach as attach
     from onsave.trainer.push_to_hub_revision import PushToHubRevisionCallback as PushToHubRevisionCallback
     from onsave.trainer.registry import CALLBACKS as CALLBACKS

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from onsave.benchmarks.result import read_result
-from onsave.benchmarks.revision import Revision, describe_model
+from onsave.benchmarks.revision import Revision
+from onsave.stores.model_facts import describe_model
 from tests.support import tiny
 from tests.support.benchmarks import job_for, run, upload
 

@@ -9,12 +9,12 @@ import psutil
 import pytest
 
 from onsave.base.files import files_in
+from onsave.base.schedulers import SCHEDULERS, backend_of
 from onsave.jobs.allocation import allocation_class
 from onsave.jobs.folder import recorded_outcome
 from onsave.jobs.job import JobRefused
 from onsave.jobs.schedulers import current_allocation, open_scheduler, scheduler_class
 from onsave.settings.run import Settings
-from onsave.settings.schedulers import SCHEDULERS
 from tests.support.jobs import FOREVER, finish, log_of, pid_of, run, status_of
 from tests.support.waiting import gone, wait_until
 
@@ -116,7 +116,7 @@ def test_both_classes_of_a_back_end_have_its_name(name):
 )
 def test_what_a_class_tells_without_being_opened(name, runs_here, shows_job_ids, differs, differs_with_setup):
     found = scheduler_class(name)
-    assert (found.runs_here, found.shows_job_ids) == (runs_here, shows_job_ids)
+    assert (backend_of(name).runs_here, backend_of(name).shows_job_ids) == (runs_here, shows_job_ids)
     assert found.environment_may_differ(Settings()) == differs
     assert found.environment_may_differ(Settings(slurm={"setup": "module load cuda"})) == differs_with_setup
 

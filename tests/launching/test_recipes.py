@@ -22,7 +22,7 @@ def train_and_save_weights(recipe, patch):
     import torch
     from transformers import Trainer, TrainerCallback
 
-    from onsave.trainer.script import run
+    from onsave.trl.commands import run_training
 
     class Truth(TrainerCallback):
         def on_step_end(self, args, state, control, model, **_):
@@ -41,7 +41,7 @@ def train_and_save_weights(recipe, patch):
     patch()
     stock = Trainer.train
     Trainer.train = lambda trainer, *args, **kwargs: trainer.add_callback(Truth) or stock(trainer, *args, **kwargs)
-    assert run("sft", ["--config", recipe], start_ranks=False) == 0
+    assert run_training("sft", ["--config", recipe], start_ranks=False) == 0
 
 
 @pytest.mark.slow

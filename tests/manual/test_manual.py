@@ -14,7 +14,7 @@ import onsave
 from onsave import cli as commands
 from onsave.settings.parse import parse_settings
 from onsave.settings.recipe import read_recipe
-from onsave.settings.run import STOCK_KEYS, TOP_LEVEL_KEYS, Settings
+from onsave.settings.run import TOP_LEVEL_KEYS, TRAINER_KEYS, Settings
 from onsave.stores.manifest import Manifest
 from tests.support import ranks, runs
 from tests.support.recipes import BIN, ROOT, fenced, project, run  # noqa: F401
@@ -45,7 +45,7 @@ def keys_of(section, prefix=""):
 def test_the_recipe_reference_lists_exactly_the_settings():
     assert sorted(first_cells("recipe.md")) == sorted(keys_of(Settings))
     above_the_block = text_of("recipe.md").partition("## The `onsave` block")[0]
-    assert set(re.findall(r"(?m)^\| `(\w+)`", above_the_block)) == {*TOP_LEVEL_KEYS, *STOCK_KEYS}
+    assert set(re.findall(r"(?m)^\| `(\w+)`", above_the_block)) == {*TOP_LEVEL_KEYS, *TRAINER_KEYS}
 
 
 def test_the_defaults_in_the_reference_are_the_real_ones():

@@ -3,7 +3,7 @@
 import pytest
 
 from onsave.base.errors import BadInput
-from onsave.ledger.records import NOT_OURS
+from onsave.ledger.records import NOT_OURS, off_cadence
 from onsave.report.curves import report_of
 from tests.support.reports import Run
 
@@ -101,7 +101,7 @@ def test_each_gap_has_its_reason(tmp_path):
 
 def test_steps_left_out_on_purpose_are_not_gaps(tmp_path):
     run = Run(tmp_path, ("b", 10))
-    run.save(1, skipped="publish_every is 2")
+    run.save(1, skipped=off_cadence(2))
     run.save(2)
     run.save(3, skipped=NOT_OURS)
     run.save(4, "failed")

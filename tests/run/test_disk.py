@@ -2,8 +2,9 @@ import shutil
 
 import pytest
 
-from onsave.pipeline import shared_disk
-from onsave.pipeline.follow_up import can_follow_up
+from onsave.jobs import job
+from onsave.jobs.slurm import scheduler
+from onsave.pipeline.follow_up import follow_up_scheduler
 from onsave.run.disk import DiskGuard
 from tests.support import runs
 from tests.support.runs import REPO
@@ -79,7 +80,7 @@ def test_waiting_for_room_gives_way_to_a_preemption(out, hub):
 
 def test_no_follow_up_job_is_trusted_with_a_disk_that_it_could_not_see(rig, monkeypatch):
     run = rig()
-    monkeypatch.setattr(shared_disk, "slurm", lambda *args, **options: "node1\nnode2\n")
+    monkeypatch.setattr(scheduler, "run_slurm", lambda *args, **options: "node1\nnode2\n")
     for kind, trusted in [("xfs", False), ("lustre", True)]:
-        monkeypatch.setattr(shared_disk, "_file_system", lambda folder, kind=kind: kind)
-        assert can_follow_up(run.ledger, run.settings) == trusted
+        monkeypatch.setattr(job, "_file_system_type", lambda folder, kind=kind: kind)
+        assert bool(follow_up_scheduler(run.ledger, run.settings, "slurm")) == trusted

@@ -5,7 +5,7 @@ import math
 import random
 
 from onsave.ledger.ledger import Ledger
-from onsave.ledger.records import JobRecord, PushRecord, RunRecord, SaveRecord
+from onsave.ledger.records import JobRecord, PushRecord, RunRecord, SaveRecord, Skip, SkipKind
 from onsave.ledger.view import Entry
 
 
@@ -21,6 +21,7 @@ class Run:
     def save(self, step, state="published", *, skipped=None, last=False, **push):
         self._saves += 1
         plans = {name: "plan" for name, every in self._every.items() if last or step % every == 0}
+        skipped = Skip(SkipKind.ERROR, skipped) if isinstance(skipped, str) else skipped
         save = SaveRecord(step=step, save_id=f"s{self._saves}", saved_at=self._saves, plans=plans, skipped=skipped)
         self.ledger.write_save(save)
         entry = Entry(self.ledger.folder_of(step, save.save_id), save)

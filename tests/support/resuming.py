@@ -22,12 +22,12 @@ from torch.utils._pytree import tree_flatten_with_path, tree_map_only
 from transformers import TrainerCallback
 
 import onsave
+from onsave.checkpoints.formats.with_torch import load_copy
 from onsave.checkpoints.state.async_writer import AsyncWriter
-from onsave.checkpoints.state.reading import load_copy
 from onsave.checkpoints.state.snapshot import Snapshot
 from onsave.trainer.async_checkpoint import AsyncCheckpointCallback
 from onsave.trainer.auto_resume import AutoResumeCallback
-from onsave.trainer.binding import Binding
+from onsave.trainer.callback import SharedCallback
 from tests.support import ranks, tiny
 from tests.support.deepspeed_cpu import deepspeed_on_cpu, zero
 
@@ -175,7 +175,7 @@ def train(output_dir, kind="dense", mode="plain", *, kill_at=None, resume=None, 
 
     def step(model, inputs, *args, original=trainer.training_step):
         if trainer.state.global_step == kill_at:
-            for finish in Binding.of(trainer).pending_writes:
+            if finish := SharedCallback.of(trainer).finish_async_save:
                 finish()
             die()
         seen["samples"].setdefault(trainer.state.global_step + 1, []).extend(inputs["input_ids"].tolist())

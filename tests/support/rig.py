@@ -12,7 +12,7 @@ from safetensors.numpy import load, save
 from onsave.benchmarks.resolve import resolve_benchmarks
 from onsave.checkpoints.pin import prepare_rewrite
 from onsave.checkpoints.stamp import write_stamp
-from onsave.jobs.outcome import JobStatus
+from onsave.jobs.folder import JobStatus
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import RunRecord
 from onsave.pipeline.dispatch import DispatchLane

@@ -14,9 +14,9 @@ from huggingface_hub import hf_hub_download
 import onsave
 from onsave import OnsaveError
 from onsave.base.errors import BadInput, Exit
-from onsave.checkpoints.integrity import unresumable
+from onsave.checkpoints.integrity import why_unresumable
 from onsave.checkpoints.layout import folders_in
-from onsave.checkpoints.state import draft
+from onsave.checkpoints.state import pending
 from onsave.trainer.async_checkpoint import AsyncCheckpointCallback
 from tests.support import ranks, tiny
 from tests.support.deepspeed_cpu import require_deepspeed
@@ -99,8 +99,8 @@ def test_rotation_and_the_best_model_are_as_stock(strategy, tmp_path):
 
 
 def test_on_save_comes_later_with_whole_files_and_its_own_state(tmp_path, monkeypatch):
-    released, events, commit = threading.Event(), [], draft.Draft._commit
-    monkeypatch.setattr(draft.Draft, "_commit", lambda *args: released.wait(60) and commit(*args))
+    released, events, commit = threading.Event(), [], pending.PendingCheckpoint._commit
+    monkeypatch.setattr(pending.PendingCheckpoint, "_commit", lambda *args: released.wait(60) and commit(*args))
 
     def on_step_end(state, control):
         events.append(("step", state.global_step, list(folders_in(tmp_path))))
@@ -108,7 +108,7 @@ def test_on_save_comes_later_with_whole_files_and_its_own_state(tmp_path, monkey
             released.set()
 
     def on_save(state, control):
-        events.append(("save", state.global_step, unresumable(tmp_path / f"checkpoint-{state.global_step}")))
+        events.append(("save", state.global_step, why_unresumable(tmp_path / f"checkpoint-{state.global_step}")))
 
     train(tmp_path, callbacks=ASYNC, extra=[Hook(on_step_end=on_step_end, on_save=on_save)], save_total_limit=1)
     assert events[:3] == [("step", 1, []), ("step", 2, []), ("step", 3, [])]
@@ -132,7 +132,7 @@ def test_a_direct_save_is_there_when_it_returns(tmp_path):
     def save_now(state, control):  # as enable_jit_checkpoint does
         if state.global_step == 3:
             trainer._save_checkpoint(trainer.model, trial=None)
-            found.extend(step for step, folder in folders_in(tmp_path).items() if not unresumable(folder))
+            found.extend(step for step, folder in folders_in(tmp_path).items() if not why_unresumable(folder))
 
     trainer = make_trainer(tmp_path, callbacks=ASYNC, extra=[Hook(on_step_end=save_now)])
     trainer.train()
@@ -149,7 +149,7 @@ def test_a_crash_completes_the_save_in_flight(tmp_path):
     hook = Hook(on_step_begin=crash, on_save=lambda state, control: saved.append(state.global_step))
     with pytest.raises(KeyboardInterrupt), late_copies():
         train(tmp_path, callbacks=ASYNC, extra=[hook])
-    assert (saved, unresumable(tmp_path / "checkpoint-2")) == ([2], None)
+    assert (saved, why_unresumable(tmp_path / "checkpoint-2")) == ([2], None)
 
 
 @pytest.mark.parametrize("step", [2, 3])
@@ -165,7 +165,7 @@ def test_preemption_waits_for_the_save_in_flight(step, tmp_path):
 
     started = ranks.Ranks(preempted)
     assert started.join() == [Exit.PREEMPTED], started.output
-    assert {found: unresumable(folder) for found, folder in folders_in(tmp_path).items()} == {2: None, step: None}
+    assert {found: why_unresumable(folder) for found, folder in folders_in(tmp_path).items()} == {2: None, step: None}
 
 
 def test_the_stock_push_sees_finished_files(hub, tmp_path):
@@ -216,7 +216,7 @@ def fill_disk_after_first_save(output_dir):
 
 def test_a_failed_write_is_raised_on_all_ranks_and_rotates_nothing(tmp_path):
     ranks.run(fill_disk_after_first_save, tmp_path, world=2)
-    assert (list(folders_in(tmp_path)), unresumable(tmp_path / "checkpoint-2")) == ([2], None)
+    assert (list(folders_in(tmp_path)), why_unresumable(tmp_path / "checkpoint-2")) == ([2], None)
 
 
 @pytest.mark.parametrize(("mode", "name"), [("zero2", "DeepSpeed"), ("fsdp1", "FSDP1")])

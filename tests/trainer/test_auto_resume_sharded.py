@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from onsave.base.files import files_in
-from onsave.checkpoints.integrity import unresumable
+from onsave.checkpoints.integrity import why_unresumable
 from onsave.checkpoints.stamp import STAMP
 from tests.support import ranks
 from tests.support.deepspeed_cpu import require_deepspeed
@@ -64,10 +64,10 @@ def test_harm_to_any_shard_or_state_file_is_found(harm, stamped, unbroken, tmp_p
         folder = shutil.copytree(unbroken[0] / "checkpoint-4", tmp_path / name.replace("/", "-"))
         if not stamped:
             (folder / STAMP).unlink()
-        assert unresumable(folder) is None
+        assert why_unresumable(folder) is None
         path = folder / name
         path.unlink() if harm == "missing" else os.truncate(path, path.stat().st_size - 2)
-        assert name in unresumable(folder)
+        assert name in why_unresumable(folder)
 
 
 def test_a_short_shard_sends_the_run_to_the_checkpoint_before(unbroken, tmp_path):

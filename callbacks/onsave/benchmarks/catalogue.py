@@ -9,7 +9,8 @@ from typing import Any
 from onsave.base.errors import BadInput, Problem, Problems, unknown
 from onsave.benchmarks.function import Benchmark, parse_entry
 from onsave.settings.benchmarks import KINDS, BenchmarkSettings
-from onsave.settings.document import as_text, place, read_document
+from onsave.settings.document import place, read_document
+from onsave.settings.scalars import as_text
 from onsave.settings.types import canonical
 
 ALL = "all"

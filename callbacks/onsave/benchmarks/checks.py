@@ -10,6 +10,7 @@ from pathlib import Path
 from onsave.base.errors import BadInput, Problem
 from onsave.base.processes import module_command
 from onsave.benchmarks.harnesses import HARNESSES, installed_in, interpreter_variable
+from onsave.jobs.schedulers import scheduler_class
 from onsave.settings.benchmarks import BenchmarkSettings
 from onsave.settings.run import Settings
 
@@ -19,7 +20,7 @@ _IMPORT_TIMEOUT = 300
 def check_entries(entries: list[tuple[int, BenchmarkSettings]], settings: Settings) -> list[Problem]:
     """`entries` are resolved, and each comes with its index in the recipe."""
     # A job may have programs that this process cannot see: on another machine, or after the `slurm.setup` lines.
-    runs_elsewhere = settings.scheduler == "ray" or (settings.scheduler != "local" and bool(settings.slurm.setup))
+    runs_elsewhere = scheduler_class(settings.scheduler).environment_may_differ(settings)
     find_modules = cache(installed_in)
     problems: dict[tuple[int, str], Problem] = {}
     for index, entry in entries:

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from onsave.base.errors import BadInput, Problems
 from onsave.benchmarks.revision import Revision
 from onsave.settings.benchmarks import BenchmarkObject, BenchmarkSettings
-from onsave.settings.parse import problems_in
+from onsave.settings.parse import validation_problems
 
 ResourceFunction = Callable[[Revision], Mapping[str, Any]]
 
@@ -75,4 +75,4 @@ def parse_entry(given: Any) -> BenchmarkSettings:
     try:
         return BenchmarkSettings.model_validate(given)
     except ValidationError as error:
-        raise Problems(problems_in(error, BenchmarkSettings)) from None
+        raise Problems(validation_problems(error, BenchmarkSettings)) from None

@@ -20,7 +20,7 @@ from onsave.benchmarks.revision import Revision
 from onsave.jobs.job import Job
 from onsave.settings.benchmarks import BenchmarkSettings, Resolved
 from onsave.settings.jobs import ClusterSettings, Resources
-from onsave.settings.parse import problems_in
+from onsave.settings.parse import validation_problems
 
 # Holds the JobInput for run_harness and run_function. Queued job scripts contain this name, so it cannot change.
 _INPUT_VARIABLE = "ONSAVE_ASSIGNMENT"
@@ -151,7 +151,7 @@ def _call_resource_function(resolved: Resolved, revision: Revision) -> Resources
     try:
         return Resources.model_validate(chosen)
     except ValidationError as error:
-        reasons = " ".join(map(str, problems_in(error, Resources)))
+        reasons = " ".join(map(str, validation_problems(error, Resources)))
         raise OnsaveError(f'the resource function must return resources, such as {{"gpus": 2}}: {reasons}') from None
 
 

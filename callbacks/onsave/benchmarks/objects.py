@@ -10,7 +10,6 @@ from typing import Any
 
 import cloudpickle
 
-import onsave
 from onsave.base.files import FORMAT, UnreadableFile, atomic_file, parse_json
 
 
@@ -34,7 +33,7 @@ class _StablePickler(cloudpickle.Pickler):
 class _StableUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         """A pickle names the module that defined a public name at the time. That module may have moved since."""
-        is_public = module.startswith("onsave.") and name in onsave.__all__
+        is_public = module.startswith("onsave.") and name in sys.modules["onsave"].__all__
         return super().find_class("onsave" if is_public else module, name)
 
     def persistent_load(self, packed: Any) -> Any:

@@ -46,6 +46,3 @@ class Revision:
     def base_model(self) -> str | None:
         """An adapter's base model. None for a full model."""
         return self.facts.get("base_model")
-
-
-from onsave.stores.model_facts import describe_model, describe_hub_model  # MOVED  # noqa

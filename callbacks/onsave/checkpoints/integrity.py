@@ -11,9 +11,9 @@ from pathlib import Path
 from onsave.base.errors import OnsaveError
 from onsave.base.files import files_in
 from onsave.checkpoints import layout
-from onsave.checkpoints.dcp_metadata import check_shards
+from onsave.checkpoints.formats.dcp import read_index
+from onsave.checkpoints.formats.safetensors import read_header
 from onsave.checkpoints.layout import DCP_OPTIMIZER, DCP_WEIGHTS, INCOMPLETE_MARKER, TRAINER_STATE, is_weights_file
-from onsave.checkpoints.safetensors_header import read_header
 from onsave.checkpoints.stamp import STAMP, Stamp, read_stamp
 
 _OPTIONAL_FILES = (layout.ARGUMENTS, INCOMPLETE_MARKER)  # the arguments can hold a token: never uploaded
@@ -67,7 +67,7 @@ def _problems_without_stamp(folder: Path) -> Iterator[str]:
         yield from _file_problems(name, path)
     for shards in (folder / DCP_WEIGHTS, folder / DCP_OPTIMIZER):
         if shards.is_dir():
-            check_shards(shards)
+            read_index(shards)
     yield from _missing_partitions(folder)
     if not any(map(_holds_weights, files)):
         yield "the weights (model.safetensors) are missing"
@@ -132,7 +132,3 @@ def _optimizer_file(folder: Path) -> str:
         return DCP_OPTIMIZER
     gathered = (folder / layout.GATHERED_WEIGHTS).exists() or (folder / layout.GATHERED_OPTIMIZER).exists()
     return layout.GATHERED_OPTIMIZER if gathered else layout.OPTIMIZER
-
-
-damage = find_damage  # MOVED
-unresumable = why_unresumable  # MOVED

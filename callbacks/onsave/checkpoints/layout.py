@@ -92,9 +92,3 @@ def rank_of_file(name: str) -> int | None:
     """The rank that wrote a per-rank file. None for any other file."""
     match = _PER_RANK_FILE.fullmatch(name)
     return int(match[1]) if match else None
-
-
-Layout = WeightsFormat  # MOVED
-layout_of = weights_format_of  # MOVED
-JIT_MARK = INCOMPLETE_MARKER  # MOVED
-plain_name = unwrapped_name  # MOVED

@@ -53,8 +53,3 @@ def first_changed_file(folder: Path, pinned: PinnedFiles) -> str | None:
         if stat.st_size != size or (stat.st_ino == inode and stat.st_mtime_ns != mtime):
             return name
     return None
-
-
-Pinned = PinnedFiles  # MOVED
-facts_of = file_signature  # MOVED
-altered = first_changed_file  # MOVED

@@ -119,6 +119,3 @@ def on_all_without_timeout(work: Callable[[], None]) -> None:
     while not all(gather(outcome.done())):
         wait([outcome], timeout=1)
     on_all(outcome.result)
-
-
-on_all_at_length = on_all_without_timeout  # MOVED

@@ -26,8 +26,7 @@ def bench(
     from onsave.pipeline import backfill
     from onsave.pipeline.reconcile import sync
     from onsave.run.preflight import job_problems
-    from onsave.settings.recipe import read_recipe
-    from onsave.trainer.recipes.environment import apply_environment
+    from onsave.settings.recipe import apply_environment, read_recipe
 
     ledger, recipe = Ledger(out), read_recipe(config)
     apply_environment(recipe)

@@ -23,10 +23,9 @@ def report(
     from rich.console import Console
 
     from onsave.pipeline.collect import read_with_results
-    from onsave.report import terminal
+    from onsave.report import printable, terminal
     from onsave.report.curves import report_of
     from onsave.report.spreadsheet import as_csv
-    from onsave.report.summary import printable
 
     csv, html = _target("--csv", csv), _target("--html", html)
     if csv and html and csv.resolve() == html.resolve():

@@ -15,10 +15,10 @@ from typing import ClassVar, Self
 
 from onsave.base.errors import Exit
 from onsave.base.processes import module_command
+from onsave.base.schedulers import SCHEDULERS
 from onsave.jobs.folder import CANCEL, JobSpec, JobStatus
 from onsave.jobs.launchers import Master, choose_master, is_this_host, launch_command, this_node
 from onsave.jobs.processes import PREEMPTED_FILE, Child, Command, Process, ProcessMonitor, RunResult, python_bin_dir
-from onsave.settings.schedulers import SCHEDULERS
 
 # With a shared connection (ControlPath), the job on the other host would keep running after our ssh has ended.
 _SSH = ("ssh", "-o", "BatchMode=yes", "-o", "ControlPath=none", "-o", "ServerAliveInterval=60")

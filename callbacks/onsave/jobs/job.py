@@ -9,10 +9,11 @@ from typing import ClassVar
 import psutil
 
 from onsave.base.errors import OnsaveError, Problem
+from onsave.base.schedulers import backend_of
 from onsave.jobs.folder import JobSpec, JobStatus
 from onsave.settings.jobs import ClusterSettings, Resources
 from onsave.settings.run import Settings
-from onsave.settings.types import seconds_in
+from onsave.settings.types import parse_duration
 
 _NODE_LOCAL_FILE_SYSTEMS = {"ext3", "ext4", "xfs", "btrfs", "zfs", "tmpfs", "overlay"}
 
@@ -54,7 +55,7 @@ class Job:
             gpus=self.resources.gpus,
             cpus=self.resources.cpus,
             memory=self.resources.memory,
-            time_limit=seconds_in(self.resources.time or "0") or None,
+            time_limit=parse_duration(self.resources.time or "0") or None,
             grace=self.grace,
             requeues=self.requeues,
         )
@@ -90,8 +91,6 @@ class Scheduler(ABC):
     """The part of a back end that runs outside the job. The part inside the job is an `Allocation`."""
 
     name: ClassVar[str]  # its key in `SCHEDULERS`
-    runs_here: ClassVar[bool] = False  # jobs are processes on the submitting machine
-    shows_job_ids: ClassVar[bool] = False  # `status` shows each job's id, and what a queued job waits for
     can_requeue: ClassVar[bool] = False  # it supports `Job.requeues`
 
     def __init__(self, settings: Settings) -> None:
@@ -133,7 +132,7 @@ class Scheduler(ABC):
 
     def can_see(self, folder: Path) -> bool:
         """Whether jobs can reach a folder of this machine, judging by the type of its file system."""
-        return self.runs_here or _file_system_type(folder) not in _NODE_LOCAL_FILE_SYSTEMS
+        return backend_of(self.name).runs_here or _file_system_type(folder) not in _NODE_LOCAL_FILE_SYSTEMS
 
     def for_follow_ups(self) -> "Scheduler | None":
         """A scheduler for the CPU-only job that finishes a run's work after training.

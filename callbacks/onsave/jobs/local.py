@@ -41,7 +41,6 @@ _GPUS_KEY = ("onsave", "local", "gpus")
 
 class LocalScheduler(Scheduler):
     name = "local"
-    runs_here = True
 
     def __init__(self, settings: Settings) -> None:
         self._local = settings.local

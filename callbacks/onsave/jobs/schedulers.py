@@ -2,10 +2,10 @@
 
 from pkgutil import resolve_name
 
+from onsave.base.schedulers import DEFAULT_SCHEDULER, SCHEDULERS
 from onsave.jobs.allocation import Allocation, allocation_class
 from onsave.jobs.job import Scheduler
 from onsave.settings.run import Settings
-from onsave.settings.schedulers import DEFAULT_SCHEDULER, SCHEDULERS
 
 _TRIED_BY_AUTO = [name for name, backend in SCHEDULERS.items() if backend.auto]
 

@@ -13,14 +13,15 @@ from pydantic import ValidationError
 
 from onsave.base.errors import BadInput, Problem, Problems
 from onsave.base.files import absolute
+from onsave.base.schedulers import backend_of
 from onsave.jobs.job import Job
 from onsave.jobs.schedulers import open_scheduler, scheduler_class
 from onsave.launching.hostfile import read_hostfile
 from onsave.ledger.ledger import Ledger
 from onsave.settings.jobs import LaunchSettings, Resources
-from onsave.settings.parse import problems_in
+from onsave.settings.parse import validation_problems
 from onsave.settings.run import Settings
-from onsave.settings.types import seconds_in
+from onsave.settings.types import parse_duration
 
 _REQUEUE_CALLBACKS = {"save_on_preemption", "auto_resume"}
 _DEFAULT_REQUEUES = 10
@@ -35,9 +36,9 @@ def settings_for_launch(settings: Settings, keys: Mapping[str, Any], trains: boo
     try:
         options = LaunchSettings.model_validate(given | overrides)
     except ValidationError as error:
-        raise Problems(problems_in(error, LaunchSettings)) from None
+        raise Problems(validation_problems(error, LaunchSettings)) from None
     distributed = options.launcher != "python" and (trains or options.launcher or options.launcher_config)
-    if scheduler_class(options.scheduler).runs_here and distributed and "gpus" not in options.model_fields_set:
+    if backend_of(options.scheduler).runs_here and distributed and "gpus" not in options.model_fields_set:
         options = options.model_copy(update={"gpus": _count_visible_gpus()})
     slurm = settings.slurm.model_copy(update=options.slurm.model_dump(exclude_unset=True))
     return settings.model_copy(update={"launch": options, "scheduler": options.scheduler, "slurm": slurm})
@@ -72,9 +73,9 @@ def job_problems(job: Job, settings: Settings) -> Iterator[Problem]:
     options = settings.launch
     scheduler = scheduler_class(options.scheduler)
     yield from job.launcher_problems()
-    if not scheduler.runs_here and job.hosts:
+    if not backend_of(scheduler.name).runs_here and job.hosts:
         yield Problem(f"{options.scheduler} chooses the hosts itself. Remove the hostfile, and set nodes.")
-    if scheduler.runs_here and options.nodes > 1 and not job.hosts:
+    if backend_of(scheduler.name).runs_here and options.nodes > 1 and not job.hosts:
         yield Problem(f"{options.nodes} nodes need a hostfile, or the slurm or ray scheduler. Give one of them.")
     if not scheduler.can_requeue and job.requeues:
         yield Problem(f"only Slurm requeues jobs, and the scheduler is {options.scheduler}. Set requeues to 0.")
@@ -85,7 +86,7 @@ def job_problems(job: Job, settings: Settings) -> Iterator[Problem]:
     script = job.command[1] if job.command[0] == "python" and job.command[1:] else ""
     if script.endswith(".py") and not Path(script).is_file():
         yield Problem(f"the script {script} does not exist.")
-    if job.requeues and 0 < seconds_in(options.time or settings.slurm.time or "0") <= job.grace:
+    if job.requeues and 0 < parse_duration(options.time or settings.slurm.time or "0") <= job.grace:
         yield Problem(
             f"the job would be told to save {job.grace:g} s before its time limit, which is before it starts. "
             "Raise time, or lower preemption_margin."
@@ -102,7 +103,7 @@ def launch_problems(settings: Settings, output_dir: Path) -> list[Problem]:
     try:
         job = make_job([], settings, config=Path("check"), output_dir=output_dir, env={})  # the recipe is not read
         problems = list(job_problems(job, settings))
-        if not scheduler_class(settings.scheduler).runs_here and all(problem.warning for problem in problems):
+        if not backend_of(settings.scheduler).runs_here and all(problem.warning for problem in problems):
             problems += open_scheduler(settings).check(job)
     except Problems as error:
         problems = error.problems

@@ -12,6 +12,7 @@ from typing import Any
 
 from onsave.base.errors import BadInput, Exit, warn_or_raise
 from onsave.base.logging import logger
+from onsave.base.schedulers import backend_of
 from onsave.jobs.allocation import allocation_class
 from onsave.jobs.folder import LOG, JobStatus, recorded_outcome
 from onsave.jobs.job import Job, Scheduler, SchedulerUnavailable
@@ -54,7 +55,7 @@ def launch(
     recipe = read_recipe(recipe_path) if recipe_path else None
     settings = settings_for_launch(recipe.settings if recipe else Settings(), keys, trains=bool(recipe))
     scheduler = open_scheduler(settings)
-    if detach and (scheduler.runs_here or len(commands) > 1):
+    if detach and (backend_of(scheduler.name).runs_here or len(commands) > 1):
         raise BadInput("only a single job on Slurm or Ray can be detached. Remove detach.")
     output_dir = recipe.output_dir if recipe else Path.cwd()
     variables = {name: str(value) for name, value in (env or {}).items()}
@@ -67,7 +68,11 @@ def launch(
         if dry_run:
             print(_describe(scheduler, job))
             continue
-        status = _run_in_foreground(scheduler, job) if scheduler.runs_here else _run_on_cluster(scheduler, job, detach)
+        status = (
+            _run_in_foreground(scheduler, job)
+            if backend_of(scheduler.name).runs_here
+            else _run_on_cluster(scheduler, job, detach)
+        )
         if status:
             return status
     return Exit.OK
@@ -82,7 +87,7 @@ def _as_command_list(given: Any) -> list[list[str]]:
 
 def _describe(scheduler: Scheduler, job: Job) -> str:
     commands = describe_commands(job.spec(scheduler.name))
-    if scheduler.runs_here:
+    if backend_of(scheduler.name).runs_here:
         return commands
     comment = "".join(f"# {line}\n" for line in commands.splitlines())
     return f"{scheduler.script(job).rstrip()}\n\n# The runner starts:\n{comment}"

@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from onsave.base.errors import Exit
 from onsave.base.files import UnreadableFile
+from onsave.base.schedulers import backend_of
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import IN_FLIGHT, JobRecord
 from onsave.ledger.view import Entry, RunView
@@ -58,7 +59,7 @@ class Backlog:
         if goal is Goal.ALL_JOBS_ENDED:
             return bool(self.in_flight)
         local_jobs_count = goal is Goal.LOCAL_JOBS_ENDED or bool(self.unsubmitted)
-        return local_jobs_count and any(job.scheduler == "local" for job in self.in_flight)
+        return local_jobs_count and any(backend_of(job.scheduler).runs_here for job in self.in_flight)
 
     def exit_status(self, *, count_running: bool = True) -> Exit:
         if self.awaits_uploads or self.unsubmitted or (count_running and self.in_flight):

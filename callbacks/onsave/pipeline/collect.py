@@ -5,7 +5,7 @@ from pathlib import Path
 
 from onsave.base.logging import redact
 from onsave.benchmarks.result import InvalidResult, read_result
-from onsave.jobs.outcome import JobStatus, recorded_outcome
+from onsave.jobs.folder import JobStatus, recorded_outcome
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import UNFINISHED, JobRecord
 from onsave.ledger.view import Entry, RunView
@@ -61,6 +61,3 @@ def read_with_results(output_dir: Path) -> RunView:
             if outcome and outcome.state != "lost":  # `sync` decides whether a lost job is submitted again
                 entry.job_records[name] = with_status(entry, job, outcome)
     return view
-
-
-another_attempt = next_attempt  # MOVED

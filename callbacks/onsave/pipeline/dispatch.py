@@ -16,8 +16,8 @@ from onsave.base.logging import logger, redact
 from onsave.benchmarks.job import build_job
 from onsave.benchmarks.resolve import definition_of
 from onsave.benchmarks.revision import Revision
+from onsave.jobs.folder import JobStatus, recorded_outcome
 from onsave.jobs.job import Job, Scheduler, SchedulerUnavailable
-from onsave.jobs.outcome import JobStatus, recorded_outcome
 from onsave.ledger.ledger import Ledger, id_of
 from onsave.ledger.records import IN_FLIGHT, UNFINISHED, JobRecord
 from onsave.ledger.view import Entry, RunView
@@ -232,6 +232,3 @@ class DispatchLane:
                 logger.debug(f"{job.benchmark} of step {entry.step} is {job.state}: {job.scores or job.error}")
             if job.state == "failed":
                 logger.error(f"{job.benchmark} failed at step {entry.step}: {job.error}")
-
-
-Dispatch = DispatchLane  # MOVED

@@ -12,8 +12,8 @@ from onsave.base.files import files_in
 from onsave.base.logging import logger
 from onsave.checkpoints import layout
 from onsave.checkpoints.export import source_files
-from onsave.checkpoints.integrity import damage
-from onsave.checkpoints.pin import altered, facts_of, pin
+from onsave.checkpoints.integrity import find_damage
+from onsave.checkpoints.pin import file_signature, first_changed_file, pin
 from onsave.checkpoints.stamp import STAMP, save_id_of
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import NOT_OURS, SaveRecord, Skip, SkipKind, off_cadence
@@ -91,7 +91,7 @@ class Intake:
                 if known and _was_saved_over(folder, known):
                     (folder / STAMP).unlink()
                     known = None
-                complete_and_new = not known and not damage(folder)
+                complete_and_new = not known and not find_damage(folder)
             except FileNotFoundError:  # a live run has just deleted it (save_total_limit)
                 continue
             if complete_and_new:
@@ -103,7 +103,7 @@ class Intake:
         if manifest := read_manifest(entry.folder):
             self._ledger.write_save(replace(entry.save, saved_at=manifest.saved_at, skipped=None))
         elif entry.pin.is_dir():
-            files = {name: facts_of(path) for name, path in files_in(entry.pin).items()}
+            files = {name: file_signature(path) for name, path in files_in(entry.pin).items()}
             self._ledger.write_save(replace(entry.save, saved_at=entry.pin.stat().st_mtime, files=files, skipped=None))
 
     def _new_record(self, step: int, save_id: str, earlier: list[Entry], last: bool) -> SaveRecord:
@@ -153,7 +153,7 @@ def _was_saved_over(folder: Path, entry: Entry) -> bool:
     """Whether a Trainer without onsave has saved the step again, and left our stamp beside the new files."""
     stamp, state = folder / STAMP, folder / layout.TRAINER_STATE
     is_outdated = stamp.exists() and state.exists() and state.stat().st_mtime_ns > stamp.stat().st_mtime_ns
-    return is_outdated and bool(altered(folder, entry.save.files))
+    return is_outdated and bool(first_changed_file(folder, entry.save.files))
 
 
 def _ends_training(folder: Path, step: int) -> bool:

@@ -15,7 +15,7 @@ from onsave.base.errors import OnsaveError
 from onsave.base.files import files_in, remove_folder, remove_temporary_folders, write_text
 from onsave.base.logging import logger, redact
 from onsave.checkpoints.export import export
-from onsave.checkpoints.pin import Pinned, altered
+from onsave.checkpoints.pin import PinnedFiles, first_changed_file
 from onsave.ledger.backlog import state_to_send
 from onsave.ledger.heartbeat import keep_beating
 from onsave.ledger.ledger import Ledger
@@ -75,7 +75,7 @@ class Publisher:
         parent: Head | None,
         files: dict[str, Path],
         sha256: dict[str, str],
-        source: tuple[Path, Pinned],
+        source: tuple[Path, PinnedFiles],
         on_progress: Callable[[], None],
     ) -> tuple[str, Manifest]:
         """Commit files that came from the pin `source`, and verify what the store then holds."""
@@ -128,10 +128,10 @@ class Publisher:
         return manifest.differences(self._store.digests(branch, commit))
 
 
-def _require_unchanged(pin: Path, pinned: Pinned) -> None:
+def _require_unchanged(pin: Path, pinned: PinnedFiles) -> None:
     if not pinned:
         raise OnsaveError("its files are no longer on disk.")
-    if name := altered(pin, pinned):
+    if name := first_changed_file(pin, pinned):
         raise OnsaveError(f"{name} was changed or removed after it was saved, so this step's files cannot be trusted.")
 
 

@@ -9,7 +9,7 @@ from onsave.base.files import remove_folder
 from onsave.base.logging import logger
 from onsave.base.ranking import best_first
 from onsave.checkpoints import layout
-from onsave.checkpoints.state.listing import first_resumable_step, newest_first
+from onsave.checkpoints.listing import first_resumable_step, newest_first
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import UNFINISHED
 from onsave.ledger.view import Entry, RunView

@@ -102,6 +102,3 @@ def _why(entries: list[Entry]) -> str:
 
 def _because(reason: str | None) -> str:
     return f": {reason.rstrip('.')}." if reason else "."
-
-
-troubles = warnings_of  # MOVED

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from onsave.base.files import FORMAT
+from onsave.base.schedulers import backend_of
 from onsave.ledger.records import JobRecord
 from onsave.ledger.view import Entry, RunView
 from onsave.report import printable
@@ -60,7 +61,8 @@ def _job_cell(job: JobRecord | None) -> str:
     if job is None:
         return ""
     if job.state != "done":
-        details = ", ".join(filter(None, [job.job_id, job.waits_for])) if job.scheduler == "slurm" else ""
+        shown = [job.job_id, job.waits_for] if backend_of(job.scheduler).shows_job_ids else []
+        details = ", ".join(filter(None, shown))
         return f"{job.state} ({details})" if details else job.state
     scores = [f"{metric} {value:.4g}" for metric, value in job.scores.items()]
     return ", ".join(scores if len(scores) <= _METRICS_SHOWN else [*scores[:_METRICS_SHOWN], "..."])

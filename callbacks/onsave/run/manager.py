@@ -12,15 +12,15 @@ from typing import Any, Self
 from onsave.base.errors import BadInput, unknown, warn_or_raise
 from onsave.base.files import absolute, expanded, write_text
 from onsave.base.logging import logger
-from onsave.checkpoints import ranks
-from onsave.checkpoints.background.writer import Writer
+from onsave.checkpoints import layout, listing, ranks
+from onsave.checkpoints.export.template import write_template
+from onsave.checkpoints.listing import Checkpoint, Resumed
+from onsave.checkpoints.ranks import RankGroup
 from onsave.checkpoints.stamp import read_stamp
-from onsave.checkpoints.state import listing, live, names
-from onsave.checkpoints.state.draft import Draft, prepare_folder
-from onsave.checkpoints.state.listing import Checkpoint, Resumed
-from onsave.checkpoints.state.loop import Loop
-from onsave.checkpoints.state.team import Team
-from onsave.checkpoints.template import write_template
+from onsave.checkpoints.state import live
+from onsave.checkpoints.state.async_writer import AsyncWriter
+from onsave.checkpoints.state.loop import LoopState
+from onsave.checkpoints.state.pending import PendingCheckpoint, prepare_output_dir
 from onsave.ledger.ledger import Ledger
 from onsave.pipeline import final_model
 from onsave.pipeline.intake import Intake
@@ -60,9 +60,9 @@ class CheckpointManager:
         self._settings, self._output_dir = _settings_for_a_loop(keys), absolute(output_dir)
         if model is not None and (trial := tune_trial()):
             self._settings, self._output_dir = for_trial(self._settings, trial), folder_for(trial, self._output_dir)
-        self._loop = None if model is None else Loop(model, optimizer, lr_scheduler, processing_class)
+        self._loop = None if model is None else LoopState(model, optimizer, lr_scheduler, processing_class)
         self._has_trainer = False
-        self._writer: Writer | None = None
+        self._writer: AsyncWriter | None = None
         self._step: int | None = None  # a loop's last saved or loaded step; None until the run has begun
         # These three exist on rank 0 of a run that publishes, from `_begin` on.
         self._intake: Intake | None = None
@@ -97,7 +97,7 @@ class CheckpointManager:
         if path is None:
             folder = ranks.on_main(lambda: listing.newest_resumable(self._output_dir))
         else:
-            folder = ranks.on_main(lambda: listing.resumable(absolute(path)))
+            folder = ranks.on_main(lambda: listing.require_resumable(absolute(path)))
         resumed = loop.restore(folder) if folder else None
         if resumed and ranks.is_main():
             logger.info(f"resuming from {folder}")
@@ -115,33 +115,33 @@ class CheckpointManager:
             self._begin_loop(step)
         if self._writer:
             self._writer.wait()
-        draft = Draft(self._output_dir, step, metadata=metadata)
+        checkpoint = PendingCheckpoint(self._output_dir, step, metadata=metadata)
 
         def when_complete() -> None:
-            write_text(self._output_dir / names.LATEST, str(step), durable=False)
-            self._add(draft.destination, step)
+            write_text(self._output_dir / layout.LATEST_STEP, str(step), durable=False)
+            self._add(checkpoint.destination, step)
 
-        with draft.attempt():
-            loop.capture(draft, {} if extra is None else extra)
+        with checkpoint.defer_errors():
+            loop.capture(checkpoint, {} if extra is None else extra)
         if self._writer:
-            self._writer.start(draft, when_complete)
+            self._writer.start(checkpoint, when_complete)
         else:
-            draft.complete(Team(), when_complete)
+            checkpoint.complete(RankGroup(), when_complete)
         self._step = step
         self._wait_for_disk_space()
-        return draft.destination
+        return checkpoint.destination
 
     def checkpoints(self) -> list[Checkpoint]:
         """The complete checkpoints in order of step, each with its `step`, `path` and `metadata`."""
-        return listing.whole_in(self._output_dir)
+        return listing.complete_checkpoints(self._output_dir)
 
     def latest(self) -> Checkpoint | None:
         """The newest complete checkpoint. After a rollback it need not have the highest step."""
-        return next(filter(None, map(listing.describe, listing.newest_first(self._output_dir).values())), None)
+        return next(filter(None, map(listing.read_checkpoint, listing.newest_first(self._output_dir).values())), None)
 
     def containing(self, path: str | os.PathLike[str]) -> Checkpoint | None:
         """The complete checkpoint that contains a file or folder."""
-        return listing.containing(self._output_dir, expanded(path))
+        return listing.checkpoint_containing(self._output_dir, expanded(path))
 
     def wait(self) -> None:
         """Wait for the save in flight, and then for uploads and local benchmarks. Prints a summary."""
@@ -242,7 +242,7 @@ class CheckpointManager:
     def _begin_loop(self, step: int) -> None:
         """A loop calls this again when it resumes, because it may have entered the `with` block first."""
         loop = self._require_loop()
-        prepare_folder(self._output_dir)
+        prepare_output_dir(self._output_dir)
         if self._step is None:
             self._begin(step, live.unwrap(loop.model), loop.processing_class)
         elif self._intake and self._worker:
@@ -250,11 +250,11 @@ class CheckpointManager:
             self._worker.ensure_running()
         self._step = step
         if self._writer:
-            self._writer.watch_afresh()
+            self._writer.reset_change_tracking()
         elif _ASYNC in self._settings.callbacks:
-            self._writer = Writer(loop.model, loop.optimizer)
+            self._writer = AsyncWriter(loop.model, loop.optimizer)
 
-    def _require_loop(self) -> Loop:
+    def _require_loop(self) -> LoopState:
         if self._has_trainer:
             raise BadInput("the Trainer saves and loads this run. Use its save_steps, and the auto_resume callback.")
         if self._loop is None:

@@ -15,7 +15,6 @@ from onsave.jobs.schedulers import open_scheduler, resolve_scheduler
 from onsave.ledger.ledger import Ledger
 from onsave.pipeline.dispatch import hardware_or_default
 from onsave.pipeline.ownership import belongs_to_another_run, conflict_message, known_run_id
-from onsave.pipeline.shared_disk import is_hidden_from_jobs
 from onsave.settings.run import PUSH, Settings
 from onsave.stores.registry import open_store
 from onsave.stores.store import Store, StoreUnavailable, with_timeout
@@ -61,8 +60,8 @@ def job_problems(settings: Settings, ledger: Ledger) -> list[Problem]:
         return problems
     settings = settings.model_copy(update={"scheduler": resolve_scheduler(settings.scheduler)})
     key = ("onsave", "scheduler")
+    scheduler = open_scheduler(settings)
     try:
-        scheduler = open_scheduler(settings)
         hardware = hardware_or_default(scheduler, settings)
         build = partial(build_job, name="onsave-check", folder=ledger.root, cwd=Path.cwd(), objects=ledger.objects)
         fixed = [b for b in benchmarks if not (b.resolved and b.resolved.sizer)]  # a sizer needs a real checkpoint
@@ -71,7 +70,7 @@ def job_problems(settings: Settings, ledger: Ledger) -> list[Problem]:
             problems += scheduler.check(job)
     except OnsaveError as error:
         problems.append(Problem(str(error), key, warning=isinstance(error, SchedulerUnavailable)))
-    if is_hidden_from_jobs(ledger.output_dir, settings.scheduler):
+    if not scheduler.can_see(ledger.output_dir):
         message = f"{ledger.output_dir} is on this machine's own disk, and jobs on other nodes must write there."
         problems.append(Problem(f"{message} On a cluster, use a shared folder.", ("output_dir",), warning=True))
     return list(dict.fromkeys(problems))

@@ -13,9 +13,9 @@ from onsave.base.files import files_in, remove_temporary_folders, whole_folder, 
 from onsave.base.logging import logger
 from onsave.benchmarks.resolve import resolve_benchmarks
 from onsave.checkpoints import layout, ranks
+from onsave.checkpoints.listing import abandoned_saves, first_resumable_step, newest_first
 from onsave.checkpoints.pin import pin
 from onsave.checkpoints.stamp import STAMP, read_stamp
-from onsave.checkpoints.state.listing import abandoned_saves, first_resumable_step, newest_first
 from onsave.jobs.schedulers import resolve_scheduler
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import RunRecord, SaveRecord, SkipKind
@@ -83,11 +83,11 @@ def fetch_state(ledger: Ledger, settings: Settings) -> None:
     """On every rank, for `resume_from_hub`. Download the training state, unless a checkpoint on disk is as new."""
     if not (store := open_store(settings, ledger)).is_remote:
         return  # preflight reports it
-    ranks.on_all_at_length(lambda: _fetch_state(ledger, settings, store) if ranks.is_main() else None)
+    ranks.on_all_without_timeout(lambda: _fetch_state(ledger, settings, store) if ranks.is_main() else None)
     # Where the nodes share no disk, each needs a copy.
     is_first_on_its_node = os.environ.get("LOCAL_RANK") == "0" and not ranks.is_main()
     needs_a_copy = is_first_on_its_node and not ledger.exists()
-    ranks.on_all_at_length(lambda: _fetch_state(ledger, settings, store) if needs_a_copy else None)
+    ranks.on_all_without_timeout(lambda: _fetch_state(ledger, settings, store) if needs_a_copy else None)
 
 
 def _fetch_state(ledger: Ledger, settings: Settings, store: Store) -> None:

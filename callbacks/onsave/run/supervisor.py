@@ -15,7 +15,7 @@ import psutil
 from onsave.base.errors import Exit
 from onsave.base.logging import logger, repeat_warnings
 from onsave.base.processes import module_command
-from onsave.jobs.environment import scrubbed
+from onsave.jobs.processes import without_parent_job
 from onsave.ledger.backlog import Backlog
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import WorkerNote
@@ -170,7 +170,7 @@ class _Worker:
 
     def _spawn(self) -> None:
         argv = module_command(worker.__name__, str(self._ledger.output_dir), str(os.getpid()), self._owner)
-        env = scrubbed(os.environ) | ({"HF_TOKEN": self._token} if self._token else {})
+        env = without_parent_job(os.environ) | ({"HF_TOKEN": self._token} if self._token else {})
         self._started_at = time.monotonic()
         with self._ledger.worker_log.open("ab") as log:
             self._child = subprocess.Popen(

@@ -222,6 +222,3 @@ class _Builder:
                 raise _InvalidNode(name_nodes["<<"], "<< merges blocks of keys only. Give it one, as in <<: *base.")
             block = base | block
         return block
-
-
-from onsave.settings.scalars import as_text  # MOVED  # noqa

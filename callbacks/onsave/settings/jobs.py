@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, ByteSize, Field, NonNegativeInt, PositiveInt
 
-from onsave.settings.schedulers import DEFAULT_SCHEDULER, SCHEDULERS
+from onsave.base.schedulers import DEFAULT_SCHEDULER, SCHEDULERS
 from onsave.settings.types import AbsolutePath, Duration, Many, Section, one_of
 
 SchedulerName = Annotated[str, one_of("scheduler", "auto", *SCHEDULERS)]

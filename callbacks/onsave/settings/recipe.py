@@ -107,6 +107,3 @@ def apply_environment(recipe: Recipe) -> None:
 
 def _is_variable(name: str, value: object) -> bool:
     return bool(name) and "=" not in name and isinstance(value, str | None)
-
-
-from onsave.settings.scalars import parse_bool as truth  # MOVED  # noqa

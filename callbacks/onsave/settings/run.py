@@ -163,6 +163,3 @@ class Settings(Section):
     def stored(self) -> dict[str, Any]:
         """The form that is saved in the run's record: without the token, and without default values."""
         return self.model_dump(mode="json", exclude_defaults=True)
-
-
-STOCK_KEYS = TRAINER_KEYS  # MOVED

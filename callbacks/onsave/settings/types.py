@@ -76,6 +76,3 @@ Duration = Annotated[str, AfterValidator(_normalised_duration)]  # normalised to
 AbsolutePath = Annotated[str, BeforeValidator(_absolute_path)]
 Many = Annotated[list[T], BeforeValidator(_as_list)]  # a list; a single item is read as a list of one
 HarnessOptions = Annotated[dict[str, Any], BeforeValidator(as_harness_options)]
-
-
-seconds_in = parse_duration  # MOVED

@@ -12,9 +12,9 @@ from transformers.trainer_utils import rotate_checkpoints
 
 from onsave.base.logging import logger
 from onsave.checkpoints import ranks
-from onsave.checkpoints.background.writer import Writer, unsupported
-from onsave.checkpoints.state.draft import Draft, prepare_folder
-from onsave.checkpoints.state.processor import ProcessorFiles
+from onsave.checkpoints.state.async_writer import AsyncWriter, unsupported_error
+from onsave.checkpoints.state.pending import PendingCheckpoint, prepare_output_dir
+from onsave.checkpoints.state.saving import ProcessorFiles
 from onsave.trainer import internals
 from onsave.trainer.callback import OnsaveCallback
 from onsave.trainer.internals import async_save
@@ -34,12 +34,12 @@ class AsyncCheckpointCallback(OnsaveCallback):
     """Defers `on_save`, rotation and `push_to_hub` until a checkpoint is complete."""
 
     name = "async_checkpoint"
-    _writer: Writer | None = None  # only during `train()`: a thread would keep the trainer from being pickled
+    _writer: AsyncWriter | None = None  # only during `train()`: a thread would keep the trainer from being pickled
     _pending: _PendingSave | None = None
 
     def set_up(self, trainer: Trainer) -> None:
         for setup in _unsupported_setups(trainer):
-            raise unsupported(*setup)
+            raise unsupported_error(*setup)
         self._processor_files = ProcessorFiles()
         async_save.intercept_saves(trainer, save=self._save, loop=self._loop, finalize=self._finalize)
         internals.wrap(trainer.callback_handler, "on_save", self._defer_on_save)
@@ -50,7 +50,7 @@ class AsyncCheckpointCallback(OnsaveCallback):
         copy_at_once = any(word in str(args.optim).lower() for word in _COPY_AT_ONCE_FOR)
         saves_optimizer = args.save_strategy != "no" and not args.save_only_model
         reserve = saves_optimizer and not async_save.gathers_state(trainer)
-        self._writer = Writer(trainer.model, None if copy_at_once else trainer.optimizer, reserve=reserve)
+        self._writer = AsyncWriter(trainer.model, None if copy_at_once else trainer.optimizer, reserve=reserve)
 
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **kwargs: Any) -> TrainerControl:
         trainer = self.shared.trainer
@@ -67,13 +67,15 @@ class AsyncCheckpointCallback(OnsaveCallback):
             return
         folder = async_save.run_dir(trainer, trial)
         batch = trainer.get_total_train_batch_size(args)
-        draft = Draft(Path(folder).absolute(), trainer.state.global_step, merge=True, global_batch=batch)
-        async_save.capture(trainer, partial(original, model, trial), draft, folder, self._processor_files)
+        checkpoint = PendingCheckpoint(
+            Path(folder).absolute(), trainer.state.global_step, merge=True, global_batch=batch
+        )
+        async_save.capture(trainer, partial(original, model, trial), checkpoint, folder, self._processor_files)
         state = _copy_of(trainer.state)
-        self._pending = _PendingSave(draft.destination, state)
+        self._pending = _PendingSave(checkpoint.destination, state)
         # On the writer's thread, since deleting gigabytes takes time too.
         rotate = partial(rotate_checkpoints, folder, args.save_total_limit, state.best_model_checkpoint, use_mtime=True)
-        self._writer.start(draft, then=rotate)
+        self._writer.start(checkpoint, then=rotate)
 
     def _defer_on_save(
         self, original: Any, args: Any, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -103,7 +105,7 @@ class AsyncCheckpointCallback(OnsaveCallback):
         return original(*args, **kwargs)
 
     def _loop(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        prepare_folder(Path(async_save.run_dir(self.shared.trainer, kwargs.get("trial"))).absolute())
+        prepare_output_dir(Path(async_save.run_dir(self.shared.trainer, kwargs.get("trial"))).absolute())
         try:
             return original(*args, **kwargs)
         finally:

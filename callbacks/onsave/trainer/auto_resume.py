@@ -8,9 +8,8 @@ from transformers import Trainer
 from onsave.base.errors import BadInput
 from onsave.base.files import absolute
 from onsave.base.logging import logger
-from onsave.checkpoints import layout, ranks
-from onsave.checkpoints.state import listing, names
-from onsave.checkpoints.state.zero import check_partitions
+from onsave.checkpoints import layout, listing, ranks
+from onsave.checkpoints.state.restoring import check_zero_partitions
 from onsave.trainer import internals
 from onsave.trainer.arguments import NOTHING_TO_RESUME
 from onsave.trainer.callback import OnsaveCallback
@@ -40,19 +39,19 @@ class AutoResumeCallback(OnsaveCallback):
         named = _path_in(resume_from_checkpoint) or _path_in(trainer.args.resume_from_checkpoint)
         folder = ranks.on_main(lambda: self._choose(named))
         if folder:
-            ranks.on_all(lambda: check_partitions(folder, deepspeed=trainer.is_deepspeed_enabled))
+            ranks.on_all(lambda: check_zero_partitions(folder, deepspeed=trainer.is_deepspeed_enabled))
         return original(folder and str(folder), None, *args, **more)
 
     def _choose(self, named: Path | None) -> Path | None:
         trainer = self.shared.trainer
         output_dir = Path(trainer.args.output_dir).absolute()
-        needs = [names.SCALER] if trainer.accelerator.scaler is not None else []
+        needs = [layout.SCALER] if trainer.accelerator.scaler is not None else []
         folder: Path | None
         if named and named.resolve().parent == output_dir.resolve():
-            folder = listing.resumable(named, needs)
+            folder = listing.require_resumable(named, needs)
             logger.warning(f"every start goes back to {named.name} for as long as resume_from_checkpoint names it.")
         elif named and not layout.folders_in(output_dir):
-            folder = listing.resumable(named, needs)
+            folder = listing.require_resumable(named, needs)
         else:
             folder = listing.newest_resumable(output_dir, needs)
         logger.info(f"resuming from {folder}" if folder else f"no checkpoint in {output_dir} yet: starting from step 0")

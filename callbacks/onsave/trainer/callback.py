@@ -10,16 +10,16 @@ from transformers import Trainer, TrainerCallback, TrainerState
 from onsave.base.errors import BadInput, warn_or_raise
 from onsave.base.files import NFS_PATIENCE, remove_folder
 from onsave.checkpoints import layout, ranks
-from onsave.checkpoints.integrity import damage
+from onsave.checkpoints.export.template import loaded_dtypes
+from onsave.checkpoints.integrity import find_damage
 from onsave.checkpoints.pin import prepare_rewrite
 from onsave.checkpoints.stamp import read_stamp, write_stamp
-from onsave.checkpoints.state.draft import prepare_folder
-from onsave.checkpoints.template import loaded_dtypes
+from onsave.checkpoints.state.pending import prepare_output_dir
 from onsave.ledger.ledger import Ledger
 from onsave.run.manager import CheckpointManager
 from onsave.run.trials import folder_for, for_trial, tune_trial
 from onsave.settings.parse import flattened, parse_settings
-from onsave.settings.run import STOCK_KEYS, Settings
+from onsave.settings.run import TRAINER_KEYS, Settings
 from onsave.trainer import internals
 from onsave.trainer.arguments import argument_problems
 
@@ -63,7 +63,7 @@ class SharedCallback(TrainerCallback):
 
     def configure(self, names: list[str], keys: Mapping[str, Any]) -> None:
         """Add callbacks and keys. What is not given is read from the training arguments."""
-        from_arguments = {key: getattr(self.trainer.args, key, None) for key in STOCK_KEYS}
+        from_arguments = {key: getattr(self.trainer.args, key, None) for key in TRAINER_KEYS}
         self._keys |= {key: value for key, value in flattened(keys).items() if value is not None}
         callbacks = list(dict.fromkeys([*self.settings.callbacks, *names]))
         self.settings = parse_settings({**from_arguments, **self._keys, "callbacks": callbacks})
@@ -89,7 +89,7 @@ class SharedCallback(TrainerCallback):
         self.update_manager()
         self._saved_step, self.stopped_by_jit = step, False
         if only_shards and not self.finish_async_save:
-            prepare_folder(self.output_dir)  # refuses a folder that the ranks do not share
+            prepare_output_dir(self.output_dir)  # refuses a folder that the ranks do not share
         processor = internals.processor_of(trainer)
         self.manager._begin(step, trainer.model, processor, dtypes=self._dtypes, training_args=args, cwd=self._cwd)
         if self.settings.baseline and step == 0:
@@ -110,7 +110,9 @@ class SharedCallback(TrainerCallback):
 
     def _before_save(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         folder = layout.folder_of(internals.run_dir(self.trainer), self.trainer.state.global_step)
-        self.stopped_by_jit |= (folder / layout.JIT_MARK).exists() and self.trainer.control.should_training_stop
+        self.stopped_by_jit |= (
+            folder / layout.INCOMPLETE_MARKER
+        ).exists() and self.trainer.control.should_training_stop
         if ranks.is_main():
             prepare_rewrite(folder)
         return original(*args, **kwargs)
@@ -128,7 +130,7 @@ class SharedCallback(TrainerCallback):
         """NFS may show another host's shards late."""
         if internals.saves_only_shards(self.trainer) and ranks.spans_hosts():
             deadline = time.monotonic() + NFS_PATIENCE
-            while damage(folder) and time.monotonic() < deadline:
+            while find_damage(folder) and time.monotonic() < deadline:
                 time.sleep(0.2)
 
 

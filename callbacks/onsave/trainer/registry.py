@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from onsave.base.errors import BadInput, Problem, unknown, warn_or_raise
 from onsave.settings.parse import parse_settings
-from onsave.settings.run import PUSH, STOCK_KEYS, TOP_LEVEL_KEYS
+from onsave.settings.run import PUSH, TOP_LEVEL_KEYS, TRAINER_KEYS
 from onsave.settings.types import canonical
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ def register_callback(name: str) -> Callable[[F], F]:
 
 def get_callbacks(train_config: Any, model_config: Any = None) -> list["TrainerCallback"]:
     """The callbacks that `train_config.callbacks` names, with the keys that `train_config` has as attributes."""
-    names = ("onsave", *TOP_LEVEL_KEYS, *STOCK_KEYS)
+    names = ("onsave", *TOP_LEVEL_KEYS, *TRAINER_KEYS)
     keys = {name: value for name in names if (value := getattr(train_config, name, None)) is not None}
     wanted = [*parse_settings(keys).callbacks, *([PUSH] if getattr(train_config, PUSH, False) else [])]
     keys.pop("callbacks", None)

@@ -16,8 +16,8 @@ from transformers import Trainer
 from onsave.base.errors import Exit
 from onsave.base.logging import logger
 from onsave.checkpoints import ranks
-from onsave.jobs.plan import PREEMPTED_FILE
-from onsave.jobs.slurm_allocation import end_time
+from onsave.jobs.processes import PREEMPTED_FILE
+from onsave.jobs.schedulers import current_allocation
 from onsave.trainer import internals
 from onsave.trainer.callback import OnsaveCallback
 
@@ -43,7 +43,7 @@ class SaveOnPreemptionCallback(OnsaveCallback):
             logger.warning("training is not on the main thread, so save_on_preemption cannot see signals.")
         if ranks.world_size() > 1 and self._group is None:
             self._group = dist.new_group(backend="gloo")  # on the CPU, so that agreeing never waits for a GPU
-        if ranks.is_main() and (end := end_time()):
+        if ranks.is_main() and (allocation := current_allocation()) and (end := allocation.end_time()):
             self._deadline = end - min(margin, (end - time.time()) / 2)  # a short job must still have time to train
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

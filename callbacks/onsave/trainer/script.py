@@ -9,5 +9,3 @@ from onsave.trl.commands import run_training
 
 if __name__ == "__main__":
     sys.exit(run_training("".join(sys.argv[1:2]), sys.argv[2:], start_ranks=False))
-
-from onsave.trl.commands import run_training as run  # MOVED  # noqa

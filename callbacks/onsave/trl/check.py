@@ -9,9 +9,9 @@ from rich.filesize import decimal
 
 from onsave.base.errors import Exit, Problems
 from onsave.benchmarks.resolve import resolve_benchmarks
-from onsave.jobs.launch import launch_problems
 from onsave.jobs.schedulers import resolve_scheduler
-from onsave.pipeline.preflight import describe_destination
+from onsave.launching.job import launch_problems
+from onsave.run.preflight import describe_destination
 from onsave.settings.benchmarks import BenchmarkSettings
 from onsave.settings.recipe import Recipe
 from onsave.settings.run import Settings

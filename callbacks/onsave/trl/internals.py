@@ -105,7 +105,7 @@ def stock_get_dataset() -> Any:
 def _import_name(module: str, name: str) -> Any:
     owner = import_module(module)
     if not hasattr(owner, name):
-        from onsave.trainer.internals.core import require  # imports torch, so not before the recipe's env is set
+        from onsave.trainer.internals import require  # imports torch, so not before the recipe's env is set
 
         require(owner, name)
     return getattr(owner, name)

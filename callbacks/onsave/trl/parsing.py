@@ -27,9 +27,8 @@ from onsave.settings.scalars import (
 )
 from onsave.settings.types import canonical
 from onsave.trainer import registry
-from onsave.trainer.recipes import launchers
-from onsave.trainer.requirements import argument_problems
-from onsave.trl import internals
+from onsave.trainer.arguments import argument_problems
+from onsave.trl import internals, launchers
 from onsave.trl.flags import Flag, apply_flags, split_flags, words_of
 from onsave.trl.older_keys import OLDER_KEYS, Translation, translate
 

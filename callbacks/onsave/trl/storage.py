@@ -16,8 +16,10 @@ from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundErro
 from rich.filesize import decimal
 
 from onsave.base.errors import Problem, Problems
-from onsave.pipeline.deadline import within
+from onsave.ledger.ledger import Ledger
 from onsave.settings.run import Settings
+from onsave.stores.registry import open_store
+from onsave.stores.store import with_timeout
 
 _FREE_PRIVATE_QUOTA = 100 * 10**9
 _HUB_TIMEOUT = 20  # seconds; after that, the run starts without an estimate
@@ -80,7 +82,7 @@ def estimate_storage(settings: Settings, values: Namespace) -> StorageEstimate |
     steps = published_steps(settings, values)
     revisions = revision * ((saves if steps is None else len(steps) + 1) + settings.baseline)
     disk = checkpoint * _most_checkpoints_on_disk(saves, settings, values) + trained * loaded  # the final model too
-    if settings.hub_model_id:
+    if open_store(settings, Ledger(Path())).is_remote:
         return StorageEstimate(parameters, checkpoint, revision, disk, revisions)
     return StorageEstimate(parameters, checkpoint, revision, disk + revisions, 0)
 
@@ -120,7 +122,7 @@ def _load_config(model: str, revision: str | None, token: str | None) -> Any:
         pass
     try:
         with tempfile.TemporaryDirectory() as cache:  # `onsave check` must create no files
-            return within(
+            return with_timeout(
                 _HUB_TIMEOUT, lambda: transformers.AutoConfig.from_pretrained(model, cache_dir=cache, **options)
             )
     except OSError as error:

@@ -12,8 +12,7 @@ from onsave.base.logging import logger
 from onsave.checkpoints import ranks
 from onsave.settings.recipe import Recipe
 from onsave.trainer.attach import attach
-from onsave.trainer.recipes import launchers
-from onsave.trl import internals, older_keys
+from onsave.trl import internals, launchers, older_keys
 from onsave.trl.flags import Flag, words_of
 from onsave.trl.parsing import ParsedRecipe
 from onsave.trl.validation import build_arguments, check_environment, parse_for_command

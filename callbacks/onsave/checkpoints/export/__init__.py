@@ -29,15 +29,15 @@ from onsave.checkpoints.export.model_files import (
 )
 from onsave.checkpoints.formats import dcp, safetensors, zero
 from onsave.checkpoints.formats.lazy_tensor import FLOATS, FROM_TORCH, ITEM_SIZE, TO_TORCH, LazyTensor
-from onsave.checkpoints.layout import ADAPTER_WEIGHTS, WEIGHTS, WEIGHTS_INDEX, Layout, layout_of
+from onsave.checkpoints.layout import ADAPTER_WEIGHTS, WEIGHTS, WEIGHTS_INDEX, WeightsFormat, weights_format_of
 
 _LOOP_STATE_FILES = "extra_state*.pt"  # only a CheckpointManager in a loop without a Trainer writes these
-_FORMATS = {Layout.PLAIN: safetensors, Layout.DCP: dcp, Layout.ZERO: zero}
+_FORMATS = {WeightsFormat.PLAIN: safetensors, WeightsFormat.DCP: dcp, WeightsFormat.ZERO: zero}
 
 
 def source_files(checkpoint: Path) -> list[str]:
     """The relative names of all the files that `export` reads."""
-    layout = layout_of(checkpoint)
+    layout = weights_format_of(checkpoint)
     paths = [*_FORMATS[layout].weight_files(checkpoint), *_own_model_files(checkpoint, layout).values()]
     return sorted(path.relative_to(checkpoint).as_posix() for path in paths)
 
@@ -57,7 +57,7 @@ def export(
     `base` is a template folder, a model folder or a Hub id. With `link`, weight files that need no change become hard
     links, which keep the mode of their source and have no hash.
     """
-    layout = layout_of(checkpoint)
+    layout = weights_format_of(checkpoint)
     stored = _FORMATS[layout].read_weights(checkpoint)
     model = collect_model_files(_own_model_files(checkpoint, layout), base)
     if not model.config and any(checkpoint.glob(_LOOP_STATE_FILES)):
@@ -71,7 +71,7 @@ def export(
     if (model.config or model.is_adapter) and not model.complete and not has_tokenizer:
         logger.warning(f"{dest} gets no tokenizer: neither the checkpoint nor --base has one.")
 
-    originals = list(safetensors.files_to_load(checkpoint)) if layout is Layout.PLAIN else []
+    originals = list(safetensors.files_to_load(checkpoint)) if layout is WeightsFormat.PLAIN else []
     name, limit = (ADAPTER_WEIGHTS, math.inf) if model.is_adapter else (WEIGHTS, max_shard_size)  # PEFT reads one file
     with whole_folder(dest) as folder:
         _write_model_files(folder, model, _main_dtype(weights))
@@ -81,8 +81,8 @@ def export(
         return _write_weights(folder, safetensors.split_into_shards(weights, name, limit), metadata, hashes)
 
 
-def _own_model_files(checkpoint: Path, layout: Layout) -> dict[str, Path]:
-    folder = safetensors.weights_folder(checkpoint) if layout is Layout.PLAIN else checkpoint
+def _own_model_files(checkpoint: Path, layout: WeightsFormat) -> dict[str, Path]:
+    folder = safetensors.weights_folder(checkpoint) if layout is WeightsFormat.PLAIN else checkpoint
     return allowed_files_in(checkpoint) | (allowed_files_in(folder) if folder != checkpoint else {})
 
 

@@ -17,7 +17,7 @@ from onsave.base.logging import logger
 from onsave.checkpoints.export.model_files import TEMPLATE_FILE, ModelFiles
 from onsave.checkpoints.formats import parsing
 from onsave.checkpoints.formats.lazy_tensor import LazyTensor, read_blocks
-from onsave.checkpoints.layout import ADAPTER_PREFIX, Layout, plain_name
+from onsave.checkpoints.layout import ADAPTER_PREFIX, WeightsFormat, unwrapped_name
 
 _USUAL_PREFIX = "model."  # the key of the model's state in a DCP checkpoint
 _TRAINING_STATE = re.compile(r"optim|sched|rng|scaler", re.IGNORECASE)
@@ -64,19 +64,19 @@ def read_mapping(folder: Path) -> TensorMapping | None:
 
 
 def to_saved_form(
-    stored: dict[str, LazyTensor], model: ModelFiles, layout: Layout
+    stored: dict[str, LazyTensor], model: ModelFiles, layout: WeightsFormat
 ) -> tuple[dict[str, LazyTensor], TensorMapping | None]:
     """The tensors as `save_pretrained` writes them, and the mapping from the template or the config, if there is one.
 
     A mapping from the config also sets `architectures` in `model.config`.
     """
     mapping = read_mapping(model.template) if model.template else None
-    stored = {plain_name(name): weight for name, weight in stored.items()}
-    if layout is Layout.PLAIN:
+    stored = {unwrapped_name(name): weight for name, weight in stored.items()}
+    if layout is WeightsFormat.PLAIN:
         return _from_safetensors(stored, mapping, model), mapping
     if mapping:
         return _from_shards_with_template(stored, mapping, model), mapping
-    unprefixed = _under_prefix(find_prefix(stored, ()), stored) if layout is Layout.DCP else stored
+    unprefixed = _under_prefix(find_prefix(stored, ()), stored) if layout is WeightsFormat.DCP else stored
     if model.is_adapter or any(name.startswith(ADAPTER_PREFIX) for name in unprefixed):
         return _adapter_without_template(unprefixed, model), None
     if model.config:

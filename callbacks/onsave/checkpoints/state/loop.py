@@ -13,13 +13,13 @@ from onsave.base.errors import BadInput, OnsaveError
 from onsave.base.files import FORMAT, UnreadableFile
 from onsave.base.logging import logger
 from onsave.checkpoints import layout, ranks
+from onsave.checkpoints.formats.with_torch import copy_local_part, load_copy, load_file
 from onsave.checkpoints.integrity import world_size_of
 from onsave.checkpoints.layout import TRAINER_STATE
 from onsave.checkpoints.listing import Resumed
 from onsave.checkpoints.stamp import read_stamp
 from onsave.checkpoints.state import live, saving
 from onsave.checkpoints.state.pending import PendingCheckpoint
-from onsave.checkpoints.state.reading import fill, load_copy, load_file
 from onsave.checkpoints.state.restoring import mismatch_error, restore_optimizer, restore_weights
 from onsave.checkpoints.state.saving import ProcessorFiles
 
@@ -88,7 +88,7 @@ class LoopState:
             raise UnreadableFile(f"{path} was written by a newer version of onsave. Upgrade onsave.")
         if same_ranks:
             for name, buffer in live.local_buffers(self.model).items():
-                fill(buffer, rank_state["buffers"].get(name, buffer))
+                copy_local_part(buffer, rank_state["buffers"].get(name, buffer))
         elif ranks.is_main():
             logger.info(f"{folder.name} was saved by {saved_by} ranks: every rank gets the extra state of rank 0")
         return rank_state["extra"]
@@ -136,6 +136,3 @@ def _set_rng_state(state: dict[str, Any]) -> None:
 def _accelerator() -> str | None:
     device = torch.accelerator.current_accelerator(check_available=True)
     return device.type if device else None
-
-
-Loop = LoopState  # MOVED

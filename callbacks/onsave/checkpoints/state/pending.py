@@ -15,9 +15,9 @@ import torch.distributed.checkpoint as dcp
 from onsave.base.errors import BadInput, OnsaveError
 from onsave.base.files import NFS_PATIENCE, files_in, fsync, replace_folder
 from onsave.checkpoints import layout, ranks
+from onsave.checkpoints.formats.with_torch import first_cause
 from onsave.checkpoints.ranks import RankGroup
 from onsave.checkpoints.stamp import STAMP, write_stamp
-from onsave.checkpoints.state.reading import first_cause
 
 T = TypeVar("T")
 

@@ -22,10 +22,10 @@ from torch.distributed.checkpoint.state_dict import (
 
 from onsave.base.errors import BadInput, OnsaveError
 from onsave.checkpoints import layout, ranks
+from onsave.checkpoints.formats.with_torch import DcpReader, copy_local_part, load_copy, load_file
 from onsave.checkpoints.integrity import world_size_of
 from onsave.checkpoints.layout import ADAPTER_PREFIX, ADAPTER_WEIGHTS, DCP_OPTIMIZER, DCP_WEIGHTS, is_weights_file
 from onsave.checkpoints.state import live
-from onsave.checkpoints.state.reading import Shards, fill, load_copy, load_file
 
 _ReadTensor = Callable[[], torch.Tensor]
 
@@ -37,7 +37,7 @@ def restore_weights(model: torch.nn.Module, folder: Path) -> None:
     loader = _WeightLoader(model, state, folder)
     adapters = live.adapters_of(model)
     if (folder / DCP_WEIGHTS).is_dir():
-        loader.from_shards(Shards(folder / DCP_WEIGHTS), _active_adapter(model) if adapters else None)
+        loader.from_shards(DcpReader(folder / DCP_WEIGHTS), _active_adapter(model) if adapters else None)
     elif adapters and any(folder.glob(f"**/{ADAPTER_WEIGHTS}")):
         for adapter in adapters:
             own = folder / adapter if (folder / adapter).is_dir() else folder
@@ -72,7 +72,7 @@ class _WeightLoader:
         self._loaded: set[int] = set()
         self._adapters: dict[str, live.State] = {}
 
-    def from_shards(self, shards: Shards, adapter: str | None) -> None:
+    def from_shards(self, shards: DcpReader, adapter: str | None) -> None:
         targets = self._targets(adapter)
         wanted = {
             key: self._checked_target(targets, key.removeprefix("model."), shards.shape(key)) for key in shards.entries
@@ -85,7 +85,7 @@ class _WeightLoader:
         for name, value in saved:
             target = self._checked_target(targets, name, getattr(value, "shape", None))
             if isinstance(value, torch.Tensor):
-                fill(target, value)
+                copy_local_part(target, value)
             else:
                 self._state[name] = value
 
@@ -221,7 +221,7 @@ def _check_groups(saved: live.State, groups: list[live.State], folder: Path) -> 
 
 
 def _optimizer_from_shards(folder: Path, template: live.State) -> live.State:
-    shards = Shards(folder / DCP_OPTIMIZER)
+    shards = DcpReader(folder / DCP_OPTIMIZER)
     like, _ = flatten_state_dict({"optimizer": template})
     flat: live.State = dict.fromkeys(shards.entries)
     for name, entry in shards.entries.items():
@@ -243,7 +243,7 @@ def _optimizer_from_file(folder: Path, template: live.State) -> live.State:
     for name, value in flat.items():
         if isinstance(value, torch.Tensor):
             flat[name] = _target(like.get(name), value.shape, value.dtype)
-            fill(flat[name], value)
+            copy_local_part(flat[name], value)
     return unflatten_state_dict(flat, paths)
 
 

@@ -59,7 +59,6 @@ _ALWAYS_REMOVED = re.compile(
 
 class SlurmScheduler(Scheduler):
     name = "slurm"
-    shows_job_ids = True
     can_requeue = True
 
     def submit(self, job: Job, secrets: Mapping[str, str]) -> str | None:

@@ -12,9 +12,9 @@ import torch
 from transformers import Trainer, TrainerState
 
 from onsave.checkpoints import layout
-from onsave.checkpoints.state import names, parts
-from onsave.checkpoints.state.draft import Draft
-from onsave.checkpoints.state.processor import ProcessorFiles
+from onsave.checkpoints.state import saving
+from onsave.checkpoints.state.pending import PendingCheckpoint
+from onsave.checkpoints.state.saving import ProcessorFiles
 from onsave.trainer import internals
 
 
@@ -35,27 +35,29 @@ def gathers_state(trainer: Trainer) -> bool:
     return trainer.is_fsdp_enabled and not internals.saves_fsdp_shards(trainer)
 
 
-def capture(trainer: Trainer, save: Callable[[], None], draft: Draft, folder: str, files: ProcessorFiles) -> None:
+def capture(
+    trainer: Trainer, save: Callable[[], None], checkpoint: PendingCheckpoint, folder: str, files: ProcessorFiles
+) -> None:
     """`save` is the Trainer's own save. `folder` is the output folder, as `run_dir` gives it."""
     original_save_model = trainer.save_model
 
     def save_model(*args: Any, **kwargs: Any) -> None:
-        with draft.attempt():  # a barrier follows, at which the other ranks would wait for ever
+        with checkpoint.defer_errors():  # a barrier follows, at which the other ranks would wait for ever
             original_save_model(*args, **kwargs)
 
     changes: dict[str, Any] = {
         "save_model": save_model,
-        "_get_output_dir": lambda trial: str(draft.folder.parent),  # so rotation finds nothing to delete yet
+        "_get_output_dir": lambda trial: str(checkpoint.folder.parent),  # so rotation finds nothing to delete yet
         "_push_from_checkpoint": lambda checkpoint_folder: None,
     }
     if internals.is_inherited(trainer, "_save") and not trainer.is_fsdp_enabled:
-        changes["_save"] = partial(_add_weights, trainer, draft, files, trainer._save)
+        changes["_save"] = partial(_add_weights, trainer, checkpoint, files, trainer._save)
     if internals.is_inherited(trainer, "_save_optimizer_and_scheduler"):
-        changes["_save_optimizer_and_scheduler"] = partial(_add_optimizer, trainer, draft)
-    with draft.attempt(), internals.replaced(trainer, **changes):
+        changes["_save_optimizer_and_scheduler"] = partial(_add_optimizer, trainer, checkpoint)
+    with checkpoint.defer_errors(), internals.replaced(trainer, **changes):
         save()
-    with draft.attempt():
-        _correct_best_path(trainer, draft, folder)
+    with checkpoint.defer_errors():
+        _correct_best_path(trainer, checkpoint, folder)
 
 
 def push(trainer: Trainer, state: TrainerState, folder: str) -> None:
@@ -65,34 +67,41 @@ def push(trainer: Trainer, state: TrainerState, folder: str) -> None:
 
 
 def _add_weights(
-    trainer: Trainer, draft: Draft, files: ProcessorFiles, original: Any, output_dir: str, state_dict: Any = None
+    trainer: Trainer,
+    checkpoint: PendingCheckpoint,
+    files: ProcessorFiles,
+    original: Any,
+    output_dir: str,
+    state_dict: Any = None,
 ) -> None:
-    if state_dict is not None or output_dir != str(draft.folder):  # a subclass's `save_model` saves something else
+    if state_dict is not None or output_dir != str(checkpoint.folder):  # a subclass's `save_model` saves something else
         original(output_dir, state_dict)
     elif trainer.args.should_save:
-        parts.add_plain_weights(draft, trainer.model)
+        saving.add_plain_weights(checkpoint, trainer.model)
         if (processor := internals.processor_of(trainer)) is not None:
-            files.write(processor, draft.folder)
-        torch.save(trainer.args, draft.folder / names.ARGUMENTS)
+            files.write(processor, checkpoint.folder)
+        torch.save(trainer.args, checkpoint.folder / layout.ARGUMENTS)
 
 
-def _add_optimizer(trainer: Trainer, draft: Draft, output_dir: str) -> None:
+def _add_optimizer(trainer: Trainer, checkpoint: PendingCheckpoint, output_dir: str) -> None:
     if trainer.is_fsdp_enabled:
-        (parts.add_gathered if gathers_state(trainer) else parts.add_sharded)(draft, trainer.model, trainer.optimizer)
+        (saving.add_gathered if gathers_state(trainer) else saving.add_sharded)(
+            checkpoint, trainer.model, trainer.optimizer
+        )
     elif trainer.args.should_save:
-        parts.add_plain_optimizer(draft, trainer.optimizer)
+        saving.add_plain_optimizer(checkpoint, trainer.optimizer)
     if trainer.args.should_save:
-        torch.save(trainer.lr_scheduler.state_dict(), draft.folder / names.SCHEDULER)
+        torch.save(trainer.lr_scheduler.state_dict(), checkpoint.folder / layout.SCHEDULER)
 
 
-def _correct_best_path(trainer: Trainer, draft: Draft, folder: str) -> None:
+def _correct_best_path(trainer: Trainer, checkpoint: PendingCheckpoint, folder: str) -> None:
     """The Trainer has looked for the best checkpoint in the temporary folder, where it is not."""
     state = trainer.state
     if not state.best_global_step:
         return
-    best = layout.folder_of(draft.destination.parent, state.best_global_step)
+    best = layout.folder_of(checkpoint.destination.parent, state.best_global_step)
     path = os.path.join(folder, best.name)  # noqa: PTH118 (Path would drop a leading "./")
-    if state.best_model_checkpoint != path and (best == draft.destination or best.exists()):
+    if state.best_model_checkpoint != path and (best == checkpoint.destination or best.exists()):
         state.best_model_checkpoint = path
         if trainer.args.should_save:
-            state.save_to_json(draft.folder / layout.TRAINER_STATE)
+            state.save_to_json(checkpoint.folder / layout.TRAINER_STATE)

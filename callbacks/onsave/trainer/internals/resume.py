@@ -8,12 +8,10 @@ from typing import Any
 
 from transformers import Trainer
 
-from onsave.checkpoints import ranks
+from onsave.checkpoints import layout, ranks
+from onsave.checkpoints.formats.with_torch import load_copy
 from onsave.checkpoints.layout import DCP_OPTIMIZER
-from onsave.checkpoints.state import names
-from onsave.checkpoints.state.optimizer import restore_optimizer
-from onsave.checkpoints.state.reading import load_copy
-from onsave.checkpoints.state.weights import restore_weights
+from onsave.checkpoints.state.restoring import restore_optimizer, restore_weights
 from onsave.trainer import internals
 
 Check = Callable[[Path, Any], None]  # the checkpoint and the training data loader
@@ -50,11 +48,11 @@ def _load_optimizer(trainer: Trainer, original: Any, checkpoint: str | None) -> 
         return
     folder = Path(checkpoint).absolute()
     ranks.on_all(lambda: restore_optimizer(trainer.model, trainer.optimizer, folder))
-    trainer.lr_scheduler.load_state_dict(load_copy(folder / names.SCHEDULER))
+    trainer.lr_scheduler.load_state_dict(load_copy(folder / layout.SCHEDULER))
     # Subclasses read files of their own in this method. Without optimizer files, the Trainer's part does nothing.
     with TemporaryDirectory() as view:
         for path in folder.iterdir():
-            if path.name not in (names.OPTIMIZER, names.GATHERED_OPTIMIZER, DCP_OPTIMIZER):
+            if path.name not in (layout.OPTIMIZER, layout.GATHERED_OPTIMIZER, DCP_OPTIMIZER):
                 Path(view, path.name).symlink_to(path)
         original(view)
 

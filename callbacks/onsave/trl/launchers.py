@@ -11,9 +11,9 @@ from accelerate.commands.config import default_config_file
 from torch.distributed import run as torchrun
 
 from onsave.jobs.launchers import launch_in_this_process
-from onsave.settings.flags import Flag
-from onsave.settings.recipe import truth
-from onsave.trainer.internals import trl_cli
+from onsave.settings.scalars import parse_bool
+from onsave.trl import internals
+from onsave.trl.flags import Flag
 
 _RESERVED_FLAGS = {"help", "module", "no_python", "run_path", "config"}
 
@@ -21,7 +21,7 @@ _RESERVED_FLAGS = {"help", "module", "no_python", "run_path", "config"}
 @cache
 def known_flags() -> dict[str, tuple[str, bool]]:
     """The launchers' flags by name: how each is spelled, and whether it takes a value."""
-    flags = trl_cli.flags_of(accelerate.launch_command_parser()) | _torchrun_flags()
+    flags = internals.flags_of(accelerate.launch_command_parser()) | _torchrun_flags()
     flags["accelerate_config"] = ("--accelerate_config", True)
     return {name: flag for name, flag in flags.items() if name not in _RESERVED_FLAGS}
 
@@ -33,7 +33,7 @@ def launcher_flags(keys: Mapping[str, Any], flags: Sequence[Flag]) -> dict[str, 
     words = {}
     for name, values in given.items():
         flag, takes_value = known_flags()[name]
-        if takes_value or not values or truth(values[0]):
+        if takes_value or not values or parse_bool(values[0]):
             words[name] = [flag, *values] if takes_value else [flag]
     return words
 
@@ -48,11 +48,11 @@ def launch(flags: Mapping[str, list[str]], module: str, arguments: Sequence[str]
     words = [word for flag in flags.values() for word in flag]
     program = ["--module", module, *arguments]
     if flags.keys() - _torchrun_flags().keys() or (not flags and Path(default_config_file).is_file()):
-        return launch_in_this_process("accelerate", [*trl_cli.with_accelerate_config(words), *program])
+        return launch_in_this_process("accelerate", [*internals.with_accelerate_config(words), *program])
     one_per_device = ["--nproc_per_node", str(max(torch.accelerator.device_count(), 1))]
     return launch_in_this_process("torchrun", [*one_per_device, *words, *program])
 
 
 @cache
 def _torchrun_flags() -> dict[str, tuple[str, bool]]:
-    return trl_cli.flags_of(torchrun.get_args_parser())
+    return internals.flags_of(torchrun.get_args_parser())

@@ -1,2 +1,0 @@
-# MOVED
-# ruff: noqa

@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from onsave.pipeline.retention import Candidate, steps_to_delete as doomed

@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from onsave.checkpoints.formats.safetensors import read_header

@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from onsave.checkpoints.state.saving import ProcessorFiles

@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from onsave.checkpoints.ranks import RankGroup as Team

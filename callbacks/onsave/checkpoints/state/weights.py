@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from onsave.checkpoints.state.restoring import restore_weights

@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from onsave.checkpoints.export.template import loaded_dtypes, write_template

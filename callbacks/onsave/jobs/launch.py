@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from onsave.launching.job import launch_problems

@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from onsave.jobs.folder import JobStatus, recorded_outcome

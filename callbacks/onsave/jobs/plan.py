@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from onsave.jobs.processes import PREEMPTED_FILE

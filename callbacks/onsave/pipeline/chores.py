@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from onsave.pipeline.maintenance import MaintenanceLane as Chores

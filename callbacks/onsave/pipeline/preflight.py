@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from onsave.run.preflight import preflight, job_problems, describe_destination

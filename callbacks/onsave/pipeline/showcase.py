@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from onsave.pipeline.model_card import _SECONDS_BETWEEN_CARDS, FrontPage

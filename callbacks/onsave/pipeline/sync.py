@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from onsave.pipeline.reconcile import sync

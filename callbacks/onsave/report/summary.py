@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from onsave.report import printable

@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from onsave.trl.flags import Flag, recipe_of, split_flags, words_of

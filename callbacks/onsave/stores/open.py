@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from onsave.stores.registry import open_store

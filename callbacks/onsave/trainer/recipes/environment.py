@@ -1,3 +1,0 @@
-# MOVED
-# ruff: noqa
-from onsave.settings.recipe import apply_environment
