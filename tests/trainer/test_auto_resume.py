@@ -50,7 +50,7 @@ def test_any_one_file_may_be_missing_or_short(harm, stamped, unbroken, stopped, 
         path.unlink() if harm == "missing" else os.truncate(path, path.stat().st_size // 2)
         resumed = train(run)
         assert_same(resumed["last"], unbroken[1]["last"])
-        assert resumed["start"] == 4 or name in capsys.readouterr().err.partition("passing over checkpoint-4")[2]
+        assert resumed["start"] == 4 or name in capsys.readouterr().err.partition("skipping checkpoint-4")[2]
 
 
 def test_it_stops_if_every_checkpoint_is_damaged(stopped):
