@@ -5,7 +5,7 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ class UnreadableFile(OnsaveError):
 
 
 class DamagedFile(UnreadableFile):
-    pass
+    """It may be written again. A file of a later version must not be."""
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
@@ -102,18 +102,6 @@ def parse_json(content: bytes, name: str) -> dict[str, Any]:
     return fields
 
 
-@contextmanager
-def whole_folder(path: Path) -> Iterator[Path]:
-    """Yield a temporary folder. It replaces `path` if the block succeeds, and is removed if not."""
-    temporary = _temporary_name(path)
-    temporary.mkdir(parents=True)
-    try:
-        yield temporary
-        replace_folder(temporary, path)
-    finally:
-        shutil.rmtree(temporary, ignore_errors=True)
-
-
 def replace_folder(source: Path, path: Path) -> None:
     """Rename `source` to `path`. A folder that was there is deleted only afterwards."""
     old = _temporary_name(path)
@@ -121,6 +109,18 @@ def replace_folder(source: Path, path: Path) -> None:
         path.rename(old)
     source.rename(path)
     shutil.rmtree(old, ignore_errors=True)
+
+
+@contextmanager
+def whole_folder(path: Path, *, move: Callable[[Path, Path], None] = replace_folder) -> Iterator[Path]:
+    """Yield a temporary folder. It replaces `path` if the block succeeds, and is removed if not."""
+    temporary = _temporary_name(path)
+    temporary.mkdir(parents=True)
+    try:
+        yield temporary
+        move(temporary, path)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
 
 
 def remove_folder(path: Path) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 SHORTEST_TOKEN = 8  # anything shorter occurs in ordinary text by chance
 
-_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
+_HUB_TOKEN = re.compile(r"\bhf_(?:oauth_[\w.-]{20,}|[A-Za-z0-9]{20,})")
 _SIGNED_QUERY = re.compile(r"(https?://[^\s?'\"]+)\?[^\s'\"]+")  # upload URLs carry their credentials
 _LABELS = {logging.INFO: "onsave: ", logging.WARNING: "warning: ", logging.ERROR: "error: "}
 _FILE_FORMAT = "%(asctime)s %(levelname)s [%(process)d] %(message)s"
@@ -26,6 +26,10 @@ def redact(text: str) -> str:
     if len(token) >= SHORTEST_TOKEN:
         text = text.replace(token, "<token>")
     return _SIGNED_QUERY.sub(r"\1", _HUB_TOKEN.sub("<token>", text))
+
+
+def holds_token(text: str) -> bool:
+    return _HUB_TOKEN.search(text) is not None
 
 
 def counted(number: int, noun: str) -> str:

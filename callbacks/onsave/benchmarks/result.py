@@ -68,5 +68,5 @@ def _read_file(path: Path) -> bytes:
         return path.read_bytes()
     except FileNotFoundError:
         raise InvalidResult("the job wrote no result. It must write JSON to the path in ONSAVE_RESULT.") from None
-    except OSError as error:
+    except PermissionError as error:  # any other OSError may be temporary, so the caller tries again
         raise InvalidResult(f"the result cannot be read: {error}") from None

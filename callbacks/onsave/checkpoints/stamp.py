@@ -1,14 +1,16 @@
 """The stamp: a JSON file that identifies a save and lists its files. It is added after every rank has written."""
 
 import hashlib
-from collections.abc import Iterator
+import os
+import time
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from onsave.base.files import UnreadableFile, files_in, read_json, write_json
-from onsave.checkpoints.layout import step_of
+from onsave.base.files import NFS_PATIENCE, UnreadableFile, files_in, read_json, write_json
+from onsave.checkpoints.layout import rank_of_file, step_of
 
 STAMP = "onsave-checkpoint.json"
 
@@ -34,13 +36,42 @@ def make_stamp(folder: Path, step: int, **fields: Any) -> Stamp:
     return Stamp(step=step, save_id=save_id, files={name: stat.st_size for name, stat in stats.items()}, **fields)
 
 
-def write_stamp(folder: Path, step: int, *, output_dir: Path | None = None, **fields: Any) -> Stamp:
-    """Give `output_dir` if `folder` is a temporary folder that will be moved there."""
+def write_stamp(
+    folder: Path, step: int, *, output_dir: Path | None = None, sizes: Mapping[str, int] | None = None, **fields: Any
+) -> Stamp:
+    """Give `output_dir` if `folder` is a temporary folder that will be moved there.
+
+    `sizes` are those that other ranks report for their files. They count, because NFS may show this host older ones.
+    """
     later = _saves_after(step, output_dir or folder.parent) if step else ()  # step 0 is a baseline, not a rollback
     stamp = make_stamp(folder, step, abandons=sorted(later), **fields)
+    stamp = replace(stamp, files=stamp.files | dict(sizes or {}))
     # No fsync: it would wait until the whole checkpoint is on disk, and a checkpoint is usable without its stamp.
     write_json(folder / STAMP, asdict(stamp), durable=False)
     return stamp
+
+
+def sizes_of_rank(folder: Path, rank: int) -> dict[str, int]:
+    """The files that carry this rank's number."""
+    names = (path.relative_to(folder).as_posix() for path in folder.rglob(f"*{rank}*"))
+    return {name: (folder / name).stat().st_size for name in names if rank_of_file(name) == rank}
+
+
+def wait_for_files(folder: Path, sizes: Mapping[str, int]) -> str | None:
+    """Wait until this host sees files that other hosts wrote. Returns the name of one that did not arrive in time."""
+    deadline = time.monotonic() + NFS_PATIENCE
+    for name, size in sizes.items():
+        while _current_size(folder / name) != size:
+            if time.monotonic() > deadline:
+                return name
+            time.sleep(0.2)
+    return None
+
+
+def _current_size(path: Path) -> int | None:
+    with suppress(FileNotFoundError), path.open("rb") as file:  # unlike `stat`, `open` makes NFS ask the server
+        return os.fstat(file.fileno()).st_size
+    return None
 
 
 def read_stamp(folder: Path) -> Stamp | None:

@@ -9,10 +9,10 @@ from onsave.ledger.ledger import Ledger
 
 def prune(out: Out, yes: Annotated[bool, typer.Option("--yes", help="Delete what is listed.")] = False) -> None:
     """Show, or apply, the run's keep and keep_revisions policies."""
+    from onsave.ledger.lease import lane_lease
     from onsave.pipeline import retention
     from onsave.pipeline.collect import read_with_results
     from onsave.pipeline.publish import PublishLane
-    from onsave.pipeline.reconcile import lease
     from onsave.settings.parse import stored_settings
     from onsave.stores.registry import open_store
 
@@ -27,7 +27,7 @@ def prune(out: Out, yes: Annotated[bool, typer.Option("--yes", help="Delete what
         retention.prune_checkpoints(ledger.output_dir, settings.keep, view)
     if yes and revisions:
         store.set_timeouts()
-        with lease(ledger, PublishLane.name):
+        with lane_lease(ledger.root, PublishLane.name):
             retention.prune_revisions(ledger, view, settings, store)
     for name in (*map(str, folders), *(f"revision {entry.save.revision}" for entry in revisions)):
         print("deleted" if yes else "would delete", name)

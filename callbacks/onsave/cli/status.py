@@ -35,7 +35,9 @@ def status(
             if not watch or backlog.is_over:
                 break
             time.sleep(_WATCH_INTERVAL)
-        for line in backlog.view.damaged if to_json else warnings_of(backlog):
+        for line in (
+            backlog.view.damaged if to_json else warnings_of(backlog, is_worked_on=backlog.ledger.is_worked_on())
+        ):
             logger.warning(line)
 
 

@@ -2,6 +2,7 @@ from typing import Annotated
 
 import typer
 
+from onsave.base.errors import Exit
 from onsave.cli.options import Out, Wait
 from onsave.ledger.backlog import Goal
 from onsave.ledger.ledger import Ledger
@@ -17,6 +18,8 @@ def sync(
 ) -> None:
     """Finish what is pending: uploads, submissions and scores."""
     from onsave.pipeline.reconcile import sync as sync_run
+    from onsave.pipeline.summary import is_destination_empty
 
     goal = Goal.ALL_JOBS_ENDED if wait else Goal.SUBMITTED
-    raise typer.Exit(sync_run(Ledger(out), goal, timeout=timeout, retry_failed=retry_failed).exit_status())
+    backlog = sync_run(Ledger(out), goal, timeout=timeout, retry_failed=retry_failed)
+    raise typer.Exit(Exit.FAILED if is_destination_empty(backlog) else backlog.exit_status())

@@ -17,7 +17,7 @@ def verify(out: Out) -> None:
         for line in differences or ["ok"]:
             print(f"{entry.save.revision}: {line}", flush=True)
     print(f"{len(ours) - mismatches} of {len(ours)} revisions match their manifests.")
-    for entry in view.abandoned:
+    for entry in view.on_stale_branches:
         print(f"{entry.save.revision}: holds a save from before a rollback, and the newer one was skipped")
     for line in view.damaged:
         logger.warning(line)
@@ -25,6 +25,6 @@ def verify(out: Out) -> None:
         logger.warning(
             f"not published, and so not checked: steps {', '.join(str(entry.step) for entry in unpublished)}."
         )
-    if mismatches or view.abandoned or view.damaged or view.in_state("failed"):
+    if mismatches or view.on_stale_branches or view.damaged or view.in_state("failed"):
         raise typer.Exit(Exit.FAILED)
     raise typer.Exit(Exit.PENDING if unpublished else Exit.OK)

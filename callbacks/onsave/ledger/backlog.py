@@ -33,7 +33,23 @@ class Backlog:
         self.unsubmitted = [job for _, job in jobs if job.state == "pending"]
         self.in_flight = [job for _, job in jobs if job.state in IN_FLIGHT]
         self.done = [job for _, job in jobs if job.state == "done"]
-        self.failed_jobs = [(entry, job) for entry, job in jobs if job.state in ("failed", "cancelled")]
+        self.failed_jobs = [
+            (entry, job) for entry, job in jobs if job.state in ("failed", "cancelled") and not entry.abandoned
+        ]
+
+    @property
+    def outdated(self) -> list[tuple[Entry, JobRecord]]:
+        """Scores of an earlier definition that can be measured again, and that no job is replacing."""
+        finished = ((entry, job) for entry in self.view.curve for job in entry.job_records.values())
+        return [
+            (e, job) for e, job in finished if job.state == "done" and e.is_outdated(job) and e.state == "published"
+        ]
+
+    @property
+    def not_before(self) -> float:
+        """The time until which the store has asked us to wait, in seconds since the epoch. 0 if it has not."""
+        upload = self.ledger.state_upload.read()
+        return max([upload.retry_at if upload else 0, *(entry.push.retry_at for entry in self.pending)])
 
     @property
     def awaits_final_model(self) -> bool:
@@ -46,7 +62,7 @@ class Backlog:
     @property
     def is_over(self) -> bool:
         """Whether training has ended, and no upload or job is left."""
-        ended = any(entry.save.last for entry in self.view.current[-1:])
+        ended = any(entry.save.last for entry in self.view.curve[-1:])
         return ended and self.has_reached(Goal.ALL_JOBS_ENDED)
 
     def has_reached(self, goal: Goal) -> bool:

@@ -31,12 +31,12 @@ class Heartbeat:
 
 
 @contextmanager
-def keep_beating(beat: Callable[[], None]) -> Iterator[None]:
-    """Call `beat` twice a second, for as long as the block runs."""
+def keep_beating(beat: Callable[[], None], *, every: float = 0.5) -> Iterator[None]:
+    """Call `beat` every so many seconds, for as long as the block runs."""
     done = threading.Event()
 
     def loop() -> None:
-        while not done.wait(0.5):
+        while not done.wait(every):
             beat()
 
     threading.Thread(target=loop, daemon=True).start()

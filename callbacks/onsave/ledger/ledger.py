@@ -3,7 +3,10 @@
 import hashlib
 import json
 import os
+import socket
+import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, fields
 from functools import cache
 from pathlib import Path
@@ -11,11 +14,13 @@ from types import GenericAlias
 from typing import Any, Generic, Literal, TypeVar, get_args, get_origin
 from urllib.parse import quote
 
-from onsave.base.errors import BadInput
+from onsave.base.errors import BadInput, OnsaveError
 from onsave.base.files import DamagedFile, UnreadableFile, absolute, parse_json, read_json, write_json
 from onsave.ledger.heartbeat import Heartbeat
 from onsave.ledger.records import (
     NOT_OURS,
+    Activity,
+    CurrentBenchmark,
     FinalModelRequest,
     FrontPageNote,
     JobRecord,
@@ -27,15 +32,22 @@ from onsave.ledger.records import (
     StateUpload,
     WorkerNote,
 )
-from onsave.ledger.view import Entry, RunView
+from onsave.ledger.view import Entry, RunView, mark_abandoned
 
 T = TypeVar("T")
-Record = TypeVar("Record", RunRecord, SaveRecord, PushRecord, JobRecord)
+Record = TypeVar("Record", RunRecord, SaveRecord, PushRecord, JobRecord, CurrentBenchmark, Activity)
 Note = TypeVar("Note", FinalModelRequest, StateUpload, WorkerNote, FrontPageNote)
+
+ACTIVITY_SECONDS = 5
+_PUSH, _ATTEMPT = "push.json", "attempt.json"
+
+
+class RecordChanged(OnsaveError):
+    """Another process has written a record since this one read it. Read the records again."""
 
 
 class NoteFile(Generic[Note]):
-    """The file of one note. A missing or unreadable file reads as None."""
+    """The file of one note. A missing or damaged file reads as None."""
 
     def __init__(self, path: Path, kind: type[Note], changes: Heartbeat) -> None:
         self._path = path
@@ -45,7 +57,7 @@ class NoteFile(Generic[Note]):
     def read(self) -> Note | None:
         try:
             return _checked(read_json(self._path), self._kind, str(self._path))
-        except (FileNotFoundError, UnreadableFile):
+        except (FileNotFoundError, DamagedFile):
             return None
 
     def write(self, note: Note) -> None:
@@ -73,6 +85,8 @@ class Ledger:
         self.worker = NoteFile(self.root / "worker.json", WorkerNote, self.changes)
         self.front_page = NoteFile(self.root / "showcase.json", FrontPageNote, self.changes)
         self._delivered = self.root / "delivered.json"
+        self._activity = self.root / "activity.json"
+        self._benchmarks = self.root / "benchmarks"
         self._run = self.root / "run.json"
 
     def exists(self) -> bool:
@@ -90,12 +104,52 @@ class Ledger:
         self._write(self.folder_of(save.step, save.save_id) / "save.json", asdict(save) | skip, durable=False)
 
     def write_push(self, entry: Entry, push: PushRecord) -> None:
-        self._write(entry.folder / "push.json", _without_empty_fields(push))
+        """A commit has a file of its own. So a process that stalled cannot overwrite it with its failure."""
+        self._write(entry.folder / (_PUSH if push.commit else _ATTEMPT), _without_empty_fields(push))
+        if push.commit:
+            (entry.folder / _ATTEMPT).unlink(missing_ok=True)
         entry.push = push
 
     def write_job(self, entry: Entry, job: JobRecord) -> None:
-        self._write(entry.folder / f"job-{quote(job.benchmark, safe='')}.json", _without_empty_fields(job))
+        self.require_unchanged(entry, job.benchmark)
+        self._write(_job_file(entry, job.benchmark), _without_empty_fields(job))
         entry.job_records[job.benchmark] = job
+
+    def require_unchanged(self, entry: Entry, benchmark: str) -> None:
+        """Raise `RecordChanged` if the job's record on disk is not the one in `entry`."""
+        with suppress(FileNotFoundError, DamagedFile):
+            stored, known = _read(path := str(_job_file(entry, benchmark)), JobRecord), entry.job_records.get(benchmark)
+            if known is None or _without_empty_fields(stored) != _without_empty_fields(known):
+                raise RecordChanged(f"another process has just changed {path}. Run the command again.")
+
+    def write_current_benchmark(self, current: CurrentBenchmark) -> None:
+        self._write(self._benchmarks / f"{quote(current.benchmark, safe='')}.json", asdict(current))
+
+    def read_current_benchmarks(self) -> dict[str, CurrentBenchmark]:
+        found = {}
+        for path in self._benchmarks.glob("[!_]*.json"):
+            with suppress(FileNotFoundError, DamagedFile):  # then the newest job's definition counts
+                current = _read(str(path), CurrentBenchmark)
+                found[current.benchmark] = current
+        return found
+
+    def show_activity(self, active: bool = True) -> None:
+        with suppress(OSError):  # only a hint for `status`
+            if not active:
+                self._activity.unlink()
+            elif self.exists():
+                activity = Activity(host=socket.gethostname(), pid=os.getpid(), at=time.time())
+                write_json(self._activity, asdict(activity), durable=False)
+
+    def is_worked_on(self) -> bool:
+        """Whether a worker, a follow-up job or `onsave sync` is doing the run's work now."""
+        with suppress(OSError, UnreadableFile):
+            activity = _read(str(self._activity), Activity)
+            if activity.host == socket.gethostname():
+                with suppress(PermissionError):  # it is another user's
+                    os.kill(activity.pid, 0)
+            return abs(time.time() - activity.at) < 6 * ACTIVITY_SECONDS
+        return False
 
     def write_plan(self, plan: dict[str, Any]) -> str:
         """Store how a benchmark is to be run, and return the id by which records name it."""
@@ -113,7 +167,7 @@ class Ledger:
         """For each tracker, the names of the jobs whose scores it has received."""
         try:
             return read_json(self._delivered)
-        except (FileNotFoundError, UnreadableFile):
+        except (FileNotFoundError, DamagedFile):
             return {}
 
     def write_delivered(self, delivered: dict[str, list[str]]) -> None:
@@ -133,20 +187,24 @@ class Ledger:
         view = RunView(self.root, self.read_run(), [], [])
         for step in _folders_in(str(self.steps)):
             view.entries += _read_step(step, view.damaged)
+        mark_abandoned(view.entries)
+        view.benchmarks = _benchmarks_of_newest_jobs(view.entries) | self.read_current_benchmarks()
+        for entry in view.entries:
+            entry.benchmarks = view.benchmarks
         return view
 
     def read_step(self, step: int) -> list[Entry]:
         """The saves of one step, oldest first."""
         return _read_step(str(self.steps / f"{step:09d}"), [])
 
-    def with_damaged_saves(self) -> Iterator[Path]:
-        """The folders of saves whose record cannot be read."""
-        for path in self.steps.glob("[0-9]*/*/save.json"):
+    def without_save_record(self) -> Iterator[Path]:
+        """The folders of saves whose record is damaged, or was never written."""
+        for folder in self.steps.glob("[0-9]*/[!_]*/"):
             try:
-                _read(str(path), SaveRecord)
-            except DamagedFile:
-                yield path.parent
-            except (UnreadableFile, OSError):
+                _read(str(folder / "save.json"), SaveRecord)
+            except (DamagedFile, FileNotFoundError):
+                yield folder
+            except OSError:
                 continue
 
     def _plan(self, plan_id: str) -> Path:
@@ -160,6 +218,19 @@ class Ledger:
 def _without_empty_fields(record: Any) -> dict[str, Any]:
     """This makes thousands of records much quicker to read."""
     return {name: value for name, value in asdict(record).items() if value}
+
+
+def _job_file(entry: Entry, benchmark: str) -> Path:
+    return entry.folder / f"job-{quote(benchmark, safe='')}.json"
+
+
+def _benchmarks_of_newest_jobs(entries: list[Entry]) -> dict[str, CurrentBenchmark]:
+    """For runs of releases that did not record which definition is the current one."""
+    in_order = sorted(entries, key=lambda entry: entry.save.saved_at)
+    newest = {job.benchmark: job for entry in in_order for job in entry.job_records.values() if job.definition}
+    return {
+        name: CurrentBenchmark(benchmark=name, plan=job.plan, definition=job.definition) for name, job in newest.items()
+    }
 
 
 def id_of(plan: dict[str, Any]) -> str:
@@ -191,13 +262,14 @@ def _read_entry(folder: str, damaged: list[str]) -> Entry | None:
             return _read(f"{folder}/{name}", kind)
         except FileNotFoundError:
             return None
-        except (UnreadableFile, OSError) as error:
+        except (DamagedFile, OSError) as error:  # a record of a later format stops everything instead
             damaged.append(str(error))
             return None
 
     if (save := read("save.json", SaveRecord)) is None:
         return None
-    entry = Entry(Path(folder), save, read("push.json", PushRecord) or PushRecord())
+    push = read(_PUSH, PushRecord) or PushRecord()  # earlier releases also keep attempts in this file
+    entry = Entry(Path(folder), save, push if push.commit else read(_ATTEMPT, PushRecord) or push)
     for name in sorted(os.listdir(folder)):  # noqa: PTH208
         if name.startswith("job-") and (job := read(name, JobRecord)):
             entry.job_records[job.benchmark] = job

@@ -39,6 +39,10 @@ class RunRecord:
     settings: dict[str, Any]  # `Settings.stored()`, with the scheduler and the benchmarks resolved
     cwd: str  # where jobs run
     trackers: dict[str, dict[str, Any]] = field(default_factory=dict)  # name -> how to reach its run
+    output_dir: str = ""  # where the folder was at that start, which tells a copy from the original
+    records_since: float = 0  # if the output folder was removed during training: when the records began again
+    training: int = 0  # for new saves: see `SaveRecord`
+    ancestors: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +58,9 @@ class SaveRecord:
     plans: dict[str, str] = field(default_factory=dict)  # benchmark that is due -> id of its plan
     last: bool = False  # training ended here
     skipped: Skip | None = None
+    # A rollback or a fresh start begins a new training, with the next number. A resume from the newest step does not.
+    training: int = 0
+    ancestors: dict[str, int] = field(default_factory=dict)  # earlier training -> the last step that this one keeps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +76,7 @@ class PushRecord:
     model: dict[str, Any] = field(default_factory=dict)  # facts about the model, from which jobs get their GPU count
     error: str | None = None
     attempts: int = 0
+    retry_at: float = 0  # the time until which the store has asked us to wait
     blocked: bool = False  # the token or the quota has to be fixed first
     foreign: bool = False  # given to `onsave bench --model`, so not ours to verify or prune
 
@@ -93,6 +101,16 @@ class JobRecord:
     stderr: dict[str, float] = field(default_factory=dict)  # standard errors, by metric
     error: str | None = None
     log_tail: str | None = None
+    previous: dict[str, Any] = field(default_factory=dict)  # the finished record that this one is to replace
+
+
+@dataclass(frozen=True, kw_only=True)
+class CurrentBenchmark:
+    """The definition that counts for a benchmark's name. Each start of training and `onsave bench` write it."""
+
+    benchmark: str
+    plan: str
+    definition: str
 
 
 @dataclass(frozen=True)
@@ -131,15 +149,26 @@ class StateUpload:
     sending: str | None = None  # the id of the save that is being uploaded
     failed: str | None = None  # the id of a save that is not tried again until the next start or sync
     error: str | None = None
+    retry_at: float = 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerNote:
-    """Written by training, for its worker."""
+    """What training and its worker tell each other."""
 
     owner: str | None = None  # a random id; a worker that was started with another one exits
     pid: int | None = None
     draining: bool = False  # no more checkpoints will come
+    stays: bool = False  # set by the worker: training need not wait, and it submits the jobs over `max_jobs` later
+
+
+@dataclass(frozen=True, kw_only=True)
+class Activity:
+    """Written every few seconds by a process that is doing the run's work."""
+
+    host: str
+    pid: int
+    at: float
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,12 +10,13 @@ from pathlib import Path
 from onsave.base.errors import BadInput
 from onsave.benchmarks.resolve import definition_of, resolve_benchmarks
 from onsave.jobs.schedulers import open_scheduler, resolve_scheduler
+from onsave.ledger.lease import lane_lease
 from onsave.ledger.ledger import Ledger, id_of
 from onsave.ledger.records import IN_FLIGHT, JobRecord, PushRecord, RunRecord, SaveRecord
 from onsave.ledger.view import Entry, RunView
 from onsave.pipeline.collect import next_attempt
 from onsave.pipeline.dispatch import SCHEDULING_KEYS, BenchmarkPlan, DispatchLane, Task, hardware_or_default, is_due
-from onsave.pipeline.reconcile import lease
+from onsave.settings.jobs import ClusterSettings
 from onsave.settings.parse import stored_settings
 from onsave.settings.run import Settings
 from onsave.stores.registry import open_store_of
@@ -57,21 +58,29 @@ def entry_for_hub_model(
     return Entry(ledger.folder_of(step, save.save_id), save, push)
 
 
-def missing_tasks(entries: list[Entry], settings: Settings, objects: Path | None) -> Iterator[Task]:
+def plans_of_recipe(settings: Settings, objects: Path | None) -> list[BenchmarkPlan]:
+    return [BenchmarkPlan(benchmark, settings, Path.cwd()) for benchmark in resolve_benchmarks(settings, objects)]
+
+
+def plans_of_run(ledger: Ledger, view: RunView) -> list[BenchmarkPlan]:
+    return [BenchmarkPlan.parse(ledger.read_plan(current.plan)) for current in view.benchmarks.values()]
+
+
+def missing_tasks(entries: list[Entry], plans: list[BenchmarkPlan]) -> Iterator[Task]:
     """Each benchmark that a revision lacks, has in another definition, or failed under another plan."""
-    for benchmark in resolve_benchmarks(settings, objects):
-        plan = BenchmarkPlan(benchmark, settings, Path.cwd())
-        plan_id, definition = id_of(plan.stored()), definition_of(benchmark)
+    for plan in plans:
+        benchmark, plan_id, definition = plan.benchmark, id_of(plan.stored()), definition_of(plan.benchmark)
         for entry in entries:
             job = entry.jobs.get(benchmark.name)
             is_current = job and (
                 job.plan == plan_id or (job.state in ("done", *IN_FLIGHT) and job.definition == definition)
             )
-            if not is_current and is_due(benchmark.every, entry.step, entry.save.last):
+            was_scored = job and (job.state == "done" or job.previous)
+            if not is_current and (was_scored or is_due(benchmark.every, entry.step, entry.save.last)):
                 yield Task(entry, benchmark.name, plan)
 
 
-def enqueue_missing(ledger: Ledger, view: RunView, entries: list[Entry], settings: Settings) -> int:
+def enqueue_missing(ledger: Ledger, view: RunView, entries: list[Entry], plans: list[BenchmarkPlan]) -> int:
     """Record the missing jobs as pending, for `reconcile` to submit. Returns how many there were."""
     if not ledger.exists():
         ledger.write_run(view.run)
@@ -79,34 +88,39 @@ def enqueue_missing(ledger: Ledger, view: RunView, entries: list[Entry], setting
         if entry.push.foreign:
             ledger.write_push(entry, entry.push)
             ledger.write_save(entry.save)
-    with lease(ledger, DispatchLane.name):
+    with lane_lease(ledger.root, DispatchLane.name):
+        for plan in plans:
+            plan.make_current(ledger)
         folders = {entry.folder for entry in entries}
         current = [entry for entry in ledger.read().in_state("published") if entry.folder in folders]
-        tasks = list(missing_tasks(current, settings, ledger.objects))
-        for task in tasks:
-            _enqueue(ledger, task)
-    return len(tasks)
+        return sum(_enqueue(ledger, task) for task in list(missing_tasks(current, plans)))
 
 
-def _enqueue(ledger: Ledger, task: Task) -> None:
+def _enqueue(ledger: Ledger, task: Task) -> bool:
+    """Returns whether a job is needed."""
     entry, plan_id = task.entry, ledger.write_plan(task.plan.stored())
     if not entry.push.model:
         ledger.write_push(entry, _with_model_facts(task, ledger))
     if (old := entry.jobs.get(task.benchmark)) and old.state in IN_FLIGHT and old.job_id:
-        open_scheduler(BenchmarkPlan.parse(ledger.read_plan(old.plan)).scheduling).cancel(
-            old.job_id, entry.job_folder(old)
-        )
+        scheduler = open_scheduler(BenchmarkPlan.parse(ledger.read_plan(old.plan)).scheduling)
+        scheduler.cancel(old.job_id, entry.job_folder(old))
+    if old and old.previous.get("definition") == definition_of(task.plan.benchmark):  # the change was undone
+        ledger.write_job(entry, replace(JobRecord(**old.previous), attempt=old.attempt))
+        return False
     ledger.write_job(entry, _record_for(task, plan_id))
+    return True
 
 
-def scripts(ledger: Ledger, view: RunView, tasks: list[Task], settings: Settings) -> Iterator[tuple[Task, str]]:
+def scripts(ledger: Ledger, view: RunView, tasks: list[Task]) -> Iterator[tuple[Task, str]]:
     """What would be submitted for each task."""
-    scheduler = open_scheduler(settings)
-    hardware = hardware_or_default(scheduler, settings)
+    hardware: dict[str, ClusterSettings] = {}
     for task in tasks:
+        scheduler = open_scheduler(task.plan.scheduling)
+        if task.benchmark not in hardware:
+            hardware[task.benchmark] = hardware_or_default(scheduler, task.plan.scheduling)
         task.entry.push = _with_model_facts(task, ledger)
         task.entry.job_records[task.benchmark] = _record_for(task, "")
-        yield task, scheduler.script(task.job(ledger, task.named_record(view.run.run_id), hardware))
+        yield task, scheduler.script(task.job(ledger, task.named_record(view.run.run_id), hardware[task.benchmark]))
 
 
 def _record_for(task: Task, plan_id: str) -> JobRecord:

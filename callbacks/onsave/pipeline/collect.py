@@ -1,6 +1,6 @@
 """Updates a job's record from its status in the scheduler and from its result file."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from onsave.base.logging import redact
@@ -30,12 +30,23 @@ def with_status(entry: Entry, job: JobRecord, status: JobStatus, retries: int = 
         result = read_result(entry.job_folder(job))
     except InvalidResult as error:
         return _failed(entry, job, str(error))
-    return replace(job, state="done", scores=result.scores, stderr=result.stderr)
+    except OSError as error:
+        return replace(job, state="running", error=f"it has ended, but its result cannot be read yet: {error}")
+    return replace(job, state="done", scores=result.scores, stderr=result.stderr, previous={}, log_tail=None)
+
+
+def new_outcome(entry: Entry, job: JobRecord) -> JobStatus | None:
+    """An outcome in the job's folder that its record does not show yet."""
+    if not job.name or job.state == "done" or not (outcome := recorded_outcome(entry.job_folder(job))):
+        return None
+    is_run_again_by_hand = outcome.state == "succeeded" and outcome.job_id != job.job_id
+    return outcome if job.state in UNFINISHED or is_run_again_by_hand else None
 
 
 def next_attempt(job: JobRecord, plan: str | None = None) -> JobRecord:
     """A new attempt has a new name, so that the scheduler's entry for the last one is not mistaken for it."""
-    return JobRecord(benchmark=job.benchmark, plan=plan or job.plan, attempt=job.attempt + 1)
+    previous = asdict(job) if job.state == "done" else job.previous  # a score stays until its replacement has one
+    return JobRecord(benchmark=job.benchmark, plan=plan or job.plan, attempt=job.attempt + 1, previous=previous)
 
 
 def _failed(entry: Entry, job: JobRecord, reason: str) -> JobRecord:
@@ -57,7 +68,7 @@ def read_with_results(output_dir: Path) -> RunView:
     view = Ledger(output_dir).read()
     for entry in view.entries:
         for name, job in entry.job_records.items():
-            outcome = job.name and job.state in UNFINISHED and recorded_outcome(entry.job_folder(job))
+            outcome = new_outcome(entry, job)
             if outcome and outcome.state != "lost":  # `sync` decides whether a lost job is submitted again
                 entry.job_records[name] = with_status(entry, job, outcome)
     return view

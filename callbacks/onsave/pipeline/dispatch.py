@@ -6,6 +6,7 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -16,12 +17,12 @@ from onsave.base.logging import logger, redact
 from onsave.benchmarks.job import build_job
 from onsave.benchmarks.resolve import definition_of
 from onsave.benchmarks.revision import Revision
-from onsave.jobs.folder import JobStatus, recorded_outcome
+from onsave.jobs.folder import JobStatus
 from onsave.jobs.job import Job, Scheduler, SchedulerUnavailable
 from onsave.ledger.ledger import Ledger, id_of
-from onsave.ledger.records import IN_FLIGHT, UNFINISHED, JobRecord
+from onsave.ledger.records import IN_FLIGHT, UNFINISHED, CurrentBenchmark, JobRecord
 from onsave.ledger.view import Entry, RunView
-from onsave.pipeline.collect import with_status
+from onsave.pipeline.collect import new_outcome, with_status
 from onsave.settings.benchmarks import BenchmarkSettings
 from onsave.settings.jobs import ClusterSettings
 from onsave.settings.parse import stored_settings
@@ -43,6 +44,13 @@ class BenchmarkPlan:
     def parse(cls, stored: dict[str, Any]) -> Self:
         benchmark = BenchmarkSettings.model_validate(stored["benchmark"])
         return cls(benchmark, stored_settings(stored["scheduling"]), Path(stored["cwd"]))
+
+    def make_current(self, ledger: Ledger) -> None:
+        """From now on, only scores of this definition are on the benchmark's curve."""
+        plan, definition = ledger.write_plan(self.stored()), definition_of(self.benchmark)
+        ledger.write_current_benchmark(
+            CurrentBenchmark(benchmark=self.benchmark.name, plan=plan, definition=definition)
+        )
 
     def stored(self) -> dict[str, Any]:
         return {
@@ -125,9 +133,8 @@ class DispatchLane:
         self._last_warning = ""
 
     def advance(self, view: RunView, last_pass: bool) -> None:
-        for task in self._unfinished(view):
-            if task.record.name and (outcome := recorded_outcome(task.entry.job_folder(task.record))):
-                self._apply(task, task.record, outcome)
+        self._collect(view)
+        self._use_current_benchmarks(view)
         tasks = self._unfinished(view)
         if not tasks or not (self._is_time_to_poll(tasks) or last_pass):
             return
@@ -143,16 +150,33 @@ class DispatchLane:
                 self._last_warning = str(error)
                 self._record_why_pending(group, error)
 
-    def _unfinished(self, view: RunView) -> list[Task]:
-        tasks = []
+    def _collect(self, view: RunView) -> None:
         for entry in view.entries:
-            for job in list(entry.jobs.values()):
-                if entry.push.commit and job.state in UNFINISHED:
-                    try:
-                        tasks.append(Task(entry, job.benchmark, self._plan(job.plan)))
-                    except (OnsaveError, ValueError, KeyError) as error:
-                        self._write(entry, replace(job, state="failed", error=f"its plan cannot be read: {error}"))
-        return tasks
+            for job in list(entry.job_records.values()):
+                if (outcome := new_outcome(entry, job)) and (task := self._task(entry, job)):
+                    self._apply(task, job, outcome)
+
+    def _use_current_benchmarks(self, view: RunView) -> None:
+        """A job that is not submitted yet takes up a benchmark that was changed. It still runs where it would have."""
+        tasks = [task for task in self._unfinished(view) if not task.record.name]
+        current = self._ledger.read_current_benchmarks() if tasks else {}
+        for task in tasks:
+            if task.benchmark in current:
+                with suppress(OnsaveError, ValueError, KeyError):  # its plan cannot be read
+                    plan = replace(self._plan(current[task.benchmark].plan), scheduling=task.plan.scheduling)
+                    if plan != task.plan:
+                        self._write(task.entry, replace(task.record, plan=self._ledger.write_plan(plan.stored())))
+
+    def _task(self, entry: Entry, job: JobRecord) -> Task | None:
+        try:
+            return Task(entry, job.benchmark, self._plan(job.plan))
+        except (OnsaveError, ValueError, KeyError) as error:
+            self._write(entry, replace(job, state="failed", error=f"its plan cannot be read: {error}"))
+            return None
+
+    def _unfinished(self, view: RunView) -> list[Task]:
+        jobs = [(entry, job) for entry in view.entries if entry.push.commit for job in entry.jobs.values()]
+        return [task for entry, job in jobs if job.state in UNFINISHED and (task := self._task(entry, job))]
 
     def _is_time_to_poll(self, tasks: list[Task]) -> bool:
         """Poll at once when there is new work, and back off while nothing changes: other users share the scheduler."""
@@ -193,9 +217,8 @@ class DispatchLane:
 
     def _submit(self, scheduler: Scheduler, task: Task, record: JobRecord, hardware: ClusterSettings) -> bool:
         """Submit one job. Returns whether the scheduler has room for more."""
-        self._write(
-            task.entry, record
-        )  # first, so that after a crash the name is looked up before it is submitted again
+        self._ledger.require_unchanged(task.entry, task.benchmark)  # this process may have stalled
+        self._write(task.entry, record)  # first, so that after a crash its name is looked up and not submitted again
         secrets = {"HF_TOKEN": os.environ["HF_TOKEN"]} if os.environ.get("HF_TOKEN") else {}
         try:
             job_id = scheduler.submit(task.job(self._ledger, record, hardware), secrets)

@@ -20,7 +20,7 @@ from onsave.ledger.records import NOT_OURS, SaveRecord, Skip, SkipKind, off_cade
 from onsave.ledger.view import Entry
 from onsave.pipeline.dispatch import BenchmarkPlan, is_due
 from onsave.settings.parse import stored_settings
-from onsave.stores.manifest import read_manifest
+from onsave.stores.manifest import Manifest, read_manifest
 
 # What `resume_from_hub` uploads. Not training_args.bin, which holds the token, nor the files of other callbacks.
 _TRAINING_STATE = re.compile(
@@ -32,21 +32,64 @@ _TRAINING_STATE = re.compile(
 class Intake:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        run = ledger.read_run()
+        self._run = run = ledger.read_run()
+        self._unwritten: list[SaveRecord] = []  # the disk was full
         self._settings = stored_settings(run.settings)
         self._plans = {
             benchmark.name: ledger.write_plan(BenchmarkPlan(benchmark, self._settings, Path(run.cwd)).stored())
             for benchmark in self._settings.benchmarks
         }
 
-    def add(self, folder: Path, step: int, *, last: bool = False) -> SaveRecord:
-        """Pin and record a complete checkpoint, if not done yet. A failure is recorded, and never stops training."""
+    def continue_from(self, step: int) -> None:
+        """Training goes on after this step. Unless that is the newest one, the later steps are abandoned."""
+        view = self._ledger.read()
+        own = [entry for entry in view.current if not entry.push.foreign and entry.skip_kind is not SkipKind.NOT_OURS]
+        on_curve = [entry.save for entry in own if not entry.abandoned]
+        if not on_curve:
+            return
+        newest = max(on_curve, key=lambda save: (save.training, save.step))
+        parent = next((entry.save for entry in own if entry.step == step), newest)
+        if step > 0 and step >= newest.step and parent is newest:
+            training, ancestors = newest.training, newest.ancestors
+        else:
+            training = max(entry.save.training for entry in view.entries) + 1
+            kept = {**parent.ancestors, str(parent.training): step} if step > 0 else {}
+            ancestors = {number: min(last, step) for number, last in kept.items()}
+        self._run = replace(self._run, training=training, ancestors=ancestors)
+        self._ledger.write_run(self._run)
+
+    def add(self, folder: Path, step: int, *, last: bool = False, incomplete: str | None = None) -> SaveRecord:
+        """Pin and record a checkpoint, if not done yet. A failure is recorded, and never stops training.
+
+        `incomplete` says which of its files had not arrived from other hosts.
+        """
         earlier = self._ledger.read_step(step)
         if known := entry_of(folder, step, earlier):
             return self.mark_last(known) if last else known.save
-        save = self._pin(folder, self._new_record(step, save_id_of(folder, step), earlier, last))
-        self._ledger.write_save(save)
+        save = self._new_record(step, save_id_of(folder, step), earlier, last)
+        if incomplete:
+            save = replace(save, skipped=save.skipped or Skip(SkipKind.ERROR, f"it is incomplete: {incomplete}"))
+        else:
+            save = self._pin(folder, save)
+        self._write(save)
         return save
+
+    def write_unwritten(self) -> None:
+        """Write the records that a full disk has held up. Raises OSError if it is still full."""
+        while self._unwritten:
+            save = self._unwritten[0]
+            if not (entry_folder := self._ledger.folder_of(save.step, save.save_id)).joinpath("save.json").exists():
+                self._ledger.write_save(save)
+            if (entry := Entry(entry_folder, save)).is_lost:
+                self.retry_skipped(entry)
+            self._unwritten.pop(0)
+
+    def _write(self, save: SaveRecord) -> None:
+        try:
+            self._ledger.write_save(save)
+        except OSError as error:
+            self._unwritten.append(save)
+            logger.warning(f"the record of step {save.step} could not be written, and will be tried again: {error}")
 
     def mark_last(self, entry: Entry) -> SaveRecord:
         """The last step is always published, and gets every benchmark."""
@@ -54,7 +97,7 @@ class Intake:
         folder = layout.folder_of(self._ledger.output_dir, entry.step)
         if entry.is_off_cadence and folder.is_dir():
             save = self._pin(folder, replace(save, skipped=None))
-        self._ledger.write_save(save)
+        self._write(save)
         return save
 
     def adopt(self) -> None:
@@ -62,7 +105,7 @@ class Intake:
         for step, folder in self._unrecorded():
             if not self.add(folder, step, last=_ends_training(folder, step)).skipped:
                 logger.info(f"adopted {folder.name}, which had no record.")
-        for folder in self._ledger.with_damaged_saves():
+        for folder in self._ledger.without_save_record():
             self._rebuild_record(folder)
 
     def skip_existing(self, beyond: int) -> None:
@@ -81,7 +124,7 @@ class Intake:
     def retry_skipped(self, entry: Entry) -> None:
         """Pin a skipped checkpoint after all, if its folder is still there."""
         folder = layout.folder_of(self._ledger.output_dir, entry.step)
-        if folder.is_dir() and entry_of(folder, entry.step, [entry]):
+        if folder.is_dir() and entry_of(folder, entry.step, [entry]) and not find_damage(folder):
             self._ledger.write_save(self._pin(folder, replace(entry.save, skipped=None)))
 
     def _unrecorded(self) -> Iterator[tuple[int, Path]]:
@@ -98,13 +141,16 @@ class Intake:
                 yield step, folder
 
     def _rebuild_record(self, folder: Path) -> None:
-        """Rebuild a damaged record whose checkpoint is gone, from its revision's manifest or from its pin."""
+        """Rebuild a damaged or missing record whose checkpoint is gone, from its revision's manifest or its pin."""
         entry = Entry(folder, self._new_record(int(folder.parent.name), folder.name, [], last=False))
         if manifest := read_manifest(entry.folder):
-            self._ledger.write_save(replace(entry.save, saved_at=manifest.saved_at, skipped=None))
+            self._ledger.write_save(replace(record_from(manifest, entry.save.revision), plans=entry.save.plans))
         elif entry.pin.is_dir():
             files = {name: file_signature(path) for name, path in files_in(entry.pin).items()}
             self._ledger.write_save(replace(entry.save, saved_at=entry.pin.stat().st_mtime, files=files, skipped=None))
+        elif not self._ledger.read_step(entry.step) and not (folder / "push.json").exists():
+            skip = entry.save.skipped or Skip(SkipKind.ERROR, "its checkpoint was deleted before it could be pinned")
+            self._ledger.write_save(replace(entry.save, saved_at=folder.stat().st_mtime, skipped=skip))
 
     def _new_record(self, step: int, save_id: str, earlier: list[Entry], last: bool) -> SaveRecord:
         # A step whose branch holds an abandoned save is published whatever `publish_every` says.
@@ -118,6 +164,8 @@ class Intake:
             revision=self._settings.branch(step),
             plans={name: self._plans[name] for name in due},
             last=last,
+            training=self._run.training,
+            ancestors=self._run.ancestors,
             skipped=None if is_due(every, step, last) else off_cadence(every),
         )
 
@@ -135,6 +183,17 @@ class Intake:
         except OSError as error:
             logger.warning(f"the training state of step {save.step} will not go to the Hub: {error}")
         return save
+
+
+def record_from(manifest: Manifest, branch: str) -> SaveRecord:
+    return SaveRecord(
+        step=manifest.step,
+        save_id=manifest.save_id,
+        saved_at=manifest.saved_at,
+        revision=branch,
+        training=manifest.training,
+        ancestors=manifest.ancestors,
+    )
 
 
 def entry_of(folder: Path, step: int, entries: list[Entry]) -> Entry | None:

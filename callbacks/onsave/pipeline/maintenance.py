@@ -1,7 +1,9 @@
 """The lane for work that needs neither the store nor a scheduler: the final model, `keep`, and the trackers."""
 
+import re
 import time
 from collections import defaultdict
+from typing import Any
 
 from onsave.base.errors import OnsaveError
 from onsave.base.files import remove_folder
@@ -47,17 +49,28 @@ class MaintenanceLane:
         known = set(delivered.get(tracker, []))
         fresh = {
             job.name: Scores(entry.step, job.benchmark, job.scores)
-            for entry in view.current
-            for job in entry.jobs.values()
-            if job.state == "done" and job.name not in known
+            for entry in view.curve
+            for job in entry.job_records.values()
+            if job.name not in known and entry.current_scores(job.benchmark)
         }
         if not fresh:
             return
         try:
-            deliver(tracker, view.run.trackers[tracker], list(fresh.values()))
+            deliver(tracker, self._address(view, tracker), list(fresh.values()))
         except OnsaveError as error:
             logger.warning(f"{error}\nThe scores are safe, and `onsave sync` sends them to {tracker} again.")
             self._not_before[tracker] = time.monotonic() + _SECONDS_AFTER_A_FAILURE
         else:
             self._ledger.write_delivered(delivered | {tracker: [*known, *fresh]})
             self._not_before[tracker] = time.monotonic() + _SECONDS_BETWEEN_DELIVERIES
+
+    def _address(self, view: RunView, tracker: str) -> dict[str, Any]:
+        """A tracker's files that are inside the output folder have moved with it."""
+        address, here = view.run.trackers[tracker], str(self._ledger.output_dir.resolve())
+        if view.run.output_dir in ("", here):
+            return address
+        inside = re.compile(rf"^(\w+:/*?)?{re.escape(view.run.output_dir)}(?=/|$)")  # a path, or a URL of a file
+        return {
+            key: inside.sub(lambda match: (match[1] or "") + here, value) if isinstance(value, str) else value
+            for key, value in address.items()
+        }

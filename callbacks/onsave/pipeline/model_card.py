@@ -34,8 +34,10 @@ def revision_card(folder: Path, save: SaveRecord, run_id: str) -> str:
 
 def score_table(view: RunView) -> str:
     """Markdown, or nothing while there is no score."""
-    scored = [entry for entry in view.current if any(job.scores for job in entry.jobs.values())]
-    columns = sorted({f"{name}/{metric}" for e in scored for name, job in e.jobs.items() for metric in job.scores})
+    scored = [entry for entry in view.curve if any(map(entry.current_scores, entry.job_records))]
+    columns = sorted(
+        {f"{name}/{metric}" for e in scored for name in e.job_records for metric in e.current_scores(name)}
+    )
     rows = [["Step", "Revision", *columns], ["---:", "---", *["---:"] * len(columns)]]
     rows[0] = [_escaped(cell) for cell in rows[0]]
     for entry in scored:
@@ -82,15 +84,22 @@ class FrontPage:
             best_revision(view, self._settings, self._store),
             self._ledger.front_page.read() or FrontPageNote(),
         )
-        if best and best.push.commit and best.push.commit != written.best:
-            branch = f"{self._settings.prefix}-best"
-            writable_head(self._store, branch, self._settings, view.run.run_id)
+        branch = f"{self._settings.prefix}-best"
+        if best is None and written.best:  # its step was abandoned, or its benchmark was changed
+            if (head := self._store.head(branch)) and head.commit == written.best:
+                self._store.delete(branch)
+                logger.debug(f"deleted {branch}, because no step has a current score")
+            self._ledger.front_page.write(replace(written, best=None))
+        elif best and best.push.commit and best.push.commit != written.best:
+            writable_head(self._store, branch, self._ledger, self._settings, view.run.run_id)
             self._store.point(branch, best.save.revision, best.push.commit)
             self._ledger.front_page.write(replace(written, best=best.push.commit))
             logger.debug(f"pointed {branch} at step {best.step}")
 
     def _write_card(self, view: RunView) -> None:
         table, written = score_table(view), self._ledger.front_page.read() or FrontPageNote()
+        if not table and written.card:
+            table = "There are no current scores yet.\n"
         if table and (digest := id_of({"table": table})) != written.card:
             self._store.edit_card(lambda card: with_table(card, self._settings.prefix, table))
             self._ledger.front_page.write(replace(written, card=digest))

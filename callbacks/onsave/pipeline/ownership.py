@@ -1,10 +1,16 @@
-"""Which run a folder or a branch belongs to."""
+"""Which run a folder or a branch belongs to. A copy of a run's folder that trains on is another run."""
+
+from contextlib import suppress
+from pathlib import Path
 
 from onsave.base.errors import OnsaveError
-from onsave.ledger.ledger import Ledger
+from onsave.ledger.ledger import Ledger, id_of
+from onsave.settings.parse import stored_settings
 from onsave.settings.run import Settings
-from onsave.stores.manifest import MANIFEST, read_manifest
+from onsave.stores.manifest import MANIFEST, Manifest, read_manifest
 from onsave.stores.store import Head, Store
+
+HOW_TO_FORK = "To continue as a run of its own, set another hub_model_revision."
 
 
 def known_run_id(ledger: Ledger) -> str | None:
@@ -15,20 +21,58 @@ def known_run_id(ledger: Ledger) -> str | None:
     return next((manifest.run_id for manifest in manifests if manifest), None)
 
 
-def belongs_to_another_run(head: Head, run_id: str | None) -> bool:
-    return not head.blank and (head.manifest is None or head.manifest.run_id != run_id)
+def origin_of(ledger: Ledger, run_id: str) -> str:
+    """Tells copies of a run apart by their folder, without publishing its path."""
+    return id_of({"run": run_id, "folder": str(ledger.output_dir.resolve())})
 
 
-def conflict_message(branches: list[str]) -> str:
-    return (
-        f"{', '.join(branches)} {'belongs' if len(branches) == 1 else 'belong'} to another run. "
-        "Choose another hub_model_revision, or set overwrite_hub_revision: true."
-    )
+def is_fork(ledger: Ledger, settings: Settings) -> bool:
+    """Whether the folder was copied or moved since the last start, and now publishes to other branches."""
+    if not ledger.exists() or (run := ledger.read_run()).output_dir in ("", str(ledger.output_dir.resolve())):
+        return False
+    before = stored_settings(run.settings)
+    return (before.hub_model_id, before.prefix) != (settings.hub_model_id, settings.prefix)
 
 
-def writable_head(store: Store, branch: str, settings: Settings, run_id: str) -> Head | None:
+def original_of(ledger: Ledger) -> Path | None:
+    """The folder that this one was copied from, if the run is still there. None also if the folder was moved."""
+    with suppress(OnsaveError, OSError):
+        run = ledger.read_run()
+        if run.output_dir and not (original := Ledger(Path(run.output_dir))).root.samefile(ledger.root):
+            return original.output_dir if original.read_run().run_id == run.run_id else None
+    return None
+
+
+def is_from_a_copy(manifest: Manifest, ledger: Ledger, settings: Settings) -> bool:
+    """Whether a save has this run's id, but was made in another copy of the output folder."""
+    if not ledger.exists() or ledger.folder_of(manifest.step, manifest.save_id).exists():
+        return False
+    run = ledger.read_run()
+    if manifest.run_id != run.run_id or not manifest.origin or manifest.saved_at < run.records_since:
+        return False
+    # With `resume_from_hub`, one run may move between hosts that each have their own disk under the same path.
+    return not (settings.resume_from_hub and manifest.origin == origin_of(ledger, run.run_id))
+
+
+def conflict_of(branch: str, head: Head | None, ledger: Ledger, settings: Settings, run_id: str | None) -> str | None:
+    """Why this run may not write to the branch, if it may not."""
+    if head is None or head.blank or settings.overwrite_hub_revision:
+        return None
+    if head.manifest is None or head.manifest.run_id != run_id:
+        return (
+            f"{branch} belongs to another run. Choose another hub_model_revision, or set overwrite_hub_revision: true."
+        )
+    if is_from_a_copy(head.manifest, ledger, settings):
+        return (
+            f"{branch} was published from another copy of {ledger.output_dir}, which has trained on since it was "
+            f"copied. {HOW_TO_FORK}"
+        )
+    return None
+
+
+def writable_head(store: Store, branch: str, ledger: Ledger, settings: Settings, run_id: str) -> Head | None:
     """The branch's head. Raises if this run may not write to the branch."""
     head = store.head(branch)
-    if head and not settings.overwrite_hub_revision and belongs_to_another_run(head, run_id):
-        raise OnsaveError(conflict_message([branch]))
+    if conflict := conflict_of(branch, head, ledger, settings, run_id):
+        raise OnsaveError(conflict)
     return head

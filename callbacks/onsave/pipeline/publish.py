@@ -12,22 +12,38 @@ from pathlib import Path
 from typing import Any
 
 from onsave.base.errors import OnsaveError
-from onsave.base.files import files_in, remove_folder, remove_temporary_folders, write_text
+from onsave.base.files import (
+    DamagedFile,
+    files_in,
+    read_json,
+    remove_folder,
+    remove_temporary_folders,
+    sha256_of,
+    whole_folder,
+    write_json,
+    write_text,
+)
 from onsave.base.logging import logger, redact
 from onsave.checkpoints.export import export
 from onsave.checkpoints.pin import PinnedFiles, first_changed_file
-from onsave.ledger.backlog import state_to_send
+from onsave.ledger.backlog import Backlog, state_to_send
 from onsave.ledger.heartbeat import keep_beating
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import PushRecord, StateUpload
 from onsave.ledger.view import Entry, RunView
 from onsave.pipeline.model_card import FrontPage, revision_card
-from onsave.pipeline.ownership import writable_head
+from onsave.pipeline.ownership import origin_of, writable_head
 from onsave.pipeline.retention import prune_revisions
 from onsave.settings.run import Settings
 from onsave.stores.manifest import Digest, Manifest, write_manifest
 from onsave.stores.model_facts import describe_model
 from onsave.stores.store import Head, Store, StoreRefused, StoreUnavailable, Upload
+
+_EXPORTED = "exported.json"
+_LONGEST_BACKOFF = 60
+_ATTEMPTS_IN_A_ROW = 3  # then the next checkpoint has its turn
+_MOST_FAILED_TRANSFERS = 3  # after this many in a row, exporting and uploading no longer count as progress
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE)
 
 
 class Publisher:
@@ -36,10 +52,11 @@ class Publisher:
         self._settings = settings
         self._store = store
         self._run_id = run_id
+        self._exported: Path | None = None  # the entry that this process exported last
 
     def publish(self, entry: Entry, on_progress: Callable[[], None]) -> PushRecord:
         branch = entry.save.revision
-        head = writable_head(self._store, branch, self._settings, self._run_id)
+        head = writable_head(self._store, branch, self._ledger, self._settings, self._run_id)
         if head and head.manifest and head.manifest.run_id == self._run_id:
             # An earlier attempt may have made the commit, although its reply was lost or its process was killed.
             is_this_save = head.manifest.save_id == entry.save.save_id
@@ -47,20 +64,16 @@ class Publisher:
                 return self._published(entry, head.commit, head.manifest, self._store.model_facts(branch, head.commit))
             if head.manifest.saved_at > entry.save.saved_at:
                 raise OnsaveError(f"{branch} already holds a later save of step {entry.step}.")
-        try:
-            folder, sha256 = self._export(entry, on_progress)
-            facts = describe_model(folder, self._template(entry))
-            commit, manifest = self._commit(
-                entry, branch, head, files_in(folder), sha256, (entry.pin, entry.save.files), on_progress
-            )
-        finally:
-            remove_folder(entry.staging)
+        folder, sha256 = self._export(entry, on_progress)
+        facts = describe_model(folder, self._template(entry))
+        source = (entry.pin, entry.save.files)
+        commit, manifest = self._commit(entry, branch, head, files_in(folder), sha256, source, on_progress)
         return self._published(entry, commit, manifest, facts)
 
     def upload_state(self, entry: Entry, on_progress: Callable[[], None]) -> None:
         """For `resume_from_hub`: put the whole checkpoint, optimizer included, on the state branch."""
         branch = self._settings.state_branch
-        head = writable_head(self._store, branch, self._settings, self._run_id)
+        head = writable_head(self._store, branch, self._ledger, self._settings, self._run_id)
         if not (head and head.manifest and head.manifest.save_id == entry.save.save_id):
             source = (entry.state_pin, entry.save.state_files)
             self._commit(entry, branch, head, files_in(entry.state_pin), {}, source, on_progress)
@@ -83,16 +96,23 @@ class Publisher:
 
         def make_manifest(digests: dict[str, Digest]) -> Manifest:
             _require_unchanged(*source)  # again: the files may have been rewritten while they were read
-            manifests.append(
-                Manifest(
-                    run_id=self._run_id, step=save.step, save_id=save.save_id, saved_at=save.saved_at, files=digests
-                )
+            manifest = Manifest(
+                run_id=self._run_id,
+                step=save.step,
+                save_id=save.save_id,
+                saved_at=save.saved_at,
+                files=digests,
+                training=save.training,
+                ancestors=save.ancestors,
+                origin=origin_of(self._ledger, self._run_id),
             )
+            manifests.append(manifest)
             return manifests[-1]
 
         upload = Upload(files=files, sha256=sha256, make_manifest=make_manifest, on_progress=on_progress)
         commit = self._store.commit(branch, upload, parent)
         if differences := self._differences(branch, commit, manifests[-1]):
+            self._exported = None
             raise StoreUnavailable(f"commit {commit[:8]} is not what was sent: {', '.join(differences)}")
         size = sum(digest.size for digest in manifests[-1].files.values())
         logger.debug(
@@ -105,21 +125,35 @@ class Publisher:
         return replace(self._store.record_of(entry.save.revision, commit), model=facts, attempts=entry.push.attempts)
 
     def _export(self, entry: Entry, on_progress: Callable[[], None]) -> tuple[Path, dict[str, str]]:
+        """Returns the model folder, and the checksums that are known. An earlier attempt's export is used again."""
         _require_unchanged(entry.pin, entry.save.files)
-        remove_folder(entry.staging)
-        folder = entry.staging / "model"
-        entry.staging.mkdir()
         with keep_beating(on_progress):
-            sha256 = export(
-                entry.pin,
-                folder,
-                base=self._template(entry),
-                dtype=self._settings.dtype,
-                max_shard_size=self._settings.max_shard_size,
-                link=not self._store.keeps_files,
-            )
-        write_text(folder / "README.md", revision_card(folder, entry.save, self._run_id))
-        return folder, sha256
+            if (sha256 := self._earlier_export(entry)) is None:
+                with whole_folder(entry.staging) as staging:
+                    sha256 = export(
+                        entry.pin,
+                        folder := staging / "model",
+                        base=self._template(entry),
+                        dtype=self._settings.dtype,
+                        max_shard_size=self._settings.max_shard_size,
+                        link=not self._store.keeps_files,
+                    )
+                    write_text(folder / "README.md", revision_card(folder, entry.save, self._run_id))
+                    for name, path in files_in(folder).items():
+                        if name not in sha256 and path.stat().st_nlink == 1:  # a link is checked through its pin
+                            sha256[name] = sha256_of(path)
+                    write_json(staging / _EXPORTED, {"files": list(files_in(folder)), "sha256": sha256})
+        self._exported = entry.folder
+        return entry.staging / "model", sha256
+
+    def _earlier_export(self, entry: Entry) -> dict[str, str] | None:
+        with suppress(OSError, DamagedFile, KeyError):
+            record, files = read_json(entry.staging / _EXPORTED), files_in(entry.staging / "model")
+            # Another process's export is read once more: its machine may have crashed before it reached the disk.
+            unchecked = {} if self._exported == entry.folder else record["sha256"]
+            if list(files) == record["files"] and all(sha256_of(files[name]) == unchecked[name] for name in unchecked):
+                return record["sha256"]
+        return None
 
     def _template(self, entry: Entry) -> Path | None:
         return next((path for path in (entry.template, self._ledger.template) if path.is_dir()), None)
@@ -135,10 +169,6 @@ def _require_unchanged(pin: Path, pinned: PinnedFiles) -> None:
         raise OnsaveError(f"{name} was changed or removed after it was saved, so this step's files cannot be trusted.")
 
 
-_LONGEST_BACKOFF = 60
-_MOST_FAILED_TRANSFERS = 3  # after this many in a row, exporting and uploading no longer count as progress
-
-
 class PublishLane:
     name = "uploads"
 
@@ -149,12 +179,12 @@ class PublishLane:
         self._publisher = Publisher(ledger, settings, store, ledger.read_run().run_id)
         self._front_page = FrontPage(ledger, settings, store)
         self._not_before = self._no_policies_before = 0.0
-        self._failures = self._failed_transfers = 0
+        self._failures = self._failed_transfers = self._system_errors = 0
         self._moved_bytes = False
         self._cleaned: set[Path] = set()
 
     def advance(self, view: RunView, last_pass: bool) -> None:
-        if time.monotonic() < self._not_before:
+        if time.monotonic() < self._not_before or time.time() < Backlog(self._ledger, view).not_before:
             return
         self._clean_up(view)
         # The training state goes first, because a restart on an empty disk needs it. After a failure it goes last.
@@ -162,10 +192,12 @@ class PublishLane:
         if state_first:
             self._upload_state(view)
         refused_before = view.in_state("failed")
-        # Checkpoints that keep failing go last, so that they do not block the others.
-        for entry in sorted(view.in_state("pending"), key=lambda entry: entry.push.attempts):
+        # Checkpoints that keep failing go last, so that they do not block the others. A wait is not their fault.
+        pending = view.in_state("pending")
+        for entry in sorted(pending, key=lambda e: (not e.push.retry_at, e.push.attempts // _ATTEMPTS_IN_A_ROW)):
             if time.monotonic() < self._not_before:
                 return
+            self._keep_only_export_of(entry, pending)
             self._publish(entry)
             if entry.state == "published":  # so the token and the quota are fine again
                 mark_pending(self._ledger, [other for other in refused_before if other.push.blocked])
@@ -182,22 +214,33 @@ class PublishLane:
                 self._cleaned.add(entry.folder)
         remove_temporary_folders(self._ledger.revisions)
 
+    def _keep_only_export_of(self, entry: Entry, pending: list[Entry]) -> None:
+        """Each export may be a full copy of the weights."""
+        for other in pending:
+            if other is not entry and other.push.attempts and other.state == "pending":
+                remove_folder(other.staging)
+
     def _publish(self, entry: Entry) -> None:
         newest = self._ledger.read_step(entry.step)[-1]  # the uploads before this one may have taken hours
         if newest.folder != entry.folder or newest.state != "pending":
             return
-        self._ledger.write_push(entry, replace(entry.push, attempts=entry.push.attempts + 1))
+        self._ledger.write_push(entry, replace(newest.push, attempts=newest.push.attempts + 1, retry_at=0))
         error = self._attempt(lambda: self._ledger.write_push(entry, self._publisher.publish(entry, self._on_bytes)))
         if error is None:
             _unpin(entry)
+        elif not any(
+            now.push == entry.push for now in self._ledger.read_step(entry.step) if now.folder == entry.folder
+        ):
+            logger.debug(f"another process has taken over step {entry.step}, so this error is not recorded: {error}")
         elif isinstance(error, StoreUnavailable):
             if entry.push.error != str(error):
                 logger.warning(f"step {entry.step} is not published yet: {error}. It is kept, and will be tried again.")
-            self._ledger.write_push(entry, replace(entry.push, error=str(error)))
+            self._ledger.write_push(entry, replace(entry.push, error=str(error), retry_at=_retry_at(error)))
         else:
             logger.error(f"step {entry.step} could not be published: {error}")
             blocked = isinstance(error, StoreRefused)
             self._ledger.write_push(entry, replace(entry.push, state="failed", error=str(error), blocked=blocked))
+            remove_folder(entry.staging)
 
     def _upload_state(self, view: RunView) -> None:
         entry = state_to_send(self._ledger, view)
@@ -213,7 +256,7 @@ class PublishLane:
         else:
             logger.warning(f"the training state of step {entry.step} is not on the Hub: {error}")
             failed = None if isinstance(error, StoreUnavailable) else entry.save.save_id
-            self._ledger.state_upload.write(StateUpload(failed=failed, error=str(error)))
+            self._ledger.state_upload.write(StateUpload(failed=failed, error=str(error), retry_at=_retry_at(error)))
 
     def _apply_policies(self, view: RunView, last_pass: bool) -> None:
         try:
@@ -231,16 +274,30 @@ class PublishLane:
         except Exception as raised:
             if not isinstance(raised, OnsaveError):
                 logger.debug("unexpected error while publishing", exc_info=True)
-            error = _as_onsave_error(raised)
+            error = self._classify(raised)
             if isinstance(error, StoreUnavailable):
                 self._failures += 1
                 self._failed_transfers += self._moved_bytes
                 backoff = min(2 ** (self._failures - 2), _LONGEST_BACKOFF)
                 self._not_before = time.monotonic() + max(backoff, error.retry_after)
             return error
-        self._failures = self._failed_transfers = 0
+        self._failures = self._failed_transfers = self._system_errors = 0
         self._ledger.progress.beat()
         return None
+
+    def _classify(self, error: Exception) -> OnsaveError:
+        """A full or failing disk is waited out. Other errors of the system get a few attempts, and bugs get none."""
+        cause = error if isinstance(error, OSError) else error.__cause__
+        if isinstance(cause, OSError) and cause.errno in _DISK_ERRORS:
+            return StoreUnavailable(f"the disk failed: {cause}")
+        if isinstance(error, OnsaveError):
+            return error
+        message = redact(f"{type(error).__name__}: {error}")
+        if isinstance(error, OSError):
+            self._system_errors += 1
+            if self._system_errors % _ATTEMPTS_IN_A_ROW:
+                return StoreUnavailable(message)
+        return OnsaveError(f"{message}. The traceback is in {self._ledger.worker_log}")
 
     def _on_bytes(self) -> None:
         self._moved_bytes = True
@@ -260,8 +317,5 @@ def _unpin(entry: Entry) -> None:
     remove_temporary_folders(entry.folder)
 
 
-def _as_onsave_error(error: Exception) -> OnsaveError:
-    cause = error if isinstance(error, OSError) else error.__cause__
-    if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE):
-        return StoreUnavailable(f"the disk failed: {cause}")
-    return error if isinstance(error, OnsaveError) else OnsaveError(redact(f"{type(error).__name__}: {error}"))
+def _retry_at(error: OnsaveError) -> float:
+    return time.time() + error.retry_after if isinstance(error, StoreUnavailable) and error.retry_after else 0

@@ -1,6 +1,7 @@
 """Does the work that a run's records show as pending. The worker, the follow-up job and `onsave sync` all use this.
 
 The work is split into three lanes. Each has its own thread and lease, so that a long upload delays no score.
+A lease only avoids double work: parent commits, job names and the way records are written keep the results right.
 """
 
 import threading
@@ -9,12 +10,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
-from filelock import SoftFileLease, Timeout
-
+from onsave.base.errors import OnsaveError
 from onsave.base.logging import logger, logging_to
 from onsave.jobs.schedulers import open_scheduler
 from onsave.ledger.backlog import Backlog, Goal
-from onsave.ledger.ledger import Ledger
+from onsave.ledger.heartbeat import keep_beating
+from onsave.ledger.lease import LEASE_SECONDS, Lease, lane_lease
+from onsave.ledger.ledger import ACTIVITY_SECONDS, Ledger, RecordChanged
 from onsave.ledger.view import RunView
 from onsave.pipeline import final_model
 from onsave.pipeline.collect import next_attempt
@@ -26,7 +28,6 @@ from onsave.pipeline.summary import progress_bar, summarize
 from onsave.settings.parse import stored_settings
 from onsave.stores.registry import open_store
 
-_LEASE_SECONDS = 15  # how long others wait after the holder has died on another host
 _TICK = 0.05
 
 
@@ -47,11 +48,6 @@ def lanes_of(ledger: Ledger) -> list[Lane]:
     ]
 
 
-def lease(ledger: Ledger, lane: str) -> SoftFileLease:
-    """A lease only avoids double work, and needs no `flock`. Parent commits and job names keep the results right."""
-    return SoftFileLease(ledger.root / f"{lane}.lease", lease_duration=_LEASE_SECONDS, thread_local=False)
-
-
 def reconcile(
     ledger: Ledger,
     goal: Goal,
@@ -59,17 +55,31 @@ def reconcile(
     *,
     is_training: Callable[[], bool] = lambda: False,
     show: Callable[[Backlog], None] = lambda backlog: None,
-) -> None:
-    """Work until the goal is reached, or until there has been no progress for `timeout` seconds."""
+) -> bool:
+    """Work until the goal is reached, and return True. Return False after `timeout` seconds without progress."""
     lanes = [_LaneThread(ledger, lane) for lane in lanes_of(ledger)]
-    with _running(lanes):
+
+    def on_tick(backlog: Backlog) -> None:
+        _require_alive(lanes)
+        show(backlog)
+
+    with _running(ledger, lanes):
         while is_training():
+            _require_alive(lanes)
             time.sleep(4 * _TICK)
         final_model.make_ready(ledger)
-        reached = _wait_for(ledger, goal, timeout, show)
+        reached = _wait_for(ledger, goal, timeout, on_tick)
         for each in lanes:
             if reached or each.lane.name == MaintenanceLane.name:  # the others may hang in a network call
                 each.finish()
+    return reached
+
+
+def _require_alive(lanes: list["_LaneThread"]) -> None:
+    """Without one of its threads the process would look healthy and do nothing. If it ends, it is restarted."""
+    for each in lanes:
+        if not each.thread.is_alive():
+            raise OnsaveError(f"the thread for the run's {each.lane.name} has died. Run the command again.")
 
 
 def _wait_for(ledger: Ledger, goal: Goal, timeout: float, show: Callable[[Backlog], None]) -> bool:
@@ -99,7 +109,7 @@ def watch_backlog(ledger: Ledger) -> Iterator[Backlog]:
 class _LaneThread:
     def __init__(self, ledger: Ledger, lane: Lane) -> None:
         self.lane = lane
-        self.lease = lease(ledger, lane.name)
+        self.lease = Lease(ledger.root / f"{lane.name}.lease")
         self.stop = threading.Event()
         self.thread = threading.Thread(target=self._loop, name=lane.name, daemon=True)
         self._ledger = ledger
@@ -124,10 +134,13 @@ class _LaneThread:
 
     def _advance(self, last_pass: bool) -> None:
         try:
-            with self.lease.acquire(timeout=_LEASE_SECONDS + 5 if last_pass else 0):
-                self.lane.advance(self._ledger.read(), last_pass)
-        except Timeout:
-            pass  # another process is doing this lane's work
+            if self._ledger.exists() and self.lease.acquire(timeout=LEASE_SECONDS + 5 if last_pass else 0):
+                try:
+                    self.lane.advance(self._ledger.read(), last_pass)
+                finally:
+                    self.lease.release()
+        except RecordChanged:
+            pass  # another process has done this work, and the next pass reads its records
         except Exception as error:
             if self._last_error != repr(error):
                 message = f"a pass over the run's {self.lane.name} failed, and will be tried again: {error!r}"
@@ -136,20 +149,23 @@ class _LaneThread:
 
 
 @contextmanager
-def _running(lanes: list[_LaneThread]) -> Iterator[None]:
+def _running(ledger: Ledger, lanes: list[_LaneThread]) -> Iterator[None]:
+    ledger.show_activity()
     for each in lanes:
         each.thread.start()
     try:
-        yield
+        with keep_beating(ledger.show_activity, every=ACTIVITY_SECONDS):
+            yield
     finally:
+        ledger.show_activity(False)
         for each in lanes:
             each.stop.set()
-            each.lease.release(force=True)  # its thread may be in the middle of an upload
+            each.lease.release()  # its thread may be in the middle of an upload
 
 
 def sync(ledger: Ledger, goal: Goal, *, timeout: float | None = None, retry_failed: bool = False) -> Backlog:
     """Finish a run's work from outside the training process, and print a summary."""
-    settings = stored_settings(ledger.read_run().settings)
+    settings = stored_settings(ledger.read().run.settings)  # all records, so that a later format is refused at once
     if settings.publishes:
         Intake(ledger).adopt()
     retry_blocked(ledger)
@@ -169,7 +185,7 @@ def retry_blocked(ledger: Ledger) -> None:
 
 
 def _retry_everything(ledger: Ledger) -> None:
-    with lease(ledger, DispatchLane.name):
+    with lane_lease(ledger.root, DispatchLane.name):
         backlog, intake = Backlog(ledger), Intake(ledger)
         mark_pending(ledger, backlog.failed)
         for entry in backlog.lost:

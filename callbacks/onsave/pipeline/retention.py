@@ -85,7 +85,7 @@ def _candidate(entry: Entry, keep: Keep) -> Candidate:
     score = entry.score(keep.by) if keep.by else None
     unpublished = entry.state not in ("published", "pruned") and not entry.is_off_cadence
     has_unfinished_job = any(job.state in UNFINISHED for job in entry.jobs.values())
-    # Its job failed, or gave no such metric: it might have been the best.
+    # Its job failed or gave no such metric, or its score cannot be compared: it might be the best.
     unranked = bool(keep.best) and score is None and str(keep.by).partition("/")[0] in entry.jobs
     return Candidate(entry.step, score, protected=unpublished or has_unfinished_job or unranked)
 

@@ -9,49 +9,93 @@ from onsave.base.logging import counted, logger
 from onsave.ledger.backlog import Backlog
 from onsave.ledger.view import Entry
 from onsave.stores.registry import open_store
+from onsave.stores.store import Store
 
 
 def command_line(backlog: Backlog, name: str, *flags: str) -> str:
     return shlex.join(["onsave", name, str(backlog.ledger.output_dir), *flags])
 
 
-def summarize(backlog: Backlog) -> None:
-    from onsave.settings.parse import stored_settings  # `status` imports this module, and must start quickly
-
+def summarize(backlog: Backlog, *, worker_stays: bool = False) -> None:
     view = backlog.view
-    wanted = [entry for entry in view.current if entry.state != "skipped" or entry.is_lost]
-    published = view.in_state("published", "pruned")
-    where = open_store(stored_settings(view.run.settings), backlog.ledger).location
+    store, here = _saves_for_this_destination(backlog)
+    wanted = [entry for entry in here if entry.state != "skipped" or entry.is_lost]
+    published = [entry for entry in here if entry.state in ("published", "pruned")]
     jobs = len(backlog.done + backlog.unsubmitted + backlog.in_flight) + len(backlog.failed_jobs)
     scores = f", {len(backlog.done)} of {jobs} benchmark jobs are done" if jobs else ""
-    logger.info(f"{len(published)} of {len(wanted)} checkpoints are published to {where}{scores}.")
-    for line in warnings_of(backlog):
+    if is_destination_empty(backlog):
+        logger.error(
+            f"nothing is published to {store.location} under this run's prefix. The checkpoints in "
+            f"{backlog.ledger.output_dir} are for an earlier repo or prefix ({view.curve[-1].save.revision}), "
+            "and no step has been saved since.\nTo train a new model, use another output_dir."
+        )
+    else:
+        logger.info(f"{len(published)} of {len(wanted)} checkpoints are published to {store.location}{scores}.")
+    for line in warnings_of(backlog, is_worked_on=worker_stays):
         logger.warning(line)
-    if backlog.in_flight and not backlog.unsubmitted:
+    if worker_stays:
+        logger.info(
+            f"{counted(len(backlog.unsubmitted), 'job')} over max_jobs will be submitted by a background process on "
+            f"this machine. Follow it with: {command_line(backlog, 'status')}"
+        )
+    elif backlog.in_flight and not backlog.unsubmitted:
         collect = command_line(backlog, "sync", "--wait")
         logger.info(f"{counted(len(backlog.in_flight), 'job')} not finished yet. Collect the scores with: {collect}")
     elif backlog.done:
         logger.info(f"see the curve with: {command_line(backlog, 'report')}")
 
 
-def warnings_of(backlog: Backlog) -> Iterator[str]:
-    """A message for each kind of unfinished or failed work, with the command that finishes it."""
+def is_destination_empty(backlog: Backlog) -> bool:
+    """Whether the run has saves, but all for a repo or prefix that its recipe no longer names."""
+    return bool(backlog.view.curve) and not _saves_for_this_destination(backlog)[1]
+
+
+def _saves_for_this_destination(backlog: Backlog) -> tuple[Store, list[Entry]]:
+    from onsave.settings.parse import stored_settings  # `status` imports this module, and must start quickly
+
+    settings = stored_settings(backlog.view.run.settings)
+    store = open_store(settings, backlog.ledger)
+    return store, [
+        entry
+        for entry in backlog.view.curve
+        if entry.push.foreign
+        or not settings.publishes
+        or (settings.is_step_branch(entry.save.revision) and (not entry.push.commit or store.holds(entry.push)))
+    ]
+
+
+def warnings_of(backlog: Backlog, *, is_worked_on: bool = False) -> Iterator[str]:
+    """A message for each kind of unfinished or failed work, with the command that finishes it.
+
+    While a process is working on the run, unfinished work is normal, and is mentioned only if it has met an error.
+    """
     sync, retry = command_line(backlog, "sync"), command_line(backlog, "sync", "--retry-failed")
+
+    def unfinished(what: str, reason: str | None, assurance: str = "", flags: str = "") -> Iterator[str]:
+        if not is_worked_on:
+            yield f"{what}{_because(reason)}{assurance}\nFinish with: {sync}{flags}"
+        elif reason:
+            yield f"{what}{_because(reason)}{assurance} onsave keeps trying."
+
     if pending := backlog.pending:
-        yield f"{_steps(pending)} not published yet{_why(pending)} Nothing is lost.\nFinish with: {sync}"
+        yield from unfinished(f"{_steps(pending)} not published yet", _first_reason(pending), " Nothing is lost.")
     if blocked := [entry for entry in backlog.failed if entry.push.blocked]:
         yield f"{_steps(blocked)} not published{_why(blocked)} Nothing is lost.\nWhen that is fixed, run: {sync}"
     if failed := [entry for entry in backlog.failed if not entry.push.blocked]:
         yield f"{_steps(failed)} not published{_why(failed)}\nTry again with: {retry}"
     if lost := backlog.lost:
         yield f"{_steps(lost)} skipped{_why(lost)}\nThose whose folders remain can be published with: {retry}"
-    if backlog.state or backlog.state_error:
+    if backlog.state:
+        yield from unfinished("the newest training state is not on the Hub", backlog.state_error)
+    elif backlog.state_error:
         yield f"the newest training state is not on the Hub{_because(backlog.state_error)}\nFinish with: {sync}"
-    if final := backlog.final_model:
+    if (final := backlog.final_model) and (final.error or not is_worked_on):
         yield f"the output folder has no final model yet{_because(final.error)}\nFinish with: {sync}"
     if waiting := backlog.unsubmitted:
-        reason = _because(next((job.error for job in waiting if job.error), None))
-        yield f"{counted(len(waiting), 'job')} not submitted yet{reason}\nFinish with: {sync} --wait"
+        reason = next((job.error for job in waiting if job.error), None)
+        yield from unfinished(f"{counted(len(waiting), 'job')} not submitted yet", reason, flags=" --wait")
+    if warning := outdated_warning(backlog):
+        yield warning
     if backlog.failed_jobs:
         entry, job = backlog.failed_jobs[0]
         yield (
@@ -59,6 +103,16 @@ def warnings_of(backlog: Backlog) -> Iterator[str]:
             f"{_because(job.error or job.state)}\nSee {command_line(backlog, 'status')}, and try again with: {retry}"
         )
     yield from backlog.view.damaged
+
+
+def outdated_warning(backlog: Backlog) -> str | None:
+    if not (outdated := backlog.outdated):
+        return None
+    names = ", ".join(dict.fromkeys(job.benchmark for _, job in outdated))
+    return (
+        f"{counted(len(outdated), 'score')} of {names} came from an earlier definition. Outdated scores are not on the "
+        f"curve, and are not ranked.\nMeasure them again with: {command_line(backlog, 'bench')}"
+    )
 
 
 @contextmanager
@@ -96,8 +150,12 @@ def _steps(entries: list[Entry]) -> str:
     return f"{len(steps)} checkpoints (steps {', '.join(shown)}) are"
 
 
+def _first_reason(entries: list[Entry]) -> str | None:
+    return next((entry.reason for entry in entries if entry.reason), None)
+
+
 def _why(entries: list[Entry]) -> str:
-    return _because(next((entry.reason for entry in entries if entry.reason), None))
+    return _because(_first_reason(entries))
 
 
 def _because(reason: str | None) -> str:

@@ -9,6 +9,7 @@ import psutil
 
 from onsave.base.logging import logger, logging_to
 from onsave.ledger.ledger import Ledger
+from onsave.ledger.records import WorkerNote
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -19,7 +20,7 @@ def is_alive(process: psutil.Process) -> bool:
 
 
 def work(ledger: Ledger, trainer: psutil.Process, owner: str) -> None:
-    from onsave.ledger.backlog import Goal
+    from onsave.ledger.backlog import Backlog, Goal
     from onsave.pipeline.reconcile import reconcile
     from onsave.settings.parse import stored_settings
 
@@ -33,8 +34,12 @@ def work(ledger: Ledger, trainer: psutil.Process, owner: str) -> None:
         return is_alive(trainer) and not ((note := ledger.worker.read()) and note.draining)
 
     timeout = stored_settings(ledger.read_run().settings).drain_timeout
-    reconcile(ledger, Goal.LOCAL_JOBS_ENDED, timeout, is_training=is_training, show=exit_if_replaced)
+    reached = reconcile(ledger, Goal.LOCAL_JOBS_ENDED, timeout, is_training=is_training, show=exit_if_replaced)
     exit_if_replaced()
+    if reached and Backlog(ledger).unsubmitted:  # over `max_jobs`: nobody else would submit them
+        ledger.worker.write(WorkerNote(owner=owner, pid=os.getpid(), draining=True, stays=True))
+        reconcile(ledger, Goal.ALL_JOBS_ENDED, timeout, show=exit_if_replaced)
+        exit_if_replaced()
     ledger.worker.remove()
 
 
@@ -54,6 +59,9 @@ def main() -> None:
             work(ledger, trainer, owner)
         except SystemExit as stop:
             os._exit(int(stop.code or 0))
+        except Exception as error:
+            logger.error(f"the worker has failed: {error}", exc_info=True)
+            os._exit(1)
     os._exit(0)  # an abandoned upload still has threads, which a normal exit would wait for
 
 

@@ -1,6 +1,7 @@
 """A run's records as curves: for each benchmark and metric, a score or a gap at every step that should have one."""
 
 import math
+import shlex
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -160,6 +161,16 @@ class Report:
     missing_score: str | None  # the name of that score, if no step has it yet
 
     @property
+    def abandoned_note(self) -> str:
+        steps = [entry.step for entry in self.view.entries if entry.abandoned and entry.push.commit]
+        if not steps:
+            return ""
+        return (
+            f"Not shown: {counted(len(steps), 'checkpoint')} up to step {steps[-1]} that a rollback or a fresh start "
+            "has abandoned. See onsave status."
+        )
+
+    @property
     def columns(self) -> list[Column]:
         columns = []
         for benchmark in self.benchmarks:
@@ -197,8 +208,8 @@ class Report:
 def report_of(view: RunView, by: str | None = None, mode: str | None = None) -> Report:
     """`by` is benchmark/metric and `mode` is max or min. What is not given comes from the run's settings."""
     settings = view.run.settings
-    entries = [entry for entry in view.current if entry.state != "skipped" or entry.is_lost]
-    slots = {name: _slots(entries, name) for name in _benchmark_names(settings, entries)}
+    entries = [entry for entry in view.curve if entry.state != "skipped" or entry.is_lost]
+    slots = {name: _slots(view, entries, name) for name in _benchmark_names(settings, entries)}
     points = {name: _points(by_step) for name, by_step in slots.items()}
     names = [f"{name}/{metric}" for name, metrics in points.items() for metric in metrics]
     if by is not None and by not in names:
@@ -241,16 +252,20 @@ def _modes(settings: dict[str, Any]) -> dict[str, str]:
     return modes
 
 
-def _slots(entries: list[Entry], benchmark: str) -> dict[int, Slot]:
+def _slots(view: RunView, entries: list[Entry], benchmark: str) -> dict[int, Slot]:
     slots = {}
     for entry in entries:
         job = entry.jobs.get(benchmark)
         if job or benchmark in entry.save.plans:
-            slots[entry.step] = Slot(entry, job, _gap(entry, job or JobRecord(benchmark=benchmark)))
+            slots[entry.step] = Slot(entry, job, _gap(view, entry, job or JobRecord(benchmark=benchmark)))
     return slots
 
 
-def _gap(entry: Entry, job: JobRecord) -> Gap | None:
+def _gap(view: RunView, entry: Entry, job: JobRecord) -> Gap | None:
+    if job.state == "done" and entry.is_outdated(job):
+        command = shlex.join(["onsave", "bench", str(view.root.parent)])
+        remedy = f"Measure it again with: {command}" if entry.state == "published" else "Its revision is gone."
+        return Gap("outdated", f"the benchmark has been changed since it was scored. {remedy}")
     if job.state == "done":
         return None if any(map(_is_number, job.scores.values())) else Gap("missing", "the result has no scores")
     if job.state == "pending" and (gap := checkpoint_gap(entry)):

@@ -22,8 +22,9 @@ def as_lines(view: RunView) -> Iterator[str]:
     names = sorted({name for entry in view.entries for name in entry.jobs})
     rows = [["step", "state", "revision", "commit", *names]]
     for entry in view.entries:
-        jobs = [_job_cell(entry.jobs.get(name)) for name in names]
-        rows.append([str(entry.step), entry.state, entry.save.revision, (entry.push.commit or "")[:8], *jobs])
+        jobs = [_job_cell(entry, entry.jobs.get(name)) for name in names]
+        state = f"{entry.state}, abandoned" if entry.abandoned else entry.state
+        rows.append([str(entry.step), state, entry.save.revision, (entry.push.commit or "")[:8], *jobs])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join([row[0].rjust(widths[0]), *map(str.ljust, row[1:], widths[1:])]).rstrip() for row in rows]
     for line in (*lines, *_explanations(view)):
@@ -41,6 +42,7 @@ def _checkpoint(view: RunView, entry: Entry) -> dict[str, Any]:
         "path": str(path) if path else None,
         "error": entry.reason,
         "last": entry.save.last,
+        "abandoned": entry.abandoned,
         "benchmarks": {name: _job(entry, job) for name, job in entry.jobs.items()},
     }
 
@@ -49,23 +51,29 @@ def _job(entry: Entry, job: JobRecord) -> dict[str, Any]:
     return {
         "state": job.state,
         "job_id": job.job_id,
-        "scores": job.scores,
-        "stderr": job.stderr,
+        "scores": job.scores or job.previous.get("scores", {}),
+        "stderr": job.stderr or job.previous.get("stderr", {}),
+        "outdated": bool(entry.outdated_scores(job)),
         "error": job.error,
         "log": f"{entry.folder}/jobs/{job.name}/log.txt" if job.name else None,
         "log_tail": job.log_tail,
     }
 
 
-def _job_cell(job: JobRecord | None) -> str:
+def _job_cell(entry: Entry, job: JobRecord | None) -> str:
     if job is None:
         return ""
-    if job.state != "done":
-        shown = [job.job_id, job.waits_for] if backend_of(job.scheduler).shows_job_ids else []
-        details = ", ".join(filter(None, shown))
-        return f"{job.state} ({details})" if details else job.state
-    scores = [f"{metric} {value:.4g}" for metric, value in job.scores.items()]
-    return ", ".join(scores if len(scores) <= _METRICS_SHOWN else [*scores[:_METRICS_SHOWN], "..."])
+    outdated = f"outdated: {_scores_text(old)}" if (old := entry.outdated_scores(job)) else ""
+    if job.state == "done":
+        return outdated or _scores_text(job.scores)
+    shown = [job.job_id, job.waits_for] if backend_of(job.scheduler).shows_job_ids else []
+    details = ", ".join(filter(None, [*shown, outdated]))
+    return f"{job.state} ({details})" if details else job.state
+
+
+def _scores_text(scores: dict[str, float]) -> str:
+    texts = [f"{metric} {value:.4g}" for metric, value in scores.items()]
+    return ", ".join(texts if len(texts) <= _METRICS_SHOWN else [*texts[:_METRICS_SHOWN], "..."])
 
 
 def _explanations(view: RunView) -> Iterator[str]:

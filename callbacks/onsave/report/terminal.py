@@ -81,6 +81,8 @@ def _notes(report: Report) -> list[Text]:
         what = f"{group.benchmark} at {steps}" if group.benchmark else steps
         state = (group.gap.state, _COLOURS[group.gap.kind])
         notes.append(Text.assemble(state, printable(f": {what}: {' '.join(group.gap.reason.split())}")))
+    if report.abandoned_note:
+        notes.append(Text(report.abandoned_note, "dim"))
     for benchmark in report.benchmarks:
         if hidden := len(benchmark.curves) - len(benchmark.main_curves):
             note = f"{benchmark.name} has {counted(hidden, 'more metric')}: see --html or --csv, or pick one with --by."

@@ -4,6 +4,8 @@ import json
 import os
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from operator import index
 from pathlib import Path
 from types import TracebackType
@@ -12,8 +14,10 @@ from typing import Any, Self
 from onsave.base.errors import BadInput, unknown, warn_or_raise
 from onsave.base.files import absolute, expanded, write_text
 from onsave.base.logging import logger
+from onsave.benchmarks.resolve import resolve_benchmarks
 from onsave.checkpoints import layout, listing, ranks
 from onsave.checkpoints.export.template import write_template
+from onsave.checkpoints.integrity import find_damage
 from onsave.checkpoints.listing import Checkpoint, Resumed
 from onsave.checkpoints.ranks import RankGroup
 from onsave.checkpoints.stamp import read_stamp
@@ -27,6 +31,7 @@ from onsave.pipeline.intake import Intake
 from onsave.pipeline.retention import prune_checkpoints
 from onsave.run import startup
 from onsave.run.disk import DiskGuard
+from onsave.run.lock import lock, unlock
 from onsave.run.preflight import preflight_unless_just_passed
 from onsave.run.supervisor import WorkerSupervisor
 from onsave.run.trials import folder_for, for_trial, tune_trial
@@ -64,6 +69,9 @@ class CheckpointManager:
         self._has_trainer = False
         self._writer: AsyncWriter | None = None
         self._step: int | None = None  # a loop's last saved or loaded step; None until the run has begun
+        self._is_loaded = False  # whether a loop has said where it resumes
+        self._incomplete: dict[Path, str] = {}  # checkpoints that lack files of other hosts, and why
+        self._restore_records: Callable[[], Intake] | None = None
         # These three exist on rank 0 of a run that publishes, from `_begin` on.
         self._intake: Intake | None = None
         self._disk: DiskGuard | None = None
@@ -79,6 +87,8 @@ class CheckpointManager:
         writer, self._writer = self._writer, None
         if writer:
             writer.close()
+        if self._loop:
+            unlock(self._output_dir)
         if error is not None:
             return
         if writer:
@@ -102,6 +112,7 @@ class CheckpointManager:
         if resumed and ranks.is_main():
             logger.info(f"resuming from {folder}")
         self._begin_loop(resumed.step if resumed else 0)
+        self._is_loaded = True
         return resumed
 
     def save(self, step: int, *, extra: Any = None, metadata: Mapping[str, Any] | None = None) -> Path:
@@ -113,6 +124,9 @@ class CheckpointManager:
         loop, step, metadata = self._require_loop(), _whole_number(step), _as_json(metadata)
         if self._step is None:
             self._begin_loop(step)
+        if self._intake and not self._is_loaded:  # the loop may have restored its state by itself
+            self._intake.continue_from(max(step - 1, 0))
+        self._is_loaded = True
         if self._writer:
             self._writer.wait()
         checkpoint = PendingCheckpoint(self._output_dir, step, metadata=metadata)
@@ -157,8 +171,13 @@ class CheckpointManager:
         """The Trainer saves and loads, and its callbacks call the methods below."""
         self._output_dir, self._settings, self._has_trainer = output_dir, settings, True
 
+    def _lock(self) -> None:
+        """On every rank. Raises if another process is training in the output folder."""
+        ranks.on_main(lambda: lock(self._output_dir))
+
     def _fetch_state(self) -> None:
         """On every rank. With `resume_from_hub`, download the Hub's training state if it is newer."""
+        self._lock()
         if self._settings.resume_from_hub:
             startup.fetch_state(Ledger(self._output_dir), self._settings)
 
@@ -177,14 +196,22 @@ class CheckpointManager:
         def on_rank_0() -> None:
             self._let_worker_exit()  # that of an earlier `train()`
             self._intake = self._disk = self._worker = None
+            lock(self._output_dir)
             warn_or_raise(preflight_unless_just_passed(self._settings, self._output_dir))
             if self._settings.publishes:
                 ledger = Ledger(self._output_dir)
                 settings, self._intake = startup.open_records(ledger, self._settings, step, training_args, cwd)
                 write_template(ledger.template, model, processing_class, dtypes)
                 self._disk = DiskGuard(ledger, settings.disk)
-                self._worker = WorkerSupervisor(ledger, settings)
+                self._worker = WorkerSupervisor(ledger, settings, before_exit=self._catch_up)
                 self._worker.start()
+
+                def restore_records() -> Intake:
+                    resolve_benchmarks(self._settings, ledger.objects)  # stores their pickles again
+                    write_template(ledger.template, model, processing_class, dtypes)
+                    return startup.write_run(ledger, replace(run, records_since=time.time()))
+
+                run, self._restore_records = ledger.read_run(), restore_records
 
         ranks.on_main(on_rank_0)
 
@@ -192,7 +219,9 @@ class CheckpointManager:
         """On rank 0, from any thread, when a checkpoint is complete. Pin and record it, for the worker to publish."""
         try:
             if self._intake and self._disk and self._worker:
-                save, stamp = self._intake.add(folder, step, last=last), read_stamp(folder)
+                self._catch_up()
+                save = self._intake.add(folder, step, last=last, incomplete=self._incomplete.get(folder))
+                stamp = read_stamp(folder)
                 self._disk.add(save, sum(stamp.files.values()) if stamp else 0)
                 if self._settings.disk.when_full == "skip":
                     self._disk.skip_until_it_fits()
@@ -201,6 +230,27 @@ class CheckpointManager:
                 prune_checkpoints(self._output_dir, self._settings.keep, None)
         except OSError as error:
             logger.warning(f"{folder} could not be recorded: {error}. While it exists, `onsave sync` can publish it.")
+
+    def _catch_up(self) -> None:
+        """On rank 0. Repair what a removed folder, a full disk or a slow file system has left undone."""
+        if not (self._intake and self._worker and self._restore_records):
+            return
+        with suppress(OSError):  # the next save tries again
+            if not (ledger := Ledger(self._output_dir)).exists():
+                logger.warning(
+                    f"{ledger.root} was removed during training. The scores and the unpublished checkpoints in it are "
+                    "lost. New checkpoints are published as before."
+                )
+                self._worker.drain()
+                self._intake = self._restore_records()
+            self._intake.write_unwritten()
+            for folder in list(self._incomplete):
+                if not folder.is_dir():
+                    del self._incomplete[folder]
+                elif (entries := ledger.read_step(step := layout.step_of(folder) or 0)) and not find_damage(folder):
+                    self._intake.retry_skipped(entries[-1])
+                    self._intake.add(folder, step, last=entries[-1].save.last)
+                    del self._incomplete[folder]
 
     def _wait_for_disk_space(self, is_preempted: Callable[[], bool] = lambda: False) -> None:
         """On every rank, after a save. All ranks wait here, so that none times out in the next step's collectives."""
@@ -219,6 +269,8 @@ class CheckpointManager:
         """Training has ended normally at this step. `final_checkpoint` is to be exported into the output folder."""
         if not (self._intake and self._worker):
             return
+        self._catch_up()
+        self._worker.finished = True
         ledger = Ledger(self._output_dir)
         for entry in ledger.read_step(step)[-1:]:
             if not entry.save.last:
@@ -242,11 +294,13 @@ class CheckpointManager:
     def _begin_loop(self, step: int) -> None:
         """A loop calls this again when it resumes, because it may have entered the `with` block first."""
         loop = self._require_loop()
+        self._lock()
         prepare_output_dir(self._output_dir)
         if self._step is None:
             self._begin(step, live.unwrap(loop.model), loop.processing_class)
         elif self._intake and self._worker:
             self._intake.claim_existing(up_to=step)
+            self._intake.continue_from(step)
             self._worker.ensure_running()
         self._step = step
         if self._writer:

@@ -14,7 +14,7 @@ from onsave.jobs.job import SchedulerUnavailable
 from onsave.jobs.schedulers import open_scheduler, resolve_scheduler
 from onsave.ledger.ledger import Ledger
 from onsave.pipeline.dispatch import hardware_or_default
-from onsave.pipeline.ownership import belongs_to_another_run, conflict_message, known_run_id
+from onsave.pipeline.ownership import HOW_TO_FORK, conflict_of, is_fork, known_run_id, original_of
 from onsave.settings.run import PUSH, Settings
 from onsave.stores.registry import open_store
 from onsave.stores.store import Store, StoreUnavailable, with_timeout
@@ -126,10 +126,18 @@ def _prefix_problems(settings: Settings, ledger: Ledger) -> Iterator[Problem]:
 
 def _store_problems(settings: Settings, ledger: Ledger) -> Iterator[Problem]:
     store = open_store(settings, ledger)
+    may_overwrite = store.is_remote and not settings.overwrite_hub_revision
+    if may_overwrite and (original := original_of(ledger)) and not is_fork(ledger, settings):
+        yield Problem(
+            f"{ledger.output_dir} is a copy of {original}, and would overwrite that run's revisions. {HOW_TO_FORK} "
+            "If the run has moved here, rename or remove the original folder.",
+            ("hub_model_revision",),
+        )
+        return
     try:
         with_timeout(min(settings.hub_timeout, _LONGEST_WAIT), store.check_access)
-        if not settings.overwrite_hub_revision and (conflicts := _conflicting_branches(settings, ledger, store)):
-            yield Problem(conflict_message(conflicts), ("hub_model_revision",))
+        if not settings.overwrite_hub_revision and (conflict := _first_conflict(settings, ledger, store)):
+            yield Problem(conflict, ("hub_model_revision",))
     except StoreUnavailable as error:
         remedy = "Checkpoints are kept on disk until it answers; `onsave sync` can send them from another machine."
         yield Problem(f"the Hub cannot be reached: {error}.\n{remedy}", (store.key,), warning=True)
@@ -137,18 +145,20 @@ def _store_problems(settings: Settings, ledger: Ledger) -> Iterator[Problem]:
         yield Problem(str(error), (store.key,))
 
 
-def _conflicting_branches(settings: Settings, ledger: Ledger, store: Store) -> list[str]:
-    """The first few branches with our prefix that another run wrote."""
+def _first_conflict(settings: Settings, ledger: Ledger, store: Store) -> str | None:
+    """The message for the first branch with our prefix that another run wrote."""
     wait = min(settings.hub_timeout, _LONGEST_WAIT)
     run_id, branches = known_run_id(ledger), with_timeout(wait, store.branches)
     if run_id is None and settings.resume_from_hub and settings.state_branch in branches:
         state = with_timeout(wait, partial(store.head, settings.state_branch))
         if state and state.manifest:
-            return []  # this run is being resumed on an empty disk
+            return None  # this run is being resumed on an empty disk
     ours = {entry.push.commit for entry in ledger.read().entries} if ledger.exists() else set()
-    conflicts: list[str] = []
+    if is_fork(ledger, settings):  # it gets a new id
+        run_id, ours = None, set()
     for branch, commit in sorted(branches.items()):
-        if len(conflicts) < 3 and commit not in ours and settings.is_step_branch(branch):
+        if commit not in ours and settings.is_step_branch(branch):
             head = with_timeout(wait, partial(store.head, branch))
-            conflicts += [branch] if head and belongs_to_another_run(head, run_id) else []
-    return conflicts
+            if conflict := conflict_of(branch, head, ledger, settings, run_id):
+                return conflict
+    return None

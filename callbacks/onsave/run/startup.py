@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from onsave import trackers
-from onsave.base.errors import OnsaveError
+from onsave.base.errors import BadInput, OnsaveError
 from onsave.base.files import files_in, remove_temporary_folders, whole_folder, write_json
 from onsave.base.logging import logger
 from onsave.benchmarks.resolve import resolve_benchmarks
@@ -17,12 +17,15 @@ from onsave.checkpoints.listing import abandoned_saves, first_resumable_step, ne
 from onsave.checkpoints.pin import pin
 from onsave.checkpoints.stamp import STAMP, read_stamp
 from onsave.jobs.schedulers import resolve_scheduler
+from onsave.ledger.backlog import Backlog
 from onsave.ledger.ledger import Ledger
-from onsave.ledger.records import RunRecord, SaveRecord, SkipKind
+from onsave.ledger.records import RunRecord, SkipKind
 from onsave.ledger.view import Entry
-from onsave.pipeline.intake import Intake
-from onsave.pipeline.ownership import known_run_id
+from onsave.pipeline.dispatch import BenchmarkPlan
+from onsave.pipeline.intake import Intake, record_from
+from onsave.pipeline.ownership import HOW_TO_FORK, is_fork, is_from_a_copy, known_run_id
 from onsave.pipeline.reconcile import retry_blocked
+from onsave.pipeline.summary import outdated_warning
 from onsave.settings.parse import stored_settings
 from onsave.settings.run import Settings
 from onsave.stores.manifest import Digest, Manifest, write_manifest
@@ -34,7 +37,8 @@ def open_records(
     ledger: Ledger, settings: Settings, step: int, training_args: Any, cwd: Path | None
 ) -> tuple[Settings, Intake]:
     """On rank 0. Write the run's record, and return the settings with their benchmarks and scheduler resolved."""
-    run_id = known_run_id(ledger)
+    run_id, is_a_fork = known_run_id(ledger), is_fork(ledger, settings)
+    before = ledger.read_run() if ledger.exists() else RunRecord(run_id="", settings={}, cwd="")
     if ledger.exists():
         _close_previous_start(ledger)
         if step == 0 and training_args:  # a loop without a Trainer may still call `load`
@@ -42,19 +46,31 @@ def open_records(
     benchmarks = resolve_benchmarks(settings, ledger.objects)
     scheduler = resolve_scheduler(settings.scheduler) if benchmarks else settings.scheduler
     settings = settings.model_copy(update={"benchmarks": benchmarks, "scheduler": scheduler})
-    ledger.write_run(
-        RunRecord(
-            run_id=run_id or uuid.uuid4().hex,
-            settings=settings.stored(),
-            cwd=str(cwd or Path.cwd()),
-            trackers=trackers.locate(settings.report_to, training_args),
-        )
+    run = replace(
+        before,
+        run_id=run_id if run_id and not is_a_fork else uuid.uuid4().hex,
+        settings=settings.stored(),
+        cwd=str(cwd or Path.cwd()),
+        trackers=trackers.locate(settings.report_to, training_args),
+        output_dir=str(ledger.output_dir.resolve()),
     )
-    intake = Intake(ledger)
+    intake = write_run(ledger, run)
     if run_id is None:
         intake.skip_existing(beyond=step)
     intake.adopt()
+    intake.continue_from(step)
+    if warning := outdated_warning(Backlog(ledger)):
+        logger.warning(warning)
     return settings, intake
+
+
+def write_run(ledger: Ledger, run: RunRecord) -> Intake:
+    """Write the run's record, and make its benchmarks the current ones."""
+    ledger.write_run(run)
+    settings = stored_settings(run.settings)
+    for benchmark in settings.benchmarks:
+        BenchmarkPlan(benchmark, settings, Path(run.cwd)).make_current(ledger)
+    return Intake(ledger)
 
 
 def _close_previous_start(ledger: Ledger) -> None:
@@ -70,11 +86,11 @@ def _close_previous_start(ledger: Ledger) -> None:
 
 
 def _warn_of_a_fresh_start(ledger: Ledger) -> None:
-    ours = [entry for entry in ledger.read().current if entry.skip_kind is not SkipKind.NOT_OURS]
+    ours = [entry for entry in ledger.read().curve if entry.skip_kind is not SkipKind.NOT_OURS]
     if reached := max((entry.step for entry in ours), default=0):
         logger.warning(
             f"{ledger.output_dir} holds a run that reached step {reached}, and training starts again from 0. "
-            "Each step that is saved again supersedes the earlier one.\n"
+            "Its steps leave the curve, and each step that is saved again replaces the earlier revision.\n"
             "To resume that run, add auto_resume. For a new one, use another output_dir and hub_model_revision."
         )
 
@@ -109,10 +125,18 @@ def _fetch_state(ledger: Ledger, settings: Settings, store: Store) -> None:
         raise OnsaveError(f"{branch} on {store.location} has no valid manifest. Delete it to train from the start.")
     if known_run_id(ledger) not in (None, manifest.run_id):
         return
-    if on_disk is None or (on_disk < manifest.step and manifest.save_id not in abandoned_saves(folders)):
+    if is_from_a_copy(manifest, ledger, settings):
+        if settings.overwrite_hub_revision:
+            return
+        raise BadInput(
+            f"{branch} on {store.location} was saved by another copy of {ledger.output_dir}, which has trained on. "
+            f"{HOW_TO_FORK} To continue the other copy, start in an empty output_dir."
+        )
+    is_newer = on_disk is None or (on_disk < manifest.step and manifest.save_id not in abandoned_saves(folders))
+    if is_newer:
         _download_state(store, branch, head.commit, manifest, ledger.output_dir)
-    if not ledger.exists():
-        _rebuild_records(ledger, settings, store, manifest.run_id)
+    if is_newer or not ledger.exists():
+        _rebuild_records(ledger, settings, store, manifest)
 
 
 def _download_state(store: Store, branch: str, commit: str, manifest: Manifest, output_dir: Path) -> None:
@@ -130,14 +154,19 @@ def _download_state(store: Store, branch: str, commit: str, manifest: Manifest, 
             write_json(folder / STAMP, asdict(replace(stamp, files=sent)))
 
 
-def _rebuild_records(ledger: Ledger, settings: Settings, store: Store, run_id: str) -> None:
-    for branch in filter(settings.is_step_branch, with_timeout(settings.hub_timeout, store.branches)):
+def _rebuild_records(ledger: Ledger, settings: Settings, store: Store, state: Manifest) -> None:
+    """Add the revisions that the run has published from another disk."""
+    known = {entry.push.commit for entry in ledger.read().entries} if ledger.exists() else set()
+    for branch, commit in with_timeout(settings.hub_timeout, store.branches).items():
+        if commit in known or not settings.is_step_branch(branch):
+            continue
         head = with_timeout(settings.hub_timeout, partial(store.head, branch))
-        if head and (found := head.manifest) and found.run_id == run_id:
-            save = SaveRecord(step=found.step, save_id=found.save_id, saved_at=found.saved_at, revision=branch)
-            entry = Entry(ledger.folder_of(save.step, save.save_id), save)
-            write_manifest(entry.folder, found)
-            ledger.write_push(entry, store.record_of(branch, head.commit))
-            ledger.write_save(save)
-    ledger.write_run(RunRecord(run_id=run_id, settings={}, cwd=str(Path.cwd())))
-    logger.info("the scores of earlier steps were on the old disk. `onsave bench` measures them again.")
+        if head and (found := head.manifest) and found.run_id == state.run_id:
+            entry = Entry(ledger.folder_of(found.step, found.save_id), record_from(found, branch))
+            if not (entry.folder / "save.json").exists():
+                write_manifest(entry.folder, found)
+                ledger.write_push(entry, store.record_of(branch, head.commit))
+                ledger.write_save(entry.save)
+    run = ledger.read_run() if ledger.exists() else RunRecord(run_id=state.run_id, settings={}, cwd=str(Path.cwd()))
+    ledger.write_run(replace(run, training=state.training, ancestors=state.ancestors))
+    logger.info("the scores of earlier steps were on the other disk. `onsave bench` measures them again.")

@@ -1,28 +1,32 @@
 """Starts the worker process from rank 0, restarts it when it dies, and waits for it when training exits."""
 
 import atexit
+import math
 import os
 import secrets
+import shlex
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from onsave.base.errors import Exit
+from onsave.base.errors import Exit, OnsaveError
 from onsave.base.logging import logger, repeat_warnings
 from onsave.base.processes import module_command
 from onsave.jobs.processes import without_parent_job
+from onsave.jobs.schedulers import current_allocation
 from onsave.ledger.backlog import Backlog
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import WorkerNote
 from onsave.pipeline import worker
 from onsave.pipeline.follow_up import follow_up_this_job
 from onsave.pipeline.reconcile import watch_backlog
-from onsave.pipeline.summary import command_line, progress_bar, summarize
+from onsave.pipeline.summary import command_line, is_destination_empty, progress_bar, summarize
 from onsave.settings.run import Settings
 from onsave.stores.registry import open_store
 
@@ -32,8 +36,9 @@ _supervisors: dict[Path, tuple[int, "WorkerSupervisor"]] = {}  # by run, with th
 
 
 class WorkerSupervisor:
-    def __init__(self, ledger: Ledger, settings: Settings) -> None:
-        self.preempted = False
+    def __init__(self, ledger: Ledger, settings: Settings, before_exit: Callable[[], None]) -> None:
+        self.preempted = self.finished = False  # how training has ended
+        self._before_exit = before_exit
         self._ledger = ledger
         self._settings = settings
         self._worker: _Worker | None = None
@@ -54,7 +59,7 @@ class WorkerSupervisor:
 
     def ensure_running(self) -> None:
         if self._worker is None or self._worker.draining.is_set():
-            self._worker = _Worker(self._ledger, self._settings.token)
+            self._worker = _Worker(self._ledger, self._settings)
 
     def drain(self) -> None:
         """Tell the worker that no more checkpoints will come. It exits when its work is done."""
@@ -77,15 +82,30 @@ class WorkerSupervisor:
             raise
         finally:
             self._worker = None
-            summarize(Backlog(self._ledger))
+            if self._ledger.exists():
+                stays = running.stays and not current_allocation()  # a batch job ends all its processes
+                summarize(Backlog(self._ledger), worker_stays=stays)
 
     def on_exit(self) -> Exit:
         if not self._ledger.exists():
             return Exit.OK
-        if self.waits_at_exit:
-            self.wait()
-            strict = self._settings.fail_on_unfinished
-            return Backlog(self._ledger).exit_status(count_running=False) if strict else Exit.OK
+        strict = self._settings.fail_on_unfinished
+        try:
+            self._before_exit()
+            if self.waits_at_exit:
+                self.wait()
+            else:
+                self._leave_work_behind()
+            backlog = Backlog(self._ledger)
+        except (OSError, OnsaveError) as error:
+            finish = shlex.join(["onsave", "sync", str(self._ledger.output_dir)])
+            logger.error(f"the run's work could not be finished: {error}\nWhen that is fixed, run: {finish}")
+            return Exit.FAILED if strict else Exit.OK
+        if self.finished and is_destination_empty(backlog):
+            return Exit.BAD_INPUT
+        return backlog.exit_status(count_running=False) if strict and self.waits_at_exit else Exit.OK
+
+    def _leave_work_behind(self) -> None:
         self.drain()  # the worker goes on until the scheduler ends it
         for backlog in watch_backlog(self._ledger):
             if not (backlog.awaits_final_model and self._worker and self._worker.poll()):
@@ -94,7 +114,6 @@ class WorkerSupervisor:
         if self._follow_up:
             status = command_line(backlog, "status")
             logger.info(f"Slurm job {self._follow_up} will do the rest. Follow it with: {status}")
-        return Exit.OK
 
 
 # Not in `on_train_end`: a crash skips that, and rank 0 is still needed in collectives after it.
@@ -112,10 +131,11 @@ def _on_exit() -> None:
 class _Worker:
     """One worker, which is restarted until it has drained, or until a later start of training replaces it."""
 
-    def __init__(self, ledger: Ledger, token: str | None) -> None:
+    def __init__(self, ledger: Ledger, settings: Settings) -> None:
         self.draining = threading.Event()
         self._ledger = ledger
-        self._token = token
+        self._token, self._timeout = settings.token, settings.drain_timeout
+        self._is_told, self._give_up_at = False, math.inf
         self._owner = secrets.token_hex(8)
         self._lock = threading.Lock()
         self._child: subprocess.Popen[bytes] | None = None
@@ -129,10 +149,8 @@ class _Worker:
 
     def drain(self) -> None:
         with self._lock:
-            was_draining = self.draining.is_set()
             self.draining.set()
-            if not was_draining and self._is_current():
-                self._write_note()
+            self._tell_to_drain()
 
     def poll(self) -> bool:
         """Repeat the worker's warnings here, and restart it if it has died. False when there is nothing to wait for."""
@@ -140,6 +158,10 @@ class _Worker:
             self._repeat_warnings()
             if self._child:
                 self._child.poll()
+            if self.stays:
+                return False
+            if self.draining.is_set():
+                self._tell_to_drain()
             if self._process and worker.is_alive(self._process):
                 return True
             if not self._is_current():
@@ -150,10 +172,26 @@ class _Worker:
                 self._spawn()
             return self._quick_deaths < _MOST_QUICK_DEATHS
 
+    @property
+    def stays(self) -> bool:
+        return self._is_current() and (self._ledger.worker.read() or WorkerNote()).stays
+
     def terminate(self) -> None:
         if self._process:
             with suppress(psutil.Error):
                 self._process.terminate()
+
+    def _tell_to_drain(self) -> None:
+        """While the disk is full, each poll tries again, and raises once it has been full for too long."""
+        if self._is_told or not self._is_current():
+            return
+        try:
+            self._write_note()
+            self._is_told = True
+        except OSError:
+            self._give_up_at = min(self._give_up_at, time.monotonic() + self._timeout)
+            if time.monotonic() > self._give_up_at:
+                raise
 
     def _is_current(self) -> bool:
         """The worker removes the note when it is done, and a later start of training overwrites it."""
@@ -181,7 +219,7 @@ class _Worker:
                 env=env,
                 start_new_session=True,
             )
-        with self._child.stdout as output, suppress(ValueError, psutil.Error):  # type: ignore[union-attr]
+        with self._child.stdout as output, suppress(ValueError, OSError, psutil.Error):  # type: ignore[union-attr]
             self._process = psutil.Process(int(output.readline()))  # the worker prints its pid first
             self._write_note()
 

@@ -1,6 +1,7 @@
 """Validates keys into `Settings`, and rewrites pydantic's errors as one `Problem` for each wrong key."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
@@ -8,10 +9,30 @@ from pydantic_core import ErrorDetails
 
 from onsave.base.errors import KeyPath, Problem, Problems, unknown
 from onsave.base.files import UnreadableFile
+from onsave.base.logging import holds_token
 from onsave.settings.run import TOP_LEVEL_KEYS, TRAINER_KEYS, Settings
+
+# A value that is typed out. `$(cat FILE)` and `$OTHER` are fine.
+_TOKEN_ASSIGNMENT = re.compile(r"""\b(HF_TOKEN|HUGGING_FACE_HUB_TOKEN)=["']?[^\s"'$`]""")
 
 
 def parse_settings(keys: Mapping[str, Any]) -> Settings:
+    settings = _validated(keys)
+    message = "it holds a Hub token, and would be stored with the run. Remove it: jobs get HF_TOKEN from training."
+    if places := list(_keys_with_a_token(settings.stored(), ())):
+        raise Problems(_with_recipe_key(Problem(_with_key_name(key, message), key)) for key in places)
+    return settings
+
+
+def _keys_with_a_token(value: Any, key: KeyPath) -> Iterator[KeyPath]:
+    if isinstance(value, dict | list):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _keys_with_a_token(item, (*key, name))
+    elif isinstance(value, str) and (holds_token(value) or _TOKEN_ASSIGNMENT.search(value)):
+        yield key
+
+
+def _validated(keys: Mapping[str, Any]) -> Settings:
     try:
         return Settings.model_validate(flattened(keys))
     except ValidationError as error:
@@ -21,7 +42,7 @@ def parse_settings(keys: Mapping[str, Any]) -> Settings:
 def stored_settings(stored: Mapping[str, Any]) -> Settings:
     """The inverse of `Settings.stored`."""
     try:
-        return parse_settings(stored)
+        return _validated(stored)
     except Problems as error:
         advice = "If a later onsave wrote them, upgrade."
         raise UnreadableFile(f"the settings in the run's records cannot be read: {error} {advice}") from None

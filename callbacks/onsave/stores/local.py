@@ -1,7 +1,9 @@
 """Revisions as plain model folders."""
 
+import errno
 import shutil
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ from onsave.ledger.records import PushRecord
 from onsave.settings.run import Settings
 from onsave.stores.manifest import Digest, Manifest, read_manifest, write_manifest
 from onsave.stores.model_facts import describe_model
-from onsave.stores.store import Head, Upload
+from onsave.stores.store import Head, StoreUnavailable, Upload
 
 
 class LocalStore:
@@ -63,7 +65,7 @@ class LocalStore:
 
     def commit(self, branch: str, upload: Upload, parent: Head | None) -> str:
         digests = {}
-        with whole_folder(self._root / branch) as folder:
+        with whole_folder(self._root / branch, move=partial(self._move_in, parent=parent)) as folder:
             for name, path in upload.files.items():
                 link_or_copy(path, folder / name)
                 digests[name] = Digest.of_file(path, upload.sha256.get(name))
@@ -72,12 +74,33 @@ class LocalStore:
             write_manifest(folder, manifest)
         return _commit_of(manifest)
 
+    def _move_in(self, new: Path, branch: Path, parent: Head | None) -> None:
+        """Replace the branch's folder, unless another process has changed it since `parent` was read."""
+        changed = StoreUnavailable(f"another process has changed {branch.name}")
+        head = self.head(branch.name)
+        if (head and head.commit) != (parent and parent.commit):
+            raise changed
+        old = new.with_name(f"{new.name}-old")
+        try:
+            if parent:
+                branch.rename(old)
+                if (found := read_manifest(old)) != parent.manifest and found:  # changed since the check above
+                    old.rename(branch)
+                    raise changed
+            new.rename(branch)  # fails if another folder has taken the name
+        except OSError as error:
+            raise changed if error.errno in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST) else error from None
+        shutil.rmtree(old, ignore_errors=True)
+
     def point(self, branch: str, source: str, commit: str) -> None:
         with atomic_file(self._root / branch, durable=False) as link:
             link.symlink_to(source)
 
     def delete(self, branch: str) -> None:
-        remove_folder(self._root / branch)
+        if (path := self._root / branch).is_symlink():  # made by `point`
+            path.unlink()
+        else:
+            remove_folder(path)
 
     def forget_history(self, branch: str) -> None:
         """A folder holds only its last commit."""

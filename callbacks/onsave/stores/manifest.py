@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Self
 
@@ -32,6 +32,10 @@ class Manifest:
     save_id: str
     saved_at: float
     files: dict[str, Digest]
+    # These three are left out when they are empty. The first two are those of `SaveRecord`.
+    training: int = 0
+    ancestors: dict[str, int] = field(default_factory=dict)
+    origin: str = ""  # a digest of the output folder's path
 
     @classmethod
     def parse(cls, content: bytes, name: str) -> Self:
@@ -43,6 +47,9 @@ class Manifest:
                 save_id=str(stored["save_id"]),
                 saved_at=float(stored["saved_at"]),
                 files={path: Digest(file["size"], file["sha256"]) for path, file in stored["files"].items()},
+                training=int(stored.get("training", 0)),
+                ancestors={str(number): int(step) for number, step in stored.get("ancestors", {}).items()},
+                origin=str(stored.get("origin", "")),
             )
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             raise UnreadableFile(f"{name} is damaged: {error!r}") from None
@@ -53,7 +60,9 @@ class Manifest:
         return manifest
 
     def encode(self) -> bytes:
-        return json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode() + b"\n"
+        optional = ("training", "ancestors", "origin")
+        fields = {name: value for name, value in asdict(self).items() if value or name not in optional}
+        return json.dumps({"format": FORMAT, **fields}, indent=1).encode() + b"\n"
 
     def differences(self, found: dict[str, Digest]) -> list[str]:
         """A line for each file that is not as listed here."""

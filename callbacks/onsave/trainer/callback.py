@@ -1,6 +1,5 @@
 """What onsave's callbacks have in common: a base class, and one shared callback for each trainer."""
 
-import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,14 +7,15 @@ from typing import Any
 from transformers import Trainer, TrainerCallback, TrainerState
 
 from onsave.base.errors import BadInput, warn_or_raise
-from onsave.base.files import NFS_PATIENCE, remove_folder
+from onsave.base.files import remove_folder
+from onsave.base.logging import logger
 from onsave.checkpoints import layout, ranks
 from onsave.checkpoints.export.template import loaded_dtypes
-from onsave.checkpoints.integrity import find_damage
 from onsave.checkpoints.pin import prepare_rewrite
-from onsave.checkpoints.stamp import read_stamp, write_stamp
+from onsave.checkpoints.stamp import STAMP, read_stamp, sizes_of_rank, wait_for_files, write_stamp
 from onsave.checkpoints.state.pending import prepare_output_dir
 from onsave.ledger.ledger import Ledger
+from onsave.run.lock import unlock
 from onsave.run.manager import CheckpointManager
 from onsave.run.trials import folder_for, for_trial, tune_trial
 from onsave.settings.parse import flattened, parse_settings
@@ -46,6 +46,7 @@ class SharedCallback(TrainerCallback):
         self.manager = CheckpointManager(self.output_dir)
         internals.require(trainer, internals.FINALIZE)
         internals.wrap(trainer, internals.SAVE, self._before_save)
+        internals.wrap(trainer, "train", self._train)
 
     @classmethod
     def of(cls, trainer: Trainer) -> "SharedCallback":
@@ -96,17 +97,46 @@ class SharedCallback(TrainerCallback):
             self._publish_baseline()
 
     def on_save(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
-        ranks.barrier()  # the Trainer has none here, and the other ranks may still be writing
         self._saved_step = step = state.global_step
+        folder = layout.folder_of(self.output_dir, step)
+        sizes = self._wait_for_all_ranks(folder)
         if not ranks.is_main():
             return
-        folder = layout.folder_of(self.output_dir, step)
         if folder.is_dir() and not read_stamp(folder):
-            self._wait_for_other_hosts(folder)
-            batch = self.trainer.get_total_train_batch_size(args)
-            write_stamp(folder, step, world_size=ranks.world_size(), global_batch=batch)
+            self._stamp(folder, step, sizes)
         if not self.settings.publishes:
             self.manager._add(folder, step)  # which applies `keep`; otherwise push_to_hub_revision calls this
+
+    def _wait_for_all_ranks(self, folder: Path) -> dict[str, int]:
+        """The Trainer has no barrier after a save. Returns the sizes of the files that other hosts may have written."""
+        if not ranks.spans_hosts() or self.trainer.args.save_on_each_node:
+            ranks.barrier()
+            return {}
+        own = ranks.on_all(lambda: sizes_of_rank(folder, ranks.rank()))
+        return {name: size for sizes in ranks.gather(own) for name, size in sizes.items()}
+
+    def _stamp(self, folder: Path, step: int, sizes: dict[str, int]) -> None:
+        if not internals.saves_only_shards(self.trainer):  # then the hosts need not share a disk
+            sizes = {name: size for name, size in sizes.items() if (folder / name).exists() or "/" in name}
+        elif missing := wait_for_files(folder, sizes):
+            self.manager._incomplete[folder] = reason = f"{missing}, which another rank wrote, has not arrived"
+            logger.warning(f"{folder} is incomplete on this host: {reason}. Older checkpoints are kept.")
+            return
+        batch = self.trainer.get_total_train_batch_size(self.trainer.args)
+        try:
+            write_stamp(folder, step, sizes=sizes, world_size=ranks.world_size(), global_batch=batch)
+        except OSError as error:  # the checkpoint can be used without it
+            logger.warning(f"{folder / STAMP} could not be written: {error}")
+
+    def _train(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """Lock the output folder before anything in it is changed. A sweep's trial locks its own when it begins."""
+        if self.trainer.hp_search_backend is None:
+            self.update_manager()
+            self.manager._lock()
+        try:
+            return original(*args, **kwargs)
+        finally:
+            unlock(self.output_dir)
 
     def _before_save(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         folder = layout.folder_of(internals.run_dir(self.trainer), self.trainer.state.global_step)
@@ -125,13 +155,6 @@ class SharedCallback(TrainerCallback):
         if ranks.is_main():
             self.manager._add(folder, 0)
             remove_folder(folder)
-
-    def _wait_for_other_hosts(self, folder: Path) -> None:
-        """NFS may show another host's shards late."""
-        if internals.saves_only_shards(self.trainer) and ranks.spans_hosts():
-            deadline = time.monotonic() + NFS_PATIENCE
-            while find_damage(folder) and time.monotonic() < deadline:
-                time.sleep(0.2)
 
 
 class OnsaveCallback(TrainerCallback):

@@ -1,0 +1,69 @@
+"""Leases: files that say which process is doing a piece of work. They need no `flock`, and work across hosts."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import SoftFileLease, Timeout
+
+LEASE_SECONDS = 15  # how long others wait after the holder has died on another host
+_RENEWAL_SECONDS = 2
+_UNFINISHED_SECONDS = 2  # a holder writes its name within this time after it has created the file
+
+
+class Lease:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lock = SoftFileLease(
+            path, lease_duration=LEASE_SECONDS, heartbeat_interval=_RENEWAL_SECONDS, thread_local=False
+        )
+        self._ownerless: tuple[int | None, float] = (None, 0.0)  # the file's time, and when we first saw it so
+
+    @property
+    def holder(self) -> str | None:
+        owner = self._lock.owner
+        return f"process {owner.pid} on {owner.hostname}" if owner else None
+
+    def renewed_at(self) -> int | None:
+        """A number that changes each time the holder renews the lease. None if there is no holder."""
+        with suppress(FileNotFoundError), self._path.open("rb"):  # opening it refreshes NFS's cache of its time
+            return self._path.stat().st_mtime_ns
+        return None
+
+    def acquire(self, timeout: float = 0) -> bool:
+        deadline = time.monotonic() + timeout
+        while True:
+            with suppress(Timeout):
+                self._lock.acquire(timeout=0)
+                return True
+            if not self._remove_if_ownerless():
+                if time.monotonic() >= deadline:
+                    return False
+                time.sleep(0.05)
+
+    def release(self) -> None:
+        with suppress(OSError):  # then it expires
+            self._lock.release(force=True)
+
+    def _remove_if_ownerless(self) -> bool:
+        """A kill or a full disk can leave an empty file, which filelock would wait on for ever."""
+        if self.holder or (written := self.renewed_at()) is None:
+            return False
+        if self._ownerless[0] != written:
+            self._ownerless = (written, time.monotonic())
+        if time.monotonic() - self._ownerless[1] < _UNFINISHED_SECONDS:
+            return False
+        self._path.unlink(missing_ok=True)
+        return True
+
+
+@contextmanager
+def lane_lease(root: Path, lane: str) -> Iterator[None]:
+    """For a command that changes a lane's records. If the lane stays busy, the command goes ahead without it."""
+    lease = Lease(root / f"{lane}.lease")
+    lease.acquire(timeout=4 * LEASE_SECONDS)
+    try:
+        yield
+    finally:
+        lease.release()
