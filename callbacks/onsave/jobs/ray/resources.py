@@ -108,7 +108,7 @@ class WorkerRequest:
     def __post_init__(self) -> None:
         for name, minimum in {"workers": 1, "gpus": 0, "per_host": 1, "memory": 1}.items():
             if (value := getattr(self, name)) is not None and (not isinstance(value, int) or value < minimum):
-                raise BadInput(f"{name} must be a whole number of at minimum {minimum}, not {value!r}.")
+                raise BadInput(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
         if self.cpus is not None and not (isinstance(self.cpus, int | float) and 0 < self.cpus < math.inf):
             raise BadInput(f"cpus must be a number above 0, not {self.cpus!r}.")
         if self.whole_nodes and (self.gpus or self.cpus or self.memory or self.per_host):
