@@ -26,7 +26,7 @@ class Fault:
     message: str = "Internal error"
     headers: dict | None = None
     delay: float = 0
-    freeze: bool = False  # no answer until `mend()`
+    freeze: bool = False  # no answer until `recover()`
     drop: str | None = None  # close the connection "before" or "after" the work is done
 
 
@@ -35,10 +35,11 @@ class Hub:
         self.tokens = {TOKEN: "write"}
         self.repos = {}
         self.contents = {}  # by sha256
+        self.xorbs = {}  # the chunks of Xet uploads, by the name of their xorb
         self.xet_bytes = 0
         self.calls = []  # (route, time)
         self._faults = []
-        self._mended = threading.Event()
+        self._recovered = threading.Event()
         self._lock = threading.RLock()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.hub = self
@@ -47,17 +48,20 @@ class Hub:
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
 
     def close(self):
-        self.mend()
+        self.recover()
         self._server.shutdown()
         self._server.server_close()
 
     def fail(self, *routes, **fault):
         self._faults.append(Fault(routes, **fault))
 
-    def mend(self):
+    def recover(self):
+        """End all faults, and let frozen requests go on."""
         self._faults = []
-        mended, self._mended = self._mended, threading.Event()
-        mended.set()
+        recovered, self._recovered = self._recovered, threading.Event()
+        recovered.set()
+
+    mend = recover  # MOVED
 
     def count(self, route):
         return sum(name == route for name, _ in self.calls)
@@ -88,9 +92,9 @@ class Hub:
         with self._lock:
             self.calls.append((function.__name__, time.monotonic()))
             active = (f for f in self._faults if f.times > 0 and (not f.routes or function.__name__ in f.routes))
-            fault, mended = next(active, Fault(())), self._mended
+            fault, recovered = next(active, Fault(())), self._recovered
             fault.times -= 1
-        mended.wait(600 if fault.freeze else fault.delay)
+        recovered.wait(600 if fault.freeze else fault.delay)
         if fault.status:
             return refusal(fault.status, fault.message, **(fault.headers or {}))
         if fault.drop == "before":

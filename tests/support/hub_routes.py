@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 
 import yaml
 
+from tests.support import hub_xet
 from tests.support.hub_repo import File, Repo
 
 USER, ORGANIZATION = "tester", "acme"
+XET_TOKEN = "cas"
 ROUTES = []
 REPO = r"(?P<name>[^/]+/[^/]+?)"
 API = f"/api/models/{REPO}"
@@ -164,10 +166,12 @@ def commit(hub, request, name, branch):
         elif kind == "deletedFile":
             if files.pop(change["path"], None) is None:
                 raise refusal(404, "A file with this name doesn't exist", "EntryNotFound")
-        elif change["oid"] in hub.contents or hub.xet_bytes:  # Xet data goes into a sink
-            files[change["path"]] = File(change["oid"], change["size"], change["oid"][:40], lfs=True)
-        else:
+        elif change["oid"] not in hub.contents:
             raise refusal(400, "Your push was rejected because an LFS pointer pointed to a file that does not exist")
+        elif change["size"] != len(hub.contents[change["oid"]]):
+            raise refusal(400, "Your push was rejected because an LFS pointer has the wrong size")
+        else:
+            files[change["path"]] = File(change["oid"], change["size"], change["oid"][:40], lfs=True)
     sha = hub.repos[name].commit(branch, header["value"]["summary"], files).sha
     return {"commitOid": sha, "commitUrl": f"{hub.url}/{name}/commit/{sha}"}
 
@@ -176,18 +180,29 @@ def commit(hub, request, name, branch):
 def xet_token(hub, request, name):
     find_repo(hub, request, name, write=True)
     expiry = int(time.time()) + 3600
-    headers = {"X-Xet-Cas-Url": hub.url, "X-Xet-Access-Token": "cas", "X-Xet-Token-Expiration": str(expiry)}
-    return Reply({"casUrl": hub.url, "accessToken": "cas", "exp": expiry}, headers=headers)
+    headers = {"X-Xet-Cas-Url": hub.url, "X-Xet-Access-Token": XET_TOKEN, "X-Xet-Token-Expiration": str(expiry)}
+    return Reply({"casUrl": hub.url, "accessToken": XET_TOKEN, "exp": expiry}, headers=headers)
 
 
-@route("POST", "/v1/xorbs/.+")
-def xet_chunks(hub, request):
+def read_xet_upload(request, read, *arguments):
+    if request.token != XET_TOKEN:
+        raise refusal(401, "Invalid Xet access token")
+    try:
+        return read(request.body, *arguments)
+    except hub_xet.BadUpload as error:
+        raise refusal(400, str(error)) from None
+
+
+@route("POST", "/v1/xorbs/default/(?P<xorb>[0-9a-f]{64})")
+def xet_chunks(hub, request, xorb):
+    hub.xorbs[xorb] = read_xet_upload(request, hub_xet.chunks_in)
     hub.xet_bytes += len(request.body)
     return {"was_inserted": True}
 
 
 @route("POST", "(?:/v1)?/shards")
 def xet_shards(hub, request):
+    hub.contents.update(read_xet_upload(request, hub_xet.files_in, hub.xorbs))
     return {"result": 1}
 
 
