@@ -21,16 +21,16 @@ def main() -> None:
     if options.rows_only:
         print_rows(options.parts[0], options.scale)
         return
-    print("| Measure | onsave | Peer | Peer's figure | Ratio | Target |\n|---|---|---|---|---|---|", flush=True)
+    print("| Measure | onsave | Other tool | Its figure | Ratio | Target |\n|---|---|---|---|---|---|", flush=True)
     for part in options.parts or PARTS:
         for scale in [options.scale] if options.scale else SCALES:
-            # A process each, so that no part's memory counts toward another's.
+            # One process for each part, so that their peak memory is measured separately.
             subprocess.run([sys.executable, "-m", "perf", part, f"--scale={scale}", "--rows-only"], check=True)
 
 
 def print_rows(part: str, scale: int) -> None:
     table = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # whatever the contenders print stays out of the table
+    os.dup2(2, 1)  # keep the output of the measured code out of the table
     with tempfile.TemporaryDirectory(prefix="onsave-perf-") as scratch:
         for row in importlib.import_module(f"perf.{part}").measure(Path(scratch), scale):
             print(f"| {' | '.join(row.cells())} |", file=table, flush=True)

@@ -1,4 +1,4 @@
-"""How every figure is taken: in turns with its peer, as a median with its spread."""
+"""Measures onsave and another tool in alternating rounds, and gives the median and the spread of each."""
 
 import os
 import statistics
@@ -28,13 +28,13 @@ class Row:
         return [self.measure, ours, self.peer, theirs, f"{ratio:.3g}", self.target]
 
 
-def interleave(contenders: Mapping[str, Callable[[], T]], rounds: int = ROUNDS) -> dict[str, list[T]]:
-    """Run the contenders in turns, so that a slow spell of the machine falls on all of them."""
-    samples: dict[str, list[T]] = {name: [] for name in contenders}
+def interleave(functions: Mapping[str, Callable[[], T]], rounds: int = ROUNDS) -> dict[str, list[T]]:
+    """Run the functions in alternating rounds, so that a slow period of the machine affects all of them."""
+    samples: dict[str, list[T]] = {name: [] for name in functions}
     for _ in range(rounds):
-        for name, contender in contenders.items():
-            os.sync()  # or one contender would pay for the writes of the one before
-            samples[name].append(contender())
+        for name, function in functions.items():
+            os.sync()  # otherwise the previous function's disk writes would slow this one down
+            samples[name].append(function())
     return samples
 
 
@@ -45,7 +45,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def process_cost(argv: Sequence[str | Path]) -> tuple[float, float]:
-    """The seconds and the peak resident MiB of a command. Linux counts the caller's peak in, so keep that small."""
+    """The seconds and the peak resident MiB of a command. Linux includes the caller's peak, so keep that low."""
     start = time.perf_counter()
     process = subprocess.Popen(argv, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)

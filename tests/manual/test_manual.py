@@ -32,6 +32,18 @@ def first_cells(page):
     return [cell for row in re.findall(r"(?m)^\| (`.*?) \|", text_of(page)) for cell in re.findall("`(.*?)`", row)]
 
 
+def run_commands(block):
+    for line in block.splitlines():
+        program, *arguments = shlex.split(line, comments=True)
+        run(BIN / program, *arguments)
+
+
+def offline_catalogue(project):  # noqa: F811
+    """The real gsm8k downloads its data, so give its name to a benchmark that returns the step."""
+    (project.folder / "offline.yaml").write_text(yaml.safe_dump({"gsm8k": {"command": runs.probe()["command"]}}))
+    return "offline.yaml"
+
+
 def keys_of(section, prefix=""):
     for name, field in section.model_fields.items():
         kinds = [field.annotation, *get_args(field.annotation)]
@@ -70,7 +82,7 @@ def test_each_command_is_in_the_manual_and_has_help(cli, name):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
+def test_links_point_to_existing_pages_and_headings(page):
     for target in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text(encoding="utf-8")):
         path, _, anchor = target.partition("#")
         found = page.parent / path if path else page
@@ -91,24 +103,29 @@ def test_the_json_examples_have_the_real_keys(out, cli):
     run.save(40)
     run.score({40: 0.85})
     real, shown = json.loads(cli("status", out, "--json")[1]), json.loads(fenced("cli.md", "json")[0])
-    for way in [(), ("checkpoints", 0), ("checkpoints", 0, "benchmarks", "dates")]:
+    for path in [(), ("checkpoints", 0), ("checkpoints", 0, "benchmarks", "dates")]:
         ours, theirs = real, shown
-        for key in way:
+        for key in path:
             ours, theirs = ours[key], theirs[key]
         assert ours.keys() == theirs.keys()
     assert Manifest.parse(fenced("formats.md", "json")[0].encode(), "the example").step == 40
 
 
 @pytest.mark.slow
+def test_the_first_example_of_the_readme(project):  # noqa: F811
+    project.recipe(fenced(README, "yaml")[0], output_dir="runs/sft", onsave={"catalogue": offline_catalogue(project)})
+    run_commands(fenced(README, "sh")[0])
+    assert [found["benchmarks"]["gsm8k"]["scores"]["step"] for found in runs.status("runs/sft")] == [2, 4]
+    assert "gsm8k" in (project.folder / "curve.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.slow
 def test_the_commands_of_the_readme_on_the_hub_and_slurm(project, hub, slurm):  # noqa: F811
     keys = yaml.safe_load(fenced(README, "yaml")[1])
-    keys["onsave"] |= {"slurm": {"partition": "main"}, "catalogue": "offline.yaml"}
-    (project.folder / "offline.yaml").write_text(yaml.safe_dump({"gsm8k": {"command": runs.probe()["command"]}}))
+    keys["onsave"] |= {"slurm": {"partition": "main"}, "catalogue": offline_catalogue(project)}
     project.recipe(output_dir="runs/sft", **keys)
     project.recipe(name="new.yaml", benchmarks=[runs.probe("new")])
-    for line in (fenced(README, "sh")[1] + fenced("cli.md", "bash")[0]).splitlines():
-        program, *arguments = shlex.split(line, comments=True)
-        run(BIN / program, *arguments)
+    run_commands(fenced(README, "sh")[2] + fenced("cli.md", "bash")[0])
     scores = {step: list(found["benchmarks"].values()) for step, found in runs.published("runs/sft").items()}
     assert {step: [job["scores"]["step"] for job in jobs] for step, jobs in scores.items()} == {2: [2, 2], 4: [4, 4]}
     assert "v01.00-step-000000004" in hub.repos["acme/my-model"].branches
