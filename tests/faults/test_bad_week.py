@@ -59,7 +59,7 @@ def test_a_frozen_server_is_timed_out(out, hub, all_is_well):
     hub.fail("commit", freeze=True, times=1)
     hub.fail("lfs_put", freeze=True, times=1)
     assert "10 of 10 checkpoints" in runs.run(out, {**KEYS, "hub_timeout": 3}, TEN_SAVES)
-    hub.mend()  # the frozen commit arrives late, and its stale parent keeps it out
+    hub.recover()  # the frozen commit arrives late, and its stale parent keeps it out
     all_is_well()
 
 
@@ -74,7 +74,7 @@ def test_two_ranks_train_on_while_the_hub_is_frozen(out, hub, all_is_well):
     wait_until(ended.exists)
     assert runs.states(out) == [(step, "pending") for step in range(1, 11)]
     time.sleep(max(0, frozen_at + 30 - time.monotonic()))
-    hub.mend()
+    hub.recover()
     training.results()
     all_is_well()
 
@@ -87,7 +87,7 @@ def test_the_hub_is_down_until_after_training(out, hub, slurm, command, all_is_w
     assert f"Finish with: onsave sync '{out}'" in training.output
     assert not slurm.jobs() and not (out / "_onsave" / "revisions").exists()
     assert command("sync", out)[0] == 3
-    hub.mend()
+    hub.recover()
     all_is_well()
 
 
@@ -103,7 +103,7 @@ def test_a_refusal_is_named_and_not_retried(out, hub, slurm, cli, all_is_well, r
     assert named in output and "When that is fixed" in output
     code, table, _ = cli("status", out)
     assert code == 0 and named in table
-    hub.mend()
+    hub.recover()
     all_is_well()
 
 
@@ -159,7 +159,7 @@ def test_both_are_killed_between_the_last_save_and_its_record(out, hub, all_is_w
 
     assert runs.start(out, KEYS, TEN_SAVES, events={"on_save": kill_both}).join() == [-9]
     assert len(runs.status(out)) == 9
-    hub.mend()
+    hub.recover()
     all_is_well()
     assert runs.status(out)[-1]["last"]
 
@@ -167,7 +167,7 @@ def test_both_are_killed_between_the_last_save_and_its_record(out, hub, all_is_w
 def test_two_syncs_at_once(out, hub, slurm):
     hub.fail("create_repo", status=401, message="Revoked")
     runs.run(out, KEYS, TEN_SAVES)
-    hub.mend()
+    hub.recover()
     syncs = [subprocess.Popen([sys.executable, "-m", "onsave", "sync", out, "--wait"]) for _ in range(2)]
     assert [sync.wait() for sync in syncs] == [0, 0]
     runs.assert_right_revisions(out, range(1, 11))
@@ -193,5 +193,5 @@ def test_a_long_upload_delays_no_score(out, hub, slurm):
     gate.with_name("gate2").touch()
     wait_until(lambda: '"done"' in "".join(path.read_text() for path in out.glob("_onsave/steps/*/*/job-probe.json")))
     assert runs.states(out) == [(2, "published"), (4, "pending")]
-    hub.mend()
+    hub.recover()
     training.results()

@@ -57,7 +57,7 @@ def test_training_can_wait_instead(out, hub):
     training = runs.start(out, keys, {"save_steps": 1, "save_total_limit": 1}, world=2)
     wait_until(lambda: "training waits for uploads" in training.output and hub.count("lfs_put"))
     assert runs.states(out) == [(1, "pending"), (2, "pending")]
-    hub.mend()
+    hub.recover()
     training.results()
     runs.assert_right_revisions(out, [1, 2, 3, 4])
 

@@ -54,5 +54,5 @@ def test_ray_tune_uploads_outlive_their_trials(ray, hub, out, way):  # noqa: F81
     hub.fail("lfs_put", freeze=True)
     subprocess.run([sys.executable, "-m", "tests.support.sweeps", way, out], check=True, timeout=800)
     assert hub.count("commit") == 0
-    hub.mend()
+    hub.recover()
     assert_two_right_sets(out, hub)

@@ -61,8 +61,6 @@ class Hub:
         recovered, self._recovered = self._recovered, threading.Event()
         recovered.set()
 
-    mend = recover  # MOVED
-
     def count(self, route):
         return sum(name == route for name, _ in self.calls)
 

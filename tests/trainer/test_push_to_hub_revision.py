@@ -63,7 +63,7 @@ def test_two_ranks_inside_slurm_leave_the_uploads_to_a_follow_up_job(out, hub, s
 
     assert "will do the rest" in log.read_text()
     assert not runs.published(out)
-    hub.mend()
+    hub.recover()
     slurm.wait_until_idle(400)
     runs.assert_right_revisions(out, range(1, 11))
     runs.assert_one_job_each(out, hub, slurm)

@@ -38,7 +38,7 @@ def test_a_signal_to_any_rank_saves_and_exits_75_without_waiting(out, hub, tmp_p
         (2, False, {}),
         (step, False, {}),
     ]
-    hub.mend()
+    hub.recover()
     runs.run(out, keys, arguments, world=world)
     runs.run(unbroken := out.with_name("unbroken"), None, arguments, world=world)
     assert runs.same_weights(runs.weights_at(out, 6), runs.weights_at(unbroken, 6))
