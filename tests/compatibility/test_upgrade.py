@@ -95,11 +95,6 @@ def leave_half_done(folder, hub, slurm, set_queue):
     (folder / "pause-after-4").unlink()
     wait_until(lambda: not is_training())
     print(log.read_text())
-    # A worker that is killed between creating a lease and writing it leaves an empty file, which never expires.
-    # That does not depend on the release, so keep it out of this test.
-    for lease in (out / "_onsave").glob("*.lease"):
-        if not lease.stat().st_size:
-            lease.unlink()
 
 
 def assert_scored_once(out, steps, slurm):

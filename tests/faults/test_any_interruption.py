@@ -1,5 +1,9 @@
-"""The pipeline is killed at each of its side effects, in any order and with rollbacks, and the promises hold."""
+"""Faults strike at each side effect of a run, in any order, and the eight guarantees hold.
 
+The work goes through the real lanes and leases. The numbers in the comments are those of docs/guarantees.md.
+"""
+
+import errno
 import itertools
 import os
 import tempfile
@@ -12,19 +16,30 @@ from huggingface_hub import HfApi
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from onsave import OnsaveError
+from onsave.base.logging import logging_to
 from onsave.checkpoints.pin import prepare_rewrite
-from onsave.pipeline.intake import Intake
+from onsave.checkpoints.stamp import write_stamp
+from onsave.ledger import lease
+from onsave.ledger.backlog import Backlog
+from onsave.pipeline import backfill, reconcile
+from onsave.pipeline.summary import warnings_of
 from onsave.pipeline.verify import verify_revisions
+from tests.support.hub import TOKEN
 from tests.support.rig import Queue, Rig, value_in
-from tests.support.runs import probe
+from tests.support.runs import branch, probe
 
 pytestmark = pytest.mark.slow
 
+NEED_SPACE = [(os, "replace"), (os, "link")]
 SIDE_EFFECTS = [
-    *((os, name) for name in ("replace", "rename", "link", "unlink", "rmdir")),
+    *NEED_SPACE,
+    *((os, name) for name in ("rename", "unlink", "rmdir")),
     *((Queue, name) for name in ("submit", "cancel")),
     *((HfApi, name) for name in ("create_repo", "create_branch", "preupload_lfs_files", "create_commit")),
 ]
+LANES = ("upload", "dispatch", "maintain")
+NEVER = 10**6
 _repos = itertools.count()
 
 
@@ -32,15 +47,28 @@ class Killed(BaseException):
     pass
 
 
-@contextmanager
-def killed_after(count):
-    """After `count` side effects nothing more happens, as after `kill -9`: no clean-up gets to run."""
-    happened = []
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    for name, seconds in {"LEASE_SECONDS": 0.04, "_RENEWAL_SECONDS": 0.02, "_UNFINISHED_SECONDS": 0.04}.items():
+        monkeypatch.setattr(lease, name, seconds)
 
-    def mortal(effect):
+
+@contextmanager
+def fault_after(count, fault, meanwhile):
+    """After `count` side effects the process is killed, or its disk is full, or it stalls while `meanwhile` runs."""
+    happened, stalled = [], []
+
+    def with_fault(effect, needs_space):
         def call(*args, **kwargs):
             if len(happened) >= count:
-                raise Killed
+                if fault == "kill":  # nothing more happens, so no clean-up either
+                    raise Killed
+                if fault == "full disk" and needs_space:
+                    raise OSError(errno.ENOSPC, "No space left on device")
+                if fault == "stall" and not stalled:
+                    stalled.append(True)
+                    meanwhile()
             result = effect(*args, **kwargs)
             happened.append(effect)
             return result
@@ -48,36 +76,89 @@ def killed_after(count):
         return call
 
     with pytest.MonkeyPatch.context() as patch, suppress(Killed):
-        patch.setattr(os, "fsync", lambda descriptor: None)
         for owner, name in SIDE_EFFECTS:
-            patch.setattr(owner, name, mortal(getattr(owner, name)))
+            patch.setattr(owner, name, with_fault(getattr(owner, name), (owner, name) in NEED_SPACE))
         yield happened
 
 
 class World:
-    def __init__(self, folder, hub):
-        self.hub, self.repo = hub, hub and f"acme/m{next(_repos)}"
-        self.rig = Rig(Path(folder), hub_model_id=self.repo, benchmarks=[probe()])
-        self.truth = {}  # step -> the value that it was last trained to
-        self.values = itertools.count(100)
+    """Each save has a value of its own. Its score is that value, plus 1,000 for each change of the benchmark."""
 
-    def do(self, action, count=10**6):
+    def __init__(self, folder, hub):
+        self.hub, self.repo, self.folder = hub, hub and f"acme/m{next(_repos)}", Path(folder)
+        keys = {"hub_token": TOKEN, "best_branch": {"by": "probe/value"}, "keep": {"last": 1}}
+        self.rig = Rig(self.folder / "run", hub_model_id=self.repo, benchmarks=[probe(before="# 0")], **keys)
+        (self.rig.out / "notes.txt").write_text("the user's")
+        self.truth = {}  # step -> the value that it was last trained to
+        self.curve = []  # the steps that led to the newest
+        self.rotated = set()
+        self.values, self.version = itertools.count(100), 0
+
+    def do(self, action, count=NEVER, fault="kill"):
         """Returns how many side effects it had."""
-        rig = self.rig
-        if isinstance(action, int):  # train this step; a step that was trained before is a rollback
-            with killed_after(10**6):
-                Intake(rig.ledger).adopt()  # as each start does
-                prepare_rewrite(rig.out / f"checkpoint-{action}")
-            self.truth[action] = next(self.values)
-            rig.write(action, self.truth[action], rotate=True)
-        with killed_after(count) as happened:
-            if isinstance(action, int):
-                rig.record(action)
-            elif action == "run jobs":
-                self.run_jobs()
-            else:
-                getattr(rig, action)()
+        if isinstance(action, int):
+            return self.train(action, count, fault)
+        if action not in LANES:
+            getattr(self, action)()
+            return 0
+        with fault_after(count, fault, self.take_over) as happened:
+            self.advance(action)
         return len(happened)
+
+    def advance(self, name):
+        rig = self.rig
+        lane = {
+            "upload": lambda: reconcile.PublishLane(rig.ledger, rig.settings, rig.store),
+            "dispatch": lambda: reconcile.DispatchLane(rig.ledger, lambda settings: rig.queue),
+            "maintain": lambda: reconcile.MaintenanceLane(rig.ledger, rig.settings),
+        }[name]()
+        with logging_to(rig.ledger.worker_log):
+            reconcile._LaneThread(rig.ledger, lane)._advance(last_pass=True)
+
+    def take_over(self):
+        """The stalled process's leases expire, and another process does all the work."""
+        for path in self.rig.ledger.root.glob("*.lease"):
+            path.unlink()
+        self.work()
+
+    def work(self):
+        for action in ("upload", "dispatch", "run_jobs", "dispatch", "upload", "maintain"):
+            self.advance(action) if action in LANES else self.run_jobs()
+
+    def train(self, step, count, fault):
+        """A step that is not after the newest is a rollback. Only that step is left on disk, as by rotation."""
+        rig, self.curve = self.rig, [*(earlier for earlier in self.curve if earlier < step), step]
+        rig.intake.write_unwritten()
+        rig.restart(max(self.curve[:-1], default=0))
+        prepare_rewrite(rig.out / f"checkpoint-{step}")
+        self.truth[step] = next(self.values)
+        folder = rig.write(step, self.truth[step], rotate=True)
+        calls = (len(self.hub.calls) if self.hub else 0, rig.queue.queries)
+        with fault_after(count, fault, lambda: None) as happened:
+            with suppress(OSError):
+                write_stamp(folder, step)
+            rig.intake.add(folder, step)  # 5: it does not raise
+        assert calls == (len(self.hub.calls) if self.hub else 0, rig.queue.queries)  # 5
+        return len(happened)
+
+    def change_benchmark(self):
+        self.version += 1
+        self.rig.intake.write_unwritten()
+        self.rig.restart(max(self.curve, default=0), benchmarks=[probe(before=f"# {self.version}")])
+
+    def empty_leases(self):
+        for name in ("uploads", "jobs", "chores"):
+            (self.rig.ledger.root / f"{name}.lease").write_bytes(b"")
+
+    def train_a_copy(self):
+        copy = self.rig.copy_to(Path(tempfile.mkdtemp(dir=self.folder)) / "copy")
+        try:
+            copy.restart(0)
+        except OnsaveError as error:
+            assert self.hub and "is a copy of" in str(error)
+            copy.restart(0, hub_model_id=f"acme/m{next(_repos)}")
+        copy.save(1, value=-1)
+        copy.upload()
 
     def value_at(self, model, commit):
         if self.hub:
@@ -87,25 +168,48 @@ class World:
     def run_jobs(self):
         for job in self.rig.queue.active():
             with suppress(FileNotFoundError):  # a local revision that is being replaced
-                self.rig.queue.end(job, value=self.value_at(job.env["ONSAVE_MODEL"], job.env["ONSAVE_REVISION"]))
+                value = self.value_at(job.env["ONSAVE_MODEL"], job.env["ONSAVE_REVISION"])
+                self.rig.queue.end(job, value=value + 1000 * int(job.command[-1].split()[1]))
 
-    def sync_and_check(self):
+    def check_scores(self):
+        for entry in self.rig.ledger.read().curve:  # 3 and 4: a score that is shown is right
+            assert entry.score("probe/value") in (None, self.truth[entry.step] + 1000 * self.version)
+
+    def sync_and_check(self, *, once_each=True):
         rig = self.rig
-        with killed_after(10**6):
-            Intake(rig.ledger).adopt()
-        for action in ("upload", "dispatch", "run jobs", "dispatch"):
-            self.do(action)
+        rig.intake.write_unwritten()
+        rig.intake.adopt()
+        self.check_scores()
+        backlog = Backlog(rig.ledger)
+        assert backlog.exit_status(count_running=False) == 0 or list(warnings_of(backlog))  # 6
+        self.work()
         view = rig.ledger.read()
-        assert not view.damaged
-        assert {entry.step: entry.state for entry in view.current} == dict.fromkeys(self.truth, "published")
-        for entry in view.current:
+        backfill.enqueue_missing(rig.ledger, view, view.curve, backfill.plans_of_run(rig.ledger, view))  # its advice
+        self.work()
+
+        view, backlog = rig.ledger.read(), Backlog(rig.ledger)
+        assert backlog.exit_status() == 0 and not list(warnings_of(backlog))  # 6
+        assert {entry.step: entry.state for entry in view.current} == dict.fromkeys(self.truth, "published")  # 1, 8
+        for entry in view.current:  # 2
             assert self.value_at(self.repo or view.path_of(entry), entry.save.revision) == self.truth[entry.step]
-            assert entry.jobs["probe"].scores == {"value": self.truth[entry.step]}
-            assert entry.jobs["probe"].commit == entry.push.commit
         assert [differences for _, differences in verify_revisions(rig.ledger, view.current) if differences] == []
-        assert max(Counter(job.folder.parent for job in rig.queue.submitted).values(), default=1) == 1
-        assert not rig.queue.active()
-        assert not list(rig.ledger.steps.rglob("*.safetensors"))
+        assert [entry.step for entry in view.curve] == self.curve  # 4
+        for entry in view.curve:  # 3
+            assert entry.score("probe/value") == self.truth[entry.step] + 1000 * self.version
+            assert entry.jobs["probe"].commit == entry.push.commit
+        if self.curve:  # 4
+            assert rig.store.head("main-best").commit == rig.store.head(branch(self.curve[-1])).commit
+            assert (rig.out / f"checkpoint-{self.curve[-1]}").is_dir()  # 8
+        assert (rig.out / "notes.txt").exists()  # 8
+        stored = [path.read_bytes() for path in rig.out.rglob("*") if path.is_file()]
+        assert not any(
+            TOKEN.encode() in content for content in [*stored, *(self.hub.contents.values() if self.hub else [])]
+        )  # 7
+
+        assert not rig.queue.active() and not list(rig.ledger.steps.rglob("*.safetensors"))
+        if once_each:
+            submitted = Counter((job.folder.parent, job.command) for job in rig.queue.submitted)
+            assert max(submitted.values(), default=1) == 1
         if self.hub and self.truth:
             commits = self.hub.repos[self.repo].commits.values()
             saves = [commit.files["onsave.json"] for commit in commits if "onsave.json" in commit.files]
@@ -117,34 +221,39 @@ def store(request):
     return request.getfixturevalue("hub") if request.param == "hub" else None
 
 
-def test_a_kill_at_every_side_effect_of_a_run_with_a_rollback(store, tmp_path):
-    story = [1, "upload", "dispatch", 2, 1, "upload", "dispatch", "run jobs", "dispatch"]
+@pytest.mark.parametrize("fault", ["kill", "full disk", "stall"])
+def test_a_fault_at_every_side_effect_of_a_run_with_a_rollback(store, tmp_path, fault):
+    story = [1, "upload", "dispatch", 2, 1, "upload", "dispatch", "run_jobs", "dispatch"]
     rehearsal = World(tmp_path / "rehearsal", store)
     effects = [rehearsal.do(action) for action in story]
     assert sum(effects) > 50
     for place, total in enumerate(effects):
-        for count in range(total):
+        for count in range(0, total, 1 if fault == "kill" or not store else 3):
             world = World(tmp_path / f"{place}-{count}", store)
             for action in story[:place]:
                 world.do(action)
-            assert world.do(story[place], count) <= count + 1
-            world.sync_and_check()
+            happened = world.do(story[place], count, fault)
+            assert fault != "kill" or happened <= count + 1
+            # A process that stalls inside a submission can make one job run twice, which gives the same score.
+            world.sync_and_check(once_each=fault != "stall")
 
 
 @settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     st.lists(
         st.tuples(
-            st.integers(1, 3) | st.sampled_from(["upload", "dispatch", "run jobs"]),
-            st.integers(0, 25) | st.just(10**6),
+            st.integers(1, 3)
+            | st.sampled_from([*LANES, "run_jobs", "change_benchmark", "empty_leases", "train_a_copy"]),
+            st.integers(0, 25) | st.just(NEVER),
+            st.sampled_from(["kill", "full disk", "stall"]),
         ),
         min_size=4,
         max_size=14,
     )
 )
-def test_kills_in_any_order(store, story):
+def test_faults_in_any_order(store, story):
     with tempfile.TemporaryDirectory() as folder:
         world = World(folder, store)
-        for action, count in story:
-            world.do(action, count)
-        world.sync_and_check()
+        for step in story:
+            world.do(*step)
+        world.sync_and_check(once_each=all(fault != "stall" for *_, fault in story))

@@ -1,5 +1,6 @@
 """A run without a Trainer or a worker, whose every move a test makes itself. Its checkpoints are a few bytes."""
 
+import copy
 import itertools
 import json
 import os
@@ -9,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load, save
 
+from onsave.base.errors import warn_or_raise
 from onsave.benchmarks.resolve import resolve_benchmarks
 from onsave.checkpoints.pin import prepare_rewrite
 from onsave.checkpoints.stamp import write_stamp
@@ -19,6 +21,8 @@ from onsave.pipeline.dispatch import DispatchLane
 from onsave.pipeline.intake import Intake
 from onsave.pipeline.maintenance import MaintenanceLane
 from onsave.pipeline.publish import PublishLane
+from onsave.run import startup
+from onsave.run.preflight import preflight
 from onsave.settings.jobs import ClusterSettings
 from onsave.settings.parse import parse_settings
 from onsave.stores.registry import open_store
@@ -61,9 +65,27 @@ class Rig:
         self.out, self.ledger, self.queue = out, Ledger(out), Queue()
         settings = parse_settings({"callbacks": "push_to_hub_revision", "scheduler": "local", **keys})
         self.settings = settings.model_copy(update={"benchmarks": resolve_benchmarks(settings, None)})
-        self.ledger.write_run(RunRecord(run_id=run_id, settings=self.settings.stored(), cwd=str(Path.cwd())))
+        record = RunRecord(run_id=run_id, settings=self.settings.stored(), cwd=str(Path.cwd()), output_dir=str(out))
+        self.intake, self._keys = startup.write_run(self.ledger, record), keys
         self.store = open_store(self.settings, self.ledger)
         self._clock = itertools.count(1_700_000_000)
+
+    def restart(self, step, **changes):
+        """Start training again after this step, with the checks and the records of a real start."""
+        self._keys = {**self._keys, **changes}
+        settings = parse_settings({"callbacks": "push_to_hub_revision", "scheduler": "local", **self._keys})
+        warn_or_raise(preflight(settings, self.out))
+        self.settings, self.intake = startup.open_records(self.ledger, settings, step, None, None)
+        self.store = open_store(self.settings, self.ledger)
+        return self
+
+    def copy_to(self, folder):
+        """As `cp -r` does it."""
+        shutil.copytree(self.out, folder, symlinks=True, copy_function=shutil.copyfile)
+        other = copy.copy(self)
+        other.out, other.ledger, other.queue = folder, Ledger(folder), Queue()
+        other.intake, other.store = Intake(other.ledger), open_store(self.settings, other.ledger)
+        return other
 
     def write(self, step, value=None, rotate=False):
         """Write a checkpoint as the Trainer does: into the old files, if there are any."""
@@ -84,7 +106,7 @@ class Rig:
 
     def record(self, step, last=False):
         write_stamp(folder := self.out / f"checkpoint-{step}", step)
-        return Intake(self.ledger).add(folder, step, last=last)
+        return self.intake.add(folder, step, last=last)
 
     def save(self, step, value=None, rotate=False, last=False):
         prepare_rewrite(self.out / f"checkpoint-{step}")
