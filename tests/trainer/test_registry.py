@@ -52,7 +52,7 @@ def test_entry_points_are_found_and_a_broken_one_harms_no_other(own_registry, tm
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["constructor", "get_callbacks", "add_callback", "twice", "subclass"])
+@pytest.mark.parametrize("way", ["constructor", "get_callbacks", "add_callback", "twice", "subclass", "removed"])
 def test_every_way_in_publishes(out, way):
     def train():
         config = SimpleNamespace(push_to_hub_revision=True, callbacks=[], hub_model_revision="v1", benchmarks=[])
@@ -63,6 +63,8 @@ def test_every_way_in_publishes(out, way):
         trainer = tiny.trainer(out, callbacks=callbacks)
         if way == "add_callback":
             trainer.add_callback(made)
+        if way == "removed":
+            trainer.remove_callback(onsave.PushToHubRevisionCallback)
         if way == "twice":
             onsave.attach(trainer, dtype="bf16")
         trainer.train()

@@ -61,7 +61,8 @@ class PushRecord:
     """Written by whoever publishes the checkpoint."""
 
     state: Literal["pending", "published", "failed", "pruned"] = "pending"
-    repo: str | None = None  # None in the local store
+    store: str = ""  # its name in `stores/registry.py`; the Hub and the local store leave it empty
+    repo: str | None = None  # the value of the setting that selects the store; None in the local store
     revision: str | None = None  # the branch
     commit: str | None = None
     url: str | None = None  # the commit's page on the Hub

@@ -13,6 +13,7 @@ from typing import Any, Self
 
 from onsave.base.errors import OnsaveError
 from onsave.base.logging import logger, redact
+from onsave.base.schedulers import SCHEDULERS
 from onsave.benchmarks.job import build_job
 from onsave.benchmarks.resolve import definition_of
 from onsave.benchmarks.revision import Revision
@@ -28,7 +29,8 @@ from onsave.settings.parse import stored_settings
 from onsave.settings.run import Settings
 from onsave.stores.registry import open_store_of
 
-SCHEDULING_KEYS = ("scheduler", "slurm", "local", "ray", "cluster", "max_jobs", "job_retries")
+_SCHEDULER_BLOCKS = [name for name in SCHEDULERS if name in Settings.model_fields]
+SCHEDULING_KEYS = ("scheduler", *_SCHEDULER_BLOCKS, "cluster", "max_jobs", "job_retries")
 
 
 @dataclass(frozen=True)

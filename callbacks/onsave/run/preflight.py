@@ -99,9 +99,7 @@ def _ranking_problems(settings: Settings, names: list[str]) -> Iterator[Problem]
         if (name := ranking.by.partition("/")[0]) not in names:
             yield Problem(f'{key}.by names "{name}", which is not in benchmarks. Add it there.', where)
         if "mode" not in ranking.model_fields_set and is_usually_minimised(ranking.by):  # or the best would be deleted
-            yield Problem(
-                f"{key} would take the highest {ranking.by} for the best. Add mode: min, or mode: max.", where
-            )
+            yield Problem(f"{key} would rank the highest {ranking.by} first. Add mode: min, or mode: max.", where)
 
 
 def _folder_problems(output_dir: Path) -> Iterator[Problem]:

@@ -91,7 +91,7 @@ class LocalStore:
         return PushRecord(state="published", revision=branch, commit=commit, path=str(path))
 
     def holds(self, push: PushRecord) -> bool:
-        return push.repo is None
+        return push.repo is None and not push.store
 
     def pretrained_name(self, push: PushRecord) -> tuple[str, str]:
         return str(self._ledger.root / str(push.path)), ""

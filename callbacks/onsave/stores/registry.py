@@ -10,20 +10,26 @@ from onsave.stores.store import Store
 if TYPE_CHECKING:
     from onsave.settings.run import Settings
 
-# The setting that selects a store, and its module and class. The first row whose setting is given is used.
+# By module: the class, and the setting that selects it. The first store whose setting is given is used.
 # A module is imported only when it is used, because the Hub client is slow to import.
-_STORES = (
-    ("hub_model_id", "hub", "HubStore"),
-    (None, "local", "LocalStore"),
-)
+_STORES = {
+    "hub": ("HubStore", "hub_model_id"),
+    "local": ("LocalStore", None),
+}
 
 
 def open_store(settings: "Settings", ledger: Ledger) -> Store:
     """This makes no network call."""
-    module, name = next((module, name) for key, module, name in _STORES if key is None or getattr(settings, key))
-    return getattr(import_module(f"onsave.stores.{module}"), name)(settings, ledger)
+    name = next(name for name, (_, key) in _STORES.items() if key is None or getattr(settings, key))
+    return _open(name, settings, ledger)
 
 
 def open_store_of(push: PushRecord, settings: "Settings", ledger: Ledger) -> Store:
     """The store that holds a published revision. The recipe may name another one by now."""
-    return open_store(settings.model_copy(update={"hub_model_id": push.repo}), ledger)
+    name = push.store or ("hub" if push.repo else "local")
+    key = _STORES[name][1]
+    return _open(name, settings.model_copy(update={key: push.repo} if key else {}), ledger)
+
+
+def _open(name: str, settings: "Settings", ledger: Ledger) -> Store:
+    return getattr(import_module(f"onsave.stores.{name}"), _STORES[name][0])(settings, ledger)

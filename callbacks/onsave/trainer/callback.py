@@ -31,7 +31,8 @@ class SharedCallback(TrainerCallback):
         self.trainer = trainer
         self.settings = Settings()
         self.stopped_by_jit = False  # by the Trainer's `enable_jit_checkpoint`
-        # Set by async_checkpoint and by save_on_preemption.
+        # Set by push_to_hub_revision, async_checkpoint and save_on_preemption.
+        self.publisher: TrainerCallback | None = None
         self.finish_async_save: Callable[[], None] | None = None
         self.is_preempted: Callable[[], bool] = lambda: False
         self._keys: dict[str, Any] = {}
@@ -55,11 +56,12 @@ class SharedCallback(TrainerCallback):
             trainer.callback_handler.callbacks = [*callbacks, shared := cls(trainer)]
         return shared
 
-    def run_after_me(self, callback: TrainerCallback) -> None:
-        """Have a callback get each event directly after this one."""
-        others = [other for other in self.trainer.callback_handler.callbacks if other is not callback]
-        others.insert(others.index(self) + 1, callback)
-        self.trainer.callback_handler.callbacks = others
+    def place_publisher(self) -> None:
+        """push_to_hub_revision gets each event directly after this callback, because it needs the stamp."""
+        if self.publisher:
+            others = [other for other in self.trainer.callback_handler.callbacks if other is not self.publisher]
+            others.insert(others.index(self) + 1, self.publisher)
+            self.trainer.callback_handler.callbacks = others
 
     def configure(self, names: list[str], keys: Mapping[str, Any]) -> None:
         """Add callbacks and keys. What is not given is read from the training arguments."""
@@ -87,6 +89,7 @@ class SharedCallback(TrainerCallback):
         trainer, step, only_shards = self.trainer, state.global_step, internals.saves_only_shards(self.trainer)
         ranks.on_main(lambda: warn_or_raise(argument_problems(self.settings, args, only_shards=only_shards)))
         self.update_manager()
+        self.place_publisher()  # also if `remove_callback` has taken it out: the settings still say to publish
         self._saved_step, self.stopped_by_jit = step, False
         if only_shards and not self.finish_async_save:
             prepare_output_dir(self.output_dir)  # refuses a folder that the ranks do not share
@@ -106,7 +109,7 @@ class SharedCallback(TrainerCallback):
             batch = self.trainer.get_total_train_batch_size(args)
             write_stamp(folder, step, world_size=ranks.world_size(), global_batch=batch)
         if not self.settings.publishes:
-            self.manager._add(folder, step)  # which applies `keep`; otherwise push_to_hub_revision calls this
+            self.manager._add(folder, step)  # only applies `keep`. With publishing, push_to_hub_revision calls it
 
     def _before_save(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         folder = layout.folder_of(internals.run_dir(self.trainer), self.trainer.state.global_step)

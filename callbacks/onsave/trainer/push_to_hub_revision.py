@@ -25,11 +25,12 @@ class PushToHubRevisionCallback(OnsaveCallback):
     name = PUSH
 
     def set_up(self, trainer: Trainer) -> None:
-        self.shared.run_after_me(self)  # `on_save` needs the stamp that the shared callback writes
-        internals.wrap(trainer, internals.FINALIZE, self._save_last_step)
-        if type(self) is not PushToHubRevisionCallback:
-            # A subclass may override an event without calling ours. To get an event twice does no harm.
-            PushToHubRevisionCallback().connect(trainer)
+        if self.shared.publisher is None:
+            # A subclass may override an event without calling ours, so a plain instance does the work in its place.
+            publisher = self if type(self) is PushToHubRevisionCallback else PushToHubRevisionCallback()
+            publisher._shared, self.shared.publisher = self.shared, publisher
+            self.shared.place_publisher()
+            internals.wrap(trainer, internals.FINALIZE, publisher._save_last_step)
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         if self._shared is None:  # it came through `add_callback`, which fires no event
@@ -38,6 +39,8 @@ class PushToHubRevisionCallback(OnsaveCallback):
 
     def on_save(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         """All ranks have written the checkpoint. Hand it to the manager, which pins and records it."""
+        if self is not self.shared.publisher:
+            return
         manager, step = self.shared.manager, state.global_step
         if ranks.is_main():
             manager._add(layout.folder_of(self.shared.output_dir, step), step, last=step >= state.max_steps)
@@ -47,6 +50,8 @@ class PushToHubRevisionCallback(OnsaveCallback):
     def on_train_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         """Nothing waits here: the process waits for its uploads when it exits."""
         shared, manager = self.shared, self.shared.manager
+        if self is not shared.publisher:
+            return
         if shared.stopped_by_jit:
             manager._preempt()
             return

@@ -51,7 +51,7 @@ class ParsedRecipe:
     values: argparse.Namespace = field(default_factory=argparse.Namespace, repr=False)  # of the script's keys
     keys: dict[str, Any] = field(default_factory=dict)  # onsave's keys, as `attach` takes them
     settings: Settings = field(default_factory=Settings)  # without the keys that are wrong
-    # Known to neither onsave nor the script. They may be the launcher's:
+    # Known to neither onsave nor the script. They may be the launcher's flags:
     other_keys: dict[str, Any] = field(default_factory=dict)
     other_flags: list[Flag] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
