@@ -71,11 +71,11 @@ def test_a_misspelt_score_gets_a_suggestion(tmp_path):
         report(Run(tmp_path, "dates").curve("dates", "acc", VALUES), by="date/acc")
 
 
-def test_a_superseded_save_does_not_count_and_a_pruned_one_does(tmp_path):
+def test_a_superseded_or_abandoned_save_does_not_count_and_a_pruned_one_does(tmp_path):
     run = Run(tmp_path, "b").curve("b", "acc", VALUES).curve("b", "acc", {2: 0.2})
     run.job(run.save(4, "pruned"), "b", {"acc": 0.6})
     curve = report(run).ranking_curve
-    assert {step: point.value for step, point in curve.points.items()} == {1: 0.5, 2: 0.2, 3: 0.1, 4: 0.6}
+    assert {step: point.value for step, point in curve.points.items()} == {1: 0.5, 2: 0.2, 4: 0.6}
     assert curve.best.step == 4
 
 

@@ -3,6 +3,7 @@ from typing import Annotated
 import typer
 
 from onsave.base.errors import BadInput
+from onsave.base.logging import logging_to
 from onsave.cli.options import Out
 from onsave.ledger.ledger import Ledger
 
@@ -23,12 +24,13 @@ def prune(out: Out, yes: Annotated[bool, typer.Option("--yes", help="Delete what
     folders = retention.surplus_checkpoints(ledger.output_dir, settings.keep, view) if settings.keep else []
     store = open_store(settings, ledger)
     revisions = retention.surplus_revisions(view, settings, store)
-    if yes and settings.keep:
-        retention.prune_checkpoints(ledger.output_dir, settings.keep, view)
-    if yes and revisions:
-        store.set_timeouts()
-        with lane_lease(ledger.root, PublishLane.name):
-            retention.prune_revisions(ledger, view, settings, store)
+    with logging_to(ledger.worker_log):
+        if yes and settings.keep:
+            retention.prune_checkpoints(ledger.output_dir, settings.keep, view)
+        if yes and revisions:
+            store.set_timeouts()
+            with lane_lease(ledger.root, PublishLane.name):
+                retention.prune_revisions(ledger, view, settings, store)
     for name in (*map(str, folders), *(f"revision {entry.save.revision}" for entry in revisions)):
         print("deleted" if yes else "would delete", name)
     if not folders and not revisions:

@@ -122,6 +122,7 @@ UNANSWERED_GRACE = 15  # seconds to wait for a job to appear in the queue, after
 
 class DispatchLane:
     name = "jobs"
+    label = "submitting and collecting jobs"
 
     def __init__(self, ledger: Ledger, open_scheduler: Callable[[Settings], Scheduler]) -> None:
         self._ledger = ledger

@@ -22,6 +22,7 @@ _SECONDS_AFTER_A_FAILURE = 300
 
 class MaintenanceLane:
     name = "chores"  # earlier releases share the lease file of this name
+    label = "the work on the final model, keep or the trackers"
 
     def __init__(self, ledger: Ledger, settings: Settings) -> None:
         self._ledger = ledger
@@ -43,6 +44,7 @@ class MaintenanceLane:
         for entry in view.unsent_states[:-1]:
             if entry.save.save_id != sending:
                 remove_folder(entry.state_pin)
+                logger.debug(f"dropped the training state of step {entry.step}, because a newer one is saved")
 
     def _deliver(self, view: RunView, tracker: str) -> None:
         delivered = self._ledger.read_delivered()

@@ -171,6 +171,7 @@ def _require_unchanged(pin: Path, pinned: PinnedFiles) -> None:
 
 class PublishLane:
     name = "uploads"
+    label = "publishing"
 
     def __init__(self, ledger: Ledger, settings: Settings, store: Store) -> None:
         self._ledger = ledger
@@ -178,7 +179,7 @@ class PublishLane:
         self._store = store
         self._publisher = Publisher(ledger, settings, store, ledger.read_run().run_id)
         self._front_page = FrontPage(ledger, settings, store)
-        self._not_before = self._no_policies_before = 0.0
+        self._not_before = self._retry_policies_at = 0.0
         self._failures = self._failed_transfers = self._system_errors = 0
         self._moved_bytes = False
         self._cleaned: set[Path] = set()
@@ -203,7 +204,7 @@ class PublishLane:
                 mark_pending(self._ledger, [other for other in refused_before if other.push.blocked])
         if not state_first:
             self._upload_state(view)
-        if last_pass or time.monotonic() >= self._no_policies_before:
+        if last_pass or time.monotonic() >= self._retry_policies_at:
             self._apply_policies(view, last_pass)
 
     def _clean_up(self, view: RunView) -> None:
@@ -249,6 +250,7 @@ class PublishLane:
         for older in view.unsent_states:
             if older.save.saved_at < entry.save.saved_at:
                 remove_folder(older.state_pin)
+                logger.debug(f"dropped the training state of step {older.step}, because a newer one is saved")
         self._ledger.state_upload.write(StateUpload(sending=entry.save.save_id))
         error = self._attempt(lambda: self._publisher.upload_state(entry, self._on_bytes))
         if error is None:
@@ -264,7 +266,7 @@ class PublishLane:
             prune_revisions(self._ledger, view, self._settings, self._store)
         except OnsaveError as error:
             logger.warning(f"the score card, best branch or keep_revisions could not be brought up to date: {error}")
-            self._no_policies_before = time.monotonic() + max(300, getattr(error, "retry_after", 0))
+            self._retry_policies_at = time.monotonic() + max(300, getattr(error, "retry_after", 0))
 
     def _attempt(self, work: Callable[[], None]) -> OnsaveError | None:
         """Do the work, and return why it failed. After a temporary failure, the lane backs off."""

@@ -32,7 +32,8 @@ _TICK = 0.05
 
 
 class Lane(Protocol):
-    name: str
+    name: str  # of its lease
+    label: str  # in messages
 
     def advance(self, view: RunView, last_pass: bool) -> None:
         """Do what can be done now. The last pass postpones nothing."""
@@ -79,7 +80,7 @@ def _require_alive(lanes: list["_LaneThread"]) -> None:
     """Without one of its threads the process would look healthy and do nothing. If it ends, it is restarted."""
     for each in lanes:
         if not each.thread.is_alive():
-            raise OnsaveError(f"the thread for the run's {each.lane.name} has died. Run the command again.")
+            raise OnsaveError(f"the thread for {each.lane.label} has died. Run the command again.")
 
 
 def _wait_for(ledger: Ledger, goal: Goal, timeout: float, show: Callable[[Backlog], None]) -> bool:
@@ -143,7 +144,7 @@ class _LaneThread:
             pass  # another process has done this work, and the next pass reads its records
         except Exception as error:
             if self._last_error != repr(error):
-                message = f"a pass over the run's {self.lane.name} failed, and will be tried again: {error!r}"
+                message = f"{self.lane.label} failed, and will be tried again: {error!r}"
                 logger.warning(message, exc_info=True)
             self._last_error = repr(error)
 

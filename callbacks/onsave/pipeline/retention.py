@@ -66,10 +66,12 @@ def best_revision(view: RunView, settings: Settings, store: Store) -> Entry | No
     return ours[order[0]] if order else None
 
 
-def prune_checkpoints(output_dir: Path, keep: Keep, view: RunView | None) -> None:
-    for folder in surplus_checkpoints(output_dir, keep, view):
+def prune_checkpoints(output_dir: Path, keep: Keep, view: RunView | None) -> list[Path]:
+    """Returns the folders that were deleted."""
+    for folder in (surplus := surplus_checkpoints(output_dir, keep, view)):
         remove_folder(folder)
         logger.debug(f"deleted {folder}, which the keep policy does not keep")
+    return surplus
 
 
 def prune_revisions(ledger: Ledger, view: RunView, settings: Settings, store: Store) -> None:

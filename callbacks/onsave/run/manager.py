@@ -194,7 +194,7 @@ class CheckpointManager:
         """On every rank, before the step after `step`: check the set-up, write the run's record, start the worker."""
 
         def on_rank_0() -> None:
-            self._let_worker_exit()  # that of an earlier `train()`
+            self._let_worker_exit()  # the worker of an earlier `train()` call
             self._intake = self._disk = self._worker = None
             lock(self._output_dir)
             warn_or_raise(preflight_unless_just_passed(self._settings, self._output_dir))
@@ -226,8 +226,9 @@ class CheckpointManager:
                 if self._settings.disk.when_full == "skip":
                     self._disk.skip_until_it_fits()
                 self._worker.ensure_running()
-            elif self._settings.keep:  # in a run that publishes, the worker applies `keep`
-                prune_checkpoints(self._output_dir, self._settings.keep, None)
+            elif self._settings.keep:  # in a run that publishes, the worker applies `keep` and logs it
+                for deleted in prune_checkpoints(self._output_dir, self._settings.keep, None):
+                    logger.info(f"deleted {deleted.name}, which the keep policy does not keep.")
         except OSError as error:
             logger.warning(f"{folder} could not be recorded: {error}. While it exists, `onsave sync` can publish it.")
 

@@ -16,6 +16,7 @@ from onsave.ledger.ledger import Ledger
 from onsave.pipeline.dispatch import hardware_or_default
 from onsave.pipeline.ownership import HOW_TO_FORK, conflict_of, is_fork, known_run_id, original_of
 from onsave.settings.run import PUSH, Settings
+from onsave.stores.manifest import read_manifest
 from onsave.stores.registry import open_store
 from onsave.stores.store import Store, StoreUnavailable, with_timeout
 
@@ -151,9 +152,11 @@ def _first_conflict(settings: Settings, ledger: Ledger, store: Store) -> str | N
         state = with_timeout(wait, partial(store.head, settings.state_branch))
         if state and state.manifest:
             return None  # this run is being resumed on an empty disk
-    ours = {entry.push.commit for entry in ledger.read().entries} if ledger.exists() else set()
     if is_fork(ledger, settings):  # it gets a new id
-        run_id, ours = None, set()
+        run_id = None
+    # Spares a call for each branch. A fork also has records of the revisions of the run that it was copied from.
+    entries = ledger.read().entries if ledger.exists() else []
+    ours = {e.push.commit for e in entries if (own := read_manifest(e.folder)) and own.run_id == run_id}
     for branch, commit in sorted(branches.items()):
         if commit not in ours and settings.is_step_branch(branch):
             head = with_timeout(wait, partial(store.head, branch))

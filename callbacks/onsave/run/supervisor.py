@@ -30,7 +30,7 @@ from onsave.pipeline.summary import command_line, is_destination_empty, progress
 from onsave.settings.run import Settings
 from onsave.stores.registry import open_store
 
-_MOST_QUICK_DEATHS = 5  # in a row, after which a process that is about to exit stops waiting
+_MAX_CRASHES = 5  # in a row, after which a process that is about to exit stops waiting
 
 _supervisors: dict[Path, tuple[int, "WorkerSupervisor"]] = {}  # by run, with the id of the process that made it
 
@@ -141,7 +141,7 @@ class _Worker:
         self._child: subprocess.Popen[bytes] | None = None
         self._process: psutil.Process | None = None  # not the child, if the worker has detached
         self._started_at = 0.0
-        self._quick_deaths = 0
+        self._crashes = 0
         self._log_position = ledger.worker_log.stat().st_size if ledger.worker_log.exists() else 0
         self._write_note()
         self._spawn()
@@ -166,11 +166,11 @@ class _Worker:
                 return True
             if not self._is_current():
                 return False
-            if time.monotonic() - self._started_at >= min(2**self._quick_deaths, 60) - 1:
-                self._quick_deaths = self._quick_deaths + 1 if time.monotonic() - self._started_at < 120 else 0
+            if time.monotonic() - self._started_at >= min(2**self._crashes, 60) - 1:
+                self._crashes = self._crashes + 1 if time.monotonic() - self._started_at < 120 else 0
                 logger.warning(f"the upload worker died, and is started again. Its log is {self._ledger.worker_log}")
                 self._spawn()
-            return self._quick_deaths < _MOST_QUICK_DEATHS
+            return self._crashes < _MAX_CRASHES
 
     @property
     def stays(self) -> bool:
