@@ -38,12 +38,11 @@ def surplus_checkpoints(output_dir: Path, keep: Keep, view: RunView | None) -> l
     """The folders that the policy does not keep. A run that publishes nothing has no view."""
     folders = newest_first(output_dir)
     entries = {entry.step: entry for entry in view.current} if view else {}
+    if view:  # a folder without a record is still being saved: it is not deleted, and takes no other's place
+        folders = {step: folder for step, folder in folders.items() if step in entries}
     resumable = first_resumable_step(folders)
     needed = {resumable, _trainers_best(folders[resumable]) if resumable is not None else None}
-    candidates = [
-        _candidate(entries[step], keep) if step in entries else Candidate(step, protected=view is not None)
-        for step in reversed(folders)
-    ]
+    candidates = [_candidate(entries[step], keep) if view else Candidate(step) for step in reversed(folders)]
     surplus = [step for step in steps_to_delete(candidates, keep) if step not in needed]
     # A folder that has been saved again since is not what its record describes.
     return [folders[step] for step in surplus if view is None or entry_of(folders[step], step, [entries[step]])]
