@@ -24,9 +24,11 @@ def rows(tasks):
 
 @pytest.fixture
 def adapter(tmp_path, hub):
-    """A model, and the revision of its adapter. The base has no chat template, and main has a later commit."""
+    """A model, and the revision of its adapter. The base has no chat template. Both repos have moved on since."""
     tiny.model(**LARGE_WEIGHTS).save_pretrained(tmp_path / "base")
-    upload(hub, "acme/base", tmp_path / "base")
+    base_commit = upload(hub, "acme/base", tmp_path / "base")
+    tiny.model(initializer_range=0.1).save_pretrained(tmp_path / "later base")
+    upload(hub, "acme/base", tmp_path / "later base")
     model = tiny.model("lora", **LARGE_WEIGHTS)
     model.peft_config["default"].base_model_name_or_path = "acme/base"
     for name, parameter in model.named_parameters():
@@ -36,7 +38,8 @@ def adapter(tmp_path, hub):
     tiny.tokenizer().save_pretrained(folder)
     commit = upload(hub, "acme/adapter", folder)
     hub.write("acme/adapter", "main", {"adapter_model.safetensors": None})
-    return model, Revision("acme/adapter", commit, 1, describe_model(folder, tmp_path / "base"))
+    facts = {**describe_model(folder, tmp_path / "base"), "base_revision": base_commit}
+    return model, Revision("acme/adapter", commit, 1, facts)
 
 
 def ids(text):
