@@ -1,16 +1,17 @@
 import json
 import sys
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from onsave.base.errors import OnsaveError
-from onsave.benchmarks.job import GpuLayout, choose_layout, layout_on_node
+from onsave.benchmarks.job import GpuLayout, JobInput, choose_layout, for_trial, layout_on_node
 from onsave.benchmarks.result import read_result
 from onsave.benchmarks.revision import Revision
 from onsave.settings.jobs import ClusterSettings
-from tests.support.benchmarks import job_for, run
+from tests.support.benchmarks import REVISION, job_for, resolved, run
 
 NODE = {"gpus_per_node": 8, "gpu_memory": "80GB"}
 HARNESS = {"name": "b", "harness": "lm-eval", "tasks": ["gsm8k"]}
@@ -26,6 +27,30 @@ def test_a_command_gets_the_revision_and_its_text_unchanged(tmp_path):
     values = [env[f"ONSAVE_{name}"] for name in ("MODEL", "REVISION", "STEP", "SYSTEM_PROMPT")]
     assert values == ["acme/model", "c0ffee", "40", prompt]
     assert read_result(job.folder).scores == {"a": 1}
+
+
+def test_the_models_folder_is_looked_up_when_the_job_starts(tmp_path):
+    (folder := tmp_path / "an export").mkdir()
+    revision = replace(REVISION, path=folder)
+    program = job_for({**COMMAND, "command": ["sh", "-c", 'echo "[$ONSAVE_MODEL_DIR]"']}, tmp_path, revision)
+    harness = job_for(HARNESS, tmp_path, revision)
+    assert (run(program), JobInput.from_env(harness.env).revision.path) == (f"[{folder}]\n", folder)
+    folder.rmdir()
+    assert (run(program), JobInput.from_env(harness.env).revision.path) == ("[]\n", None)
+    assert 'could not start "absent"' in run(job_for({**COMMAND, "command": ["absent"]}, tmp_path, revision), 127)
+
+
+def test_a_local_revision_is_its_own_folder_also_in_an_older_job_script(tmp_path):
+    env = dict(job_for(HARNESS, tmp_path, Revision(str(tmp_path), "", 1)).env)
+    assert env.pop("ONSAVE_MODEL_DIR") == str(tmp_path)
+    assert JobInput.from_env(env).revision.path == tmp_path
+
+
+def test_a_trial_is_small():
+    entries = resolved("aime24", {**HARNESS, "limit": 1}, {**COMMAND, "name": "c"})
+    sampled, plain, program = map(for_trial, entries)
+    assert [(entry.limit, entry.samples) for entry in (sampled, plain)] == [(2, 2), (1, None)]
+    assert program == entries[2]
 
 
 def test_a_job_starts_no_more_threads_than_it_has_cpus(tmp_path):

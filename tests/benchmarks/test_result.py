@@ -66,3 +66,13 @@ def test_what_is_accepted_can_be_stored_as_strict_json(tmp_path, result):
     except InvalidResult:
         return
     assert json.loads(json.dumps(scores, allow_nan=False, ensure_ascii=False).encode()).keys() == result.keys()
+
+
+def test_the_share_of_cut_off_answers_is_not_a_score(tmp_path):
+    (tmp_path / "result.json").write_text('{"a": 1, "_truncated": 0.25}')
+    result = read_result(tmp_path)
+    assert (result.scores, result.truncated) == ({"a": 1}, 0.25)
+    for content, message in {'{"_truncated": 0}': "is empty", '{"a": 1, "_truncated": 25}': "from 0 to 1"}.items():
+        (tmp_path / "result.json").write_text(content)
+        with pytest.raises(InvalidResult, match=message):
+            read_result(tmp_path)

@@ -16,7 +16,7 @@ from onsave.base.files import FORMAT, parse_json
 from onsave.base.processes import module_command
 from onsave.benchmarks.objects import unpack
 from onsave.benchmarks.result import RESULT
-from onsave.benchmarks.revision import Revision
+from onsave.benchmarks.revision import MODEL_DIR_VARIABLE, Revision, folder_in
 from onsave.jobs.job import Job
 from onsave.settings.benchmarks import BenchmarkSettings, Resolved
 from onsave.settings.jobs import ClusterSettings, Resources
@@ -29,6 +29,10 @@ _ASSUMED_GPU_MEMORY = 40 * 10**9  # Slurm does not report the memory of GPUs
 # The share of a GPU's memory that weights may take. The rest holds activations and the key-value cache.
 _TARGET_WEIGHT_SHARE = 0.6
 _MAX_WEIGHT_SHARE = 0.9
+
+_TRIAL_ITEMS = 2
+_TRIAL_SAMPLES = 2
+_TRIAL_TOKENS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +50,7 @@ class JobInput:
         env = {
             "ONSAVE_MODEL": self.revision.model,
             "ONSAVE_REVISION": self.revision.commit,
+            MODEL_DIR_VARIABLE: str(self.revision.path or ""),
             "ONSAVE_STEP": str(self.revision.step),
             "ONSAVE_SYSTEM_PROMPT": self.revision.system_prompt,
             "ONSAVE_RESULT": str(self.result),
@@ -66,9 +71,11 @@ class JobInput:
     def from_env(cls, env: Mapping[str, str] = os.environ) -> Self:
         details = parse_json(env[_INPUT_VARIABLE].encode(), _INPUT_VARIABLE)
         benchmark = BenchmarkSettings.model_validate(details["benchmark"])
+        model, commit = env["ONSAVE_MODEL"], env.get("ONSAVE_REVISION", "")
         revision = Revision(
-            model=env["ONSAVE_MODEL"],
-            commit=env.get("ONSAVE_REVISION", ""),
+            model=model,
+            commit=commit,
+            path=folder_in(env) or _local_folder(model, commit),  # older job scripts do not set the variable
             step=int(env["ONSAVE_STEP"]),
             facts=details["facts"],
             system_prompt=benchmark.system_prompt or "",
@@ -106,7 +113,8 @@ def build_job(
     hardware: ClusterSettings,
 ) -> Job:
     """Writes nothing: all that the job needs is in its command and environment."""
-    revision = replace(revision, system_prompt=benchmark.system_prompt or "")
+    path = revision.path.absolute() if revision.path else _local_folder(revision.model, revision.commit)
+    revision = replace(revision, system_prompt=benchmark.system_prompt or "", path=path)
     resources = _resources_for(benchmark, revision, hardware)
     job_input = JobInput(
         benchmark=benchmark,
@@ -118,16 +126,41 @@ def build_job(
     )
     # Only Slurm limits a job to its CPUs. Elsewhere torch would start a thread on every core, and slow training down.
     threads = {"OMP_NUM_THREADS": str(resources.cpus)} if resources.cpus and benchmark.launcher == "python" else {}
-    entry_point = "onsave.benchmarks.run_harness" if benchmark.harness else "onsave.benchmarks.run_function"
     return Job(
         name=name,
-        command=tuple(benchmark.command or module_command(entry_point)),
+        command=tuple(_command_of(benchmark, revision)),
         folder=folder,
         cwd=cwd,
         env={**job_input.to_env(), **threads},
         resources=resources,
         launcher=benchmark.launcher,
     )
+
+
+def for_trial(benchmark: BenchmarkSettings) -> BenchmarkSettings:
+    """A resolved benchmark, cut down to a few short answers. Programs and functions cannot be made smaller."""
+    if not benchmark.harness:
+        return benchmark
+    smaller = {
+        "limit": min(benchmark.limit or _TRIAL_ITEMS, _TRIAL_ITEMS),
+        "samples": benchmark.samples and min(benchmark.samples, _TRIAL_SAMPLES),
+        # `generation` stays as it is, so that the server reserves as much memory as in the real jobs.
+        "resolved": (benchmark.resolved or Resolved()).model_copy(update={"token_limit": _TRIAL_TOKENS}),
+    }
+    return benchmark.model_copy(update=smaller)
+
+
+def _local_folder(model: str, commit: str) -> Path | None:
+    """A revision without a commit is a folder."""
+    return Path(model).absolute() if not commit and Path(model).is_dir() else None
+
+
+def _command_of(benchmark: BenchmarkSettings, revision: Revision) -> list[str]:
+    if benchmark.harness:
+        return module_command("onsave.benchmarks.run_harness")
+    if benchmark.command and revision.path:
+        return module_command("onsave.benchmarks.run_command", *benchmark.command)
+    return benchmark.command or module_command("onsave.benchmarks.run_function")
 
 
 def _resources_for(benchmark: BenchmarkSettings, revision: Revision, hardware: ClusterSettings) -> Resources:

@@ -8,16 +8,16 @@ import os
 import site
 import sys
 import sysconfig
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
 from onsave.base.errors import BadInput, Problem, Problems
 from onsave.base.files import absolute
-from onsave.base.logging import SHORTEST_TOKEN
+from onsave.base.logging import SHORTEST_TOKEN, logger
 from onsave.benchmarks import objects as stored_objects
-from onsave.benchmarks.catalogue import Catalogue, is_all
+from onsave.benchmarks.catalogue import Catalogue, built_in_samples, is_all
 from onsave.benchmarks.checks import check_entries
 from onsave.benchmarks.function import Benchmark, parse_entry
 from onsave.benchmarks.harnesses import interpreter_for
@@ -30,18 +30,44 @@ _KEYS_OUTSIDE_DEFINITION = {"name", "every", "resources", "launcher", "python", 
 _SCRIPT_SUFFIXES = (".py", ".sh")
 
 
-def benchmark_problems(settings: Settings) -> list[Problem]:
+def benchmark_problems(settings: Settings, earlier: Sequence[BenchmarkSettings] = ()) -> list[Problem]:
     """The problems that would stop the benchmarks from running. Writes nothing."""
     entries, problems = _resolve_all(settings, None)
+    entries = [(index, _as_begun(entry, settings.benchmarks[index], earlier)) for index, entry in entries]
     return problems + check_entries(entries, settings)
 
 
-def resolve_benchmarks(settings: Settings, objects: Path | None) -> list[BenchmarkSettings]:
-    """Python functions and their parameters are pickled into the folder `objects`. With None, nothing is written."""
+def resolve_benchmarks(
+    settings: Settings, objects: Path | None, earlier: Sequence[BenchmarkSettings] = ()
+) -> list[BenchmarkSettings]:
+    """Python functions and their parameters are pickled into the folder `objects`. With None, nothing is written.
+
+    `earlier` holds the resolved benchmarks that the run has stored, if it has begun.
+    """
     entries, problems = _resolve_all(settings, objects)
     if problems:
         raise Problems(problems)
-    return [entry for _, entry in entries]
+    benchmarks = []
+    for index, entry in entries:
+        benchmarks.append(kept := _as_begun(entry, settings.benchmarks[index], earlier))
+        if kept is not entry:
+            logger.warning(
+                f'this run began with a version of "{entry.name}" that takes one answer for each item, and keeps it '
+                f"so that its scores stay comparable. The catalogue now takes {entry.samples}. To change to that, "
+                f"write {{name: {entry.name}, samples: {entry.samples}}} in the recipe, and run `onsave bench`."
+            )
+    return benchmarks
+
+
+def _as_begun(
+    entry: BenchmarkSettings, given: BenchmarkSettings, earlier: Sequence[BenchmarkSettings]
+) -> BenchmarkSettings:
+    """The entry without the catalogue's `samples`, if that is all that has changed since the run began."""
+    if given.samples or not entry.samples or entry.samples != built_in_samples(entry.name):
+        return entry
+    old = entry.model_copy(update={"samples": None})
+    began_so = any(stored.name == old.name and definition_of(stored) == definition_of(old) for stored in earlier)
+    return old if began_so else entry
 
 
 def definition_of(benchmark: BenchmarkSettings) -> str:

@@ -11,6 +11,7 @@ from onsave.base.errors import OnsaveError
 
 RESULT = "result.json"
 STDERR = "_stderr"
+TRUNCATED = "_truncated"
 _MAX_BYTES = 16 * 2**20
 _EXAMPLE = 'Write an object of metric names and numbers, such as {"accuracy": 0.5}.'
 
@@ -23,6 +24,7 @@ class InvalidResult(OnsaveError):
 class Result:
     scores: dict[str, float]
     stderr: dict[str, float]  # standard errors, by metric
+    truncated: float | None = None  # the share of answers that were cut off at the token limit, if it is known
 
 
 def read_result(folder: Path) -> Result:
@@ -32,22 +34,25 @@ def read_result(folder: Path) -> Result:
     except (ValueError, RecursionError) as error:
         raise InvalidResult(f"the result is not JSON: {error}. {_EXAMPLE}") from None
     numbers = validate_scores(given)
+    truncated = numbers.pop(TRUNCATED, None)
     errors = {name: numbers[name + STDERR] for name in numbers if name + STDERR in numbers}
     error_names = {name + STDERR for name in errors}
-    return Result({name: value for name, value in numbers.items() if name not in error_names}, errors)
+    return Result({name: value for name, value in numbers.items() if name not in error_names}, errors, truncated)
 
 
 def validate_scores(given: Any) -> dict[str, float]:
     """The result as floats. Raises unless it maps printable names to finite numbers."""
     if not isinstance(given, dict):
         raise InvalidResult(f"the result is not an object, but {given!r:.60}. {_EXAMPLE}")
-    if not given:
+    if not given.keys() - {TRUNCATED}:
         raise InvalidResult(f"the result is empty. {_EXAMPLE}")
     for name, value in given.items():
         if not isinstance(name, str) or not name or not name.isprintable():
             raise InvalidResult(f"the result has a metric named {name!r:.60}. Name it with printable text.")
         if not is_finite(value):
             raise InvalidResult(f'the result\'s "{name:.60}" is {value!r:.60}, which is not a finite number.')
+    if not 0 <= given.get(TRUNCATED, 0) <= 1:
+        raise InvalidResult(f'the result\'s "{TRUNCATED}" is {given[TRUNCATED]}. Write a share, from 0 to 1.')
     return {name: float(value) for name, value in given.items()}
 
 

@@ -3,9 +3,12 @@
 Stored pickles may refer to `Revision` by this module's name, so it cannot move.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+MODEL_DIR_VARIABLE = "ONSAVE_MODEL_DIR"
 _BYTES_PER_PARAMETER = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "float8": 1}
 
 Json = dict[str, Any]
@@ -20,6 +23,7 @@ class Revision:
     step: int
     facts: Json = field(default_factory=dict)
     system_prompt: str = ""
+    path: Path | None = None  # its verified folder on the shared disk, if that is still there. Do not write to it
 
     @property
     def parameters(self) -> int:
@@ -46,3 +50,9 @@ class Revision:
     def base_model(self) -> str | None:
         """An adapter's base model. None for a full model."""
         return self.facts.get("base_model")
+
+
+def folder_in(env: Mapping[str, str]) -> Path | None:
+    """The revision's folder that a job's environment names, unless it has been removed since the job was built."""
+    folder = env.get(MODEL_DIR_VARIABLE)
+    return Path(folder) if folder and Path(folder).is_dir() else None

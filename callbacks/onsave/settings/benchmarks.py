@@ -29,6 +29,7 @@ HARNESS_KEYS = (
     "chat_template",
     "generation",
     "limit",
+    "samples",
     "batch_size",
     "model_args",
 )
@@ -90,6 +91,7 @@ class Resolved(Section):
     function: str | None = None  # the digest of a stored object
     parameters: dict[str, str] = Field(default_factory=dict)  # name -> the digest of a stored object
     sizer: str | None = None  # the serialised function that chooses the resources
+    token_limit: int | None = None  # in a trial, the most tokens that an answer may have
 
 
 class BenchmarkSettings(Section):
@@ -113,6 +115,7 @@ class BenchmarkSettings(Section):
     chat_template: bool | None = None
     generation: Generation | None = None
     limit: PositiveInt | None = None
+    samples: PositiveInt | None = None
     batch_size: PositiveInt | None = None
     model_args: HarnessOptions | None = None
 
