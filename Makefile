@@ -5,10 +5,14 @@ BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 PINS := --constraint configs/requirements.txt
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
+RESOLVE := $(BIN)/uv pip compile --quiet --python $(BIN)/python --python-platform x86_64-manylinux_2_34
 
-.PHONY: install demo test quick lint perf test-oldest
+.PHONY: install scoring demo test test-scoring quick lint perf test-oldest
 
 install: $(VENV)/.installed
+
+# The environments of the reasoning benchmarks. vLLM brings its own torch, with gigabytes of CUDA.
+scoring: .venv-lighteval/.installed .venv-vllm/.installed
 
 # One thread for training leaves a core to the benchmarks.
 demo: install
@@ -18,6 +22,13 @@ demo: install
 
 test: $(VENV)/.developing .venv-lighteval/.installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The long tests of benchmarks, and whether the environments for GPUs resolve, which needs only the packages' metadata.
+test-scoring: $(VENV)/.developing .venv-lighteval/.installed .venv-vllm-parser/.installed
+	$(RESOLVE) configs/vllm.txt > /dev/null
+	$(RESOLVE) configs/lighteval.txt > /dev/null
+	$(RESOLVE) $(PINS) --extra trl --extra lm-eval pyproject.toml > /dev/null
+	$(BIN)/pytest --numprocesses 2 -m extended tests/benchmarks
 
 quick: $(VENV)/.developing
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --quiet -m "not slow"
@@ -50,4 +61,13 @@ $(VENV)/.developing: $(VENV)/.installed
 	$(PYTHON) -m venv .venv-lighteval
 	.venv-lighteval/bin/pip install --quiet $(TORCH)
 	$(INSTALL) --python .venv-lighteval/bin/python --requirement $<
+	touch $@
+
+.venv-vllm/.installed: configs/vllm.txt | $(BIN)/uv
+	$(PYTHON) -m venv .venv-vllm
+	$(INSTALL) --python .venv-vllm/bin/python --requirement $<
+	touch $@
+
+.venv-vllm-parser/.installed: configs/vllm.txt configs/vllm-parser.txt | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $(@D) --no-deps $(addprefix --requirement ,$^)
 	touch $@

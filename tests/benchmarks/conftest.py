@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from onsave.benchmarks import catalogue
-from onsave.benchmarks.harnesses import installed_in
+from onsave.benchmarks.interpreters import installed_in
 from tests.support.needs import missing
 from tests.support.recipes import ROOT
 
@@ -19,6 +19,7 @@ def project(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # or datasets reports every load to an outside host
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "datasets cache"))
     monkeypatch.delenv("ONSAVE_LIGHTEVAL_PYTHON", raising=False)
+    monkeypatch.delenv("ONSAVE_VLLM_PYTHON", raising=False)
     monkeypatch.delenv("ONSAVE_LM_EVAL_PYTHON", raising=False)
 
 

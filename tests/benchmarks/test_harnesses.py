@@ -1,7 +1,6 @@
 """How each harness is configured, and how its results are read. Nothing here needs a GPU or runs a model."""
 
 import json
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -16,11 +15,11 @@ from tests.support.benchmarks import resolved
 SAMPLED = {"name": "gsm8k", "generation": {"temperature": 0.5, "stop": "Q:"}}
 
 
-def evaluation(entry, backend="hf", layout=(2, 4), context=131072, **keys):
+def evaluation(entry, is_served=False, layout=(2, 4), context=131072, **keys):
     return Evaluation(
         benchmark=resolved(entry, **keys)[0],
-        revision=Revision("acme/model", "c0ffee", 1, {"context_length": context, "chat_template": True}),
-        backend=backend,
+        revision=Revision("model", "", 1, {"context_length": context, "chat_template": True}),
+        is_served=is_served,
         layout=GpuLayout(*layout),
         has_gpus=True,
         output=Path("out"),
@@ -37,42 +36,18 @@ def scores(harness, tasks, results):
     return flatten_scores(HARNESSES[harness].scores(benchmark, {"results": results}))
 
 
-def test_lm_eval_accepts_its_vllm_settings():
+def test_lm_eval_accepts_its_settings():
     from lm_eval.config.evaluate_config import EvaluatorConfig
 
-    built = EvaluatorConfig(**config(SAMPLED, "vllm"))
-    assert (built.model, built.apply_chat_template) == ("vllm", True)
+    built = EvaluatorConfig(**config(SAMPLED))
+    assert (built.model, built.apply_chat_template) == ("hf", True)
     assert built.gen_kwargs == {"max_gen_toks": 1024, "temperature": 0.5, "do_sample": True, "until": ["Q:"]}
-    assert built.model_args == {
-        "pretrained": "acme/model",
-        "revision": "c0ffee",
-        "tokenizer_revision": "c0ffee",
-        "tensor_parallel_size": 2,
-        "data_parallel_size": 4,
-        "max_model_len": 9216,
-    }
-
-
-@pytest.mark.slow
-def test_lighteval_accepts_its_vllm_settings(lighteval):
-    code = (
-        "import json, sys; from lighteval.models.vllm.vllm_model import VLLMModelConfig\n"
-        "print(VLLMModelConfig(**json.load(sys.stdin)['model_parameters']).model_dump_json())"
-    )
-    given = json.dumps(config("aime24", "vllm", system_prompt="a, b"))
-    built = json.loads(subprocess.check_output([lighteval, "-c", code], input=given, text=True).splitlines()[-1])
-    assert (built["revision"], built["system_prompt"], built["trust_remote_code"]) == ("c0ffee", "a, b", False)
-    assert (built["tensor_parallel_size"], built["data_parallel_size"], built["max_model_length"]) == (2, 4, 40960)
-    assert built["generation_parameters"]["max_new_tokens"] == 32768
+    assert built.model_args == {"pretrained": "model", "parallelize": True}
 
 
 def test_an_answer_leaves_room_for_the_prompt():
-    parameters = config("aime24", "vllm", context=4096)["model_parameters"]
-    assert (parameters["max_model_length"], parameters["generation_parameters"]["max_new_tokens"]) == (4096, 3072)
-
-
-def test_lighteval_on_hf_is_not_given_the_setting_that_truncates_prompts():
-    assert config("aime24")["model_parameters"]["generation_parameters"] == {"temperature": 0.6, "top_p": 0.95}
+    built = evaluation("aime24", context=4096)
+    assert (built.vllm_max_length, built.generation["max_new_tokens"]) == (4096, 3072)
 
 
 @pytest.mark.parametrize("name", ["gsm8k", "aime24"])
@@ -82,20 +57,15 @@ def test_remote_code_is_trusted_only_when_the_user_said_so(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "backend", "layout", "words"),
+    ("is_served", "layout", "launcher"),
     [
-        ("gsm8k", "hf", (2, 1), "-m lm_eval run --config c.yaml"),
-        (
-            "gsm8k",
-            "hf",
-            (2, 4),
-            "-m torch.distributed.run --standalone --nproc-per-node=4 -m lm_eval run --config c.yaml",
-        ),
-        ("gpqa", "vllm", (2, 4), "-m lighteval vllm c.yaml gpqa:diamond|0 --output-dir out"),
+        (False, (2, 1), ""),
+        (False, (2, 4), "-m torch.distributed.run --standalone --nproc-per-node=4"),
+        (True, (2, 4), ""),
     ],
 )
-def test_copies_on_the_hf_back_end_are_processes(name, backend, layout, words):
-    assert command_for(evaluation(name, backend, layout), Path("c.yaml"))[1:] == words.split()
+def test_copies_on_the_hf_back_end_are_processes(is_served, layout, launcher):
+    assert command_for(evaluation("gsm8k", is_served, layout))[1:-2] == launcher.split()
 
 
 def test_lm_eval_metrics_are_named_by_their_filters():

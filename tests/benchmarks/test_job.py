@@ -101,6 +101,7 @@ def test_the_split_always_divides_the_heads(billions, kv_heads, group, gpus):
     [
         (HARNESS, NODE, 8),
         (COMMAND, NODE, 2),
+        ({**HARNESS, "server": ["serve", "{model}", "{port}"]}, NODE, 2),
         ({**COMMAND, "launcher": "torchrun"}, NODE, 8),
         ({**HARNESS, "resources": {"gpus": "3"}}, NODE, 3),
         ({**HARNESS, "resources": {"gpus": "0"}}, NODE, 0),

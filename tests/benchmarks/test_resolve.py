@@ -13,6 +13,7 @@ from tests.support.recipes import ROOT
 
 COMMAND = {"name": "mine", "command": ["true"]}
 DATES = {"name": "dates", "harness": "lm-eval", "tasks": ["dates"], "task_files": str(ROOT / "configs/lm_eval")}
+SERVER = ["no-such-server", "{model}", "--port={port}"]
 LIGHTEVAL = {"name": "mine", "harness": "lighteval", "tasks": ["aime24"]}
 
 
@@ -52,6 +53,10 @@ def test_the_settings_of_the_run_are_copied_unless_the_entry_has_its_own():
         ({"name": "a", "harness": "lm-eval"}, "needs tasks"),
         ({**DATES, "launcher": "torchrun"}, "starts its own processes"),
         ({**DATES, "generation": {"temprature": 1}}, 'Did you mean "temperature"'),
+        ({**COMMAND, "samples": 2}, "samples is a setting of harnesses"),
+        ({**COMMAND, "server": ["serve", "{model}"]}, 'has no "{port}"'),
+        ({**COMMAND, "server": SERVER, "launcher": "torchrun"}, "a server starts its own processes"),
+        ({**DATES, "server": SERVER, "backend": "hf"}, "Remove backend or server"),
         (len, "onsave.Benchmark"),
     ],
 )
@@ -73,6 +78,7 @@ def test_a_malformed_entry_is_explained(entry, message):
         ({**DATES, "task_files": "absent"}, "absent does not exist"),
         ({**DATES, "python": "absent/python"}, "does not run: No such file"),
         ({**DATES, "python": "/bin/true"}, "it is not Python"),
+        ({**DATES, "server": SERVER}, '"no-such-server" cannot be run'),
         ({**DATES, "backend": "vllm"}, "vllm is not installed"),
         pytest.param({**DATES, "tasks": ["datez"]}, 'no task "datez"', marks=pytest.mark.slow),
         ("all", "lighteval is not installed"),
@@ -97,7 +103,7 @@ def test_a_program_that_slurm_setup_may_provide_is_a_warning():
 def test_lighteval_entries_are_checked(lighteval):
     (older,) = problems({**LIGHTEVAL, "tasks": ["lighteval|aime24|0|0"]})
     assert 'Write "aime24|0"' in older.message
-    (useless,) = problems({**LIGHTEVAL, "generation": {"max_new_tokens": 5}})
+    (useless,) = problems({**LIGHTEVAL, "samples": 5})
     assert useless.warning
     assert problems("all") == []
 
@@ -113,6 +119,7 @@ def test_the_definition_changes_only_with_keys_that_affect_the_score():
     same = [{}, {"every": 5}, {"resources": {"gpus": 2}}, {"python": "/other/python"}, {"batch_size": 2}]
     assert len({definition({**DATES, **keys}) for keys in same}) == 1
     others = [{}, {"num_fewshot": 0}, {"limit": 3}, {"generation": {"top_k": 2}}, {"system_prompt": "Hi"}]
+    others += [{"samples": 2}, {"server": SERVER}]
     assert len({definition({**DATES, **keys}) for keys in others}) == len(others)
 
 

@@ -1,16 +1,20 @@
 """Finds, before training starts, mistakes that would make every job of a benchmark fail."""
 
+import os
 import shutil
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
-from onsave.base.errors import BadInput, Problem
+from onsave.base.errors import BadInput, OnsaveError, Problem
 from onsave.base.processes import module_command
-from onsave.benchmarks.harnesses import HARNESSES, installed_in, interpreter_variable
-from onsave.jobs.schedulers import scheduler_class
+from onsave.benchmarks.harnesses import HARNESSES
+from onsave.benchmarks.interpreters import installed_in, interpreter_variable, version_in
+from onsave.benchmarks.vllm import IGNORED_ARGS, INSTALL, engine_args, find_vllm
+from onsave.jobs.processes import python_bin_dir
+from onsave.jobs.schedulers import open_scheduler, resolve_scheduler, scheduler_class
 from onsave.settings.benchmarks import BenchmarkSettings
 from onsave.settings.run import Settings
 
@@ -19,19 +23,111 @@ _IMPORT_TIMEOUT = 300
 
 def check_entries(entries: list[tuple[int, BenchmarkSettings]], settings: Settings) -> list[Problem]:
     """`entries` are resolved, and each comes with its index in the recipe."""
-    # A job may have programs that this process cannot see: on another machine, or after the `slurm.setup` lines.
-    runs_elsewhere = scheduler_class(settings.scheduler).environment_may_differ(settings)
-    find_modules = cache(installed_in)
+    checker = _Checker(settings)
     problems: dict[tuple[int, str], Problem] = {}
     for index, entry in entries:
-        if entry.command:
-            found = _command_problems(entry.command, runs_elsewhere)
-        else:
-            found = _harness_problems(entry, find_modules) if entry.harness else _function_problems(entry)
-        for problem in found:  # "all" would report one missing harness six times
+        for problem in checker.problems(entry):  # "all" would report one missing harness six times
             named = replace(problem, message=f'benchmark "{entry.name}": {problem}', key=("benchmarks", index))
             problems.setdefault((index, problem.message), named)
     return list(problems.values())
+
+
+class _Checker:
+    """Asks each interpreter, and the scheduler, only once for all entries."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        # A job may have programs that this process cannot see: on another machine, or after the `slurm.setup` lines.
+        self._runs_elsewhere = scheduler_class(settings.scheduler).environment_may_differ(settings)
+        self._installed_in, self._version_in = cache(installed_in), cache(version_in)
+
+    def problems(self, entry: BenchmarkSettings) -> Iterator[Problem]:
+        try:
+            if entry.command:
+                yield from _command_problems(entry.command, self._runs_elsewhere)
+            else:
+                yield from self._harness_problems(entry) if entry.harness else _function_problems(entry)
+            if entry.server:
+                yield from _command_problems(entry.server, self._runs_elsewhere)
+                if python := _interpreter_of(entry.server[0]):
+                    yield from self._old_reader_problems(python)
+            elif entry.backend == "vllm" or (entry.backend == "auto" and self._has_gpus(entry)):
+                yield from self._vllm_problems(entry)
+        except BadInput as error:  # an interpreter does not run
+            yield Problem(str(error))
+
+    def _harness_problems(self, entry: BenchmarkSettings) -> Iterator[Problem]:
+        name, python = str(entry.harness), str(entry.python)
+        harness = HARNESSES[name]
+        if is_missing := bool(entry.task_files and not Path(entry.task_files).exists()):
+            yield Problem(f"task_files: {entry.task_files} does not exist. Check the path.")
+        if not (package := self._installed_in(python, harness.module).get(harness.module)):
+            yield Problem(
+                f"{name} is not installed in {python}. Install it there, or name the interpreter that has it, "
+                f"with the entry's python key or {interpreter_variable(name)}."
+            )
+        elif not is_missing:
+            yield from harness.problems(entry, package)
+        yield from self._old_reader_problems(python)
+        if entry.answers_per_item > 1 and not (entry.generation and entry.generation.temperature):
+            message = "most tasks are greedy, so the samples would be equal. Set generation: {temperature: 0.6}."
+            yield Problem(message, warning=True)
+        if entry.server:
+            yield from _unused_args(engine_args(entry).keys() - {"seed"}, "Put them into the server's command.")
+
+    def _vllm_problems(self, entry: BenchmarkSettings) -> Iterator[Problem]:
+        if python := find_vllm(entry, self._installed_in):
+            yield from self._old_reader_problems(python)
+            yield from _unused_args(IGNORED_ARGS.intersection(entry.model_args or {}), "Remove them.")
+            return
+        outcome = "its jobs need it" if entry.needs_vllm else "its jobs will use the slow hf back end"
+        yield Problem(
+            f"vllm is not installed, and {outcome}. Install it with `{INSTALL}`, or name the interpreter that has it "
+            f"in {interpreter_variable('vllm')}. To do without it, set backend: hf.",
+            warning=not entry.needs_vllm,
+        )
+
+    def _old_reader_problems(self, python: str) -> Iterator[Problem]:
+        version = self._version_in(python, "transformers")
+        if version and int(version.partition(".")[0]) < 5:
+            yield Problem(
+                f"{python} has transformers {version}, which misreads models that transformers 5 saved: it takes "
+                f"10,000 for rope_theta, without a warning. Run `{python} -m pip install 'transformers>=5'`."
+            )
+
+    def _has_gpus(self, entry: BenchmarkSettings) -> bool:
+        if entry.resources and "gpus" in entry.resources.model_fields_set:
+            return entry.resources.gpus > 0
+        return bool(self._gpus_per_node)
+
+    @cached_property
+    def _gpus_per_node(self) -> int | None:
+        if (stated := self._settings.cluster.gpus_per_node) is not None:
+            return stated
+        try:
+            scheduler = resolve_scheduler(self._settings.scheduler)
+            return open_scheduler(self._settings.model_copy(update={"scheduler": scheduler})).hardware().gpus_per_node
+        except OnsaveError:
+            return None  # the check of the scheduler reports it
+
+
+def _unused_args(names: Collection[str], advice: str) -> Iterator[Problem]:
+    if names:
+        yield Problem(f"these model_args do not reach the server: {', '.join(sorted(names))}. {advice}", warning=True)
+
+
+def _which(program: str) -> str | None:
+    """A job's PATH begins with the programs of this environment, even if it is not activated."""
+    return shutil.which(program, path=os.pathsep.join([python_bin_dir(), *os.get_exec_path()]))
+
+
+def _interpreter_of(program: str) -> str | None:
+    """The program itself if it is Python, or the Python of the virtual environment that it is installed in."""
+    if not (found := _which(program)):
+        return None
+    if (path := Path(found)).name.startswith("python"):
+        return found
+    return str(path.with_name("python")) if (path.parent.parent / "pyvenv.cfg").exists() else None
 
 
 def _command_problems(command: list[str], runs_elsewhere: bool) -> Iterator[Problem]:
@@ -40,7 +136,7 @@ def _command_problems(command: list[str], runs_elsewhere: bool) -> Iterator[Prob
     script = command[1] if is_python and len(command) > 1 else program
     if script.endswith(".py") and " " not in script and not Path(script).exists() and not shutil.which(script):
         yield Problem(f"there is no file {script} in {Path.cwd()}, where jobs run.", warning=runs_elsewhere)
-    elif not shutil.which(program):
+    elif not _which(program):
         if Path(program).is_file():
             advice = f"Make it executable and write ./{program}, or put its interpreter first."
         else:
@@ -48,27 +144,6 @@ def _command_problems(command: list[str], runs_elsewhere: bool) -> Iterator[Prob
                 "Write the command as a list, with one item for each argument." if " " in program else "Check the name."
             )
         yield Problem(f'the program "{program}" cannot be run. {advice}', warning=runs_elsewhere)
-
-
-def _harness_problems(entry: BenchmarkSettings, find_modules: Callable[..., dict[str, Path]]) -> Iterator[Problem]:
-    name = str(entry.harness)
-    harness = HARNESSES[name]
-    if is_missing := bool(entry.task_files and not Path(entry.task_files).exists()):
-        yield Problem(f"task_files: {entry.task_files} does not exist. Check the path.")
-    try:
-        installed = find_modules(entry.python, harness.module, "vllm")
-    except BadInput as error:
-        yield Problem(str(error))
-        return
-    if entry.backend == "vllm" and "vllm" not in installed:
-        yield Problem(f"vllm is not installed in {entry.python}. Install it there, or set backend: hf.")
-    if harness.module not in installed:
-        yield Problem(
-            f"{name} is not installed in {entry.python}. Install it there, or name the interpreter that has it, "
-            f"with the entry's python key or {interpreter_variable(name)}."
-        )
-    elif not is_missing:
-        yield from harness.problems(entry, installed[harness.module])
 
 
 def _function_problems(entry: BenchmarkSettings) -> Iterator[Problem]:

@@ -22,7 +22,7 @@ from onsave.settings.benchmarks import BenchmarkSettings, Resolved
 from onsave.settings.jobs import ClusterSettings, Resources
 from onsave.settings.parse import validation_problems
 
-# Holds the JobInput for run_harness and run_function. Queued job scripts contain this name, so it cannot change.
+# Holds the JobInput for the run_* modules. Queued job scripts contain this name, so it cannot change.
 _INPUT_VARIABLE = "ONSAVE_ASSIGNMENT"
 
 _ASSUMED_GPU_MEMORY = 40 * 10**9  # Slurm does not report the memory of GPUs
@@ -55,7 +55,7 @@ class JobInput:
             "ONSAVE_SYSTEM_PROMPT": self.revision.system_prompt,
             "ONSAVE_RESULT": str(self.result),
         }
-        if self.benchmark.command:
+        if self.benchmark.command and not self.benchmark.server:
             return env
         details = {
             "format": FORMAT,
@@ -158,6 +158,8 @@ def _local_folder(model: str, commit: str) -> Path | None:
 def _command_of(benchmark: BenchmarkSettings, revision: Revision) -> list[str]:
     if benchmark.harness:
         return module_command("onsave.benchmarks.run_harness")
+    if benchmark.server:
+        return module_command("onsave.benchmarks.run_served")
     if benchmark.command and revision.path:
         return module_command("onsave.benchmarks.run_command", *benchmark.command)
     return benchmark.command or module_command("onsave.benchmarks.run_function")
@@ -168,8 +170,8 @@ def _resources_for(benchmark: BenchmarkSettings, revision: Revision, hardware: C
     if "gpus" in given.model_fields_set or not hardware.gpus_per_node:
         return given
     layout = layout_on_node(revision, hardware)
-    # A single process runs one copy of the model, so more GPUs would be idle.
-    uses_copies = benchmark.harness or benchmark.launcher != "python"
+    # A single process, or the user's server command, runs one copy of the model, so more GPUs would be idle.
+    uses_copies = (benchmark.harness and not benchmark.server) or benchmark.launcher != "python"
     return given.model_copy(update={"gpus": layout.gpus if uses_copies else layout.split})
 
 

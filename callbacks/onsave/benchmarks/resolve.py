@@ -20,8 +20,8 @@ from onsave.benchmarks import objects as stored_objects
 from onsave.benchmarks.catalogue import Catalogue, built_in_samples, is_all
 from onsave.benchmarks.checks import check_entries
 from onsave.benchmarks.function import Benchmark, parse_entry
-from onsave.benchmarks.harnesses import interpreter_for
 from onsave.benchmarks.harnesses.harness import task_files_in
+from onsave.benchmarks.interpreters import configured_interpreter
 from onsave.settings.benchmarks import BenchmarkSettings, Resolved
 from onsave.settings.run import Settings
 
@@ -106,7 +106,7 @@ def _resolve_entry(entry: BenchmarkSettings, settings: Settings, objects: Path |
     for key in ("system_prompt", "trust_remote_code"):
         keys[key] = keys.get(key, getattr(settings, key)) or None
     if entry.harness:
-        keys["python"] = entry.python or interpreter_for(entry.harness)
+        keys["python"] = entry.python or configured_interpreter(entry.harness) or sys.executable
     if entry.function and (file := entry.function.rpartition(":"))[0].endswith(".py"):
         keys["function"] = f"{absolute(file[0])}:{file[2]}"
     benchmark = entry._object if isinstance(entry._object, Benchmark) else None
@@ -114,6 +114,7 @@ def _resolve_entry(entry: BenchmarkSettings, settings: Settings, objects: Path |
     resolved = Resolved(
         sources=_hash_sources(entry, benchmark._function if benchmark else None),
         import_path=_import_path() if entry.function else [],
+        vllm_python=configured_interpreter("vllm") if entry.wants_vllm(has_gpus=True) else None,
         **(_store_objects(benchmark, settings, objects) if benchmark else {}),
     )
     return entry.model_copy(update={"resolved": resolved})
@@ -152,15 +153,20 @@ def _import_path() -> list[str]:
 
 def _hash_sources(entry: BenchmarkSettings, function: Callable[..., Any] | None) -> str:
     """A digest of the entry's script, function or task files. None of that code is run."""
+    server = [_read_if_present(file) for file in _scripts_in(entry.server)]
     if function and function.__module__ == "__main__":
-        return _digest([_source_of(function)])  # not the whole script, which also has the training settings
+        return _digest([_source_of(function), *server])  # not the whole script, with its training settings
     if entry.function:
         files = _find_module_file(entry.function.rpartition(":")[0])
     elif entry.task_files:
         files = task_files_in(Path(entry.task_files))
     else:
-        files = [Path(word) for word in entry.command or [] if word.endswith(_SCRIPT_SUFFIXES)]
-    return _digest(_read_if_present(file) for file in files)
+        files = _scripts_in(entry.command)
+    return _digest([*map(_read_if_present, files), *server])
+
+
+def _scripts_in(command: list[str] | None) -> list[Path]:
+    return [Path(word) for word in command or [] if word.endswith(_SCRIPT_SUFFIXES)]
 
 
 def _digest(contents: Iterable[bytes]) -> str:

@@ -36,5 +36,6 @@ def catalogue(
 def _what_runs(entry: "BenchmarkSettings") -> tuple[str, str]:
     if entry.harness:
         shots = f" ({entry.num_fewshot}-shot)" if entry.num_fewshot else ""
-        return entry.harness, ", ".join(entry.tasks or []) + shots
+        samples = f" ({entry.samples} samples)" if entry.samples else ""
+        return entry.harness, ", ".join(entry.tasks or []) + shots + samples
     return ("command", shlex.join(entry.command)) if entry.command else ("function", str(entry.function))

@@ -57,6 +57,13 @@ def _valid_function_name(reference: str) -> str:
     return reference
 
 
+def _valid_server(command: list[str]) -> list[str]:
+    for placeholder, meaning in {"{model}": "the model's folder", "{port}": "its port"}.items():
+        if not any(placeholder in word for word in command):
+            raise ValueError(f'the command has no "{placeholder}". Write that, in quotes, where it takes {meaning}.')
+    return command
+
+
 Text = Annotated[str, AfterValidator(_valid_argument)]
 Number = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 # `gpus: 0` must not be dropped as a default when it is stored: without it, the job would be sized for GPUs.
@@ -91,6 +98,7 @@ class Resolved(Section):
     function: str | None = None  # the digest of a stored object
     parameters: dict[str, str] = Field(default_factory=dict)  # name -> the digest of a stored object
     sizer: str | None = None  # the serialised function that chooses the resources
+    vllm_python: str | None = None  # the interpreter that the user has set up for vLLM
     token_limit: int | None = None  # in a trial, the most tokens that an answer may have
 
 
@@ -102,6 +110,8 @@ class BenchmarkSettings(Section):
     launcher: LauncherName = "python"
     system_prompt: Text | None = None
     trust_remote_code: bool | None = None
+
+    server: Annotated[Many[Text], AfterValidator(_valid_server)] | None = None
 
     command: Annotated[Many[Text], Field(min_length=1)] | None = None
     function: Annotated[Text, AfterValidator(_valid_function_name)] | None = None
@@ -140,8 +150,13 @@ class BenchmarkSettings(Section):
             raise ValueError(f"it has both {kinds[0]} and {kinds[1]}. Keep one.")
         if self.harness and not self.tasks:
             raise ValueError("a harness needs tasks. Add tasks: [name].")
-        if self.harness and (self.launcher != "python" or (self.resources and self.resources.nodes > 1)):
-            raise ValueError("a harness starts its own processes, on one node. Remove launcher and nodes.")
+        if (self.harness or self.server) and (
+            self.launcher != "python" or (self.resources and self.resources.nodes > 1)
+        ):
+            what = "harness" if self.harness else "server"
+            raise ValueError(f"a {what} starts its own processes, on one node. Remove launcher and nodes.")
+        if self.server and self.backend == "hf":
+            raise ValueError("backend: hf loads the model without a server. Remove backend or server.")
         if kinds and not self.harness and (extra := [key for key in HARNESS_KEYS if getattr(self, key) is not None]):
             raise ValueError(f"{extra[0]} is a setting of harnesses, and this is a {kinds[0]}. Remove it.")
         return self
@@ -150,6 +165,19 @@ class BenchmarkSettings(Section):
     def is_defined(self) -> bool:
         """Whether it says what to run. If not, its name is looked up in the catalogue."""
         return any(getattr(self, kind) for kind in KINDS)
+
+    @property
+    def answers_per_item(self) -> int:
+        is_greedy = self.generation and self.generation.temperature == 0  # all samples would be equal
+        return 1 if is_greedy else self.samples or 1
+
+    def wants_vllm(self, has_gpus: bool) -> bool:
+        return not self.server and (self.backend == "vllm" or (self.backend == "auto" and has_gpus))
+
+    @property
+    def needs_vllm(self) -> bool:
+        """Whether it must not fall back to hf if the vLLM that it wants is missing. Sampling there would take days."""
+        return self.backend == "vllm" or self.answers_per_item > 1
 
     def stored(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_defaults=True)

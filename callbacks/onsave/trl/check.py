@@ -3,11 +3,13 @@
 import math
 import re
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from rich.filesize import decimal
 
 from onsave.base.errors import Exit, Problems
+from onsave.base.logging import logger
+from onsave.benchmarks.data_sets import access_problem, describe_cost, gated_repos
 from onsave.benchmarks.resolve import resolve_benchmarks
 from onsave.jobs.schedulers import resolve_scheduler
 from onsave.launching.job import launch_problems
@@ -78,7 +80,9 @@ def describe_plan(command: str, parsed: ParsedRecipe, estimate: StorageEstimate 
         rows.append(("Revisions", _describe_revisions(settings, values)))
         benchmarks = resolve_benchmarks(settings, None)
         rows.append(("Jobs", f"scheduler {resolve_scheduler(settings.scheduler)}" if benchmarks else "none"))
-        rows += [("", _describe_jobs(benchmark, settings, values)) for benchmark in benchmarks]
+        for benchmark in benchmarks:
+            rows.append(("", _describe_jobs(benchmark, settings, values)))
+            rows += [("", f"  {text}") for text in _describe_data(benchmark, settings)]
     rows.append(("Storage", _describe_storage(estimate, values)))
     return "\n".join(f"{label:<11}{text}" for label, text in rows)
 
@@ -107,6 +111,17 @@ def _describe_jobs(benchmark: BenchmarkSettings, settings: Settings, values: Nam
         when += f" ({settings.baseline + len(range(every, steps.stop, every)) + 1} in all)"
     gpus = f", GPUs: {benchmark.resources.gpus * benchmark.resources.nodes}" if benchmark.resources else ""
     return f"{benchmark.name}: {what}, for {when}{gpus}"
+
+
+def _describe_data(benchmark: BenchmarkSettings, settings: Settings) -> Iterator[str]:
+    """Logs a warning for gated data that cannot be read."""
+    if cost := describe_cost(benchmark):
+        yield cost
+    for repo in gated_repos(benchmark):
+        if problem := access_problem(repo, settings.token):
+            logger.warning(f'benchmark "{benchmark.name}": {problem}')
+        else:
+            yield f"the gated data set {repo} can be read"
 
 
 def _describe_storage(estimate: StorageEstimate | None, values: Namespace) -> str:

@@ -12,6 +12,8 @@ from lighteval.tasks.requests import Doc, SamplingMethod
 
 class Checksum(SampleLevelComputation):
     def compute(self, doc, model_response, **_):
+        with Path("answers.txt").open("a") as answers:
+            print(doc.query, model_response.text[0], sep=":", file=answers)
         return zlib.crc32(model_response.text[0].encode()) % 1000
 
 

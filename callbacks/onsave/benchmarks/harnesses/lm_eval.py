@@ -6,25 +6,23 @@ from pathlib import Path
 from typing import Any
 
 from onsave.base.errors import Problem
-from onsave.benchmarks.harnesses.harness import (
-    Evaluation,
-    base_model_of,
-    download_revision,
-    merge_adapter,
-    rename_keys,
-    task_files_in,
-    tokenizer_of,
-    without_none,
-)
+from onsave.benchmarks.harnesses.harness import SCRIPTS, Evaluation, rename_keys, task_files_in, without_none
+from onsave.benchmarks.model_folder import base_model_of, tokenizer_of
 from onsave.benchmarks.result import STDERR
 from onsave.benchmarks.revision import Revision
 from onsave.settings.benchmarks import BenchmarkSettings
 
-_CUSTOM_TASKS_SCRIPT = Path(__file__).with_name("scripts") / "lm_eval_own_tasks.py"
-
 
 class LmEval:
     module = "lm_eval"
+    script = SCRIPTS / "run_lm_eval.py"
+    loads_adapters = True
+    client_args = frozenset(
+        {
+            *("add_bos_token", "prefix_token_id", "max_gen_toks", "truncation_side"),
+            *("enable_thinking", "chat_template_args", "think_end_token"),
+        }
+    )
 
     def problems(self, benchmark: BenchmarkSettings, package: Path) -> Iterator[Problem]:
         folders = [folder for folder in (_task_folder(benchmark), package / "tasks") if folder]
@@ -33,12 +31,6 @@ class LmEval:
             if is_name and not any(_mentions_task(folder, task) for folder in folders):
                 yield Problem(f'lm-eval has no task "{task}". See `lm-eval ls tasks`, or give your own task_files.')
 
-    def prepare_model(self, revision: Revision, backend: str, scratch: Path, trust_remote_code: bool) -> Revision:
-        if not revision.facts.get("adapter"):
-            return revision
-        # lm-eval has one `revision` for the adapter and its base model, so download the adapter's commit first.
-        return download_revision(revision) if backend == "hf" else merge_adapter(revision, scratch, trust_remote_code)
-
     def config(self, evaluation: Evaluation) -> dict[str, Any]:
         benchmark, folder = evaluation.benchmark, _task_folder(evaluation.benchmark)
         generation = rename_keys(evaluation.generation, max_new_tokens="max_gen_toks", stop="until")
@@ -46,10 +38,10 @@ class LmEval:
             generation["do_sample"] = generation["temperature"] > 0  # most tasks turn sampling off
         return without_none(
             {
-                "model": evaluation.backend,
+                "model": "onsave-server" if evaluation.is_served else "hf",
                 "model_args": {
                     **_model_args(evaluation.revision),
-                    **_gpu_args(evaluation),
+                    **({"parallelize": True} if evaluation.layout.split > 1 and not evaluation.is_served else {}),
                     **(benchmark.model_args or {}),
                 },
                 "device": "cuda" if evaluation.has_gpus else None,
@@ -65,10 +57,6 @@ class LmEval:
                 "output_path": str(evaluation.output / "results.json"),
             }
         )
-
-    def arguments(self, evaluation: Evaluation, config: Path) -> list[str]:
-        program = [str(_CUSTOM_TASKS_SCRIPT)] if evaluation.benchmark.task_files else ["-m", self.module]
-        return [*program, "run", "--config", str(config)]
 
     def scores(self, benchmark: BenchmarkSettings, report: dict[str, Any]) -> dict[str, dict[str, Any]]:
         tasks = {task: metrics for task, row in report["results"].items() if (metrics := _metrics(row))}
@@ -95,23 +83,9 @@ def _mentions_task(folder: Path, task: str) -> bool:
 
 def _model_args(revision: Revision) -> dict[str, Any]:
     if not revision.facts.get("adapter"):
-        return without_none({"pretrained": revision.model, "revision": revision.commit or None})
+        return {"pretrained": revision.model}
     base = {"pretrained": base_model_of(revision), "revision": revision.facts.get("base_revision")}
     return without_none({**base, "peft": revision.model, "tokenizer": tokenizer_of(revision)})
-
-
-def _gpu_args(evaluation: Evaluation) -> dict[str, Any]:
-    layout = evaluation.layout
-    if evaluation.backend == "hf":
-        return {"parallelize": True} if layout.split > 1 else {}
-    return without_none(
-        {
-            "tokenizer_revision": evaluation.revision.commit or None,  # otherwise the tokenizer would come from main
-            "tensor_parallel_size": layout.split,
-            "data_parallel_size": layout.copies,
-            "max_model_len": evaluation.vllm_max_length,
-        }
-    )
 
 
 def _metrics(row: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,217 @@
+"""Runs `lm-eval run` on the config in a folder, with a server as its model, several samples, and no reasoning graded.
+
+The prompts, filters, metrics and standard errors stay lm-eval's own.
+"""
+
+import runpy
+import sys
+from collections import Counter
+from collections.abc import Callable
+from copy import copy
+from functools import partial, partialmethod
+from numbers import Real
+from statistics import fmean
+from typing import Any
+
+import jinja2
+from lm_eval import evaluator, tasks, utils
+from lm_eval.api.model import TemplateLM
+from lm_eval.api.registry import register_model
+from lm_eval.models.utils import normalize_gen_kwargs
+from onsave_answers import SEED, THINK_END, final_answer, may_have_stopped_too_early, read_input
+from onsave_client import Client, Question
+
+
+class Served(TemplateLM):
+    """Its arguments are those of lm-eval's vllm model that concern prompts and answers."""
+
+    tokenizer_name = ""  # only names a cache, which is not used
+
+    def __init__(
+        self,
+        pretrained: str,
+        tokenizer: str | None = None,
+        tokenizer_revision: str | None = None,
+        trust_remote_code: bool = False,
+        add_bos_token: bool | None = None,
+        prefix_token_id: int | None = None,
+        max_gen_toks: int = 256,
+        seed: int = SEED,
+        enable_thinking: bool | None = None,
+        chat_template_args: dict[str, Any] | None = None,
+        think_end_token: str = THINK_END,
+        truncation_side: str = "left",
+        **for_the_engine: Any,
+    ) -> None:
+        from transformers import AutoTokenizer
+
+        super().__init__()
+        self.tokenizer = AutoTokenizer.from_pretrained(
+            tokenizer or pretrained, revision=tokenizer_revision, trust_remote_code=trust_remote_code
+        )
+        self._client = Client(OPTIONS["server"], FOLDER, self.tokenizer, seed, think_end_token)
+        self._add_bos, self._prefix, self._max_tokens = add_bos_token, prefix_token_id, max_gen_toks
+        self._truncation_side = truncation_side
+        thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
+        self._template_args = {**(chat_template_args or {}), **thinking}
+
+    @property
+    def eot_token_id(self) -> int:
+        return self.tokenizer.eos_token_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        return next(id for id in (self._prefix, self.tokenizer.bos_token_id, self.eot_token_id) if id is not None)
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        if add_special_tokens is None:
+            bos = self.tokenizer.bos_token
+            add_special_tokens = self._add_bos is not False and not (bos and string.startswith(bos))
+        return self.tokenizer.encode(string, add_special_tokens=add_special_tokens)
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        try:
+            return self._client.render(chat_history, add_generation_prompt, **self._template_args)
+        except jinja2.TemplateError:  # as lm-eval's own models do
+            print("warning: the chat template refused the messages, so the system prompt is left out.")
+            without_system = [message for message in chat_history if message["role"] != "system"]
+            return self._client.render(without_system, add_generation_prompt, **self._template_args)
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[list[str]]:
+        """Unlike lm-eval's models, it gives a list of samples for each request."""
+        samples, questions = OPTIONS["samples"], []
+        repeats: Counter[str] = Counter()  # a task with `repeats` lists a request several times
+        for request in requests:
+            sampling = dict(normalize_gen_kwargs(request.args[1], self._max_tokens))
+            del sampling["do_sample"]  # the temperature is 0 if this is off
+            stop, max_tokens = sampling.pop("until"), sampling.pop("max_gen_toks")
+            if self._add_bos is False:
+                sampling["add_special_tokens"] = False
+            prompt, item = self._shortened(request.args[0], max_tokens), f"{request.task_name} {request.doc_id}"
+            first = repeats[item]
+            repeats[item] += samples
+            questions += [Question(prompt, item, first + n, max_tokens, stop, sampling) for n in range(samples)]
+        answers = self._client.generate(questions)
+        return [answers[start : start + samples] for start in range(0, len(answers), samples)]
+
+    def _shortened(self, prompt: str, max_tokens: int) -> str:
+        """lm-eval's models drop tokens of a prompt that leaves no room for the answer."""
+        room = (self._client.context or 0) - max_tokens
+        if room <= 0 or len(tokens := self.tok_encode(prompt)) <= room:
+            return prompt
+        print(f"warning: a prompt of {len(tokens):,} tokens is shortened to {room:,}, to leave room for the answer.")
+        head = {"left": 0, "middle": room // 2, "right": room}[self._truncation_side]
+        return self.tokenizer.decode(tokens[:head] + tokens[len(tokens) - room + head :])
+
+    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
+        return self._client.likelihoods([(context, continuation) for _, context, continuation in requests])
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        length, owners, windows = (self._client.context or 2048) - 2, [], []
+        for index, request in enumerate(requests):
+            tokens = self.tok_encode(request.args[0])
+            for window in utils.get_rolling_token_windows(tokens, self.prefix_token_id, length, context_len=1):
+                owners.append(index)
+                windows.append(utils.make_disjoint_window(window))
+        totals = [0.0] * len(requests)
+        for index, (logprob, _) in zip(owners, self._client.likelihoods(windows), strict=True):
+            totals[index] += logprob
+        return totals
+
+
+def sample_in_process(model: Any, generate: Callable[..., list[str]], requests: list[Any]) -> list[list[str]]:
+    import torch
+
+    rounds = []
+    for sample in range(OPTIONS["samples"]):
+        if sample:  # lm-eval has set the seed of the first
+            torch.manual_seed(SEED + sample)
+        texts = generate(requests)
+        # With the user's think_end_token, lm-eval has removed the reasoning itself.
+        rounds.append(texts if model.think_end_token else without_reasoning(model, generate, requests, texts))
+    return [list(samples) for samples in zip(*rounds, strict=True)]
+
+
+def without_reasoning(
+    model: Any, generate: Callable[..., list[str]], requests: list[Any], texts: list[str]
+) -> list[str]:
+    """lm-eval's think_end_token would strip white space from every answer, and grade unfinished reasoning."""
+    prompts = [request.args[0] for request in requests]
+    stops = [normalize_gen_kwargs(request.args[1])["until"] for request in requests]
+    again = [
+        index
+        for index, given in enumerate(zip(prompts, texts, stops, strict=True))
+        if may_have_stopped_too_early(*given)
+    ]
+    if again or model.world_size > 1:  # all ranks must call it equally often, and with a request
+        unstopped = [copy(requests[index]) for index in again or [0]]
+        for request in unstopped:
+            request.arguments = (request.args[0], {**request.args[1], "until": []})
+        for index, text in zip(again, generate(unstopped), strict=False):
+            texts[index] = text
+    return [final_answer(*given) for given in zip(prompts, texts, stops, strict=True)]
+
+
+class SampledTask:
+    """Makes a task grade each sample alone. An item's score is their mean, so standard errors are over items."""
+
+    def __init__(self, task: Any) -> None:
+        self._task, self._filter, self._grade = task, task.apply_filters, task.process_results
+        self._aggregations = dict(task.aggregation())
+        task.apply_filters, task.process_results = self.apply_filters, self.process_results
+
+    def apply_filters(self) -> None:
+        requests = self._task.instances
+        answers = [request.resps for request in requests]  # by request, repeat and sample
+        filtered: list[dict[str, list[Any]]] = [{} for _ in requests]  # by request, filter and sample
+        for sample in range(OPTIONS["samples"]):
+            for request, repeats in zip(requests, answers, strict=True):
+                request.resps = [samples[sample] if isinstance(samples, list) else samples for samples in repeats]
+            self._filter()
+            for request, by_filter in zip(requests, filtered, strict=True):
+                for name, answer in request.filtered_resps.items():
+                    by_filter.setdefault(name, []).append(answer)
+        for request, by_filter in zip(requests, filtered, strict=True):
+            request.filtered_resps = by_filter
+
+    def process_results(self, doc: Any, results: list[list[Any]]) -> dict[str, Any]:
+        graded = [self._grade(doc, list(answers)) for answers in zip(*results, strict=True)]
+        names = dict.fromkeys(name for metrics in graded for name in metrics)
+        return {name: self._combine(name, [metrics[name] for metrics in graded if name in metrics]) for name in names}
+
+    def _combine(self, metric: str, values: list[Any]) -> Any:
+        if OPTIONS["samples"] == 1:
+            return values[0]
+        if all(isinstance(value, Real) or getattr(value, "ndim", None) == 0 for value in values):
+            return fmean(values)
+        # A metric such as BLEU has no number for one answer. Compute it over all items, once for each sample.
+        aggregate = self._aggregations[metric]
+        combined = {**self._task.aggregation(), metric: lambda items: fmean(map(aggregate, zip(*items, strict=True)))}
+        self._task.aggregation = lambda: combined
+        return values
+
+
+def evaluate(original: Callable[..., Any], lm: Any, task_dict: Any, **arguments: Any) -> Any:
+    if not isinstance(lm, Served):
+        lm.generate_until = partial(sample_in_process, lm, lm.generate_until)
+    for task in task_dict["tasks"].values():
+        if task.OUTPUT_TYPE == "generate_until":
+            SampledTask(task)
+    return original(lm=lm, task_dict=task_dict, **arguments)
+
+
+def skip_index_of_built_in_tasks() -> None:
+    """That index parses over ten thousand files in every job, which takes longer than scoring a small model."""
+    own = tasks.TaskManager(include_path=CONFIG["include_path"], include_defaults=False)
+    if set(CONFIG["tasks"]) <= set(own.all_subtasks):  # a group or a tag may include built-in tasks
+        tasks.TaskManager.__init__ = partialmethod(tasks.TaskManager.__init__, include_defaults=False)
+
+
+if __name__ == "__main__":
+    FOLDER, CONFIG, OPTIONS = read_input()
+    register_model("onsave-server")(Served)
+    evaluator.evaluate = partial(evaluate, evaluator.evaluate)
+    if "include_path" in CONFIG:
+        skip_index_of_built_in_tasks()
+    sys.argv[1:] = ["run", "--config", str(FOLDER / "config.yaml")]
+    runpy.run_module("lm_eval", run_name="__main__")

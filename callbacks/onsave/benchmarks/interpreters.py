@@ -1,0 +1,57 @@
+"""The Python environments of the harnesses and of vLLM, which need not have onsave installed."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from onsave.base.errors import BadInput
+from onsave.base.files import absolute
+
+_FIND_MODULES = """
+import importlib.util, json, sys
+specs = {name: importlib.util.find_spec(name) for name in sys.argv[1:]}
+print(json.dumps({name: spec.origin for name, spec in specs.items() if spec and spec.origin}))
+"""
+_FIND_VERSION = """
+import importlib.metadata, json, sys
+print(json.dumps(next((found.version for found in importlib.metadata.distributions(name=sys.argv[1])), None)))
+"""
+_COUNT_GPUS = "import torch; print(torch.cuda.device_count())"
+
+
+def interpreter_variable(name: str) -> str:
+    return f"ONSAVE_{name.upper().replace('-', '_')}_PYTHON"
+
+
+def configured_interpreter(name: str) -> str | None:
+    """The interpreter that the user has set up for a harness or for vLLM, if any."""
+    in_project = Path(f".venv-{name}/bin/python")
+    python = os.environ.get(interpreter_variable(name)) or (in_project if in_project.exists() else None)
+    return str(absolute(python)) if python else None
+
+
+def installed_in(python: str, *modules: str) -> dict[str, Path]:
+    """The folder of each module that is installed in this interpreter. The modules are not imported."""
+    return {name: Path(file).parent for name, file in _run_python(python, _FIND_MODULES, *modules).items()}
+
+
+def version_in(python: str, package: str) -> str | None:
+    return _run_python(python, _FIND_VERSION, package)
+
+
+def gpus_seen_by(python: str) -> int:
+    return _run_python(python, _COUNT_GPUS)
+
+
+def _run_python(python: str, code: str, *arguments: str) -> Any:
+    """Run code in the interpreter, and parse its last line of output as JSON."""
+    try:
+        process = subprocess.run([python, "-B", "-c", code, *arguments], capture_output=True, stdin=subprocess.DEVNULL)
+        return json.loads(process.stdout.splitlines()[-1])
+    except OSError as error:
+        reason = str(error.strerror)
+    except (ValueError, IndexError):
+        reason = process.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "it is not Python"
+    raise BadInput(f"the interpreter {python} does not run: {reason}. Give the path of an environment's bin/python.")

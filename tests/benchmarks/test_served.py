@@ -1,0 +1,147 @@
+"""The real harnesses through a server, compared with the same harnesses in-process."""
+
+import json
+import os
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+import torch
+
+import onsave
+from onsave.benchmarks.result import read_result
+from onsave.benchmarks.revision import Revision
+from onsave.stores.model_facts import describe_model
+from tests.support import tiny
+from tests.support.benchmarks import job_for, run
+from tests.support.serving import SCRIPTED, TRANSFORMERS, requests_received, scripted_model
+
+pytestmark = pytest.mark.slow
+extended = pytest.mark.extended
+HARNESSES = {
+    "lm-eval": {"harness": "lm-eval", "tasks": ["spell"], "task_files": "tasks"},
+    "lighteval": {"harness": "lighteval", "tasks": ["letters"], "task_files": "tasks/letters.py"},
+}
+SAMPLED = {"samples": 3, "generation": {"temperature": 1, "top_k": 20}}
+
+
+def take_answers():
+    """The answers that the task has graded, by question."""
+    answers = defaultdict(list)
+    for line in Path("answers.txt").read_text().splitlines():
+        answers[line.partition(":")[0]].append(line.partition(":")[2])
+    Path("answers.txt").unlink()
+    return answers
+
+
+def local_revision(folder):
+    return Revision(str(folder), "", 1, describe_model(folder, None))
+
+
+@pytest.mark.parametrize("harness", ["lm-eval", pytest.param("lighteval", marks=extended)])
+def test_greedy_scores_through_slurm_and_a_server_equal_those_in_process(
+    out, tasks, hub, slurm, lighteval, cli, harness
+):
+    entry = {**HARNESSES[harness], "num_fewshot": 1, "resources": {"gpus": 0, "cpus": 1}}
+    benchmarks = [{"name": "served", "server": TRANSFORMERS, **entry}, {"name": "hf", **entry}]
+    trainer = tiny.trainer(out, max_steps=2, learning_rate=0.3, hub_model_id="acme/model")
+    onsave.attach(trainer, ["push_to_hub_revision"], benchmarks=benchmarks, system_prompt="x, y", scheduler="slurm")
+    trainer.train()
+    status, _, errors = cli("sync", out, "--wait")
+    (checkpoint,) = json.loads(cli("status", out, "--json")[1])["checkpoints"]
+    served, in_process = (checkpoint["benchmarks"][name] for name in ("served", "hf"))
+    assert status == 0, errors + Path(served["log"]).read_text()
+
+    assert (served["scores"], served["stderr"]) == (in_process["scores"], in_process["stderr"])
+    answers = take_answers().values()
+    assert all(one == other for one, other in answers)
+    assert len({one for one, _ in answers}) > 1  # they depend on the prompt
+    assert "POST /v1/chat/completions" in Path(served["log"]).with_name("server.log").read_text()
+    assert not list(Path(os.environ["HF_HOME"]).rglob("*.safetensors"))
+
+
+@extended
+@pytest.mark.parametrize("harness", HARNESSES)
+@pytest.mark.parametrize("server", [TRANSFORMERS, None], ids=["served", "hf"])
+def test_samples_differ_from_each_other_and_are_the_same_on_a_rerun(tmp_path, tasks, lighteval, harness, server):
+    revision = local_revision(tiny.save_model(tmp_path / "model"))
+    job = job_for({"name": "b", "server": server, **HARNESSES[harness], **SAMPLED}, tmp_path, revision)
+    run(job)
+    first = take_answers()
+    assert [len(set(answers)) for answers in first.values()] == [3] * 6
+    run(job)
+    assert take_answers() == first
+
+
+@pytest.mark.parametrize("harness", ["lm-eval", pytest.param("lighteval", marks=extended)])
+def test_a_server_that_is_killed_midway_fails_the_job(tmp_path, tasks, lighteval, harness):
+    script = "import os\ndef answer(prompt, times): return 'a' if times < 2 else print('dying', flush=True) or os.kill(os.getpid(), 9)"
+    job = job_for({"name": "b", "server": SCRIPTED, **HARNESSES[harness], **SAMPLED}, tmp_path, scripted_model(script))
+    output = run(job, status=1)
+    assert "error: the server ended with status 137" in output and output.endswith("dying\n")
+    assert len(requests_received()) >= 3
+    assert not (job.folder / "result.json").exists()
+
+
+@pytest.mark.parametrize("harness", ["lm-eval", pytest.param("lighteval", marks=extended)])
+def test_reasoning_is_not_graded_in_process_even_if_its_tags_are_special_tokens(tmp_path, tasks, lighteval, harness):
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<think>", "</think>"]})
+    model, row = (
+        tiny.model(vocab_size=len(tokenizer)),
+        tokenizer("v t k <think> a </think> b <eos>", return_tensors="pt"),
+    )
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.03)
+    for _ in range(40):
+        optimizer.zero_grad()
+        model(input_ids=row.input_ids, labels=row.input_ids).loss.backward()
+        optimizer.step()
+    model.save_pretrained(folder := tmp_path / "model")
+    tokenizer.save_pretrained(folder)
+    before = {file: file.read_bytes() for file in folder.iterdir()}
+    entry = {"name": "b", **HARNESSES[harness]}
+    if harness == "lm-eval":  # a stop string inside the reasoning
+        entry["generation"] = {"stop": ["a"]}
+    run(job_for(entry, tmp_path, local_revision(folder)))
+    assert take_answers()["v t k"] == ["b"]
+    assert {file: file.read_bytes() for file in folder.iterdir()} == before
+
+
+@extended
+def test_lm_eval_samples_a_metric_that_has_no_number_for_one_answer(tmp_path, tasks):
+    task = (tasks / "spell.yaml").read_text().partition("process_results")[0]
+    (tasks / "spell.yaml").write_text(task + "metric_list: [{metric: chrf, aggregation: chrf, higher_is_better: true}]")
+    script = "def answer(prompt, times): return 'g' if times else '?'"
+    entry = {"name": "b", "server": SCRIPTED, **HARNESSES["lm-eval"], **SAMPLED, "samples": 4, "limit": 1}
+    run(job := job_for(entry, tmp_path, scripted_model(script)))
+    assert read_result(job.folder).scores == {"chrf": pytest.approx(75)}
+
+
+@extended
+def test_likelihood_tasks_of_both_harnesses_use_the_server(tmp_path, tasks, lighteval):
+    revision = scripted_model("def is_likely(text): return text.endswith('g')", context=8)
+    task = (tasks / "letters.py").read_text().replace('choices=[row["answer"]]', 'choices=[row["answer"], "g"]')
+    task = task.replace(
+        "[CHECKSUM]", "[__import__('lighteval.metrics.metrics', fromlist='_').Metrics.loglikelihood_acc]"
+    )
+    (tasks / "letters.py").write_text(
+        task.replace('"g"], gold_index=0', '"g"][::-1], gold_index=1').replace('"g"]', '"gg"]')
+    )
+    run(job := job_for({"name": "b", "server": SCRIPTED, **HARNESSES["lighteval"]}, tmp_path, revision))
+    assert read_result(job.folder).scores == {"acc": pytest.approx(2 / 6)}  # the two items whose answer is g
+
+    task = (tasks / "letters.yaml").read_text().replace("loglikelihood", "loglikelihood_rolling")
+    (tasks / "letters.yaml").write_text(task.replace(" {{answer}}", "g" * 20).replace("metric: ", "metric: byte_"))
+    run(
+        job := job_for(
+            {"name": "b", "server": SCRIPTED, **HARNESSES["lm-eval"], "tasks": "letters"}, tmp_path, revision
+        )
+    )
+    assert read_result(job.folder).scores == {"byte_perplexity": pytest.approx(torch.e**0.5)}
+
+
+@extended
+def test_a_server_without_likelihoods_gives_no_score(tmp_path, tasks):
+    entry = {"name": "b", "server": TRANSFORMERS, **HARNESSES["lm-eval"], "tasks": "letters"}
+    job = job_for(entry, tmp_path, local_revision(tiny.save_model(tmp_path / "model")))
+    assert "Use vLLM or backend: hf" in run(job, status=1)
