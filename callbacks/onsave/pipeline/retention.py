@@ -66,10 +66,12 @@ def best_revision(view: RunView, settings: Settings, store: Store) -> Entry | No
     return ours[order[0]] if order else None
 
 
-def prune_checkpoints(output_dir: Path, keep: Keep, view: RunView | None) -> None:
-    for folder in surplus_checkpoints(output_dir, keep, view):
+def prune_checkpoints(output_dir: Path, keep: Keep, view: RunView | None) -> list[Path]:
+    """Returns the folders that were deleted."""
+    for folder in (surplus := surplus_checkpoints(output_dir, keep, view)):
         remove_folder(folder)
         logger.debug(f"deleted {folder}, which the keep policy does not keep")
+    return surplus
 
 
 def prune_revisions(ledger: Ledger, view: RunView, settings: Settings, store: Store) -> None:
@@ -85,7 +87,7 @@ def _candidate(entry: Entry, keep: Keep) -> Candidate:
     score = entry.score(keep.by) if keep.by else None
     unpublished = entry.state not in ("published", "pruned") and not entry.is_off_cadence
     has_unfinished_job = any(job.state in UNFINISHED for job in entry.jobs.values())
-    # Its job failed, or gave no such metric: it might have been the best.
+    # Its job failed or gave no such metric, or its score cannot be compared: it might be the best.
     unranked = bool(keep.best) and score is None and str(keep.by).partition("/")[0] in entry.jobs
     return Candidate(entry.step, score, protected=unpublished or has_unfinished_job or unranked)
 
