@@ -57,7 +57,10 @@ def row(question):
         "instruction_id_list": ["keywords:existence"],
         "kwargs": [{"keywords": ["good"]}],
         "answerKey": "B",
-        **{"activity_label": "Choosing", "ctx_b": "it is", "endings": CHOICES, "label": "1"},
+        "activity_label": "Choosing",
+        "ctx_b": "it is",
+        "endings": CHOICES,
+        "label": "1",
     }
 
 

@@ -10,14 +10,17 @@ import yaml
 
 from onsave.base.files import files_in
 from onsave.benchmarks.catalogue import Catalogue
+from onsave.benchmarks.harnesses import HARNESSES
 from onsave.benchmarks.job import GpuLayout, choose_layout
 from onsave.benchmarks.resolve import benchmark_problems
 from onsave.benchmarks.result import read_result
 from onsave.benchmarks.revision import Revision
+from onsave.benchmarks.vllm import IGNORED_ARGS
 from onsave.settings.benchmarks import BenchmarkSettings, Generation
 from onsave.settings.parse import parse_settings
 from tests.support.benchmarks import job_for, resolved, run
 from tests.support.recipes import ROOT
+from tests.support.serving import TRANSFORMERS
 
 PAGE = (ROOT / "docs/benchmarks.md").read_text(encoding="utf-8")
 
@@ -33,13 +36,33 @@ def test_the_recipe_passes_its_checks(tmp_path, lighteval):
     assert benchmark_problems(parse_settings(yaml.safe_load(examples("yaml")[0]))) == []
 
 
+def test_the_servers_are_valid_and_their_arguments_are_listed():
+    entries = [entry for text in examples("yaml")[1:3] for entry in resolved(*yaml.safe_load(text)["benchmarks"])]
+    assert len(entries) == 3 and all(entry.server for entry in entries)
+    names = IGNORED_ARGS.union(*(harness.client_args for harness in HARNESSES.values()))
+    assert [name for name in names if f"`{name}`" not in PAGE] == []
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_inspect_scores_a_revision_through_a_server(tmp_path, lighteval, monkeypatch):
+    from tests.support import tiny
+
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))  # for Inspect's own files
+    (entry,) = yaml.safe_load(examples("yaml")[2])["benchmarks"]
+    entry |= {"command": [lighteval, str(ROOT / entry["command"][1])], "server": TRANSFORMERS}
+    run(job := job_for(entry, tmp_path, Revision(str(tiny.save_model(tmp_path / "model")), "", 1)))
+    assert read_result(job.folder).scores == {"accuracy": 0}  # the model is untrained
+    assert (job.folder / "server.log").read_text().count('POST /v1/chat/completions HTTP/1.1" 200') == 40
+
+
 def test_the_result_is_valid(tmp_path):
     (tmp_path / "result.json").write_text(examples("json")[0])
     assert read_result(tmp_path).stderr == {"accuracy": 0.02}
 
 
 def test_the_catalogue_is_extended_both_ways(tmp_path):
-    (tmp_path / "catalogue.yaml").write_text(examples("yaml")[1])
+    (tmp_path / "catalogue.yaml").write_text(examples("yaml")[3])
     assert [entry.num_fewshot for entry in resolved("piqa", "gsm8k", catalogue="catalogue.yaml")] == [None, 8]
     exec(examples("python")[0], {})
     assert resolved("piqa")[0].tasks == ["piqa"]

@@ -23,6 +23,15 @@ HARNESSES = {
     "lighteval": {"harness": "lighteval", "tasks": ["letters"], "task_files": "tasks/letters.py"},
 }
 SAMPLED = {"samples": 3, "generation": {"temperature": 1, "top_k": 20}}
+DYING = """
+import os, signal
+
+def answer(prompt, times):
+    if times < 2:
+        return "a"
+    os.write(1, b"dying\\n")
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
 
 
 def take_answers():
@@ -75,8 +84,7 @@ def test_samples_differ_from_each_other_and_are_the_same_on_a_rerun(tmp_path, ta
 
 @pytest.mark.parametrize("harness", ["lm-eval", pytest.param("lighteval", marks=extended)])
 def test_a_server_that_is_killed_midway_fails_the_job(tmp_path, tasks, lighteval, harness):
-    script = "import os\ndef answer(prompt, times): return 'a' if times < 2 else print('dying', flush=True) or os.kill(os.getpid(), 9)"
-    job = job_for({"name": "b", "server": SCRIPTED, **HARNESSES[harness], **SAMPLED}, tmp_path, scripted_model(script))
+    job = job_for({"name": "b", "server": SCRIPTED, **HARNESSES[harness], **SAMPLED}, tmp_path, scripted_model(DYING))
     output = run(job, status=1)
     assert "error: the server ended with status 137" in output and output.endswith("dying\n")
     assert len(requests_received()) >= 3
@@ -84,7 +92,9 @@ def test_a_server_that_is_killed_midway_fails_the_job(tmp_path, tasks, lighteval
 
 
 @pytest.mark.parametrize("harness", ["lm-eval", pytest.param("lighteval", marks=extended)])
-def test_reasoning_is_not_graded_in_process_even_if_its_tags_are_special_tokens(tmp_path, tasks, lighteval, harness):
+def test_reasoning_is_not_graded_in_process_even_if_its_tags_are_special_tokens(
+    tmp_path, tasks, lighteval, harness, monkeypatch
+):
     tokenizer = tiny.tokenizer()
     tokenizer.add_special_tokens({"extra_special_tokens": ["<think>", "</think>"]})
     model, row = (
@@ -102,7 +112,8 @@ def test_reasoning_is_not_graded_in_process_even_if_its_tags_are_special_tokens(
     entry = {"name": "b", **HARNESSES[harness]}
     if harness == "lm-eval":  # a stop string inside the reasoning
         entry["generation"] = {"stop": ["a"]}
-    run(job_for(entry, tmp_path, local_revision(folder)))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # a Hub revision that is on the shared disk needs no network
+    run(job_for(entry, tmp_path, Revision("acme/model", "c" * 40, 1, describe_model(folder, None), path=folder)))
     assert take_answers()["v t k"] == ["b"]
     assert {file: file.read_bytes() for file in folder.iterdir()} == before
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import pytest
 from onsave.benchmarks.result import read_result
 from onsave.benchmarks.revision import Revision
 from tests.support.benchmarks import job_for, run, upload
+from tests.support.needs import missing
 from tests.support.serving import SCRIPTED, scripted_model
 from tests.support.waiting import gone, wait_until
 
@@ -94,6 +96,16 @@ def test_a_server_that_does_not_start_fails_the_job(tmp_path, model, monkeypatch
     assert failure("sh", "-c", "echo out of memory; exit 3").endswith("server.log:\nout of memory\n")
     monkeypatch.setenv("ONSAVE_SERVER_TIMEOUT", "1")
     assert "was not ready after 1 s" in failure("sh", "-c", "sleep 600")
+
+
+def test_a_server_that_listens_on_all_addresses_is_warned_about(tmp_path, model):
+    if os.geteuid() or not shutil.which("ip"):
+        missing("needs root and iproute2, for a network namespace")
+    Path(model.model, "health").touch()
+    server = [sys.executable, "-m", "http.server", "{port}", "--bind", "0.0.0.0", "--directory", "{model}"]
+    job = job_for({**PROGRAM, "command": ["true"], "server": server}, tmp_path, model)
+    isolated = ("unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *job.command)
+    assert "warning: the server listens on 0.0.0.0" in run(replace(job, command=isolated))
 
 
 def test_a_hub_revision_is_downloaded_to_scratch_which_a_cancelled_job_removes(tmp_path, model, hub):

@@ -36,8 +36,8 @@ def install_scripted_vllm():
     """An environment in the working directory, whose `vllm serve` is the scripted server."""
     (package := Path(".venv-vllm/site/vllm/entrypoints/cli").absolute()).mkdir(parents=True)
     (package.parents[1] / "__init__.py").touch()
-    code = f"import runpy, sys; assert sys.argv.pop(1) == 'serve'; runpy.run_path({str(SCRIPTED_FILE)!r}, {{}}, '__main__')"
-    (package / "main.py").write_text(code)
+    code = f"runpy.run_path({str(SCRIPTED_FILE)!r}, run_name='__main__')"
+    (package / "main.py").write_text(f"import runpy, sys; assert sys.argv.pop(1) == 'serve'; {code}")
     (python := Path(".venv-vllm/bin/python").absolute()).parent.mkdir()
     python.write_text(f"#!/bin/sh\nPYTHONPATH='{package.parents[2]}' exec '{sys.executable}' \"$@\"\n")
     python.chmod(0o755)

@@ -39,7 +39,7 @@ class Served(TemplateLM):
         seed: int = SEED,
         enable_thinking: bool | None = None,
         chat_template_args: dict[str, Any] | None = None,
-        think_end_token: str = THINK_END,
+        think_end_token: str | int = THINK_END,
         truncation_side: str = "left",
         **for_the_engine: Any,
     ) -> None:
@@ -49,7 +49,8 @@ class Served(TemplateLM):
         self.tokenizer = AutoTokenizer.from_pretrained(
             tokenizer or pretrained, revision=tokenizer_revision, trust_remote_code=trust_remote_code
         )
-        self._client = Client(OPTIONS["server"], FOLDER, self.tokenizer, seed, think_end_token)
+        think_end = think_end_token if isinstance(think_end_token, str) else self.tokenizer.decode(think_end_token)
+        self._client = Client(OPTIONS["server"], FOLDER, self.tokenizer, seed, think_end)
         self._add_bos, self._prefix, self._max_tokens = add_bos_token, prefix_token_id, max_gen_toks
         self._truncation_side = truncation_side
         thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
@@ -157,14 +158,15 @@ class SampledTask:
 
     def __init__(self, task: Any) -> None:
         self._task, self._filter, self._grade = task, task.apply_filters, task.process_results
-        self._aggregations = dict(task.aggregation())
+        self._aggregations: dict[str, Any] = {}  # the task's own, of the metrics for which they are replaced
         task.apply_filters, task.process_results = self.apply_filters, self.process_results
 
     def apply_filters(self) -> None:
         requests = self._task.instances
         answers = [request.resps for request in requests]  # by request, repeat and sample
         filtered: list[dict[str, list[Any]]] = [{} for _ in requests]  # by request, filter and sample
-        for sample in range(OPTIONS["samples"]):
+        has_samples = any(isinstance(repeats[0], list) for repeats in answers)  # a likelihood is a tuple or a number
+        for sample in range(OPTIONS["samples"] if has_samples else 1):
             for request, repeats in zip(requests, answers, strict=True):
                 request.resps = [samples[sample] if isinstance(samples, list) else samples for samples in repeats]
             self._filter()
@@ -180,12 +182,12 @@ class SampledTask:
         return {name: self._combine(name, [metrics[name] for metrics in graded if name in metrics]) for name in names}
 
     def _combine(self, metric: str, values: list[Any]) -> Any:
-        if OPTIONS["samples"] == 1:
+        if len(values) == 1:
             return values[0]
         if all(isinstance(value, Real) or getattr(value, "ndim", None) == 0 for value in values):
             return fmean(values)
         # A metric such as BLEU has no number for one answer. Compute it over all items, once for each sample.
-        aggregate = self._aggregations[metric]
+        aggregate = self._aggregations.setdefault(metric, self._task.aggregation()[metric])
         combined = {**self._task.aggregation(), metric: lambda items: fmean(map(aggregate, zip(*items, strict=True)))}
         self._task.aggregation = lambda: combined
         return values
@@ -195,8 +197,7 @@ def evaluate(original: Callable[..., Any], lm: Any, task_dict: Any, **arguments:
     if not isinstance(lm, Served):
         lm.generate_until = partial(sample_in_process, lm, lm.generate_until)
     for task in task_dict["tasks"].values():
-        if task.OUTPUT_TYPE == "generate_until":
-            SampledTask(task)
+        SampledTask(task)
     return original(lm=lm, task_dict=task_dict, **arguments)
 
 
