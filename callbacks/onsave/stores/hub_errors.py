@@ -1,11 +1,13 @@
 """Gives the Hub client's calls a timeout, and translates its errors into ours: retry, refused or failed."""
 
+import errno
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from huggingface_hub import get_session, set_client_factory
-from huggingface_hub.errors import HfHubHTTPError, LocalTokenNotFoundError
+from huggingface_hub.errors import FileMetadataError, HfHubHTTPError, LocalEntryNotFoundError, LocalTokenNotFoundError
 from huggingface_hub.utils import disable_progress_bars, httpx, parse_ratelimit_headers
 
 from onsave.base.errors import OnsaveError
@@ -13,7 +15,10 @@ from onsave.base.logging import redact
 from onsave.stores.store import StoreRefused, StoreUnavailable
 
 _QUOTA = re.compile(r"storage (limit|quota)|quota", re.IGNORECASE)
-_XET_STATUS = re.compile(r"\((40[0-3]) [A-Z]")  # Xet reports every failure as a ConnectionError with this text
+# hf_xet gives an HTTP status or an error number only as text.
+_XET_STATUS = re.compile(r"HTTP status \w+ error \((\d{3})\b")
+_XET_ERRNO = re.compile(r"\(os error (\d+)\)")
+_LOCAL_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE)
 _TRANSIENT = (408, 409, 412, 425, 429)  # 412: another process moved the branch, so read its head again
 
 
@@ -36,28 +41,69 @@ def set_timeout_for_all_calls(timeout: float) -> None:
 
 @contextmanager
 def translate_hub_errors(repo: str) -> Iterator[None]:
+    """Translate failures of the network and answers of the Hub. Any other exception keeps its type and traceback."""
     try:
         yield
     except OnsaveError:
         raise
     except Exception as error:
-        raise _translate(error, repo) from None
+        if local := _wrapped_local_error(error):
+            raise local from None
+        if translated := _translate(error, repo):
+            raise translated from None
+        raise
 
 
-def _translate(error: BaseException, repo: str) -> OnsaveError:
+def _wrapped_local_error(error: BaseException) -> OSError | None:
+    """The failure of this machine, such as too many open files, that the client reports as an error of its own."""
+    if isinstance(error, OSError) and error.errno is None and (number := _XET_ERRNO.search(str(error))):
+        is_local = type(error) is OSError or int(number[1]) in _LOCAL_ERRNOS
+        return OSError(int(number[1]), _first_line(error)).with_traceback(error.__traceback__) if is_local else None
+    if isinstance(error, httpx.TransportError):
+        inner: BaseException | None = error
+        while inner and not isinstance(inner, OSError):
+            inner = inner.__cause__ or inner.__context__  # the connection pool clears `__cause__`
+        # Not a subclass: SSL and DNS errors have numbers of their own.
+        return inner if type(inner) is OSError and inner.errno in _LOCAL_ERRNOS else None
+    if isinstance(error, RuntimeError | LocalEntryNotFoundError) and (cause := error.__cause__):
+        return cause if isinstance(cause, OSError) and cause.errno else _wrapped_local_error(cause)
+    return None
+
+
+def _translate(error: BaseException, repo: str) -> OnsaveError | None:
+    """None if the error is not from the network or the Hub."""
+    if isinstance(error, OnsaveError):
+        return error
     if isinstance(error, LocalTokenNotFoundError):
         return StoreRefused(f"there is no Hub token to write to {repo} with. Run `hf auth login`, or set HF_TOKEN.")
     if isinstance(error, HfHubHTTPError):
         return _by_status(error.response.status_code, error.server_message or "", repo, _retry_after(error.response))
-    if isinstance(error, RuntimeError) and error.__cause__:
-        # A failed transfer to the Hub's storage. Its signed URL may only have expired.
+    if isinstance(error, RuntimeError) and isinstance(error.__cause__, HfHubHTTPError):
+        # A failed LFS transfer. Its signed URL may only have expired.
         return StoreUnavailable(str(_translate(error.__cause__, repo)))
-    text = redact(str(error)).strip().partition("\n")[0][:300]
-    if _QUOTA.search(text) and "Disk quota" not in text:
-        return _by_status(403, text, repo)
-    if status := _XET_STATUS.search(text):
-        return _by_status(int(status[1]), text, repo)
-    return StoreUnavailable(f"no answer from the Hub ({type(error).__name__}: {text})")
+    if isinstance(error, ValueError) and str(error).startswith("LFS batch API returned errors"):
+        return _by_status(422, str(error), repo)  # errors for single files, inside a reply with status 200
+    if status := _XET_STATUS.search(str(error)):
+        return _by_status(int(status[1]), _first_line(error), repo)
+    if _is_network_failure(error):
+        return StoreUnavailable(f"no answer from the Hub ({type(error).__name__}: {_first_line(error)})")
+    if isinstance(error, RuntimeError | ValueError | LocalEntryNotFoundError) and error.__cause__:
+        return _translate(error.__cause__, repo)  # the client wraps errors of transfers and model cards in these
+    return None
+
+
+def _is_network_failure(error: BaseException) -> bool:
+    if isinstance(error, httpx.RequestError):
+        return not isinstance(error, httpx.LocalProtocolError | httpx.UnsupportedProtocol)  # our request was invalid
+    if isinstance(error, ConnectionError | TimeoutError):
+        return error.errno is None  # Xet's errors have no number, unlike those of a local pipe or file
+    if isinstance(error, json.JSONDecodeError | FileMetadataError):
+        return True  # a proxy answered with a page of its own
+    return type(error).__name__ in ("XetAuthenticationError", "XetObjectNotFoundError")  # hf_xet is optional
+
+
+def _first_line(error: BaseException) -> str:
+    return redact(str(error)).strip().partition("\n")[0][:300]
 
 
 def _by_status(status: int, message: str, repo: str, wait: float = 0) -> OnsaveError:
