@@ -11,9 +11,10 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 from tests.support.hub_repo import File, Repo
-from tests.support.hub_routes import ROUTES, Reply, refusal
+from tests.support.hub_routes import ORGANIZATION, ROUTES, Reply, refusal
 
 TOKEN = "hf_" + "PlantedTestToken" * 2
+_RATE_LIMIT = '"api";r=977;t=188'  # on every reply: requests that remain, and seconds until the count starts again
 
 
 @dataclass
@@ -24,6 +25,7 @@ class Fault:
     times: float = math.inf
     status: int | None = None
     message: str = "Internal error"
+    code: str | None = None  # such as "RevisionNotFound", by which the client chooses its exception
     headers: dict | None = None
     delay: float = 0
     freeze: bool = False  # no answer until `recover()`
@@ -32,7 +34,11 @@ class Fault:
 
 class Hub:
     def __init__(self):
-        self.tokens = {TOKEN: "write"}
+        self.tokens = {TOKEN: "write"}  # "read", "write" or, if fine-grained, {user, org or repo: permissions}
+        self.roles = {ORGANIZATION: "write"}  # the user's role in each organization
+        self.commits_left = math.inf  # in this hour
+        self.commit_wait = "about 1 hour"
+        self.storage_left = math.inf  # bytes of large files
         self.repos = {}
         self.contents = {}  # by sha256
         self.xorbs = {}  # the chunks of Xet uploads, by the name of their xorb
@@ -94,7 +100,7 @@ class Hub:
             fault.times -= 1
         recovered.wait(600 if fault.freeze else fault.delay)
         if fault.status:
-            return refusal(fault.status, fault.message, **(fault.headers or {}))
+            return refusal(fault.status, fault.message, fault.code, **(fault.headers or {}))
         if fault.drop == "before":
             return None
         try:
@@ -118,7 +124,8 @@ class _Handler(BaseHTTPRequestHandler):
             return
         body = reply.body if isinstance(reply.body, bytes) else json.dumps(reply.body).encode()
         self.send_response(reply.status)
-        for name, value in {"Content-Type": "application/json", "Content-Length": len(body), **reply.headers}.items():
+        usual = {"Content-Type": "application/json", "Content-Length": len(body), "RateLimit": _RATE_LIMIT}
+        for name, value in (usual | reply.headers).items():
             self.send_header(name, str(value))
         self.end_headers()
         if self.method != "HEAD":
@@ -164,3 +171,18 @@ def hub(monkeypatch, tmp_path_factory):
     point_client_at(env, monkeypatch.setattr)
     yield server
     server.close()
+
+
+@pytest.fixture
+def xet(hub, monkeypatch, tmp_path_factory):
+    """Upload through Xet in this process, as users do. Xet's own retries, which take minutes, are cut to one."""
+    from huggingface_hub import constants
+    from huggingface_hub.utils._xet import abort_xet_session
+
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    monkeypatch.setenv("HF_XET_CACHE", str(cache := tmp_path_factory.mktemp("xet")))
+    monkeypatch.setenv("HF_XET_CLIENT_RETRY_MAX_ATTEMPTS", "1")
+    monkeypatch.setenv("HF_XET_CLIENT_RETRY_BASE_DELAY", "1ms")
+    yield cache
+    abort_xet_session()  # the next session reads the environment again
+    assert hub.count("lfs_batch") == 0

@@ -31,8 +31,9 @@ class Commit:
 
 
 class Repo:
-    def __init__(self, private):
+    def __init__(self, private, created_by_user=False):
         self.private = private
+        self.created_by_user = created_by_user
         self.commits = {}
         self.branches = {}
         self.commit("main", "initial commit", {})

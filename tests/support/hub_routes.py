@@ -38,21 +38,38 @@ def route(methods, pattern):
     return register
 
 
-def authorize(hub, request, write=False):
-    role = hub.tokens.get(request.token)
-    if role is None:
+def authenticate(hub, request):
+    if request.token not in hub.tokens:
         raise refusal(401, "Invalid credentials in Authorization header")
-    if write and role != "write":
-        raise refusal(403, "You don't have the rights to write here")
+    return hub.tokens[request.token]
+
+
+def may(hub, request, name, write):
+    """Both the user's role and the token must allow it. A repo that does not exist stands for creating it."""
+    token, owner, repo = authenticate(hub, request), name.partition("/")[0], hub.repos.get(name)
+    role = "admin" if owner == USER else hub.roles.get(owner, "no_access")
+    if role == "contributor":
+        role = "write" if repo is None or repo.created_by_user else "read"
+    if isinstance(token, dict):
+        permissions = [*token.get(owner, []), *token.get(name, [])] if repo else token.get(owner, [])
+        token = "write" if "repo.write" in permissions else "read" if "repo.content.read" in permissions else None
+    return token == "write" and role in ("write", "admin") if write else bool(token) and role != "no_access"
 
 
 def find_repo(hub, request, name, write=False):
     if request.token or write:
-        authorize(hub, request, write)
+        authenticate(hub, request)
     repo = hub.repos.get(name)
-    if repo is None or (repo.private and not request.token):
+    if repo is None or (repo.private and not (request.token and may(hub, request, name, write=False))):
         raise refusal(404 if request.token else 401, "Repository not found", "RepoNotFound")
+    if write and not may(hub, request, name, write=True):
+        raise refusal(403, "You don't have the rights to write here")
     return repo
+
+
+def require_storage(hub, size):
+    if size > hub.storage_left:
+        raise refusal(403, "Private repository storage limit reached, please upgrade your plan")
 
 
 def find_commit(hub, request, name, revision, write=False):
@@ -64,21 +81,26 @@ def find_commit(hub, request, name, revision, write=False):
 
 @route("GET", "/api/whoami-v2")
 def whoami(hub, request):
-    authorize(hub, request)
-    token = {"accessToken": {"role": hub.tokens[request.token]}}
-    return {"name": USER, "orgs": [{"name": ORGANIZATION, "roleInOrg": "write"}], "auth": token}
+    def entity(name):
+        return {"type": "model" if "/" in name else "user" if name == USER else "org", "name": name}
+
+    token = {"role": (rights := authenticate(hub, request))}
+    if isinstance(rights, dict):
+        scoped = [{"entity": entity(name), "permissions": permissions} for name, permissions in rights.items()]
+        token = {"role": "fineGrained", "fineGrained": {"global": [], "scoped": scoped}}
+    auth = {"type": "oauth"} if request.token.startswith("hf_oauth_") else {"accessToken": token}
+    return {"name": USER, "orgs": [{"name": name, "roleInOrg": role} for name, role in hub.roles.items()], "auth": auth}
 
 
 @route("POST", "/api/repos/create")
 def create_repo(hub, request):
-    authorize(hub, request, write=True)
     owner = request.json.get("organization") or USER
-    if owner not in (USER, ORGANIZATION):
+    if not may(hub, request, f"{owner}/", write=True):
         raise refusal(403, f"You don't have the rights to create a model under the namespace {owner}")
     name = f"{owner}/{request.json['name']}"
     if name in hub.repos:
         return Reply({"error": "You already created this model repo", "url": f"{hub.url}/{name}"}, 409)
-    hub.repos[name] = Repo(private=request.json.get("visibility") == "private")
+    hub.repos[name] = Repo(private=request.json.get("visibility") == "private", created_by_user=True)
     hub.write(name, "main", {".gitattributes": b"*.safetensors filter=lfs\n"}, squash=True)
     return {"url": f"{hub.url}/{name}"}
 
@@ -156,6 +178,10 @@ def preupload(hub, request, name, revision):
 @route("POST", f"{API}/commit/(?P<branch>.+)")
 def commit(hub, request, name, branch):
     head = find_commit(hub, request, name, branch, write=True)
+    if hub.commits_left <= 0:
+        limit = "You have exceeded the rate limit for repository commits (128 per hour)."
+        raise refusal(429, f"{limit} You can retry this action in {hub.commit_wait}.")
+    hub.commits_left -= 1
     header, *changes = (json.loads(line) for line in request.body.splitlines())
     if header["value"].get("parentCommit", head.sha) != head.sha:
         raise refusal(412, "A commit has happened since. Please refresh and try again.")
@@ -172,13 +198,17 @@ def commit(hub, request, name, branch):
             raise refusal(400, "Your push was rejected because an LFS pointer has the wrong size")
         else:
             files[change["path"]] = File(change["oid"], change["size"], change["oid"][:40], lfs=True)
+    added = sum(file.size for file in {*files.values()} - {*head.files.values()} if file.lfs)
+    require_storage(hub, added)
+    hub.storage_left -= added
     sha = hub.repos[name].commit(branch, header["value"]["summary"], files).sha
     return {"commitOid": sha, "commitUrl": f"{hub.url}/{name}/commit/{sha}"}
 
 
-@route("GET", f"{API}/xet-write-token/.+")
-def xet_token(hub, request, name):
-    find_repo(hub, request, name, write=True)
+@route("GET", f"{API}/xet-write-token/(?P<revision>.+)")
+def xet_token(hub, request, name, revision):
+    find_commit(hub, request, name, revision, write=True)
+    require_storage(hub, 1)
     expiry = int(time.time()) + 3600
     headers = {"X-Xet-Cas-Url": hub.url, "X-Xet-Access-Token": XET_TOKEN, "X-Xet-Token-Expiration": str(expiry)}
     return Reply({"casUrl": hub.url, "accessToken": XET_TOKEN, "exp": expiry}, headers=headers)
@@ -216,6 +246,7 @@ def info(hub, request, name, revision):
 @route("POST", rf"/{REPO}\.git/info/lfs/objects/batch")
 def lfs_batch(hub, request, name):
     find_repo(hub, request, name, write=True)
+    require_storage(hub, sum(item["size"] for item in request.json["objects"]))
 
     def actions(oid):
         return {} if oid in hub.contents else {"actions": {"upload": {"href": f"{hub.url}/lfs/{oid}?signature=s"}}}
