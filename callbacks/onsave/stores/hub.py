@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile, get_session, hf_hub_url
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError, RevisionNotFoundError
@@ -17,14 +18,16 @@ from onsave.base.files import UnreadableFile
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import PushRecord
 from onsave.settings.run import Settings
-from onsave.stores.hub_errors import set_timeout_for_all_calls, translate_hub_errors
+from onsave.stores.hub_access import is_read_only, why_cannot_create
+from onsave.stores.hub_errors import HubNotFound, set_timeout_for_all_calls, translate_hub_errors, xet_status
 from onsave.stores.manifest import MANIFEST, Digest, Manifest
 from onsave.stores.model_facts import describe_hub_model
-from onsave.stores.store import Head, StoreRefused, Upload
+from onsave.stores.store import Head, StoreRefused, StoreUnavailable, Upload
 
 _GITATTRIBUTES = ".gitattributes"  # the Hub adds it to every repo
 _CARD = "README.md"
 _LARGEST_IN_GIT = 10 * 2**20
+_MOST_404S = 8  # in a row; with the pauses between attempts, that is about a minute
 
 
 class HubStore:
@@ -39,6 +42,7 @@ class HubStore:
         self._timeout = settings.hub_timeout
         self._api = HfApi(token=settings.token, library_name="onsave")
         self._small_files: dict[str, Digest] = {}  # by git's id: the Hub knows a sha256 only for large files
+        self._404s = 0
 
     @cached_property
     def repo(self) -> str:
@@ -52,18 +56,16 @@ class HubStore:
     def check_access(self) -> None:
         with translate_hub_errors(self._name):
             me = self._api.whoami(cache=True)
-            if _is_read_only(me.get("auth", {}).get("accessToken", {})):
+            if is_read_only(me):
                 raise StoreRefused(f"the Hub token is read-only. Use one that may write to {self.repo}.")
-            owners = [me["name"], *(org["name"] for org in me.get("orgs", []) if org.get("roleInOrg") != "read")]
             try:
                 self._api.auth_check(self.repo, write=True)
             except HfHubHTTPError as error:
                 if error.response.status_code != 404:
                     raise
-                if self.repo.partition("/")[0].lower() not in map(str.lower, owners):
+                if reason := why_cannot_create(me, self.repo.partition("/")[0]):
                     raise StoreRefused(
-                        f"{self.repo} does not exist, and the token cannot create it. "
-                        f"Name one of these owners in hub_model_id: {', '.join(owners)}."
+                        f"{self.repo} does not exist or is hidden from the token, which cannot create it: {reason}"
                     ) from None
 
     def branches(self) -> dict[str, str]:
@@ -72,7 +74,7 @@ class HubStore:
         return {}
 
     def head(self, branch: str) -> Head | None:
-        with translate_hub_errors(self._name), _ignore_not_found():
+        with self._expecting_to_find(), _ignore_not_found():
             info = self._api.model_info(self.repo, revision=branch)
             commit = str(info.sha)
             names = frozenset(file.rfilename for file in info.siblings or []) - {_GITATTRIBUTES}
@@ -84,13 +86,15 @@ class HubStore:
         return None
 
     def digests(self, branch: str, commit: str) -> dict[str, Digest]:
-        with translate_hub_errors(self._name):
+        with self._expecting_to_find():
             tree = self._api.list_repo_tree(self.repo, recursive=True, revision=commit)
             files = [file for file in tree if isinstance(file, RepoFile) and file.path != _GITATTRIBUTES]
-            return {file.path: self._digest(commit, file) for file in files}
+            digests = {file.path: self._digest(commit, file) for file in files}
+        self._404s = 0  # every upload ends with this check
+        return digests
 
     def model_facts(self, branch: str, commit: str) -> dict[str, Any]:
-        with translate_hub_errors(self._name):
+        with self._expecting_to_find():
             return describe_hub_model(self.repo, commit)
 
     def download(self, branch: str, commit: str, names: Iterable[str], folder: Path) -> None:
@@ -100,10 +104,10 @@ class HubStore:
         shutil.rmtree(folder / ".cache", ignore_errors=True)  # the client's own record of what it downloaded
 
     def commit(self, branch: str, upload: Upload, parent: Head | None) -> str:
-        with translate_hub_errors(self._name), ExitStack() as open_files:
+        with self._expecting_to_find(), ExitStack() as open_files:
             parent = parent or self._create_branch(branch)
             additions = [self._addition(name, upload, open_files) for name in upload.files]
-            self._api.preupload_lfs_files(self.repo, additions, revision=branch, free_memory=False)
+            self._send_large_files(branch, additions)
             # The client hashed the files as it sent them, which saves a pass over the weights.
             sent = {add.path_in_repo: Digest(add.upload_info.size, add.upload_info.sha256.hex()) for add in additions}
             manifest = upload.make_manifest(sent)
@@ -148,6 +152,32 @@ class HubStore:
     def pretrained_name(self, push: PushRecord) -> tuple[str, str]:
         return str(push.repo), str(push.commit)
 
+    @contextmanager
+    def _expecting_to_find(self) -> Iterator[None]:
+        """Translate errors about what may just have been made. A 404 is then temporary, unless it keeps coming."""
+        try:
+            with translate_hub_errors(self._name):
+                yield
+        except HubNotFound as error:
+            for cached in ("_first_commit", "_first_names"):  # the repo may have been deleted, or main squashed
+                vars(self).pop(cached, None)
+            self._404s += 1
+            if self._404s < _MOST_404S:
+                raise StoreUnavailable(str(error)) from None
+            raise StoreRefused(
+                f"the Hub still cannot find {self._name} or its new branch ({error}). "
+                "Check hub_model_id, and that the token may read and write that repo."
+            ) from None
+
+    def _send_large_files(self, branch: str, additions: list[CommitOperationAdd]) -> None:
+        try:
+            self._api.preupload_lfs_files(self.repo, additions, revision=branch, free_memory=False)
+        except Exception as error:
+            if xet_status(error):
+                # Xet drops the Hub's message and headers. Repeat its first request, which raises if that was refused.
+                self._get(f"{self._api.endpoint}/api/models/{self.repo}/xet-write-token/{quote(branch, safe='')}")
+            raise
+
     @cached_property
     def _first_commit(self) -> str:
         return self._api.list_repo_commits(self.repo)[-1].commit_id
@@ -189,7 +219,9 @@ class HubStore:
         return self._small_files.setdefault(git_id, Digest.of(content))
 
     def _read(self, commit: str, name: str) -> bytes:
-        url = hf_hub_url(self.repo, name, revision=commit, endpoint=self._api.endpoint)
+        return self._get(hf_hub_url(self.repo, name, revision=commit, endpoint=self._api.endpoint))
+
+    def _get(self, url: str) -> bytes:
         response = get_session().get(url, headers=build_hf_headers(token=self._api.token))
         hf_raise_for_status(response)
         return response.content
@@ -205,13 +237,6 @@ class _ProgressFile(io.BufferedReader):
     def read(self, size: int | None = -1, /) -> bytes:
         self._on_read()
         return super().read(size)
-
-
-def _is_read_only(token: dict[str, Any]) -> bool:
-    if scopes := token.get("fineGrained"):
-        granted = [name for scope in scopes.get("scoped", []) for name in scope.get("permissions", [])]
-        return not any(name.startswith("repo") and name.endswith("write") for name in granted)
-    return token.get("role") == "read"
 
 
 @contextmanager

@@ -14,12 +14,18 @@ from onsave.base.errors import OnsaveError
 from onsave.base.logging import redact
 from onsave.stores.store import StoreRefused, StoreUnavailable
 
-_QUOTA = re.compile(r"storage (limit|quota)|quota", re.IGNORECASE)
+_QUOTA = re.compile(r"storage (limit|space|patterns)|\bquota\b|credit recharge", re.IGNORECASE)
+_WAIT = re.compile(r"retry this action in [a-z ]*?(\d+|an?) (second|minute|hour|day)", re.IGNORECASE)
+_SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400}
 # hf_xet gives an HTTP status or an error number only as text.
 _XET_STATUS = re.compile(r"HTTP status \w+ error \((\d{3})\b")
 _XET_ERRNO = re.compile(r"\(os error (\d+)\)")
 _LOCAL_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE)
 _TRANSIENT = (408, 409, 412, 425, 429)  # 412: another process moved the branch, so read its head again
+
+
+class HubNotFound(OnsaveError):
+    """A 404. A repo, branch or commit that was just made may not be visible yet."""
 
 
 def set_timeout_for_all_calls(timeout: float) -> None:
@@ -54,6 +60,11 @@ def translate_hub_errors(repo: str) -> Iterator[None]:
         raise
 
 
+def xet_status(error: BaseException) -> int | None:
+    """The HTTP status that ended a Xet transfer."""
+    return int(status[1]) if (status := _XET_STATUS.search(str(error))) else None
+
+
 def _wrapped_local_error(error: BaseException) -> OSError | None:
     """The failure of this machine, such as too many open files, that the client reports as an error of its own."""
     if isinstance(error, OSError) and error.errno is None and (number := _XET_ERRNO.search(str(error))):
@@ -77,14 +88,15 @@ def _translate(error: BaseException, repo: str) -> OnsaveError | None:
     if isinstance(error, LocalTokenNotFoundError):
         return StoreRefused(f"there is no Hub token to write to {repo} with. Run `hf auth login`, or set HF_TOKEN.")
     if isinstance(error, HfHubHTTPError):
-        return _by_status(error.response.status_code, error.server_message or "", repo, _retry_after(error.response))
-    if isinstance(error, RuntimeError) and isinstance(error.__cause__, HfHubHTTPError):
-        # A failed LFS transfer. Its signed URL may only have expired.
-        return StoreUnavailable(str(_translate(error.__cause__, repo)))
+        return _by_status(error.response.status_code, error.server_message or "", repo, _retry_after(error))
+    if isinstance(error, RuntimeError) and isinstance(cause := error.__cause__, HfHubHTTPError):
+        if not _QUOTA.search(cause.server_message or ""):  # the transfer's signed URL may only have expired
+            return StoreUnavailable(f"an LFS transfer failed with status {cause.response.status_code}")
+        return _translate(cause, repo)
     if isinstance(error, ValueError) and str(error).startswith("LFS batch API returned errors"):
         return _by_status(422, str(error), repo)  # errors for single files, inside a reply with status 200
-    if status := _XET_STATUS.search(str(error)):
-        return _by_status(int(status[1]), _first_line(error), repo)
+    if status := xet_status(error):
+        return _by_xet_status(status, repo)
     if _is_network_failure(error):
         return StoreUnavailable(f"no answer from the Hub ({type(error).__name__}: {_first_line(error)})")
     if isinstance(error, RuntimeError | ValueError | LocalEntryNotFoundError) and error.__cause__:
@@ -110,18 +122,41 @@ def _by_status(status: int, message: str, repo: str, wait: float = 0) -> OnsaveE
     answer = f"{status} from the Hub" + (f": {redact(message).strip().rstrip('.')[:300]}" if message else "")
     if status >= 500 or status in _TRANSIENT:
         return StoreUnavailable(answer, wait)
+    if status == 404:
+        return HubNotFound(answer)
     if status == 402 or _QUOTA.search(message):
-        return StoreRefused(f"the storage quota for {repo} is used up ({answer}). Free some space or raise the quota.")
-    if status in (401, 403):
         return StoreRefused(
-            f"the Hub rejected the token for {repo} ({answer}). "
-            "Run `hf auth login`, or set HF_TOKEN, with a token that may write there."
+            f"the storage quota for {repo} is used up ({answer}). Free some space, or have the quota raised."
+        )
+    if status in (401, 403):
+        what = f"rejected the token for {repo}" if status == 401 else f"denied access to {repo}"
+        return StoreRefused(
+            f"the Hub {what} ({answer}). Run `hf auth login`, or set HF_TOKEN, with a token that may write there."
         )
     return OnsaveError(answer)
 
 
-def _retry_after(response: httpx.Response) -> float:
-    if (after := response.headers.get("Retry-After", "")).isdigit():
-        return float(after)
-    limit = parse_ratelimit_headers(response.headers)
-    return limit.reset_in_seconds if limit and response.status_code == 429 else 0
+def _by_xet_status(status: int, repo: str) -> OnsaveError:
+    failure = f"a Xet transfer failed with status {status}"
+    # Xet's servers never see the user's token. A 401 is about the short-lived one that each transfer gets anew.
+    if status >= 500 or status in (*_TRANSIENT, 401):
+        return StoreUnavailable(failure)
+    if status == 404:
+        return HubNotFound(failure)
+    return StoreRefused(
+        f"the Hub refused a Xet transfer for {repo} with status {status}, and the Xet client does not show why. "
+        "Check the storage quota. To see the Hub's own message, set HF_HUB_DISABLE_XET=1."
+    )
+
+
+def _retry_after(error: HfHubHTTPError) -> float:
+    """The longest wait that the reply asks for. The limits on commits and new repos give theirs only as text."""
+    headers, waits = error.response.headers, [0]
+    if (after := headers.get("Retry-After", "")).isdecimal():
+        waits.append(int(after))
+    limit = parse_ratelimit_headers(headers)  # on every reply, also while requests remain
+    if limit and limit.remaining == 0:
+        waits.append(limit.reset_in_seconds)
+    if wait := _WAIT.search(error.server_message or ""):
+        waits.append((int(wait[1]) if wait[1].isdecimal() else 1) * _SECONDS[wait[2].lower()])
+    return max(waits)
