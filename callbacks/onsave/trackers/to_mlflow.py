@@ -5,11 +5,12 @@ import re
 import sys
 import time
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 from onsave.trackers.tracker import NoActiveRun, RunAddress, Scores, require_path, without_credentials
 
 _SQLITE = "sqlite:///"
+_SERVICES = ("databricks", "databricks-uc", "uc")  # addresses that look like folders
 _MAX_KEY_LENGTH = 250
 
 
@@ -28,7 +29,8 @@ def _local_path(uri: str) -> Path | None:
         return Path(unquote(uri.removeprefix(_SQLITE))).resolve()
     if uri.startswith("file:"):
         return Path(unquote(re.sub(r"^file:(//)?", "", uri))).resolve()
-    return None if "://" in uri or uri.startswith("databricks") else Path(uri).resolve()
+    # As in MLflow, any scheme names a server or a plug-in, also without "//": SageMaker's address is "arn:aws:...".
+    return None if urlsplit(uri).scheme or uri in _SERVICES else Path(uri).resolve()
 
 
 def write(address: RunAddress, scores: list[Scores]) -> None:

@@ -71,6 +71,8 @@ def _log(address: RunAddress, scores: list[Scores], scratch: str, **options: Any
     """Log to the companion run, and return its folder."""
     import wandb
 
+    # Older versions, such as 0.26, refuse these. There, the sender's own time limit ends an upload that hangs.
+    time_limit: dict[str, Any] = {"finish_timeout": _UPLOAD_TIMEOUT, "finish_timeout_raises": True}
     settings = wandb.Settings(
         console="off",
         silent=True,
@@ -80,8 +82,7 @@ def _log(address: RunAddress, scores: list[Scores], scratch: str, **options: Any
         x_disable_meta=True,
         x_disable_stats=True,
         x_save_requirements=False,
-        finish_timeout=_UPLOAD_TIMEOUT,
-        finish_timeout_raises=True,
+        **{name: value for name, value in time_limit.items() if name in wandb.Settings.model_fields},
     )
     with wandb.init(
         id=f"{address['id']}-{PREFIX}",
