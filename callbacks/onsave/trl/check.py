@@ -19,7 +19,7 @@ from onsave.settings.scalars import parse_number
 from onsave.trl import internals
 from onsave.trl.flags import Flag
 from onsave.trl.parsing import ParsedRecipe
-from onsave.trl.storage import StorageEstimate, count_saves, published_steps
+from onsave.trl.storage import StorageEstimate, published_steps
 from onsave.trl.validation import build_arguments, check_environment, output_dir_of, parse_for_command
 
 
@@ -79,7 +79,7 @@ def describe_plan(command: str, parsed: ParsedRecipe, estimate: StorageEstimate 
         benchmarks = resolve_benchmarks(settings, None)
         rows.append(("Jobs", f"scheduler {resolve_scheduler(settings.scheduler)}" if benchmarks else "none"))
         rows += [("", _describe_jobs(benchmark, settings, values)) for benchmark in benchmarks]
-    rows.append(("Storage", _describe_storage(estimate, values)))
+    rows.append(("Storage", _describe_storage(estimate)))
     return "\n".join(f"{label:<11}{text}" for label, text in rows)
 
 
@@ -109,13 +109,15 @@ def _describe_jobs(benchmark: BenchmarkSettings, settings: Settings, values: Nam
     return f"{benchmark.name}: {what}, for {when}{gpus}"
 
 
-def _describe_storage(estimate: StorageEstimate | None, values: Namespace) -> str:
+def _describe_storage(estimate: StorageEstimate | None) -> str:
     if not estimate:
         return "not estimated: the model's config cannot be read here"
     each = f"{decimal(estimate.checkpoint)} a checkpoint"
     if estimate.revision:
         each += f" and {decimal(estimate.revision)} a revision"
-    if not count_saves(values):
+    if not estimate.saves:
         return f"about {each}; how many there are depends on the data"
     hub = f" and {decimal(estimate.hub)} on the Hub" if estimate.hub else ""
+    if estimate.hub_states:
+        hub += f" (of that, up to {decimal(estimate.hub_states)} for resume_from_hub)"
     return f"about {decimal(estimate.disk)} on disk{hub}, at {each}"

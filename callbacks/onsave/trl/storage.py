@@ -22,19 +22,26 @@ from onsave.stores.registry import open_store
 from onsave.stores.store import with_timeout
 
 _FREE_PRIVATE_QUOTA = 100 * 10**9
+_FEW_SAVES = 10  # if the number of saves is unknown, warn when the quota holds fewer than this
 _HUB_TIMEOUT = 20  # seconds; after that, the run starts without an estimate
 _ADAM_MOMENTS = 2  # the optimizer's values for each trained parameter
 
 
 @dataclass(frozen=True)
 class StorageEstimate:
-    """Sizes are in bytes. If the number of saves depends on the data, `disk` and `hub` count one save."""
+    """Sizes are in bytes. If the number of saves depends on the data, `saves` is None and the totals count one save."""
 
     parameters: int
+    saves: int | None
     checkpoint: int
     revision: int
     disk: int
-    hub: int
+    hub_revisions: int  # all of them, whatever `keep_revisions` says: deleting a branch is not known to free storage
+    hub_states: int  # all that `resume_from_hub` sends: the Hub frees a replaced state up to 36 hours later
+
+    @property
+    def hub(self) -> int:
+        return self.hub_revisions + self.hub_states
 
 
 def saved_steps(values: Namespace) -> range | None:
@@ -46,9 +53,13 @@ def saved_steps(values: Namespace) -> range | None:
 
 
 def published_steps(settings: Settings, values: Namespace) -> range | None:
+    return _saved_multiples(settings.publish_every, values)
+
+
+def _saved_multiples(cadence: int | None, values: Namespace) -> range | None:
     if (steps := saved_steps(values)) is None:
         return None
-    every = math.lcm(steps.step, settings.publish_every or 1)
+    every = math.lcm(steps.step, cadence or 1)
     return range(every, steps.stop, every)
 
 
@@ -78,13 +89,15 @@ def estimate_storage(settings: Settings, values: Namespace) -> StorageEstimate |
     saved = 4 if adapter or values.fsdp or values.deepspeed else loaded  # these train in float32
     checkpoint = trained * saved * (1 if values.save_only_model else 1 + _ADAM_MOMENTS)
     revision = trained * _bytes_per_value(settings.dtype, 4 if adapter else loaded) if settings.publishes else 0
-    saves = count_saves(values) or 1
-    steps = published_steps(settings, values)
-    revisions = revision * ((saves if steps is None else len(steps) + 1) + settings.baseline)
-    disk = checkpoint * _most_checkpoints_on_disk(saves, settings, values) + trained * loaded  # the final model too
+    saves = count_saves(values)
+    revisions = revision * (_count_uploads(settings.publish_every, values) + settings.baseline)
+    states = checkpoint * _count_uploads(settings.state_every, values) if settings.resume_from_hub else 0
+    disk = (
+        checkpoint * _most_checkpoints_on_disk(saves or 1, settings, values) + trained * loaded
+    )  # and the final model
     if open_store(settings, Ledger(Path())).is_remote:
-        return StorageEstimate(parameters, checkpoint, revision, disk, revisions)
-    return StorageEstimate(parameters, checkpoint, revision, disk + revisions, 0)
+        return StorageEstimate(parameters, saves, checkpoint, revision, disk, revisions, states)
+    return StorageEstimate(parameters, saves, checkpoint, revision, disk + revisions, 0, 0)
 
 
 def storage_problems(estimate: StorageEstimate, settings: Settings, output_dir: Path) -> list[Problem]:
@@ -94,10 +107,32 @@ def storage_problems(estimate: StorageEstimate, settings: Settings, output_dir: 
     if estimate.disk > free:
         message = f"the run needs about {decimal(estimate.disk)} in {output_dir}, which has {decimal(free)} free."
         problems.append(Problem(f"{message} Save less often, or set save_total_limit.", ("output_dir",), True))
-    if settings.hub_private_repo and estimate.hub > _FREE_PRIVATE_QUOTA and not settings.keep_revisions:
-        message = f"the revisions take about {decimal(estimate.hub)}, and a free account holds 100 GB in private."
-        problems.append(Problem(f"{message} Check your quota, or set onsave.publish_every.", ("hub_model_id",), True))
+    if settings.hub_private_repo and estimate.hub * (1 if estimate.saves else _FEW_SAVES) > _FREE_PRIVATE_QUOTA:
+        problems.append(Problem(_quota_warning(estimate, settings), ("hub_model_id",), True))
     return problems
+
+
+def _quota_warning(estimate: StorageEstimate, settings: Settings) -> str:
+    if estimate.saves:
+        what = f"the revisions take about {decimal(estimate.hub_revisions)}"
+        states = f" and the training states up to {decimal(estimate.hub_states)}"
+    else:
+        what = f"each revision takes about {decimal(estimate.revision)}"
+        states = f" and each training state {decimal(estimate.checkpoint)}"
+    sentences = [f"{what}{states if estimate.hub_states else ''}, and a free account holds 100 GB in private."]
+    keys = "onsave.publish_every"
+    if estimate.hub_states:
+        sentences.append("The Hub frees an old state up to 36 hours after the next one replaces it.")
+        keys = f"onsave.state_every and {keys}"
+    if settings.keep_revisions:
+        sentences.append("keep_revisions deletes branches, which is not known to free their storage.")
+    return " ".join([*sentences, f"Check your quota, or upload less often with {keys}."])
+
+
+def _count_uploads(cadence: int | None, values: Namespace) -> int:
+    """The saves on this cadence, and the last one. If their steps depend on the data, every save is counted."""
+    steps = _saved_multiples(cadence, values)
+    return (count_saves(values) or 1) if steps is None else len(steps) + 1
 
 
 def _most_checkpoints_on_disk(saves: int, settings: Settings, values: Namespace) -> int:
