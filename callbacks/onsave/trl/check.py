@@ -21,7 +21,7 @@ from onsave.settings.scalars import parse_number
 from onsave.trl import internals
 from onsave.trl.flags import Flag
 from onsave.trl.parsing import ParsedRecipe
-from onsave.trl.storage import StorageEstimate, count_saves, published_steps
+from onsave.trl.storage import StorageEstimate, published_steps
 from onsave.trl.validation import build_arguments, check_environment, output_dir_of, parse_for_command
 
 
@@ -83,7 +83,7 @@ def describe_plan(command: str, parsed: ParsedRecipe, estimate: StorageEstimate 
         for benchmark in benchmarks:
             rows.append(("", _describe_jobs(benchmark, settings, values)))
             rows += [("", f"  {text}") for text in _describe_data(benchmark, settings)]
-    rows.append(("Storage", _describe_storage(estimate, values)))
+    rows.append(("Storage", _describe_storage(estimate)))
     return "\n".join(f"{label:<11}{text}" for label, text in rows)
 
 
@@ -124,13 +124,15 @@ def _describe_data(benchmark: BenchmarkSettings, settings: Settings) -> Iterator
             yield f"the gated data set {repo} can be read"
 
 
-def _describe_storage(estimate: StorageEstimate | None, values: Namespace) -> str:
+def _describe_storage(estimate: StorageEstimate | None) -> str:
     if not estimate:
         return "not estimated: the model's config cannot be read here"
     each = f"{decimal(estimate.checkpoint)} a checkpoint"
     if estimate.revision:
         each += f" and {decimal(estimate.revision)} a revision"
-    if not count_saves(values):
+    if not estimate.saves:
         return f"about {each}; how many there are depends on the data"
     hub = f" and {decimal(estimate.hub)} on the Hub" if estimate.hub else ""
+    if estimate.hub_states:
+        hub += f" (of that, up to {decimal(estimate.hub_states)} for resume_from_hub)"
     return f"about {decimal(estimate.disk)} on disk{hub}, at {each}"
