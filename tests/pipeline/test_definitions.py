@@ -2,10 +2,12 @@
 
 import json
 import shlex
+from dataclasses import replace
 
 import pytest
 
 from onsave.pipeline import backfill
+from onsave.run import startup
 from tests.support import runs
 from tests.support.runs import REPO, probe
 
@@ -17,7 +19,7 @@ def bench(run, *benchmarks):
     """What `onsave bench` records, without running anything."""
     view, settings = run.ledger.read(), run.settings.model_validate({"benchmarks": benchmarks, "scheduler": "local"})
     return backfill.enqueue_missing(
-        run.ledger, view, view.in_state("published"), backfill.plans_of_recipe(settings, None)
+        run.ledger, view, view.in_state("published"), backfill.plans_of_recipe(settings, run.ledger)
     )
 
 
@@ -98,3 +100,23 @@ def test_the_advice_measures_outdated_scores_again(rig, command, tmp_path):
     advice = command("sync", run.out)[1].partition("Measure them again with: ")[2].splitlines()[0]
     assert command(*shlex.split(advice)[1:], "--wait")[0] == 0
     assert run.ledger.read().entries[0].score("probe/step") == 10
+
+
+def test_a_run_keeps_the_catalogue_entry_that_it_began_with(rig, capsys):
+    run = rig(benchmarks=["math_500"], worker=False)
+    begun = run.settings.benchmarks[0].model_copy(update={"samples": None})  # as an earlier release stored it
+    settings = run.settings.model_copy(update={"benchmarks": [begun]})
+    startup.write_run(run.ledger, replace(run.ledger.read_run(), settings=settings.stored()))
+    assert run.restart(0).settings.benchmarks[0].samples is None and "keeps it" in capsys.readouterr().err
+    assert run.restart(0, benchmarks=[{"name": "math_500", "samples": 4}]).settings.benchmarks[0].samples == 4
+
+
+def test_many_cut_off_answers_are_shown_and_are_no_score(rig, cli):
+    run = rig(benchmarks=[probe()])
+    for step, share in {1: 0.02, 2: 0.4}.items():
+        run.save(step)
+        run.score({})
+        run.queue.end(run.queue.active()[0], m=0.5, _truncated=share)
+        run.dispatch()
+    assert run.entry(2).jobs["probe"].scores == {"m": 0.5}
+    assert cli("status", run.out)[1].count("cut off") == 1 and "up to 40% at step 2" in cli("report", run.out)[1]

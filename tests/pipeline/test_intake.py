@@ -4,6 +4,7 @@ import shutil
 
 from onsave.pipeline.intake import Intake
 from tests.support.rig import Rig
+from tests.support.runs import REPO
 
 
 def test_saving_a_step_again_leaves_its_pin_as_it_was(rig):
@@ -57,3 +58,14 @@ def test_a_step_that_was_saved_again_without_onsave_is_adopted_as_a_new_save(rig
     Intake(run.ledger).adopt()
     run.upload()
     assert run.states() == [(1, "superseded"), (1, "published")] and run.local_value(1) == 20
+
+
+def test_the_training_state_has_its_own_cadence_but_the_last_and_a_preempted_one_always_go(rig, hub):
+    run = rig(hub_model_id=REPO, resume_from_hub=True, state_every=2)
+    for step in (1, 2, 3):
+        run.save(step)
+    run.intake.keep_newest_state()
+    run.save(5)
+    run.save(7)
+    run.intake.mark_last(run.entry(7))
+    assert [entry.step for entry in run.ledger.read().unsent_states] == [2, 3, 7]

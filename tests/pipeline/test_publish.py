@@ -3,6 +3,7 @@ import time
 
 import pytest
 
+from onsave.stores.hub import HubStore
 from tests.support.rig import value_in
 from tests.support.runs import REPO, branch, probe
 
@@ -115,11 +116,11 @@ def test_a_training_state_that_keeps_failing_holds_up_no_revision(rig, hub):
 
 
 @pytest.mark.slow
-def test_slow_exports_whose_commits_keep_failing_are_not_progress(rig, hub, monkeypatch):
+def test_slow_uploads_whose_commits_keep_failing_are_not_progress(rig, hub, monkeypatch):
     from onsave.pipeline import publish
 
-    stock = publish.export
-    monkeypatch.setattr(publish, "export", lambda *args, **options: (time.sleep(0.7), stock(*args, **options))[1])
+    stock = HubStore.commit
+    monkeypatch.setattr(HubStore, "commit", lambda *args: (time.sleep(0.7), stock(*args))[1])
     monkeypatch.setattr(publish, "_LONGEST_BACKOFF", 0)
     (run := rig(hub_model_id=REPO)).save(1)
     hub.fail("commit", status=500)

@@ -11,7 +11,7 @@ from pathlib import Path
 from onsave.base.errors import BadInput, OnsaveError, Problem
 from onsave.base.processes import module_command
 from onsave.benchmarks.harnesses import HARNESSES
-from onsave.benchmarks.interpreters import installed_in, interpreter_variable, version_in
+from onsave.benchmarks.interpreters import installed_in, interpreter_variable, version_in, with_interpreters
 from onsave.benchmarks.vllm import IGNORED_ARGS, INSTALL, engine_args, find_vllm
 from onsave.jobs.processes import python_bin_dir
 from onsave.jobs.schedulers import open_scheduler, resolve_scheduler, scheduler_class
@@ -26,7 +26,7 @@ def check_entries(entries: list[tuple[int, BenchmarkSettings]], settings: Settin
     checker = _Checker(settings)
     problems: dict[tuple[int, str], Problem] = {}
     for index, entry in entries:
-        for problem in checker.problems(entry):  # "all" would report one missing harness six times
+        for problem in checker.problems(with_interpreters(entry)):  # "all" would report one missing harness six times
             named = replace(problem, message=f'benchmark "{entry.name}": {problem}', key=("benchmarks", index))
             problems.setdefault((index, problem.message), named)
     return list(problems.values())

@@ -3,11 +3,13 @@
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
 from onsave.base.errors import BadInput
 from onsave.base.files import absolute
+from onsave.settings.benchmarks import BenchmarkSettings
 
 _FIND_MODULES = """
 import importlib.util, json, sys
@@ -30,6 +32,17 @@ def configured_interpreter(name: str) -> str | None:
     in_project = Path(f".venv-{name}/bin/python")
     python = os.environ.get(interpreter_variable(name)) or (in_project if in_project.exists() else None)
     return str(absolute(python)) if python else None
+
+
+def with_interpreters(entry: BenchmarkSettings) -> BenchmarkSettings:
+    """Fill in the interpreters that the entry does not name, with those that this process finds."""
+    if not entry.harness or not entry.resolved:
+        return entry
+    vllm = entry.resolved.vllm_python or (configured_interpreter("vllm") if entry.wants_vllm(has_gpus=True) else None)
+    python = entry.python or configured_interpreter(entry.harness) or sys.executable
+    return entry.model_copy(
+        update={"python": python, "resolved": entry.resolved.model_copy(update={"vllm_python": vllm})}
+    )
 
 
 def installed_in(python: str, *modules: str) -> dict[str, Path]:

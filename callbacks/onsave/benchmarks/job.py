@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from onsave.base.errors import OnsaveError
 from onsave.base.files import FORMAT, parse_json
 from onsave.base.processes import module_command
+from onsave.benchmarks.interpreters import with_interpreters
 from onsave.benchmarks.objects import unpack
 from onsave.benchmarks.result import RESULT
 from onsave.benchmarks.revision import MODEL_DIR_VARIABLE, Revision, folder_in
@@ -113,6 +114,7 @@ def build_job(
     hardware: ClusterSettings,
 ) -> Job:
     """Writes nothing: all that the job needs is in its command and environment."""
+    benchmark = with_interpreters(benchmark)
     path = revision.path.absolute() if revision.path else _local_folder(revision.model, revision.commit)
     revision = replace(revision, system_prompt=benchmark.system_prompt or "", path=path)
     resources = _resources_for(benchmark, revision, hardware)

@@ -21,7 +21,7 @@ from onsave.benchmarks.catalogue import Catalogue, built_in_samples, is_all
 from onsave.benchmarks.checks import check_entries
 from onsave.benchmarks.function import Benchmark, parse_entry
 from onsave.benchmarks.harnesses.harness import task_files_in
-from onsave.benchmarks.interpreters import configured_interpreter
+from onsave.benchmarks.interpreters import with_interpreters
 from onsave.settings.benchmarks import BenchmarkSettings, Resolved
 from onsave.settings.run import Settings
 
@@ -105,8 +105,6 @@ def _resolve_entry(entry: BenchmarkSettings, settings: Settings, objects: Path |
     keys = entry.stored()
     for key in ("system_prompt", "trust_remote_code"):
         keys[key] = keys.get(key, getattr(settings, key)) or None
-    if entry.harness:
-        keys["python"] = entry.python or configured_interpreter(entry.harness) or sys.executable
     if entry.function and (file := entry.function.rpartition(":"))[0].endswith(".py"):
         keys["function"] = f"{absolute(file[0])}:{file[2]}"
     benchmark = entry._object if isinstance(entry._object, Benchmark) else None
@@ -114,10 +112,10 @@ def _resolve_entry(entry: BenchmarkSettings, settings: Settings, objects: Path |
     resolved = Resolved(
         sources=_hash_sources(entry, benchmark._function if benchmark else None),
         import_path=_import_path() if entry.function else [],
-        vllm_python=configured_interpreter("vllm") if entry.wants_vllm(has_gpus=True) else None,
         **(_store_objects(benchmark, settings, objects) if benchmark else {}),
     )
-    return entry.model_copy(update={"resolved": resolved})
+    entry = entry.model_copy(update={"resolved": resolved})
+    return with_interpreters(entry) if settings.worker else entry  # otherwise the process that submits finds them
 
 
 def _store_objects(benchmark: Benchmark, settings: Settings, objects: Path | None) -> dict[str, Any]:

@@ -37,7 +37,7 @@ def bench(
     view = backfill.view_or_new(ledger) if model and config else ledger.read()
     if config:
         settings = _settings_of(config, ledger, view)
-        plans = backfill.plans_of_recipe(settings, None if dry_run else ledger.objects)
+        plans = backfill.plans_of_recipe(settings, ledger, dry_run=dry_run)
     else:
         settings, plans = stored_settings(view.run.settings), backfill.plans_of_run(ledger, view)
         if not plans:

@@ -11,6 +11,9 @@ from onsave.ledger.ledger import Ledger
 def sync(
     out: Out,
     wait: Wait = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Keep working until training and its jobs have ended.")
+    ] = False,
     retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Try failed and skipped work again.")] = False,
     timeout: Annotated[
         float | None, typer.Option(min=0, help="Seconds without progress before giving up. Default: drain_timeout.")
@@ -19,7 +22,11 @@ def sync(
     """Finish what is pending: uploads, submissions and scores."""
     from onsave.pipeline.reconcile import sync as sync_run
     from onsave.pipeline.summary import is_destination_empty
+    from onsave.pipeline.watch import watch as watch_run
 
     goal = Goal.ALL_JOBS_ENDED if wait else Goal.SUBMITTED
-    backlog = sync_run(Ledger(out), goal, timeout=timeout, retry_failed=retry_failed)
+    if watch:
+        backlog = watch_run(Ledger(out), timeout=timeout, retry_failed=retry_failed)
+    else:
+        backlog = sync_run(Ledger(out), goal, timeout=timeout, retry_failed=retry_failed)
     raise typer.Exit(Exit.FAILED if is_destination_empty(backlog) else backlog.exit_status())

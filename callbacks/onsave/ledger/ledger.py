@@ -78,6 +78,7 @@ class Ledger:
         self.objects = self.root / "objects"
         self.revisions = self.root / "revisions"
         self.worker_log = self.root / "worker.log"
+        self.training_lease = self.root / "training.lease"
         self.changes = Heartbeat(self.root / "changed")  # any record was written
         self.progress = Heartbeat(self.root / "progress")  # an upload or a job made progress
         self.final_model = NoteFile(self.root / "final-model.json", FinalModelRequest, self.changes)

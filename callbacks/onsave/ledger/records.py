@@ -8,6 +8,7 @@ CheckpointState = Literal["pending", "published", "failed", "skipped", "supersed
 JobState = Literal["pending", "submitted", "running", "done", "failed", "cancelled"]
 IN_FLIGHT = ("submitted", "running")
 UNFINISHED = ("pending", *IN_FLIGHT)
+MANY_TRUNCATED = 0.1  # from this share of cut-off answers on, the user is told
 
 
 class SkipKind(StrEnum):
@@ -75,6 +76,7 @@ class PushRecord:
     url: str | None = None  # the commit's page on the Hub
     path: str | None = None  # the folder in the local store, relative to `_onsave/`
     model: dict[str, Any] = field(default_factory=dict)  # facts about the model, from which jobs get their GPU count
+    export: dict[str, list[int]] = field(default_factory=dict)  # the files kept for jobs -> size, mtime in ns
     error: str | None = None
     attempts: int = 0
     retry_at: float = 0  # the time until which the store has asked us to wait
@@ -98,6 +100,8 @@ class JobRecord:
     job_id: str | None = None
     waits_for: str | None = None  # why the scheduler has not started it
     unanswered_at: float = 0  # when a submission got no answer, so that the job may still appear
+    reads_export: bool = False  # it was given the export on the shared disk
+    truncated: float = 0  # the share of answers that were cut off at the token limit
     scores: dict[str, float] = field(default_factory=dict)
     stderr: dict[str, float] = field(default_factory=dict)  # standard errors, by metric
     error: str | None = None

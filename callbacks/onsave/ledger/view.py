@@ -91,6 +91,19 @@ class Entry:
         return self.folder / "staging"
 
     @property
+    def export(self) -> Path:
+        """The verified files of a revision on the Hub, kept until its jobs have ended so that they need no download."""
+        return self.folder / "export"
+
+    def export_is_unchanged(self) -> bool:
+        """Its weights may be hard links to the checkpoint's, which another program could write into."""
+        try:
+            stats = {name: (self.export / name).stat() for name in self.push.export}
+        except FileNotFoundError:
+            return False
+        return bool(stats) and self.push.export == {name: [s.st_size, s.st_mtime_ns] for name, s in stats.items()}
+
+    @property
     def is_ours(self) -> bool:
         """Whether this run published this save, and the store still holds it."""
         return self.state == "published" and not self.push.foreign

@@ -4,10 +4,11 @@ import re
 import time
 import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from onsave.base.errors import BadInput
+from onsave.base.errors import BadInput, OnsaveError
 from onsave.benchmarks.resolve import definition_of, resolve_benchmarks
 from onsave.jobs.schedulers import open_scheduler, resolve_scheduler
 from onsave.ledger.lease import lane_lease
@@ -16,6 +17,7 @@ from onsave.ledger.records import IN_FLIGHT, JobRecord, PushRecord, RunRecord, S
 from onsave.ledger.view import Entry, RunView
 from onsave.pipeline.collect import next_attempt
 from onsave.pipeline.dispatch import SCHEDULING_KEYS, BenchmarkPlan, DispatchLane, Task, hardware_or_default, is_due
+from onsave.settings.benchmarks import BenchmarkSettings
 from onsave.settings.jobs import ClusterSettings
 from onsave.settings.parse import stored_settings
 from onsave.settings.run import Settings
@@ -58,8 +60,18 @@ def entry_for_hub_model(
     return Entry(ledger.folder_of(step, save.save_id), save, push)
 
 
-def plans_of_recipe(settings: Settings, objects: Path | None) -> list[BenchmarkPlan]:
-    return [BenchmarkPlan(benchmark, settings, Path.cwd()) for benchmark in resolve_benchmarks(settings, objects)]
+def stored_benchmarks(ledger: Ledger) -> list[BenchmarkSettings]:
+    """The run's current benchmarks, if it has begun. A later catalogue does not change those."""
+    with suppress(OnsaveError, ValueError, KeyError):
+        view = ledger.read()
+        by_name = {benchmark.name: benchmark for benchmark in stored_settings(view.run.settings).benchmarks}
+        return list((by_name | {plan.benchmark.name: plan.benchmark for plan in plans_of_run(ledger, view)}).values())
+    return []
+
+
+def plans_of_recipe(settings: Settings, ledger: Ledger, *, dry_run: bool = False) -> list[BenchmarkPlan]:
+    benchmarks = resolve_benchmarks(settings, None if dry_run else ledger.objects, stored_benchmarks(ledger))
+    return [BenchmarkPlan(benchmark, settings, Path.cwd()) for benchmark in benchmarks]
 
 
 def plans_of_run(ledger: Ledger, view: RunView) -> list[BenchmarkPlan]:

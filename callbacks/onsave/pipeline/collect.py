@@ -10,9 +10,16 @@ from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import UNFINISHED, JobRecord
 from onsave.ledger.view import Entry, RunView
 
+_ALWAYS = 10**6  # retries; the next attempt downloads the revision, so this cannot repeat
+
 
 def with_status(entry: Entry, job: JobRecord, status: JobStatus, retries: int = 0) -> JobRecord:
     job = replace(job, job_id=status.job_id or job.job_id, error=None, waits_for=None)
+    if job.reads_export and status.state in ("succeeded", "failed") and not entry.export_is_unchanged():
+        if entry.export.exists():
+            status, retries = replace(status, state="lost", reason="the model's files changed while it ran"), _ALWAYS
+        elif status.state == "failed":
+            status, retries = replace(status, state="lost", reason="the model's files were removed for space"), _ALWAYS
     match status.state:
         case "queued":
             return replace(job, state="submitted", waits_for=status.reason or None)
@@ -32,7 +39,15 @@ def with_status(entry: Entry, job: JobRecord, status: JobStatus, retries: int = 
         return _failed(entry, job, str(error))
     except OSError as error:
         return replace(job, state="running", error=f"it has ended, but its result cannot be read yet: {error}")
-    return replace(job, state="done", scores=result.scores, stderr=result.stderr, previous={}, log_tail=None)
+    return replace(
+        job,
+        state="done",
+        scores=result.scores,
+        stderr=result.stderr,
+        truncated=result.truncated or 0,
+        previous={},
+        log_tail=None,
+    )
 
 
 def new_outcome(entry: Entry, job: JobRecord) -> JobStatus | None:
@@ -50,10 +65,10 @@ def next_attempt(job: JobRecord, plan: str | None = None) -> JobRecord:
 
 
 def _failed(entry: Entry, job: JobRecord, reason: str) -> JobRecord:
-    return replace(job, state="failed", error=redact(reason), log_tail=_tail(entry.job_log(job)))
+    return replace(job, state="failed", error=redact(reason), log_tail=log_tail(entry.job_log(job)))
 
 
-def _tail(log: Path) -> str | None:
+def log_tail(log: Path) -> str | None:
     try:
         with log.open("rb") as file:
             file.seek(max(0, log.stat().st_size - 4000))

@@ -20,6 +20,7 @@ from onsave.benchmarks.resolve import definition_of
 from onsave.benchmarks.revision import Revision
 from onsave.jobs.folder import JobStatus
 from onsave.jobs.job import Job, Scheduler, SchedulerUnavailable
+from onsave.jobs.schedulers import resolve_scheduler
 from onsave.ledger.ledger import Ledger, id_of
 from onsave.ledger.records import IN_FLIGHT, UNFINISHED, CurrentBenchmark, JobRecord
 from onsave.ledger.view import Entry, RunView
@@ -45,7 +46,9 @@ class BenchmarkPlan:
     @classmethod
     def parse(cls, stored: dict[str, Any]) -> Self:
         benchmark = BenchmarkSettings.model_validate(stored["benchmark"])
-        return cls(benchmark, stored_settings(stored["scheduling"]), Path(stored["cwd"]))
+        scheduling = stored_settings(stored["scheduling"])
+        chosen = resolve_scheduler(scheduling.scheduler)  # training leaves "auto" to us if it has no worker
+        return cls(benchmark, scheduling.model_copy(update={"scheduler": chosen}), Path(stored["cwd"]))
 
     def make_current(self, ledger: Ledger) -> None:
         """From now on, only scores of this definition are on the benchmark's curve."""
@@ -84,6 +87,8 @@ class Task:
         label = re.sub(r"[^A-Za-z0-9_.]+", "_", self.benchmark)[:32]
         digest = id_of({"commit": commit, "benchmark": self.benchmark, "definition": definition})[:6]
         name = job.name or f"onsave-{run_id[:8]}-{self.entry.step}-{label}-{digest}-{job.attempt}"
+        if not job.name:
+            job = replace(job, reads_export=self.entry.export_is_unchanged())
         return replace(job, name=name, commit=commit, definition=definition, scheduler=self.plan.scheduling.scheduler)
 
     def job(self, ledger: Ledger, record: JobRecord, hardware: ClusterSettings) -> Job:
@@ -91,7 +96,9 @@ class Task:
         model, commit = open_store_of(push, self.plan.scheduling, ledger).pretrained_name(push)
         return build_job(
             self.plan.benchmark,
-            Revision(model, commit, self.entry.step, push.model),
+            Revision(
+                model, commit, self.entry.step, push.model, path=self.entry.export if record.reads_export else None
+            ),
             name=record.name,
             folder=self.entry.job_folder(record),
             cwd=self.plan.cwd,

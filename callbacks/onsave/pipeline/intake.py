@@ -13,6 +13,7 @@ from onsave.base.logging import logger
 from onsave.checkpoints import layout
 from onsave.checkpoints.export import source_files
 from onsave.checkpoints.integrity import find_damage
+from onsave.checkpoints.listing import newest_first
 from onsave.checkpoints.pin import file_signature, first_changed_file, pin
 from onsave.checkpoints.stamp import STAMP, save_id_of
 from onsave.ledger.ledger import Ledger
@@ -97,8 +98,16 @@ class Intake:
         folder = layout.folder_of(self._ledger.output_dir, entry.step)
         if entry.is_off_cadence and folder.is_dir():
             save = self._pin(folder, replace(save, skipped=None))
+        elif folder.is_dir() and not entry.is_lost:
+            save = self._pin_state(folder, save)
         self._write(save)
         return save
+
+    def keep_newest_state(self) -> None:
+        """At a preemption, the newest training state is uploaded whatever `state_every` says."""
+        for step, folder in list(newest_first(self._ledger.output_dir).items())[:1]:
+            if (entry := entry_of(folder, step, self._ledger.read_step(step))) and not entry.is_lost:
+                self._write(self._pin_state(folder, entry.save))
 
     def adopt(self) -> None:
         """Add the complete checkpoints that have no record: the process died first, or `on_save` was not called."""
@@ -177,6 +186,10 @@ class Intake:
         except (OSError, OnsaveError) as error:
             logger.warning(f"step {save.step} will not be published, because it could not be pinned: {error}")
             return replace(save, skipped=Skip(SkipKind.ERROR, f"it could not be pinned: {error}"))
+        return self._pin_state(folder, save) if is_due(self._settings.state_every, save.step, save.last) else save
+
+    def _pin_state(self, folder: Path, save: SaveRecord) -> SaveRecord:
+        entry = Entry(self._ledger.folder_of(save.step, save.save_id), save)
         try:
             if self._settings.resume_from_hub and not save.state_files and save.step > 0:
                 save = replace(save, state_files=pin(folder, _state_files(folder), entry.state_pin))

@@ -3,13 +3,14 @@
 import re
 import time
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 from onsave.base.errors import OnsaveError
 from onsave.base.files import remove_folder
 from onsave.base.logging import logger
 from onsave.ledger.ledger import Ledger
-from onsave.ledger.records import StateUpload
+from onsave.ledger.records import UNFINISHED, StateUpload
 from onsave.ledger.view import RunView
 from onsave.pipeline import final_model
 from onsave.pipeline.retention import prune_checkpoints
@@ -28,10 +29,12 @@ class MaintenanceLane:
         self._ledger = ledger
         self._settings = settings
         self._not_before: dict[str, float] = defaultdict(float)
+        self._without_export: set[Path] = set()
 
     def advance(self, view: RunView, last_pass: bool) -> None:
         final_model.export_if_ready(self._ledger, self._settings)
         self._drop_outdated_states(view)
+        self._remove_used_exports(view)
         if self._settings.keep:
             prune_checkpoints(self._ledger.output_dir, self._settings.keep, view)
         for tracker in view.run.trackers:
@@ -45,6 +48,13 @@ class MaintenanceLane:
             if entry.save.save_id != sending:
                 remove_folder(entry.state_pin)
                 logger.debug(f"dropped the training state of step {entry.step}, because a newer one is saved")
+
+    def _remove_used_exports(self, view: RunView) -> None:
+        for entry in view.entries:
+            is_in_use = any(job.state in UNFINISHED for job in entry.jobs.values())
+            if (entry.push.commit or entry.superseded) and not is_in_use and entry.folder not in self._without_export:
+                remove_folder(entry.export)
+                self._without_export.add(entry.folder)
 
     def _deliver(self, view: RunView, tracker: str) -> None:
         delivered = self._ledger.read_delivered()

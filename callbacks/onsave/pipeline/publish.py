@@ -18,6 +18,7 @@ from onsave.base.files import (
     read_json,
     remove_folder,
     remove_temporary_folders,
+    replace_folder,
     sha256_of,
     whole_folder,
     write_json,
@@ -25,7 +26,7 @@ from onsave.base.files import (
 )
 from onsave.base.logging import logger, redact
 from onsave.checkpoints.export import export
-from onsave.checkpoints.pin import PinnedFiles, first_changed_file
+from onsave.checkpoints.pin import PinnedFiles, file_signature, first_changed_file
 from onsave.ledger.backlog import Backlog, state_to_send
 from onsave.ledger.heartbeat import keep_beating
 from onsave.ledger.ledger import Ledger
@@ -68,7 +69,16 @@ class Publisher:
         facts = describe_model(folder, self._template(entry))
         source = (entry.pin, entry.save.files)
         commit, manifest = self._commit(entry, branch, head, files_in(folder), sha256, source, on_progress)
-        return self._published(entry, commit, manifest, facts)
+        return replace(self._published(entry, commit, manifest, facts), export=self._keep_for_jobs(entry, folder))
+
+    def _keep_for_jobs(self, entry: Entry, folder: Path) -> dict[str, list[int]]:
+        if not (self._store.is_remote and entry.save.plans):
+            return {}
+        signatures = {name: file_signature(path)[:2] for name, path in files_in(folder).items()}
+        if first_changed_file(entry.pin, entry.save.files):
+            return {}
+        replace_folder(folder, entry.export)
+        return signatures
 
     def upload_state(self, entry: Entry, on_progress: Callable[[], None]) -> None:
         """For `resume_from_hub`: put the whole checkpoint, optimizer included, on the state branch."""
@@ -77,7 +87,7 @@ class Publisher:
         if not (head and head.manifest and head.manifest.save_id == entry.save.save_id):
             source = (entry.state_pin, entry.save.state_files)
             self._commit(entry, branch, head, files_in(entry.state_pin), {}, source, on_progress)
-        with suppress(OnsaveError):  # the next upload tries again
+        with suppress(OnsaveError, OSError):  # the next upload tries again
             self._store.forget_history(branch)
         remove_folder(entry.state_pin)
 

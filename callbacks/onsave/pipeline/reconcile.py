@@ -164,7 +164,14 @@ def _running(ledger: Ledger, lanes: list[_LaneThread]) -> Iterator[None]:
             each.lease.release()  # its thread may be in the middle of an upload
 
 
-def sync(ledger: Ledger, goal: Goal, *, timeout: float | None = None, retry_failed: bool = False) -> Backlog:
+def sync(
+    ledger: Ledger,
+    goal: Goal,
+    *,
+    timeout: float | None = None,
+    retry_failed: bool = False,
+    is_training: Callable[[], bool] = lambda: False,
+) -> Backlog:
     """Finish a run's work from outside the training process, and print a summary."""
     settings = stored_settings(ledger.read().run.settings)  # all records, so that a later format is refused at once
     if settings.publishes:
@@ -173,7 +180,9 @@ def sync(ledger: Ledger, goal: Goal, *, timeout: float | None = None, retry_fail
     if retry_failed:
         _retry_everything(ledger)
     with progress_bar() as show, logging_to(ledger.worker_log):
-        reconcile(ledger, goal, settings.drain_timeout if timeout is None else timeout, show=show)
+        reconcile(
+            ledger, goal, settings.drain_timeout if timeout is None else timeout, is_training=is_training, show=show
+        )
     summarize(backlog := Backlog(ledger))
     return backlog
 

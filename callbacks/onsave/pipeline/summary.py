@@ -16,7 +16,7 @@ def command_line(backlog: Backlog, name: str, *flags: str) -> str:
     return shlex.join(["onsave", name, str(backlog.ledger.output_dir), *flags])
 
 
-def summarize(backlog: Backlog, *, worker_stays: bool = False) -> None:
+def summarize(backlog: Backlog, *, worker_stays: bool = False, is_worked_on: bool = False) -> None:
     view = backlog.view
     store, here = _saves_for_this_destination(backlog)
     wanted = [entry for entry in here if entry.state != "skipped" or entry.is_lost]
@@ -31,14 +31,14 @@ def summarize(backlog: Backlog, *, worker_stays: bool = False) -> None:
         )
     else:
         logger.info(f"{len(published)} of {len(wanted)} checkpoints are published to {store.location}{scores}.")
-    for line in warnings_of(backlog, is_worked_on=worker_stays):
+    for line in warnings_of(backlog, is_worked_on=is_worked_on or worker_stays):
         logger.warning(line)
     if worker_stays:
         logger.info(
             f"{counted(len(backlog.unsubmitted), 'job')} over max_jobs will be submitted by a background process on "
             f"this machine. Follow it with: {command_line(backlog, 'status')}"
         )
-    elif backlog.in_flight and not backlog.unsubmitted:
+    elif backlog.in_flight and not backlog.unsubmitted and not is_worked_on:
         collect = command_line(backlog, "sync", "--wait")
         logger.info(f"{counted(len(backlog.in_flight), 'job')} not finished yet. Collect the scores with: {collect}")
     elif backlog.done:

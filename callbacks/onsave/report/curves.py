@@ -10,7 +10,7 @@ from typing import Any
 from onsave.base.errors import BadInput, unknown
 from onsave.base.logging import counted
 from onsave.base.ranking import best_first, is_usually_minimised
-from onsave.ledger.records import UNFINISHED, JobRecord
+from onsave.ledger.records import MANY_TRUNCATED, UNFINISHED, JobRecord
 from onsave.ledger.view import Entry, RunView
 
 _DEFAULT_REASONS = {  # for a job whose record gives none
@@ -169,6 +169,19 @@ class Report:
             f"Not shown: {counted(len(steps), 'checkpoint')} up to step {steps[-1]} that a rollback or a fresh start "
             "has abandoned. See onsave status."
         )
+
+    @property
+    def truncation_notes(self) -> list[str]:
+        notes = []
+        for benchmark in self.benchmarks:
+            shares = {step: slot.job.truncated for step, slot in benchmark.slots.items() if slot.job and not slot.gap}
+            if many := [step for step, share in shares.items() if share >= MANY_TRUNCATED]:
+                worst = max(many, key=shares.__getitem__)
+                notes.append(
+                    f"{benchmark.name}: many answers were cut off at the token limit at {counted(len(many), 'step')}, "
+                    f"up to {shares[worst]:.0%} at step {worst}. Those scores may be too low."
+                )
+        return notes
 
     @property
     def columns(self) -> list[Column]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from onsave.base.files import FORMAT
 from onsave.base.schedulers import backend_of
-from onsave.ledger.records import JobRecord
+from onsave.ledger.records import MANY_TRUNCATED, JobRecord
 from onsave.ledger.view import Entry, RunView
 from onsave.report import printable
 
@@ -53,6 +53,7 @@ def _job(entry: Entry, job: JobRecord) -> dict[str, Any]:
         "job_id": job.job_id,
         "scores": job.scores or job.previous.get("scores", {}),
         "stderr": job.stderr or job.previous.get("stderr", {}),
+        "truncated": job.truncated,
         "outdated": bool(entry.outdated_scores(job)),
         "error": job.error,
         "log": f"{entry.folder}/jobs/{job.name}/log.txt" if job.name else None,
@@ -65,7 +66,8 @@ def _job_cell(entry: Entry, job: JobRecord | None) -> str:
         return ""
     outdated = f"outdated: {_scores_text(old)}" if (old := entry.outdated_scores(job)) else ""
     if job.state == "done":
-        return outdated or _scores_text(job.scores)
+        cut_off = f" ({job.truncated:.0%} cut off)" if job.truncated >= MANY_TRUNCATED else ""
+        return outdated or _scores_text(job.scores) + cut_off
     shown = [job.job_id, job.waits_for] if backend_of(job.scheduler).shows_job_ids else []
     details = ", ".join(filter(None, [*shown, outdated]))
     return f"{job.state} ({details})" if details else job.state

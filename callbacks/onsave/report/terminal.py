@@ -81,6 +81,7 @@ def _notes(report: Report) -> list[Text]:
         what = f"{group.benchmark} at {steps}" if group.benchmark else steps
         state = (group.gap.state, _COLOURS[group.gap.kind])
         notes.append(Text.assemble(state, printable(f": {what}: {' '.join(group.gap.reason.split())}")))
+    notes += [Text(printable(note), "yellow") for note in report.truncation_notes]
     if report.abandoned_note:
         notes.append(Text(report.abandoned_note, "dim"))
     for benchmark in report.benchmarks:

@@ -17,7 +17,9 @@ class DiskGuard:
     def __init__(self, ledger: Ledger, settings: DiskSettings) -> None:
         self._ledger = ledger
         self._settings = settings
-        self._pinned = sorted(ledger.read().in_state("pending", "failed"), key=lambda entry: entry.save.saved_at)
+        entries = sorted(ledger.read().current, key=lambda entry: entry.save.saved_at)
+        self._pinned = [entry for entry in entries if entry.state in ("pending", "failed")]
+        self._exports = [entry for entry in entries if entry.push.export]  # published, and kept for their jobs
         self._next_save_bytes = 0
 
     def add(self, save: SaveRecord, checkpoint_bytes: int) -> None:
@@ -27,12 +29,12 @@ class DiskGuard:
 
     def shortage(self) -> str | None:
         """Which limit is exceeded. None also if waiting for uploads would not help."""
-        self._forget_unpinned()
+        self._refresh()
         reason = self._over_budget() or self._below_min_free()
         return reason if reason and any(map(self._will_upload, self._pinned[:-1])) else None
 
     def skip_until_it_fits(self) -> None:
-        self._forget_unpinned()
+        self._refresh()
         # The newest pin takes no extra space yet. If the one being uploaded were skipped, no upload might ever finish.
         for entry in [entry for entry in self._pinned[:-1] if not entry.staging.exists()]:
             if reason := self._over_budget():
@@ -44,14 +46,23 @@ class DiskGuard:
         if reason := self._below_min_free():
             logger.warning(f"{reason}, and skipping more checkpoints would free nothing. Make room now.")
 
-    def _forget_unpinned(self) -> None:
-        self._pinned = [entry for entry in self._pinned if entry.pin.exists()]
+    def _refresh(self) -> None:
+        """Also makes room by removing exports. That loses nothing, because their jobs can download the revision."""
+        still_pinned = [entry for entry in self._pinned if entry.pin.exists()]
+        published = [entry for entry in self._pinned if entry not in still_pinned]
+        self._pinned, self._exports = still_pinned, [e for e in (*self._exports, *published) if e.export.exists()]
+        while self._exports and (reason := self._over_budget() or self._below_min_free()):
+            remove_folder(
+                (entry := self._exports.pop()).export
+            )  # the newest, whose jobs are least likely to be running
+            logger.info(f"the jobs of step {entry.step} will download their model, because {reason}.")
 
     def _over_budget(self) -> str | None:
         budget = self._settings.budget
-        if budget is None or sum(size for e in self._pinned for size, *_ in e.save.files.values()) <= budget:
+        entries = (*self._pinned, *self._exports)
+        if budget is None or sum(size for entry in entries for size, *_ in entry.save.files.values()) <= budget:
             return None
-        return f"unpublished checkpoints exceed disk.budget ({budget.human_readable()})"
+        return f"the checkpoints that are kept for uploads and jobs exceed disk.budget ({budget.human_readable()})"
 
     def _below_min_free(self) -> str | None:
         min_free = self._settings.min_free

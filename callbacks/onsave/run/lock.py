@@ -21,7 +21,7 @@ def lock(output_dir: Path) -> None:
         return
     with suppress(OSError):  # preflight reports a folder that cannot be written to
         root.mkdir(parents=True, exist_ok=True)
-        lease = Lease(root / "training.lease")
+        lease = Lease(Ledger(output_dir).training_lease)
         first_seen, deadline = lease.renewed_at(), time.monotonic() + 2 * LEASE_SECONDS
         announce_at = time.monotonic() + 5
         while not lease.acquire(timeout=0.5):

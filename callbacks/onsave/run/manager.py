@@ -286,6 +286,8 @@ class CheckpointManager:
         if self._intake and self._worker:
             self._worker.preempted = True
             self._intake.adopt()
+            if self._settings.state_every:
+                self._intake.keep_newest_state()
 
     def _let_worker_exit(self) -> None:
         """No more checkpoints will come, although this process goes on. The worker exits when its work is done."""

@@ -13,6 +13,7 @@ from onsave.benchmarks.revision import Revision
 from onsave.jobs.job import SchedulerUnavailable
 from onsave.jobs.schedulers import open_scheduler, resolve_scheduler
 from onsave.ledger.ledger import Ledger
+from onsave.pipeline.backfill import stored_benchmarks
 from onsave.pipeline.dispatch import hardware_or_default
 from onsave.pipeline.ownership import HOW_TO_FORK, conflict_of, is_fork, known_run_id, original_of
 from onsave.settings.run import PUSH, Settings
@@ -25,15 +26,16 @@ _NEED_PUBLISHING = ("benchmarks", "baseline", "resume_from_hub", "score_card", "
 _passed: set[str] = set()
 
 
-def preflight(settings: Settings, output_dir: Path) -> list[Problem]:
+def preflight(settings: Settings, output_dir: Path, *, for_training: bool = True) -> list[Problem]:
+    """With `worker: false`, training asks neither the store nor the scheduler, and need not have the harnesses."""
     ledger = Ledger(output_dir)
     problems = [*_contradictions(settings, ledger), *_folder_problems(ledger.output_dir)]
     if settings.publishes:
-        problems += [
-            *_prefix_problems(settings, ledger),
-            *_store_problems(settings, ledger),
-            *job_problems(settings, ledger),
-        ]
+        problems += [*_prefix_problems(settings, ledger), *(copied := list(_copy_problems(settings, ledger)))]
+        if settings.worker or not for_training:
+            problems += [*(() if copied else _store_problems(settings, ledger)), *job_problems(settings, ledger)]
+        else:
+            problems += _ranking_problems(settings, [entry.name for entry in resolve_benchmarks(settings, None)])
     if all(problem.warning for problem in problems):
         _passed.add(_cache_key(settings, ledger))
     return problems
@@ -52,7 +54,7 @@ def describe_destination(settings: Settings, output_dir: Path) -> str:
 
 
 def job_problems(settings: Settings, ledger: Ledger) -> list[Problem]:
-    problems = benchmark_problems(settings)
+    problems = benchmark_problems(settings, stored_benchmarks(ledger))
     if any(not problem.warning for problem in problems):
         return problems
     benchmarks = resolve_benchmarks(settings, None)
@@ -123,16 +125,18 @@ def _prefix_problems(settings: Settings, ledger: Ledger) -> Iterator[Problem]:
         )
 
 
-def _store_problems(settings: Settings, ledger: Ledger) -> Iterator[Problem]:
-    store = open_store(settings, ledger)
-    may_overwrite = store.is_remote and not settings.overwrite_hub_revision
+def _copy_problems(settings: Settings, ledger: Ledger) -> Iterator[Problem]:
+    may_overwrite = open_store(settings, ledger).is_remote and not settings.overwrite_hub_revision
     if may_overwrite and (original := original_of(ledger)) and not is_fork(ledger, settings):
         yield Problem(
             f"{ledger.output_dir} is a copy of {original}, and would overwrite that run's revisions. {HOW_TO_FORK} "
             "If the run has moved here, rename or remove the original folder.",
             ("hub_model_revision",),
         )
-        return
+
+
+def _store_problems(settings: Settings, ledger: Ledger) -> Iterator[Problem]:
+    store = open_store(settings, ledger)
     try:
         with_timeout(min(settings.hub_timeout, _LONGEST_WAIT), store.check_access)
         if not settings.overwrite_hub_revision and (conflict := _first_conflict(settings, ledger, store)):

@@ -21,6 +21,7 @@ from onsave.ledger.backlog import Backlog
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import RunRecord, SkipKind
 from onsave.ledger.view import Entry
+from onsave.pipeline.backfill import stored_benchmarks
 from onsave.pipeline.dispatch import BenchmarkPlan
 from onsave.pipeline.intake import Intake, record_from
 from onsave.pipeline.ownership import HOW_TO_FORK, is_fork, is_from_a_copy, known_run_id
@@ -43,8 +44,8 @@ def open_records(
         _close_previous_start(ledger)
         if step == 0 and training_args:  # a loop without a Trainer may still call `load`
             _warn_of_a_fresh_start(ledger)
-    benchmarks = resolve_benchmarks(settings, ledger.objects)
-    scheduler = resolve_scheduler(settings.scheduler) if benchmarks else settings.scheduler
+    benchmarks = resolve_benchmarks(settings, ledger.objects, stored_benchmarks(ledger))
+    scheduler = resolve_scheduler(settings.scheduler) if benchmarks and settings.worker else settings.scheduler
     settings = settings.model_copy(update={"benchmarks": benchmarks, "scheduler": scheduler})
     run = replace(
         before,

@@ -23,7 +23,7 @@ from onsave.jobs.schedulers import current_allocation
 from onsave.ledger.backlog import Backlog
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import WorkerNote
-from onsave.pipeline import worker
+from onsave.pipeline import final_model, worker
 from onsave.pipeline.follow_up import follow_up_this_job
 from onsave.pipeline.reconcile import watch_backlog
 from onsave.pipeline.summary import command_line, is_destination_empty, progress_bar, summarize
@@ -50,15 +50,21 @@ class WorkerSupervisor:
 
     def start(self) -> None:
         settings = self._settings
-        jobs = f"; benchmarks run on the {settings.scheduler} scheduler" if settings.benchmarks else ""
+        jobs = (
+            f"; benchmarks run on the {settings.scheduler} scheduler" if settings.benchmarks and settings.worker else ""
+        )
         store = open_store(settings, self._ledger)
         logger.info(f"checkpoints go to {store.description}, as {settings.prefix}-step-NNNNNNNNN{jobs}.")
-        self._follow_up = follow_up_this_job(self._ledger, settings)
+        if settings.worker:
+            self._follow_up = follow_up_this_job(self._ledger, settings)
+        else:
+            watch = shlex.join(["onsave", "sync", str(self._ledger.output_dir), "--watch"])
+            logger.info(f"this process only records checkpoints. To publish and score them, run elsewhere: {watch}")
         self.ensure_running()
         _supervisors[self._ledger.root] = (os.getpid(), self)
 
     def ensure_running(self) -> None:
-        if self._worker is None or self._worker.draining.is_set():
+        if self._settings.worker and (self._worker is None or self._worker.draining.is_set()):
             self._worker = _Worker(self._ledger, self._settings)
 
     def drain(self) -> None:
@@ -69,6 +75,9 @@ class WorkerSupervisor:
     def wait(self) -> None:
         """Wait for uploads and local jobs, then print a summary."""
         self.drain()
+        if not self._settings.worker:
+            final_model.make_ready(self._ledger)
+            summarize(Backlog(self._ledger), is_worked_on=self._ledger.is_worked_on())
         if (running := self._worker) is None:
             return
         try:

@@ -111,6 +111,7 @@ class Settings(Section):
     publish_every: PositiveInt | None = None
     baseline: bool = False
     resume_from_hub: bool = False
+    state_every: PositiveInt | None = None
     score_card: bool = False
     best_branch: BestBranch | None = None
     keep: Keep | None = None
@@ -127,6 +128,7 @@ class Settings(Section):
     job_retries: NonNegativeInt = 2
     launch: LaunchSettings = LaunchSettings()
 
+    worker: bool = True  # with false, training only pins and records, and `onsave sync --watch` does the rest
     hub_timeout: Annotated[Seconds, Field(gt=0)] = 60
     drain_timeout: Seconds = 300
     fail_on_unfinished: bool = False

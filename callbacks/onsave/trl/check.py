@@ -13,6 +13,8 @@ from onsave.benchmarks.data_sets import access_problem, describe_cost, gated_rep
 from onsave.benchmarks.resolve import resolve_benchmarks
 from onsave.jobs.schedulers import resolve_scheduler
 from onsave.launching.job import launch_problems
+from onsave.ledger.ledger import Ledger
+from onsave.pipeline.backfill import stored_benchmarks
 from onsave.run.preflight import describe_destination
 from onsave.settings.benchmarks import BenchmarkSettings
 from onsave.settings.recipe import Recipe
@@ -22,21 +24,25 @@ from onsave.trl import internals
 from onsave.trl.flags import Flag
 from onsave.trl.parsing import ParsedRecipe
 from onsave.trl.storage import StorageEstimate, published_steps
+from onsave.trl.trial import run_trial
 from onsave.trl.validation import build_arguments, check_environment, output_dir_of, parse_for_command
 
 
-def check_recipe(command: str | None, recipe: Recipe, flags: Sequence[Flag]) -> int:
+def check_recipe(command: str | None, recipe: Recipe, flags: Sequence[Flag], *, trial: bool = False) -> int:
     """Print the problems, or else the plan, and return the exit status."""
     command = command or guess_command(recipe, flags)
     parsed = parse_for_command(command, recipe, flags)
     build_arguments(parsed, dry_run=True, world_size=_world_size(parsed))
-    estimate = check_environment(parsed)
+    estimate = check_environment(parsed, for_training=False)
     if "launch" in parsed.settings.model_fields_set:  # not in `check_environment`: a training run is already launched
         parsed.add(launch_problems(parsed.settings, output_dir_of(parsed)))
     parsed.report()
     if parsed.failed:
         return Exit.BAD_INPUT
-    print(describe_plan(command, parsed, estimate))
+    print(describe_plan(command, parsed, estimate), flush=True)
+    if trial:
+        model, revision = (getattr(parsed.values, key, None) for key in ("model_name_or_path", "model_revision"))
+        return run_trial(parsed.settings, output_dir_of(parsed), model, revision)
     return Exit.OK
 
 
@@ -78,7 +84,7 @@ def describe_plan(command: str, parsed: ParsedRecipe, estimate: StorageEstimate 
     if settings.publishes:
         rows.append(("Store", describe_destination(settings, output_dir_of(parsed))))
         rows.append(("Revisions", _describe_revisions(settings, values)))
-        benchmarks = resolve_benchmarks(settings, None)
+        benchmarks = resolve_benchmarks(settings, None, stored_benchmarks(Ledger(output_dir_of(parsed))))
         rows.append(("Jobs", f"scheduler {resolve_scheduler(settings.scheduler)}" if benchmarks else "none"))
         for benchmark in benchmarks:
             rows.append(("", _describe_jobs(benchmark, settings, values)))

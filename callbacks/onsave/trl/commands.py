@@ -21,7 +21,7 @@ def run_training(command: str, arguments: Sequence[str], *, start_ranks: bool) -
         return report_error(error)
 
 
-def run_check(recipe_or_command: str, arguments: Sequence[str]) -> int:
+def run_check(recipe_or_command: str, arguments: Sequence[str], *, trial: bool = False) -> int:
     """Check `RECIPE [FLAGS]` or `[COMMAND] --config RECIPE [FLAGS]`, and return the exit status."""
     flags = split_flags([recipe_or_command, *arguments])
     command = None
@@ -33,4 +33,4 @@ def run_check(recipe_or_command: str, arguments: Sequence[str]) -> int:
     internals.commands()  # raises a clear error if trl is not installed
     from onsave.trl.check import check_recipe
 
-    return check_recipe(command, recipe, flags)
+    return check_recipe(command, recipe, flags, trial=trial)

@@ -104,9 +104,9 @@ def output_dir_of(parsed: ParsedRecipe) -> Path:
     return absolute(parsed.values.output_dir or DEFAULT_OUTPUT_DIR)
 
 
-def check_environment(parsed: ParsedRecipe) -> StorageEstimate | None:
+def check_environment(parsed: ParsedRecipe, *, for_training: bool = True) -> StorageEstimate | None:
     """Check the Hub, the scheduler and the disk, and add their problems. Returns the storage estimate, if any."""
-    parsed.add(preflight(parsed.settings, output_dir_of(parsed)))
+    parsed.add(preflight(parsed.settings, output_dir_of(parsed), for_training=for_training))
     try:
         estimate = estimate_storage(parsed.settings, parsed.values)
     except Problems as error:

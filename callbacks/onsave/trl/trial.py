@@ -1,0 +1,132 @@
+"""`onsave check --trial`: runs each benchmark on a few items of the starting model, as a real job."""
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from onsave.base.errors import BadInput, Exit, OnsaveError
+from onsave.base.logging import logger
+from onsave.benchmarks.job import build_job, for_trial
+from onsave.benchmarks.resolve import resolve_benchmarks
+from onsave.benchmarks.result import InvalidResult, read_result
+from onsave.benchmarks.revision import Revision
+from onsave.jobs.folder import LOG, JobStatus, recorded_outcome
+from onsave.jobs.job import Job, Scheduler, SchedulerUnavailable
+from onsave.jobs.schedulers import open_scheduler
+from onsave.ledger.ledger import Ledger
+from onsave.pipeline.collect import log_tail
+from onsave.pipeline.dispatch import hardware_of
+from onsave.report import printable
+from onsave.settings.run import Settings
+from onsave.stores.model_facts import describe_model
+
+_MODEL_FILES = ["*.safetensors", "*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
+_LONGEST_PAUSE = 30  # seconds between two questions to the scheduler
+
+
+def run_trial(settings: Settings, output_dir: Path, model: str | None, model_revision: str | None) -> int:
+    """Print each benchmark's outcome, and return the exit status. Nothing is published, and no run is begun."""
+    if not settings.benchmarks or not model:
+        raise BadInput("--trial needs a recipe with benchmarks and model_name_or_path. Add them, or drop --trial.")
+    home = Ledger(output_dir).root / "trials" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    revision, scheduler = _starting_model(model, model_revision, settings.token), open_scheduler(settings)
+    hardware = hardware_of(scheduler, settings)
+    jobs = {
+        benchmark.name: build_job(
+            for_trial(benchmark),
+            revision,
+            name=f"onsave-trial-{home.name}-{index}",
+            folder=home / str(index),
+            cwd=Path.cwd(),
+            objects=home / "objects",
+            hardware=hardware,
+        )
+        for index, benchmark in enumerate(resolve_benchmarks(settings, home / "objects"))
+    }
+    logger.info(f"trying each benchmark on {model}. Ctrl-C cancels the jobs.")
+    token = settings.token or os.environ.get("HF_TOKEN")
+    outcomes = _run_all(scheduler, jobs, {"HF_TOKEN": token} if token else {})
+    passed = [_report(name, job, outcomes[name]) for name, job in jobs.items()]
+    print(f"{sum(passed)} of {len(passed)} benchmarks ran. Scores on so few items say nothing about the model.")
+    return Exit.OK if all(passed) else Exit.FAILED
+
+
+def _starting_model(model: str, revision: str | None, token: str | None) -> Revision:
+    """Real jobs read a folder on the shared disk, so a Hub model is downloaded first. Training needs it too."""
+    if Path(model).is_dir():
+        return Revision(str(folder := Path(model).absolute()), "", 0, describe_model(folder, None))
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = Path(snapshot_download(model, revision=revision, token=token, allow_patterns=_MODEL_FILES))
+    except OSError as error:
+        raise OnsaveError(f"{model} could not be downloaded for the trial: {error}") from None
+    has_weights = any(folder.glob("*.safetensors"))  # otherwise the job downloads them in the format that they have
+    return Revision(model, folder.name, 0, describe_model(folder, None), path=folder if has_weights else None)
+
+
+def _run_all(scheduler: Scheduler, jobs: dict[str, Job], secrets: dict[str, str]) -> dict[str, JobStatus]:
+    outcomes: dict[str, JobStatus] = {}
+    running: dict[str, str] = {}  # job ids, by benchmark
+    said: set[str] = set()
+    started = ask_at = time.monotonic()
+    try:
+        while len(outcomes) < len(jobs):
+            found = {name: recorded_outcome(jobs[name].folder) for name in running}
+            if time.monotonic() >= ask_at:
+                with suppress(SchedulerUnavailable):
+                    listed = scheduler.look_up({jobs[name].name: jobs[name].folder for name in running})
+                    found = {name: listed.get(jobs[name].name) for name in running}
+                ask_at = time.monotonic() + min(2 + time.monotonic() - started, _LONGEST_PAUSE)
+                _submit_while_there_is_room(scheduler, jobs, secrets, running, outcomes)
+            for name, status in found.items():
+                if status and status.ended:
+                    outcomes[name], ask_at = status, 0
+                    del running[name]
+                elif status and status.reason and (news := f"{name} is queued: {status.reason}") not in said:
+                    logger.info(news)
+                    said.add(news)
+            time.sleep(0.2)
+    finally:
+        for name, job_id in running.items():
+            with suppress(SchedulerUnavailable):
+                scheduler.cancel(job_id, jobs[name].folder)
+    return outcomes
+
+
+def _submit_while_there_is_room(
+    scheduler: Scheduler,
+    jobs: dict[str, Job],
+    secrets: dict[str, str],
+    running: dict[str, str],
+    outcomes: dict[str, JobStatus],
+) -> None:
+    for name in [name for name in jobs if name not in running and name not in outcomes]:
+        try:
+            job_id = scheduler.submit(jobs[name], secrets)
+        except OnsaveError as error:
+            if running and isinstance(error, SchedulerUnavailable):
+                return  # the queue may be full of our own jobs
+            outcomes[name] = JobStatus("", "failed", str(error))
+            continue
+        if job_id is None:
+            return
+        running[name] = job_id
+        logger.info(f"{name} is job {job_id}. Its log is {jobs[name].folder / LOG}")
+
+
+def _report(name: str, job: Job, outcome: JobStatus) -> bool:
+    reason = outcome.reason
+    if outcome.state == "succeeded":
+        try:
+            scores = ", ".join(f"{metric} {value:.4g}" for metric, value in read_result(job.folder).scores.items())
+        except InvalidResult as error:
+            reason = str(error)
+        else:
+            print(printable(f"{name}: ok ({scores}). Log: {job.folder / LOG}"))
+            return True
+    print(printable(f"{name}: failed: {reason.rstrip('.')}. Log: {job.folder / LOG}"))
+    for line in (log_tail(job.folder / LOG) or "").splitlines():
+        print(printable(f"  | {line}"))
+    return False
