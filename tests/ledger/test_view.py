@@ -50,5 +50,32 @@ def test_the_curve_is_the_history_of_the_newest_save(starts):
             for _ in range(saves):
                 history, step = histories[step], step + interval
                 newest = histories[step] = [*history, (step, run.save(step).save_id)]
+            if not saves and step:
+                newest = histories[step]
             not_saved_over = [save for save in newest if histories[save[0]][-1] == save]
             assert [(entry.step, entry.save.save_id) for entry in run.ledger.read().curve] == not_saved_over
+
+
+def test_a_checkpoint_that_is_adopted_twice_abandons_nothing(rig):
+    run = rig()
+    folder = run.write(1)
+    run.restart(1).save(2)
+    (folder / "eval_results.json").write_text("{}")
+    assert curve_of(run.restart(2)) == [1, 2]
+
+
+def test_a_loop_that_did_not_load_starts_afresh_unless_it_goes_on(rig):
+    run = rig()
+    for step in (1, 2, 4, 3):
+        if step > 2:
+            run.intake.continue_from(step - 1, is_resumed=False)
+        run.save(step)
+        assert curve_of(run) == {1: [1], 2: [1, 2], 4: [1, 2, 4], 3: [3]}[step]
+
+
+def test_a_higher_checkpoint_of_another_run_does_not_hide_the_end(rig):
+    run = rig()
+    run.write(9)
+    run.intake.skip_existing(beyond=0)
+    run.save(2, last=True)
+    assert run.ledger.read().has_ended

@@ -71,7 +71,7 @@ def test_a_live_run_takes_up_the_benchmark_that_bench_was_given(rig):
     assert bench(run, CHANGED) == 1
     run.save(3)  # by the training process, which still has the first recipe
     run.score({1: 0.1, 2: 0.2, 3: 0.3})
-    assert [list(job.command) for job in run.queue.submitted[1:]] == [CHANGED["command"]] * 3
+    assert [list(job.command[-4:]) for job in run.queue.submitted[1:]] == [CHANGED["command"]] * 3
     assert [entry.score("probe/m") for entry in run.ledger.read().entries] == [0.1, 0.2, 0.3]
     assert run.entry(3).jobs["probe"].scheduler == "slurm"
 
@@ -120,3 +120,49 @@ def test_many_cut_off_answers_are_shown_and_are_no_score(rig, cli):
         run.dispatch()
     assert run.entry(2).jobs["probe"].scores == {"m": 0.5}
     assert cli("status", run.out)[1].count("cut off") == 1 and "up to 40% at step 2" in cli("report", run.out)[1]
+
+
+@pytest.mark.parametrize("edited", ["between jobs", "while the job is queued"])
+def test_an_edit_of_the_script_during_training_is_a_change(rig, tmp_path, edited):
+    (script := tmp_path / "score.py").write_text("one")
+    run = rig(benchmarks=[{"name": "b", "command": ["python", str(script)]}])
+    run.save(1)
+    run.score({1: 0.9})
+    run.save(2)
+    if edited == "while the job is queued":
+        run.score({})
+    script.write_text("two")
+    run.score({2: 0.2})
+    run.save(3)
+    run.score({3: 0.3})
+    second = 0.2 if edited == "between jobs" else None
+    assert [entry.score("b/m") for entry in run.ledger.read().entries] == [None, second, 0.3]
+
+    script.unlink()  # as on a machine that does not have it
+    run.save(4)
+    run.score({4: 0.4})
+    assert run.ledger.read().entries[2].score("b/m") == 0.3
+
+
+def test_a_renamed_benchmark_costs_no_unranked_revision_but_a_step_that_it_leaves_out_may_go(rig):
+    run = rig(benchmarks=[probe("old")], keep_revisions={"best": 1, "by": "old/m"})
+    run.save(2)
+    run.score({2: 0.9})
+    run.restart(2, benchmarks=[probe("new", every=2)], keep_revisions={"best": 1, "by": "new/m"})
+    for step in (3, 4, 6):
+        run.save(step)
+    run.score({4: 0.2, 6: 0.1})
+    run.upload()
+    assert [step for step, state in run.states() if state == "pruned"] == [3]
+
+
+def test_bench_neither_revives_a_dropped_benchmark_nor_lets_another_model_redefine_one(rig, cli, tmp_path):
+    run = rig(benchmarks=[probe("kept"), probe("dropped")])
+    run.save(1)
+    run.score({1: 0.9})
+    run.restart(1, benchmarks=[probe("kept")]).save(2)
+    run.score({2: 0.5})
+    assert "0 jobs would be submitted" in cli("bench", run.out, "--dry-run")[2]
+    (recipe := tmp_path / "other.yaml").write_text(json.dumps({"benchmarks": [{**CHANGED, "name": "kept"}]}))
+    status, _, message = cli("bench", run.out, "--config", recipe, "--model", REPO)
+    assert status == 2 and 'another definition of "kept"' in message

@@ -5,9 +5,10 @@ import shutil
 import pytest
 
 from onsave import OnsaveError
+from onsave.ledger.ledger import Ledger
 from onsave.run import startup
 from tests.support.rig import value_in
-from tests.support.runs import REPO, branch
+from tests.support.runs import REPO, branch, probe
 
 
 @pytest.fixture
@@ -67,3 +68,26 @@ def test_one_run_may_return_to_a_host_whose_disk_is_behind(original, tmp_path):
     startup.fetch_state(original.ledger, original.settings)
     original.restart(3)
     assert original.states() == [(1, "published"), (2, "published"), (3, "published")]
+
+
+def test_a_copy_touches_neither_the_branches_nor_the_jobs_of_the_original(rig, hub, tmp_path):
+    run = rig(hub_model_id=REPO, benchmarks=[probe()], best_branch={"by": "probe/m"})
+    run.save(1)
+    run.save(2)
+    run.score({1: 0.5})
+    copy = run.copy_to(tmp_path / "copy")
+    copy.queue = run.queue
+    copy.upload()
+    assert "main-best" not in hub.repos[REPO].branches
+    (queued,) = run.queue.active()
+    copy.restart(1, hub_model_revision="fork").save(2, value=20)
+    copy.score({})
+    assert queued in run.queue.active()
+
+
+def test_a_start_that_died_after_its_download_is_not_taken_for_a_copy(rig, hub, tmp_path):
+    (run := rig(hub_model_id=REPO, resume_from_hub=True, publish_every=10)).save(3)
+    run.upload()
+    for _ in range(2):
+        startup.fetch_state(Ledger(tmp_path / "new"), run.settings)
+    assert (tmp_path / "new" / "checkpoint-3").is_dir()

@@ -9,6 +9,7 @@ import site
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
@@ -154,13 +155,27 @@ def _hash_sources(entry: BenchmarkSettings, function: Callable[..., Any] | None)
     server = [_read_if_present(file) for file in _scripts_in(entry.server)]
     if function and function.__module__ == "__main__":
         return _digest([_source_of(function), *server])  # not the whole script, with its training settings
+    return _digest([*map(_read_if_present, _source_files(entry, _import_path())), *server])
+
+
+def with_present_sources(entry: BenchmarkSettings, cwd: Path) -> BenchmarkSettings:
+    """A resolved entry, with the digest of its files as they are now. Unchanged if this machine lacks one of them."""
+    if not entry.resolved or (entry.function or "").startswith("__main__:"):  # that function is stored as a pickle
+        return entry
+    own = _source_files(entry, entry.resolved.import_path)
+    files = [cwd / file for file in (*own, *_scripts_in(entry.server))]
+    if (entry.function and not own) or not files or not all(os.access(file, os.R_OK) for file in files):
+        return entry
+    with suppress(OSError):
+        digest = _digest(file.read_bytes() for file in files)
+        return entry.model_copy(update={"resolved": entry.resolved.model_copy(update={"sources": digest})})
+    return entry
+
+
+def _source_files(entry: BenchmarkSettings, import_path: Sequence[str]) -> list[Path]:
     if entry.function:
-        files = _find_module_file(entry.function.rpartition(":")[0])
-    elif entry.task_files:
-        files = task_files_in(Path(entry.task_files))
-    else:
-        files = _scripts_in(entry.command)
-    return _digest([*map(_read_if_present, files), *server])
+        return _find_module_file(entry.function.rpartition(":")[0], import_path)
+    return task_files_in(Path(entry.task_files)) if entry.task_files else _scripts_in(entry.command)
 
 
 def _scripts_in(command: list[str] | None) -> list[Path]:
@@ -186,10 +201,10 @@ def _source_of(function: Callable[..., Any]) -> bytes:
         return function.__code__.co_code
 
 
-def _find_module_file(module: str) -> list[Path]:
+def _find_module_file(module: str, import_path: Sequence[str]) -> list[Path]:
     if module.endswith(".py"):
         return [Path(module)]
-    folders, spec = [*_import_path(), *sys.path], None
+    folders, spec = [*import_path, *sys.path], None
     for part in module.split("."):
         spec = PathFinder.find_spec(part, folders)
         # Not spec.submodule_search_locations: for a namespace package, that needs the parent to be imported.

@@ -42,16 +42,21 @@ def bench(
         settings, plans = stored_settings(view.run.settings), backfill.plans_of_run(ledger, view)
         if not plans:
             raise BadInput(f"the run in {out} has no benchmarks. Give a recipe that lists some, with --config.")
+    listed = {benchmark.name for benchmark in settings.benchmarks}
+    dropped = (
+        [] if model else [plan.benchmark.name for plan in plans if not config and plan.benchmark.name not in listed]
+    )
     entries = [entry for entry in view.curve if entry.state == "published"]
     if model:
+        backfill.require_same_definitions(view, plans)
         entries = [backfill.entry_for_hub_model(ledger, view, settings, model, revision or "main", step)]
     if dry_run:
-        tasks = list(backfill.missing_tasks(entries, plans))
+        tasks = list(backfill.missing_tasks(entries, plans, dropped))
         for task, script in backfill.scripts(ledger, view, tasks):
             print(f"# {task.benchmark} at step {task.entry.step}\n{script}")
         logger.info(f"{counted(len(tasks), 'job')} would be submitted.")
         return
-    logger.info(counted(backfill.enqueue_missing(ledger, view, entries, plans), "new job") + ".")
+    logger.info(counted(backfill.enqueue_missing(ledger, view, entries, plans, dropped), "new job") + ".")
     backlog = sync(ledger, Goal.ALL_JOBS_ENDED if wait else Goal.SUBMITTED)
     raise typer.Exit(backlog.exit_status(count_running=wait))
 

@@ -13,6 +13,7 @@ def prune(out: Out, yes: Annotated[bool, typer.Option("--yes", help="Delete what
     from onsave.ledger.lease import lane_lease
     from onsave.pipeline import retention
     from onsave.pipeline.collect import read_with_results
+    from onsave.pipeline.ownership import original_of
     from onsave.pipeline.publish import PublishLane
     from onsave.settings.parse import stored_settings
     from onsave.stores.registry import open_store
@@ -24,6 +25,8 @@ def prune(out: Out, yes: Annotated[bool, typer.Option("--yes", help="Delete what
     folders = retention.surplus_checkpoints(ledger.output_dir, settings.keep, view) if settings.keep else []
     store = open_store(settings, ledger)
     revisions = retention.surplus_revisions(view, settings, store)
+    if yes and revisions and store.is_remote and (original := original_of(ledger)):
+        raise BadInput(f"{out} is a copy of {original}, and the revisions are that run's. Prune that folder instead.")
     with logging_to(ledger.worker_log):
         if yes and settings.keep:
             retention.prune_checkpoints(ledger.output_dir, settings.keep, view)

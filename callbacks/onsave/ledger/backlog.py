@@ -62,8 +62,7 @@ class Backlog:
     @property
     def is_over(self) -> bool:
         """Whether training has ended, and no upload or job is left."""
-        ended = any(entry.save.last for entry in self.view.curve[-1:])
-        return ended and self.has_reached(Goal.ALL_JOBS_ENDED)
+        return self.view.has_ended and self.has_reached(Goal.ALL_JOBS_ENDED)
 
     def has_reached(self, goal: Goal) -> bool:
         return not (

@@ -188,7 +188,7 @@ class Ledger:
         view = RunView(self.root, self.read_run(), [], [])
         for step in _folders_in(str(self.steps)):
             view.entries += _read_step(step, view.damaged)
-        mark_abandoned(view.entries)
+        mark_abandoned(view)
         view.benchmarks = _benchmarks_of_newest_jobs(view.entries) | self.read_current_benchmarks()
         for entry in view.entries:
             entry.benchmarks = view.benchmarks

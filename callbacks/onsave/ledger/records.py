@@ -59,6 +59,7 @@ class SaveRecord:
     plans: dict[str, str] = field(default_factory=dict)  # benchmark that is due -> id of its plan
     last: bool = False  # training ended here
     skipped: Skip | None = None
+    adopted: bool = False  # found on disk, and not recorded when it was saved
     # A rollback or a fresh start begins a new training, with the next number. A resume from the newest step does not.
     training: int = 0
     ancestors: dict[str, int] = field(default_factory=dict)  # earlier training -> the last step that this one keeps

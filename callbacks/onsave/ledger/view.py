@@ -104,6 +104,11 @@ class Entry:
         return bool(stats) and self.push.export == {name: [s.st_size, s.st_mtime_ns] for name, s in stats.items()}
 
     @property
+    def is_trained_here(self) -> bool:
+        """False for a model that was given to `onsave bench`, and for a checkpoint from before the run."""
+        return not self.push.foreign and self.skip_kind is not SkipKind.NOT_OURS
+
+    @property
     def is_ours(self) -> bool:
         """Whether this run published this save, and the store still holds it."""
         return self.state == "published" and not self.push.foreign
@@ -155,6 +160,19 @@ class RunView:
         return [entry for entry in self.entries if not entry.superseded and not entry.abandoned]
 
     @property
+    def newest_training(self) -> RunRecord | SaveRecord:
+        """The record with its number and ancestors. A fresh start counts only once it has saved something."""
+        saves = [entry.save for entry in self.entries if entry.is_trained_here]
+        newest = max(saves, key=lambda save: save.training, default=None)
+        return self.run if newest is None or (self.run.ancestors and self.run.training > newest.training) else newest
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the newest step is the last of its training."""
+        own = [entry for entry in self.curve if entry.is_trained_here] or self.curve
+        return any(entry.save.last for entry in own[-1:])
+
+    @property
     def on_stale_branches(self) -> list[Entry]:
         """Superseded saves that are still on their branch, because the save that replaces them was skipped."""
         skipped = {entry.step for entry in self.in_state("skipped")}
@@ -174,18 +192,22 @@ class RunView:
         return self.root / entry.push.path if entry.push.path and entry.state == "published" else None
 
 
-def mark_abandoned(entries: list[Entry]) -> None:
-    """Find the saves that a rollback or a fresh start has left behind. `entries` are in the order of `RunView`."""
-    own = [entry for entry in entries if not entry.push.foreign and entry.skip_kind is not SkipKind.NOT_OURS]
-    if not own:
-        return
-    newest = max((entry.save for entry in own), key=lambda save: save.training)
+def mark_abandoned(view: RunView) -> None:
+    """Find the saves that a rollback or a fresh start has left behind."""
+    own = [entry for entry in view.entries if entry.is_trained_here]
+    newest = view.newest_training
     saved_again_at: dict[int, float] = {}  # by training: the last time that one of the steps so far was saved again
     for before, entry in zip([None, *own], own, strict=False):
         save = entry.save
         is_kept = save.training == newest.training or save.step <= newest.ancestors.get(str(save.training), -1)
-        # A rollback within one training was made without onsave, or by a release that did not number them.
+        # Earlier releases did not number the trainings, so their rollbacks show only in the order of the saves.
         is_rolled_back = save.saved_at < saved_again_at.get(save.training, 0)
         entry.abandoned = not entry.superseded and (is_rolled_back or not is_kept)
-        if before and (before.step, before.save.training) == (save.step, save.training) and not before.save.skipped:
+        if before and _was_trained_again(before.save, save):
             saved_again_at[save.training] = max(save.saved_at, saved_again_at.get(save.training, 0))
+
+
+def _was_trained_again(old: SaveRecord, new: SaveRecord) -> bool:
+    """A folder without a stamp can be recorded twice, because its id changes when a file is added or copied."""
+    is_same_step = (old.step, old.training) == (new.step, new.training)
+    return is_same_step and not (old.skipped or new.adopted or (new.files and new.files == old.files))

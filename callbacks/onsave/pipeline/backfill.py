@@ -3,7 +3,7 @@
 import re
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -75,11 +75,27 @@ def plans_of_recipe(settings: Settings, ledger: Ledger, *, dry_run: bool = False
 
 
 def plans_of_run(ledger: Ledger, view: RunView) -> list[BenchmarkPlan]:
-    return [BenchmarkPlan.parse(ledger.read_plan(current.plan)) for current in view.benchmarks.values()]
+    return [
+        BenchmarkPlan.parse(ledger.read_plan(each.plan)).with_present_sources() for each in view.benchmarks.values()
+    ]
 
 
-def missing_tasks(entries: list[Entry], plans: list[BenchmarkPlan]) -> Iterator[Task]:
-    """Each benchmark that a revision lacks, has in another definition, or failed under another plan."""
+def require_same_definitions(view: RunView, plans: list[BenchmarkPlan]) -> None:
+    """Scoring another model must not take the run's own scores off the curve."""
+    for plan in plans if any(entry.is_trained_here for entry in view.entries) else ():
+        current = view.benchmarks.get(name := plan.benchmark.name)
+        if current and current.definition != definition_of(plan.benchmark):
+            raise BadInput(
+                f'the run in {view.root.parent} has another definition of "{name}", so the scores could not be '
+                "compared. Leave out --config, give the benchmark another name, or use another folder."
+            )
+
+
+def missing_tasks(entries: list[Entry], plans: list[BenchmarkPlan], dropped: Collection[str] = ()) -> Iterator[Task]:
+    """Each benchmark that a revision lacks, has in another definition, or failed under another plan.
+
+    Those in `dropped` are only measured again where they have a score.
+    """
     for plan in plans:
         benchmark, plan_id, definition = plan.benchmark, id_of(plan.stored()), definition_of(plan.benchmark)
         for entry in entries:
@@ -88,11 +104,14 @@ def missing_tasks(entries: list[Entry], plans: list[BenchmarkPlan]) -> Iterator[
                 job.plan == plan_id or (job.state in ("done", *IN_FLIGHT) and job.definition == definition)
             )
             was_scored = job and (job.state == "done" or job.previous)
-            if not is_current and (was_scored or is_due(benchmark.every, entry.step, entry.save.last)):
+            is_wanted = benchmark.name not in dropped and is_due(benchmark.every, entry.step, entry.save.last)
+            if not is_current and (was_scored or is_wanted):
                 yield Task(entry, benchmark.name, plan)
 
 
-def enqueue_missing(ledger: Ledger, view: RunView, entries: list[Entry], plans: list[BenchmarkPlan]) -> int:
+def enqueue_missing(
+    ledger: Ledger, view: RunView, entries: list[Entry], plans: list[BenchmarkPlan], dropped: Collection[str] = ()
+) -> int:
     """Record the missing jobs as pending, for `reconcile` to submit. Returns how many there were."""
     if not ledger.exists():
         ledger.write_run(view.run)
@@ -105,7 +124,7 @@ def enqueue_missing(ledger: Ledger, view: RunView, entries: list[Entry], plans: 
             plan.make_current(ledger)
         folders = {entry.folder for entry in entries}
         current = [entry for entry in ledger.read().in_state("published") if entry.folder in folders]
-        return sum(_enqueue(ledger, task) for task in list(missing_tasks(current, plans)))
+        return sum(_enqueue(ledger, task) for task in list(missing_tasks(current, plans, dropped)))
 
 
 def _enqueue(ledger: Ledger, task: Task) -> bool:

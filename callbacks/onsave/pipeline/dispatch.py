@@ -16,7 +16,7 @@ from onsave.base.errors import OnsaveError
 from onsave.base.logging import logger, redact
 from onsave.base.schedulers import SCHEDULERS
 from onsave.benchmarks.job import build_job
-from onsave.benchmarks.resolve import definition_of
+from onsave.benchmarks.resolve import definition_of, with_present_sources
 from onsave.benchmarks.revision import Revision
 from onsave.jobs.folder import JobStatus
 from onsave.jobs.job import Job, Scheduler, SchedulerUnavailable
@@ -49,6 +49,9 @@ class BenchmarkPlan:
         scheduling = stored_settings(stored["scheduling"])
         chosen = resolve_scheduler(scheduling.scheduler)  # training leaves "auto" to us if it has no worker
         return cls(benchmark, scheduling.model_copy(update={"scheduler": chosen}), Path(stored["cwd"]))
+
+    def with_present_sources(self) -> Self:
+        return replace(self, benchmark=with_present_sources(self.benchmark, self.cwd))
 
     def make_current(self, ledger: Ledger) -> None:
         """From now on, only scores of this definition are on the benchmark's curve."""
@@ -143,6 +146,7 @@ class DispatchLane:
         self._last_warning = ""
 
     def advance(self, view: RunView, last_pass: bool) -> None:
+        self._notice_edited_files(view)
         self._collect(view)
         self._use_current_benchmarks(view)
         tasks = self._unfinished(view)
@@ -159,6 +163,25 @@ class DispatchLane:
                     logger.warning(f"{error} Benchmarks wait until it answers.")
                 self._last_warning = str(error)
                 self._record_why_pending(group, error)
+
+    def _notice_edited_files(self, view: RunView) -> None:
+        """Jobs run a benchmark's script and task files as they are then. So an edit is a change of its definition.
+
+        The files are read before a job is submitted, and before its score is accepted.
+        """
+        names = {
+            task.benchmark
+            for task in self._unfinished(view)
+            if not task.record.name or new_outcome(task.entry, task.record)
+        }
+        for name in names & view.benchmarks.keys():
+            with suppress(OnsaveError, ValueError, KeyError):  # its plan cannot be read
+                plan = self._plan(view.benchmarks[name].plan)
+                if (now := plan.with_present_sources()) != plan:
+                    now.make_current(self._ledger)
+                    logger.warning(
+                        f'the files of the benchmark "{name}" were edited, so its earlier scores are outdated.'
+                    )
 
     def _collect(self, view: RunView) -> None:
         for entry in view.entries:

@@ -17,7 +17,7 @@ from onsave.checkpoints.listing import newest_first
 from onsave.checkpoints.pin import file_signature, first_changed_file, pin
 from onsave.checkpoints.stamp import STAMP, save_id_of
 from onsave.ledger.ledger import Ledger
-from onsave.ledger.records import NOT_OURS, SaveRecord, Skip, SkipKind, off_cadence
+from onsave.ledger.records import NOT_OURS, RunRecord, SaveRecord, Skip, SkipKind, off_cadence
 from onsave.ledger.view import Entry
 from onsave.pipeline.dispatch import BenchmarkPlan, is_due
 from onsave.settings.parse import stored_settings
@@ -31,9 +31,9 @@ _TRAINING_STATE = re.compile(
 
 
 class Intake:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, run: RunRecord | None = None) -> None:
         self._ledger = ledger
-        self._run = run = ledger.read_run()
+        self._run = run = run or ledger.read_run()
         self._unwritten: list[SaveRecord] = []  # the disk was full
         self._settings = stored_settings(run.settings)
         self._plans = {
@@ -41,25 +41,32 @@ class Intake:
             for benchmark in self._settings.benchmarks
         }
 
-    def continue_from(self, step: int) -> None:
-        """Training goes on after this step. Unless that is the newest one, the later steps are abandoned."""
+    def continue_from(self, step: int, *, is_resumed: bool = True) -> None:
+        """Training goes on after this step. Unless that is the newest one, the later steps are abandoned.
+
+        Without `is_resumed`, it is not known where the weights came from. Then a step back counts as a fresh start.
+        """
         view = self._ledger.read()
-        own = [entry for entry in view.current if not entry.push.foreign and entry.skip_kind is not SkipKind.NOT_OURS]
-        on_curve = [entry.save for entry in own if not entry.abandoned]
-        if not on_curve:
+        own = [entry for entry in view.current if entry.is_trained_here]
+        if not own:
             return
-        newest = max(on_curve, key=lambda save: (save.training, save.step))
-        parent = next((entry.save for entry in own if entry.step == step), newest)
-        if step > 0 and step >= newest.step and parent is newest:
+        newest, tip = view.newest_training, max((entry.step for entry in own if not entry.abandoned), default=0)
+        resumed = next((entry for entry in own if entry.step == step), None)
+        if step > 0 and step >= tip and not (resumed and resumed.abandoned and is_resumed):
             training, ancestors = newest.training, newest.ancestors
         else:
-            training = max(entry.save.training for entry in view.entries) + 1
-            kept = {**parent.ancestors, str(parent.training): step} if step > 0 else {}
-            ancestors = {number: min(last, step) for number, last in kept.items()}
+            training, parent = (
+                max(entry.save.training for entry in view.entries) + 1,
+                resumed.save if resumed else newest,
+            )
+            kept = {**parent.ancestors, str(parent.training): step} if step > 0 and is_resumed else {}
+            ancestors = {number: min(last, step) for number, last in kept.items() if number != str(training)}
         self._run = replace(self._run, training=training, ancestors=ancestors)
         self._ledger.write_run(self._run)
 
-    def add(self, folder: Path, step: int, *, last: bool = False, incomplete: str | None = None) -> SaveRecord:
+    def add(
+        self, folder: Path, step: int, *, last: bool = False, incomplete: str | None = None, adopted: bool = False
+    ) -> SaveRecord:
         """Pin and record a checkpoint, if not done yet. A failure is recorded, and never stops training.
 
         `incomplete` says which of its files had not arrived from other hosts.
@@ -67,7 +74,7 @@ class Intake:
         earlier = self._ledger.read_step(step)
         if known := entry_of(folder, step, earlier):
             return self.mark_last(known) if last else known.save
-        save = self._new_record(step, save_id_of(folder, step), earlier, last)
+        save = replace(self._new_record(step, save_id_of(folder, step), earlier, last), adopted=adopted)
         if incomplete:
             save = replace(save, skipped=save.skipped or Skip(SkipKind.ERROR, f"it is incomplete: {incomplete}"))
         else:
@@ -112,7 +119,7 @@ class Intake:
     def adopt(self) -> None:
         """Add the complete checkpoints that have no record: the process died first, or `on_save` was not called."""
         for step, folder in self._unrecorded():
-            if not self.add(folder, step, last=_ends_training(folder, step)).skipped:
+            if not self.add(folder, step, last=_ends_training(folder, step), adopted=True).skipped:
                 logger.info(f"adopted {folder.name}, which had no record.")
         for folder in self._ledger.without_save_record():
             self._rebuild_record(folder)

@@ -4,6 +4,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from onsave.base.errors import OnsaveError
+from onsave.checkpoints import layout
+from onsave.checkpoints.stamp import read_stamp
 from onsave.ledger.ledger import Ledger, id_of
 from onsave.settings.parse import stored_settings
 from onsave.settings.run import Settings
@@ -48,10 +50,12 @@ def is_from_a_copy(manifest: Manifest, ledger: Ledger, settings: Settings) -> bo
     if not ledger.exists() or ledger.folder_of(manifest.step, manifest.save_id).exists():
         return False
     run = ledger.read_run()
-    if manifest.run_id != run.run_id or not manifest.origin or manifest.saved_at < run.records_since:
+    if manifest.run_id != run.run_id or manifest.saved_at < run.records_since:
         return False
+    if (stamp := read_stamp(layout.folder_of(ledger.output_dir, manifest.step))) and stamp.save_id == manifest.save_id:
+        return False  # downloaded by a start that ended before it had recorded it
     # With `resume_from_hub`, one run may move between hosts that each have their own disk under the same path.
-    return not (settings.resume_from_hub and manifest.origin == origin_of(ledger, run.run_id))
+    return not (settings.resume_from_hub and manifest.origin in ("", origin_of(ledger, run.run_id)))
 
 
 def conflict_of(branch: str, head: Head | None, ledger: Ledger, settings: Settings, run_id: str | None) -> str | None:

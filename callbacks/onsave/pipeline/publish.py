@@ -33,7 +33,7 @@ from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import PushRecord, StateUpload
 from onsave.ledger.view import Entry, RunView
 from onsave.pipeline.model_card import FrontPage, revision_card
-from onsave.pipeline.ownership import origin_of, writable_head
+from onsave.pipeline.ownership import origin_of, original_of, writable_head
 from onsave.pipeline.retention import prune_revisions
 from onsave.settings.run import Settings
 from onsave.stores.manifest import Digest, Manifest, write_manifest
@@ -192,6 +192,7 @@ class PublishLane:
         self._not_before = self._retry_policies_at = 0.0
         self._failures = self._failed_transfers = self._system_errors = 0
         self._moved_bytes = False
+        self._is_copy = store.is_remote and original_of(ledger) is not None
         self._cleaned: set[Path] = set()
 
     def advance(self, view: RunView, last_pass: bool) -> None:
@@ -203,9 +204,8 @@ class PublishLane:
         if state_first:
             self._upload_state(view)
         refused_before = view.in_state("failed")
-        # Checkpoints that keep failing go last, so that they do not block the others. A wait is not their fault.
         pending = view.in_state("pending")
-        for entry in sorted(pending, key=lambda e: (not e.push.retry_at, e.push.attempts // _ATTEMPTS_IN_A_ROW)):
+        for entry in sorted(pending, key=_turn):
             if time.monotonic() < self._not_before:
                 return
             self._keep_only_export_of(entry, pending)
@@ -271,6 +271,8 @@ class PublishLane:
             self._ledger.state_upload.write(StateUpload(failed=failed, error=str(error), retry_at=_retry_at(error)))
 
     def _apply_policies(self, view: RunView, last_pass: bool) -> None:
+        if self._is_copy:  # the branches are the original's, and its records decide
+            return
         try:
             self._front_page.update(view, last_pass)
             prune_revisions(self._ledger, view, self._settings, self._store)
@@ -327,6 +329,14 @@ def _unpin(entry: Entry) -> None:
     for folder in (entry.pin, entry.template, entry.staging):
         remove_folder(folder)
     remove_temporary_folders(entry.folder)
+
+
+def _turn(entry: Entry) -> tuple[bool, int]:
+    """Checkpoints that keep failing go last, so that they do not block the others. A wait is not their fault.
+
+    Each change of turn costs an export, so the turns get longer.
+    """
+    return not entry.push.retry_at, (entry.push.attempts // _ATTEMPTS_IN_A_ROW).bit_length()
 
 
 def _retry_at(error: OnsaveError) -> float:

@@ -13,6 +13,7 @@ from onsave.checkpoints.listing import first_resumable_step, newest_first
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import UNFINISHED
 from onsave.ledger.view import Entry, RunView
+from onsave.pipeline.dispatch import is_due
 from onsave.pipeline.intake import entry_of
 from onsave.settings.run import Keep, Settings
 from onsave.stores.store import Store
@@ -42,7 +43,7 @@ def surplus_checkpoints(output_dir: Path, keep: Keep, view: RunView | None) -> l
         folders = {step: folder for step, folder in folders.items() if step in entries}
     resumable = first_resumable_step(folders)
     needed = {resumable, _trainers_best(folders[resumable]) if resumable is not None else None}
-    candidates = [_candidate(entries[step], keep) if view else Candidate(step) for step in reversed(folders)]
+    candidates = [_candidate(entries[step], keep, view) if view else Candidate(step) for step in reversed(folders)]
     surplus = [step for step in steps_to_delete(candidates, keep) if step not in needed]
     # A folder that has been saved again since is not what its record describes.
     return [folders[step] for step in surplus if view is None or entry_of(folders[step], step, [entries[step]])]
@@ -52,7 +53,7 @@ def surplus_revisions(view: RunView, settings: Settings, store: Store) -> list[E
     if (keep := settings.keep_revisions) is None:
         return []
     ours = {e.step: e for e in sorted(_in_this_store(view, settings, store), key=lambda entry: entry.save.saved_at)}
-    surplus = steps_to_delete([_candidate(entry, keep) for entry in ours.values()], keep)
+    surplus = steps_to_delete([_candidate(entry, keep, view) for entry in ours.values()], keep)
     best = best_revision(view, settings, store)
     return [ours[step] for step in surplus if ours[step] is not best]
 
@@ -82,12 +83,15 @@ def prune_revisions(ledger: Ledger, view: RunView, settings: Settings, store: St
         ledger.write_push(entry, replace(entry.push, state="pruned"))
 
 
-def _candidate(entry: Entry, keep: Keep) -> Candidate:
+def _candidate(entry: Entry, keep: Keep, view: RunView) -> Candidate:
     score = entry.score(keep.by) if keep.by else None
     unpublished = entry.state not in ("published", "pruned") and not entry.is_off_cadence
     has_unfinished_job = any(job.state in UNFINISHED for job in entry.jobs.values())
-    # Its job failed or gave no such metric, or its score cannot be compared: it might be the best.
-    unranked = bool(keep.best) and score is None and str(keep.by).partition("/")[0] in entry.jobs
+    # Without a score that can be compared, it might be the best. Only `every` and `publish_every` rule that out.
+    name = str(keep.by).partition("/")[0]
+    every = next((each.get("every") for each in view.run.settings.get("benchmarks", []) if each["name"] == name), None)
+    is_left_out = entry.is_off_cadence or (name not in entry.jobs and not is_due(every, entry.step, entry.save.last))
+    unranked = bool(keep.best) and score is None and not is_left_out
     return Candidate(entry.step, score, protected=unpublished or has_unfinished_job or unranked)
 
 

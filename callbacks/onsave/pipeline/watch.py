@@ -17,6 +17,8 @@ def watch(ledger: Ledger, *, timeout: float | None = None, retry_failed: bool = 
         logger.info(f"waiting for training to begin in {ledger.output_dir}.")
     while not ledger.exists():
         time.sleep(1)
+    if ledger.read().has_ended and not ledger.training_lease.exists():
+        logger.info("training has already saved its last step. If you extend it, watch again once it has started.")
     while True:
         with suppress(_Restarted):
             return sync(
@@ -47,7 +49,7 @@ class _Training:
         backlog = next(self._backlogs)
         if (backlog.view.run.run_id, backlog.view.run.settings) != (self._run.run_id, self._run.settings):
             raise _Restarted
-        if not any(entry.save.last for entry in backlog.view.curve[-1:]):
+        if not backlog.view.has_ended:
             return True
         if (renewal := self._lease.renewed_at()) != self._renewal:
             self._renewal, self._seen_alive = renewal, time.monotonic()

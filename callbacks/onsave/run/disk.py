@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 from onsave.base.files import files_in, remove_folder
 from onsave.base.logging import logger
@@ -9,6 +10,8 @@ from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import SaveRecord, Skip, SkipKind
 from onsave.ledger.view import Entry
 from onsave.settings.run import DiskSettings
+
+_WEIGHT_SUFFIXES = (".safetensors", ".distcp", ".pt")
 
 
 class DiskGuard:
@@ -41,7 +44,7 @@ class DiskGuard:
                 self._skip(entry, reason)
             elif not (reason := self._below_min_free()):
                 return
-            elif _holds_space(entry):
+            elif _holds_space(entry.pin):
                 self._skip(entry, reason)
         if reason := self._below_min_free():
             logger.warning(f"{reason}, and skipping more checkpoints would free nothing. Make room now.")
@@ -51,11 +54,11 @@ class DiskGuard:
         still_pinned = [entry for entry in self._pinned if entry.pin.exists()]
         published = [entry for entry in self._pinned if entry not in still_pinned]
         self._pinned, self._exports = still_pinned, [e for e in (*self._exports, *published) if e.export.exists()]
-        while self._exports and (reason := self._over_budget() or self._below_min_free()):
-            remove_folder(
-                (entry := self._exports.pop()).export
-            )  # the newest, whose jobs are least likely to be running
-            logger.info(f"the jobs of step {entry.step} will download their model, because {reason}.")
+        for entry in self._exports[::-1]:  # the newest first, whose jobs are least likely to be running
+            if reason := self._over_budget() or (_holds_space(entry.export) and self._below_min_free()):
+                remove_folder(entry.export)
+                self._exports.remove(entry)
+                logger.info(f"the jobs of step {entry.step} will download their model, because {reason}.")
 
     def _over_budget(self) -> str | None:
         budget = self._settings.budget
@@ -83,10 +86,10 @@ class DiskGuard:
         )
 
 
-def _holds_space(entry: Entry) -> bool:
-    """While the checkpoint's own folder shares the weights, removing the pin frees nothing."""
+def _holds_space(folder: Path) -> bool:
+    """While the checkpoint's own folder shares the weights, removing a pin or an export frees next to nothing."""
     try:
-        stats = [path.stat() for path in files_in(entry.pin).values()]
+        stats = [path.stat() for path in files_in(folder).values() if path.suffix in _WEIGHT_SUFFIXES]
     except FileNotFoundError:
         return False
     return any(stat.st_nlink == 1 for stat in stats)

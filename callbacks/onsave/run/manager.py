@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from operator import index
 from pathlib import Path
 from types import TracebackType
@@ -125,7 +126,7 @@ class CheckpointManager:
         if self._step is None:
             self._begin_loop(step)
         if self._intake and not self._is_loaded:  # the loop may have restored its state by itself
-            self._intake.continue_from(max(step - 1, 0))
+            self._intake.continue_from(max(step - 1, 0), is_resumed=False)
         self._is_loaded = True
         if self._writer:
             self._writer.wait()
@@ -200,15 +201,17 @@ class CheckpointManager:
             warn_or_raise(preflight_unless_just_passed(self._settings, self._output_dir))
             if self._settings.publishes:
                 ledger = Ledger(self._output_dir)
-                settings, self._intake = startup.open_records(ledger, self._settings, step, training_args, cwd)
-                write_template(ledger.template, model, processing_class, dtypes)
+                template = partial(write_template, ledger.template, model, processing_class, dtypes)
+                settings, self._intake = startup.open_records(
+                    ledger, self._settings, step, training_args, cwd, template
+                )
                 self._disk = DiskGuard(ledger, settings.disk)
                 self._worker = WorkerSupervisor(ledger, settings, before_exit=self._catch_up)
                 self._worker.start()
 
                 def restore_records() -> Intake:
                     resolve_benchmarks(self._settings, ledger.objects)  # stores their pickles again
-                    write_template(ledger.template, model, processing_class, dtypes)
+                    template()
                     return startup.write_run(ledger, replace(run, records_since=time.time()))
 
                 run, self._restore_records = ledger.read_run(), restore_records

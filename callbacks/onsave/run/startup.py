@@ -2,6 +2,7 @@
 
 import os
 import uuid
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -19,9 +20,10 @@ from onsave.checkpoints.stamp import STAMP, read_stamp
 from onsave.jobs.schedulers import resolve_scheduler
 from onsave.ledger.backlog import Backlog
 from onsave.ledger.ledger import Ledger
-from onsave.ledger.records import RunRecord, SkipKind
+from onsave.ledger.records import UNFINISHED, RunRecord, SkipKind
 from onsave.ledger.view import Entry
 from onsave.pipeline.backfill import stored_benchmarks
+from onsave.pipeline.collect import next_attempt
 from onsave.pipeline.dispatch import BenchmarkPlan
 from onsave.pipeline.intake import Intake, record_from
 from onsave.pipeline.ownership import HOW_TO_FORK, is_fork, is_from_a_copy, known_run_id
@@ -35,7 +37,12 @@ from onsave.stores.store import Store, StoreUnavailable, with_timeout
 
 
 def open_records(
-    ledger: Ledger, settings: Settings, step: int, training_args: Any, cwd: Path | None
+    ledger: Ledger,
+    settings: Settings,
+    step: int,
+    training_args: Any,
+    cwd: Path | None,
+    write_template: Callable[[], None],
 ) -> tuple[Settings, Intake]:
     """On rank 0. Write the run's record, and return the settings with their benchmarks and scheduler resolved."""
     run_id, is_a_fork = known_run_id(ledger), is_fork(ledger, settings)
@@ -55,9 +62,13 @@ def open_records(
         trackers=trackers.locate(settings.report_to, training_args),
         output_dir=str(ledger.output_dir.resolve()),
     )
-    intake = write_run(ledger, run)
+    # These come before the run's record: `onsave sync --watch` begins to work as soon as it sees that.
+    write_template()
     if run_id is None:
-        intake.skip_existing(beyond=step)
+        Intake(ledger, run).skip_existing(beyond=step)
+    if is_a_fork:
+        _leave_jobs_to_the_original(ledger)
+    intake = write_run(ledger, run)
     intake.adopt()
     intake.continue_from(step)
     if warning := outdated_warning(Backlog(ledger)):
@@ -84,6 +95,14 @@ def _close_previous_start(ledger: Ledger) -> None:
     for entry in ledger.read().in_state("pending", "failed"):
         if ledger.template.is_dir() and entry.pin.exists() and not entry.template.exists():
             pin(ledger.template, files_in(ledger.template), entry.template)
+
+
+def _leave_jobs_to_the_original(ledger: Ledger) -> None:
+    """A fork must not cancel the jobs that it was copied with. It submits its own."""
+    for entry in ledger.read().entries:
+        for job in list(entry.job_records.values()):
+            if job.name and job.state in UNFINISHED:
+                ledger.write_job(entry, next_attempt(job))
 
 
 def _warn_of_a_fresh_start(ledger: Ledger) -> None:

@@ -3,6 +3,7 @@
 import os
 import time
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from onsave.base.errors import BadInput, Exit, OnsaveError
@@ -60,7 +61,7 @@ def _starting_model(model: str, revision: str | None, token: str | None) -> Revi
 
     try:
         folder = Path(snapshot_download(model, revision=revision, token=token, allow_patterns=_MODEL_FILES))
-    except OSError as error:
+    except (OSError, ValueError) as error:
         raise OnsaveError(f"{model} could not be downloaded for the trial: {error}") from None
     has_weights = any(folder.glob("*.safetensors"))  # otherwise the job downloads them in the format that they have
     return Revision(model, folder.name, 0, describe_model(folder, None), path=folder if has_weights else None)
@@ -69,24 +70,27 @@ def _starting_model(model: str, revision: str | None, token: str | None) -> Revi
 def _run_all(scheduler: Scheduler, jobs: dict[str, Job], secrets: dict[str, str]) -> dict[str, JobStatus]:
     outcomes: dict[str, JobStatus] = {}
     running: dict[str, str] = {}  # job ids, by benchmark
-    said: set[str] = set()
+    say_once = cache(logger.info)
     started = ask_at = time.monotonic()
     try:
         while len(outcomes) < len(jobs):
             found = {name: recorded_outcome(jobs[name].folder) for name in running}
             if time.monotonic() >= ask_at:
-                with suppress(SchedulerUnavailable):
+                try:
                     listed = scheduler.look_up({jobs[name].name: jobs[name].folder for name in running})
                     found = {name: listed.get(jobs[name].name) for name in running}
+                except SchedulerUnavailable as error:
+                    say_once(str(error))
                 ask_at = time.monotonic() + min(2 + time.monotonic() - started, _LONGEST_PAUSE)
                 _submit_while_there_is_room(scheduler, jobs, secrets, running, outcomes)
+                if not running and len(outcomes) < len(jobs):
+                    say_once("the scheduler has no room for another job yet.")
             for name, status in found.items():
                 if status and status.ended:
                     outcomes[name], ask_at = status, 0
                     del running[name]
-                elif status and status.reason and (news := f"{name} is queued: {status.reason}") not in said:
-                    logger.info(news)
-                    said.add(news)
+                elif status and status.reason:
+                    say_once(f"{name} is queued: {status.reason}")
             time.sleep(0.2)
     finally:
         for name, job_id in running.items():
