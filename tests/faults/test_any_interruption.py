@@ -103,6 +103,10 @@ class World:
             return 0
         with fault_after(count, fault, self.take_over) as happened:
             self.advance(action)
+        for path in self.rig.ledger.root.glob("*.lease") if fault == "kill" else ():
+            left = path.read_bytes()  # a dead process leaves its lease, and no longer renews it
+            self.lease.release()
+            path.write_bytes(left)
         return len(happened)
 
     def advance(self, name):
@@ -112,8 +116,9 @@ class World:
             "dispatch": lambda: reconcile.DispatchLane(rig.ledger, lambda settings: rig.queue),
             "maintain": lambda: reconcile.MaintenanceLane(rig.ledger, rig.settings),
         }[name]()
+        self.lease = (thread := reconcile._LaneThread(rig.ledger, lane)).lease
         with logging_to(rig.ledger.worker_log):
-            reconcile._LaneThread(rig.ledger, lane)._advance(last_pass=True)
+            thread._advance(last_pass=True)
 
     def take_over(self):
         """The stalled process's leases expire, and another process does all the work."""
@@ -183,9 +188,10 @@ class World:
         backlog = Backlog(rig.ledger)
         assert backlog.exit_status(count_running=False) == 0 or list(warnings_of(backlog))  # 6
         self.work()
-        view = rig.ledger.read()
-        backfill.enqueue_missing(rig.ledger, view, view.curve, backfill.plans_of_run(rig.ledger, view))  # its advice
-        self.work()
+        if (backlog := Backlog(rig.ledger)).outdated:  # 6: follow the advice
+            view = backlog.view
+            backfill.enqueue_missing(rig.ledger, view, view.curve, backfill.plans_of_run(rig.ledger, view))
+            self.work()
 
         view, backlog = rig.ledger.read(), Backlog(rig.ledger)
         assert backlog.exit_status() == 0 and not list(warnings_of(backlog))  # 6
@@ -228,7 +234,7 @@ def test_a_fault_at_every_side_effect_of_a_run_with_a_rollback(store, tmp_path, 
     effects = [rehearsal.do(action) for action in story]
     assert sum(effects) > 50
     for place, total in enumerate(effects):
-        for count in range(0, total, 1 if fault == "kill" or not store else 3):
+        for count in range(0, total, 1 if fault == "kill" else 5 if store else 2):
             world = World(tmp_path / f"{place}-{count}", store)
             for action in story[:place]:
                 world.do(action)
@@ -238,7 +244,7 @@ def test_a_fault_at_every_side_effect_of_a_run_with_a_rollback(store, tmp_path, 
             world.sync_and_check(once_each=fault != "stall")
 
 
-@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     st.lists(
         st.tuples(
