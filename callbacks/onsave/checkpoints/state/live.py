@@ -69,15 +69,19 @@ def local_buffers(model: torch.nn.Module) -> State:
     }
 
 
-def adapter_state(model: torch.nn.Module, state: State, adapter: str) -> State:
-    """The part of `state` that PEFT saves for an adapter, under PEFT's names."""
+def adapter_state(model: torch.nn.Module, state: State, adapter: str, *, embeddings: bool = False) -> State:
+    """The part of `state` that PEFT saves for an adapter, under PEFT's names.
+
+    PEFT adds the `embeddings` if they were resized, or have an adapter layer.
+    """
     from peft import get_peft_model_state_dict
 
     # PEFT would gather sharded tensors, so give it the local shards and map its selection back.
     local = {name: value.to_local() if isinstance(value, DTensor) else value for name, value in state.items()}
     originals = {id(local[name]): value for name, value in state.items()}
     # "auto" would ask the Hub whether the vocabulary has changed.
-    select = partial(get_peft_model_state_dict, unwrap(model), adapter_name=adapter, save_embedding_layers=False)
+    embeddings = embeddings and hasattr(unwrap(model), "get_input_embeddings")
+    select = partial(get_peft_model_state_dict, unwrap(model), adapter_name=adapter, save_embedding_layers=embeddings)
     selected = select(state_dict=local)
     if all(id(value) in originals for value in selected.values()):
         return {name: originals[id(value)] for name, value in selected.items()}

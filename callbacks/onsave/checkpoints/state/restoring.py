@@ -5,7 +5,7 @@ A checkpoint that does not fit the run is an error: training never continues wit
 
 import copy
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -105,6 +105,8 @@ class _WeightLoader:
         if adapter is None:
             return dict(self._state)
         tensors = self._adapters[adapter] = live.adapter_state(self._model, self._state, adapter)
+        with suppress(NotImplementedError):  # transformers raises it for a model without input embeddings
+            tensors = live.adapter_state(self._model, self._state, adapter, embeddings=True) | tensors
         return self._state | {ADAPTER_PREFIX + name: value for name, value in tensors.items()} | tensors
 
     def _checked_target(self, targets: live.State, name: str, shape: torch.Size | None) -> Any:
