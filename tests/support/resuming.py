@@ -1,7 +1,9 @@
 """Runs that can be killed and started again, and what is needed to compare them bit for bit."""
 
+import gc
 import os
 import random
+import shutil
 import signal
 import threading
 from contextlib import contextmanager
@@ -22,7 +24,11 @@ from torch.utils._pytree import tree_flatten_with_path, tree_map_only
 from transformers import TrainerCallback
 
 import onsave
+from onsave.base.files import read_json, write_json
+from onsave.checkpoints import layout
 from onsave.checkpoints.formats.with_torch import load_copy
+from onsave.checkpoints.ranks import on_main
+from onsave.checkpoints.stamp import STAMP
 from onsave.checkpoints.state.async_writer import AsyncWriter
 from onsave.checkpoints.state.snapshot import Snapshot
 from onsave.trainer.async_checkpoint import AsyncCheckpointCallback
@@ -30,6 +36,8 @@ from onsave.trainer.auto_resume import AutoResumeCallback
 from onsave.trainer.callback import SharedCallback
 from tests.support import ranks, tiny
 from tests.support.deepspeed_cpu import deepspeed_on_cpu, zero
+
+gc.freeze()  # each `train()` collects garbage, and would walk through all the modules of torch and transformers
 
 CALLBACKS = {"auto_resume": AutoResumeCallback, "async_checkpoint": AsyncCheckpointCallback}
 MODES = {
@@ -175,8 +183,8 @@ def train(output_dir, kind="dense", mode="plain", *, kill_at=None, resume=None, 
 
     def step(model, inputs, *args, original=trainer.training_step):
         if trainer.state.global_step == kill_at:
-            if finish := SharedCallback.of(trainer).finish_async_save:
-                finish()
+            if finish_save := SharedCallback.of(trainer).finish_async_save:
+                finish_save()
             die()
         seen["samples"].setdefault(trainer.state.global_step + 1, []).extend(inputs["input_ids"].tolist())
         return original(model, inputs, *args)
@@ -248,3 +256,43 @@ def run_loop(output_dir, kind="net", mode="plain", *, steps=6, kill_at=None, **k
                 manager.wait()
                 die()
     return seen | {"last": state_of(loop["model"], loop["optimizer"])}
+
+
+def only_checkpoint(run, step, to):
+    """A new output folder, as `run` was when it had saved `step`."""
+    shutil.copytree(Path(run, f"checkpoint-{step}"), Path(to, f"checkpoint-{step}"))
+    return to
+
+
+def as_release_b5d6982(checkpoint):
+    """Remove the files that `auto_resume` did not add in that release."""
+    for path in [checkpoint / layout.SUPPLEMENT, *checkpoint.glob("onsave_state*.pt")]:
+        path.unlink()
+    stamp = read_json(checkpoint / STAMP)
+    files = {name: size for name, size in stamp["files"].items() if (checkpoint / name).exists()}
+    write_json(checkpoint / STAMP, stamp | {"files": files})
+
+
+def finish(trainer, callbacks=("auto_resume",)):
+    """Train to the end. Returns the weights, and the steps that were trained."""
+    steps = []
+    trainer.add_callback(Hook(on_step_end=lambda state, control: steps.append(state.global_step)))
+    onsave.attach(trainer, callbacks)
+    trainer.train()
+    return whole(dict(trainer.model.state_dict())), steps
+
+
+def assert_resumes_exactly(make, folder, steps, callbacks=("auto_resume",)):
+    """`make(output_dir)` builds a trainer. From each of `steps`, it must end as the stock Trainer does unbroken.
+
+    Call on every rank.
+    """
+    stock = make(folder / "stock")
+    stock.train()
+    expected = whole(dict(stock.model.state_dict()))
+    assert_same(finish(make(folder / "unbroken"), callbacks)[0], expected)
+    for step in steps:
+        on_main(partial(only_checkpoint, folder / "unbroken", step, folder / str(step)))
+        weights, trained = finish(make(folder / str(step)), callbacks)
+        assert trained == list(range(step + 1, stock.state.global_step + 1))
+        assert_same(weights, expected)

@@ -17,7 +17,16 @@ from onsave.checkpoints.layout import DCP_OPTIMIZER, DCP_WEIGHTS, INCOMPLETE_MAR
 from onsave.checkpoints.stamp import STAMP, Stamp, read_stamp
 
 _OPTIONAL_FILES = (layout.ARGUMENTS, INCOMPLETE_MARKER)  # the arguments can hold a token: never uploaded
-_TORCH_FILE_PREFIXES = ("optimizer", "scheduler", "scaler", "rng_state", "extra_state", "pytorch_model", "global_step")
+_TORCH_FILE_PREFIXES = (
+    "optimizer",
+    "scheduler",
+    "scaler",
+    "rng_state",
+    "extra_state",
+    "onsave_state",
+    "pytorch_model",
+    "global_step",
+)
 
 
 def find_damage(folder: Path) -> str | None:
@@ -116,6 +125,8 @@ def _missing_state(folder: Path, needs: Sequence[str]) -> Iterator[str]:
         yield "it holds weights but no training state (save_only_model)"
     world = world_size_of(folder)
     needed = [*needs, *(layout.rng_file(rank, world) for rank in range(world))]
+    if (folder / layout.SUPPLEMENT).exists() or any(folder.glob("onsave_state*.pt")):
+        needed += [layout.SUPPLEMENT, *(layout.supplement_file(rank, world) for rank in range(world))]
     if any(folder.glob("extra_state*.pt")):  # a raw loop, where the optimizer and the scheduler are optional
         needed += [layout.extra_file(rank, world) for rank in range(world)]
     elif any(folder.glob("global_step*")):

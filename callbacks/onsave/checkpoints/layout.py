@@ -19,6 +19,8 @@ DCP_OPTIMIZER = "optimizer_0"
 GATHERED_WEIGHTS = "pytorch_model_fsdp.bin"
 GATHERED_OPTIMIZER = "optimizer.bin"
 
+SUPPLEMENT = "onsave-resume.json"  # what `auto_resume` adds to a checkpoint, with one `supplement_file` for each rank
+RUN_END = "_onsave-end.json"  # in the output folder, if the newest checkpoint does not say that training ended
 LATEST_STEP = "latest_checkpointed_iteration.txt"  # in the output folder of a raw loop
 
 # What `save_pretrained` writes.
@@ -32,7 +34,7 @@ ADAPTER_PREFIX = "base_model.model."  # starts an adapter's tensor names on disk
 WRAPPER_NAMES = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 
 _FOLDER_NAME = re.compile(r"checkpoint-([0-9]+)")
-_PER_RANK_FILE = re.compile(r"(?:(?:rng|extra)_state_|.*/__|.*/\w*zero_pp_rank_)([0-9]+)[._].*")
+_PER_RANK_FILE = re.compile(r"(?:(?:rng|extra|onsave)_state_|.*/__|.*/\w*zero_pp_rank_)([0-9]+)[._].*")
 _SAFETENSORS = re.compile(r"(\w[\w.-]*/)?(adapter_)?model(-[0-9]+-of-[0-9]+)?\.safetensors(\.index\.json)?")
 
 
@@ -86,6 +88,10 @@ def rng_file(rank: int, world_size: int) -> str:
 def extra_file(rank: int, world_size: int) -> str:
     """A raw loop's file for one rank's `extra` value and buffers. The Trainer has no such file."""
     return f"extra_state_{rank}.pt" if world_size > 1 else "extra_state.pt"
+
+
+def supplement_file(rank: int, world_size: int) -> str:
+    return f"onsave_state_{rank}.pt" if world_size > 1 else "onsave_state.pt"
 
 
 def rank_of_file(name: str) -> int | None:

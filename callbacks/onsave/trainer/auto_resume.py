@@ -1,5 +1,6 @@
 """auto_resume: one command for the first launch and for every restart."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,21 @@ from onsave.base.errors import BadInput
 from onsave.base.files import absolute
 from onsave.base.logging import logger
 from onsave.checkpoints import layout, listing, ranks
-from onsave.checkpoints.state.restoring import check_zero_partitions
-from onsave.trainer import internals
+from onsave.checkpoints.state import live
+from onsave.checkpoints.state.restoring import check_zero_partitions, restore_weights
+from onsave.checkpoints.state.supplement import Supplement, read_supplement, restore_parameters, write_supplement
+from onsave.trainer import internals, tracker_runs
 from onsave.trainer.arguments import NOTHING_TO_RESUME
 from onsave.trainer.callback import OnsaveCallback
+from onsave.trainer.callback_states import restore_callback_states
+from onsave.trainer.changed_settings import settings_in_effect, training_settings, warn_of_changes
 from onsave.trainer.global_batch import check_global_batch
-from onsave.trainer.internals.resume import resume_strictly
+from onsave.trainer.internals import trl_state
+from onsave.trainer.internals.data_position import DataPosition, workers_draw_random_numbers
+from onsave.trainer.internals.resume import ResumeHooks, resume_strictly
+from onsave.trainer.run_end import RunEnd
+
+_TRAINED_MODEL = "model"  # its key in `Supplement.parameters`
 
 
 class AutoResumeCallback(OnsaveCallback):
@@ -25,19 +35,29 @@ class AutoResumeCallback(OnsaveCallback):
     def set_up(self, trainer: Trainer) -> None:
         if trainer.args.save_only_model:
             raise BadInput(NOTHING_TO_RESUME)
+        self._position, self._end = DataPosition(trainer), RunEnd(trainer)
+        self._begin(None)
         internals.wrap(trainer, "train", self._train)
-        resume_strictly(trainer, self._check_batch)
+        internals.wrap(trainer, internals.FINALIZE, self._finalize)
+        internals.wrap(trainer.callback_handler, "on_train_begin", self._continue_tracker_runs)
+        hooks = ResumeHooks(self._save, self._load_weights, self._load_progress, self._check, self._has_ended)
+        resume_strictly(trainer, hooks)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._position.end_epoch()
 
     def _train(
         self, original: Any, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **more: Any
     ) -> Any:
         if trial is not None:  # the search decides where a trial starts
+            self._begin(_path_in(resume_from_checkpoint), is_named=True)
             return original(resume_from_checkpoint, trial, *args, **more)
         trainer = self.shared.trainer
         self.shared.update_manager()
         self.shared.manager._fetch_state()
         named = _path_in(resume_from_checkpoint) or _path_in(trainer.args.resume_from_checkpoint)
         folder = ranks.on_main(lambda: self._choose(named))
+        self._begin(folder, is_named=folder == named)
         if folder:
             ranks.on_all(lambda: check_zero_partitions(folder, deepspeed=trainer.is_deepspeed_enabled))
         return original(folder and str(folder), None, *args, **more)
@@ -57,9 +77,104 @@ class AutoResumeCallback(OnsaveCallback):
         logger.info(f"resuming from {folder}" if folder else f"no checkpoint in {output_dir} yet: starting from step 0")
         return folder
 
-    def _check_batch(self, folder: Path, dataloader: Any) -> None:
-        if not self.shared.trainer.state.is_hyper_param_search:  # a search may change the batch on purpose
-            check_global_batch(self.shared.trainer, folder, dataloader)
+    def _begin(self, folder: Path | None, *, is_named: bool = False) -> None:
+        self._saved = ranks.on_all(lambda: read_supplement(folder)) if folder else Supplement()
+        self._is_named = is_named
+        saved, now = self._saved.common.get("settings", {}), training_settings(self.shared.trainer.args)
+        self._settings = settings_in_effect(saved, now)
+        is_own = folder is not None and folder.resolve().parent == self.shared.output_dir.resolve()
+        self._tracker_runs = self._saved.common.get("trackers", {}) if is_own else {}
+        self._position.begin(self._saved)
+        self._end.begin()
+        if folder and ranks.is_main():
+            warn_of_changes(folder.name, saved, now)
+
+    def _save(self, folder: Path) -> None:
+        """Add what the Trainer does not save."""
+        trainer = self.shared.trainer
+        self._saved = Supplement()  # close its mapped files, which this save may replace or delete
+        position, generators = self._position.state()
+        common = {
+            "position": position,
+            "stop": self._end.state(),
+            "settings": self._settings,
+            "trackers": self._tracker_runs | tracker_runs.active_runs(),
+        }
+        own = {
+            "generators": generators,
+            "generations": None if self._position.is_within_step else trl_state.generations_of(trainer),
+            "norm_statistics": live.norm_statistics(trainer.model),
+        }
+        synced = trl_state.synced_models(trainer)
+        models = {label: (model, list(live.named_parameters(model))) for label, model in synced.items()}
+        if not trainer.is_deepspeed_enabled:  # DeepSpeed saves every trained parameter
+            names = live.trained_outside_adapters(trainer.model, only_active=trainer.is_fsdp_enabled)
+            models[_TRAINED_MODEL] = trainer.model, names
+        write_supplement(folder, common, own, models)
+
+    def _load_weights(self, model: Any, folder: Path) -> None:
+        def restore() -> None:
+            further = self._saved.parameters.get(_TRAINED_MODEL, {})
+            restore_weights(model, folder, elsewhere=further)
+            restore_parameters(model, further, folder)
+            statistics = self._saved.own.get("norm_statistics", {})
+            for name, buffer in live.norm_statistics(model).items():
+                buffer.copy_(statistics.get(name, buffer))
+
+        ranks.on_all(restore)
+
+    def _load_progress(self, folder: Path, start: tuple[int, int], steps_per_epoch: int) -> tuple[int, int]:
+        trainer = self.shared.trainer
+        restore_callback_states(trainer)
+        self._end.check(folder, self._saved.common.get("stop"), is_named=self._is_named)
+        ranks.on_all(lambda: self._load_synced_models(folder))
+        trl_state.restore_generations(trainer, self._saved.own.get("generations"))
+        return self._position.start(start, steps_per_epoch)
+
+    def _load_synced_models(self, folder: Path) -> None:
+        for label, model in trl_state.synced_models(self.shared.trainer).items():
+            if label in self._saved.parameters:
+                restore_parameters(model, self._saved.parameters[label], folder)
+            elif ranks.is_main():
+                logger.warning(f"{folder.name} does not hold the synced reference model, so that starts again.")
+
+    def _check(self, folder: Path | None, dataloader: Any) -> None:
+        trainer = self.shared.trainer
+        if folder and not trainer.state.is_hyper_param_search:  # a search may change the batch on purpose
+            check_global_batch(trainer, folder, dataloader)
+        if ranks.is_main():
+            for cause, setting in _causes_of_inexact_resume(trainer.args, dataloader):
+                logger.warning(f"a resumed run will differ from an unbroken one: {cause}. To avoid it, set {setting}.")
+
+    def _has_ended(self) -> bool:
+        return self._end.has_ended
+
+    def _continue_tracker_runs(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        with tracker_runs.continuing(self._tracker_runs):
+            return original(*args, **kwargs)
+
+    def _finalize(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """Without a checkpoint of the last step, the same command would train the last steps again."""
+        shared = self.shared
+        if self._end.has_ended or shared.stopped_by_jit or shared.trial:
+            return original(*args, **kwargs)
+        shared.save_now()
+        result = original(*args, **kwargs)
+        if ranks.is_main():
+            self._end.record(shared.output_dir)
+        return result
+
+
+def _causes_of_inexact_resume(args: Any, dataloader: Any) -> Iterator[tuple[str, str]]:
+    """Each cause, with the setting that removes it."""
+    if args.ignore_data_skip:
+        yield "it starts its epoch again", "ignore_data_skip: false"
+    if args.dataloader_num_workers > 1 and not args.dataloader_in_order:
+        yield "the order of batches depends on the workers' speed", "dataloader_in_order: true"
+    if args.dataloader_persistent_workers and workers_draw_random_numbers(dataloader):
+        yield "loading is random, and the workers' generators cannot be saved", "dataloader_persistent_workers: false"
+    if getattr(args, "use_vllm", False):
+        yield "vLLM's random state cannot be saved, so it samples other completions", "use_vllm: false"
 
 
 def _path_in(given: Any) -> Path | None:

@@ -59,6 +59,42 @@ def model_state(model: torch.nn.Module) -> State:
     return {unwrapped_name(name): value for name, value in state.items()}
 
 
+def named_parameters(model: torch.nn.Module) -> State:
+    return {unwrapped_name(name): parameter for name, parameter in unwrap(model).named_parameters()}
+
+
+def norm_statistics(model: torch.nn.Module) -> State:
+    """BatchNorm's running statistics. They change even in a frozen model, and differ between ranks."""
+    return {
+        unwrapped_name(f"{prefix}.{name}"): buffer
+        for prefix, module in unwrap(model).named_modules()
+        if getattr(module, "track_running_stats", False)
+        for name, buffer in module.named_buffers(recurse=False)
+    }
+
+
+def trained_outside_adapters(model: torch.nn.Module, *, only_active: bool) -> list[str]:
+    """The trained parameters that saving the adapters loses. Under FSDP the Trainer saves `only_active`.
+
+    These are weights that the script unfroze, and those of PEFT methods that save a computed or pruned form.
+    """
+    model = unwrap(model)
+    if not (hasattr(type(model), "save_pretrained") or is_fsdp1(model)) or not adapters_of(model):
+        return []
+    state = model_state(model)
+    adapters = [active_adapter(model)] if only_active else adapters_of(model)
+    saved = {id(value) for adapter in adapters for value in adapter_state(model, state, adapter).values()}
+    trained = [name for name, parameter in named_parameters(model).items() if parameter.requires_grad and name in state]
+    if not saved <= set(map(id, state.values())):
+        return trained
+    return [name for name in trained if id(state[name]) not in saved]
+
+
+def active_adapter(model: torch.nn.Module) -> str:
+    active = model.active_adapters
+    return (active() if callable(active) else active)[0]
+
+
 def local_buffers(model: torch.nn.Module) -> State:
     """Buffers that can differ between ranks, such as BatchNorm's statistics. The saved weights have one rank's only."""
     return {

@@ -4,7 +4,7 @@ A checkpoint that does not fit the run is an error: training never continues wit
 """
 
 import copy
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -30,21 +30,24 @@ from onsave.checkpoints.state import live
 _ReadTensor = Callable[[], torch.Tensor]
 
 
-def restore_weights(model: torch.nn.Module, folder: Path) -> None:
-    """Call on every rank. Raises if a weight is missing, is unexpected or has another shape."""
+def restore_weights(model: torch.nn.Module, folder: Path, elsewhere: Collection[str] = ()) -> None:
+    """Call on every rank. Raises if a weight is missing, is unexpected or has another shape.
+
+    `elsewhere` names the parameters that the caller restores from another file.
+    """
     model = live.unwrap(model)
     state = live.model_state(model)
-    loader = _WeightLoader(model, state, folder)
+    loader = _WeightLoader(model, state, folder, elsewhere)
     adapters = live.adapters_of(model)
     if (folder / DCP_WEIGHTS).is_dir():
-        loader.from_shards(DcpReader(folder / DCP_WEIGHTS), _active_adapter(model) if adapters else None)
+        loader.from_shards(DcpReader(folder / DCP_WEIGHTS), live.active_adapter(model) if adapters else None)
     elif adapters and any(folder.glob(f"**/{ADAPTER_WEIGHTS}")):
         for adapter in adapters:
             own = folder / adapter if (folder / adapter).is_dir() else folder
             loader.from_tensors(_read_safetensors(own, None, state), adapter)
     elif (folder / layout.GATHERED_WEIGHTS).exists():
         loader.from_tensors(
-            load_file(folder / layout.GATHERED_WEIGHTS).items(), _active_adapter(model) if adapters else None
+            load_file(folder / layout.GATHERED_WEIGHTS).items(), live.active_adapter(model) if adapters else None
         )
     else:
         loader.from_tensors(_read_safetensors(folder, model, state), None)
@@ -67,22 +70,30 @@ def _first_and_count(found: Iterable[str]) -> str:
 class _WeightLoader:
     """Copies saved tensors into a model's state, and checks at the end that none is missing."""
 
-    def __init__(self, model: torch.nn.Module, state: live.State, folder: Path) -> None:
+    def __init__(self, model: torch.nn.Module, state: live.State, folder: Path, elsewhere: Collection[str]) -> None:
         self._model, self._state, self._folder = model, state, folder
-        self._loaded: set[int] = set()
+        self._loaded = {id(state[name]) for name in elsewhere if name in state}
+        # Then the adapter's file is needed only for frozen tensors. Its others may be computed or pruned.
+        trained = [name for name, parameter in live.named_parameters(model).items() if parameter.requires_grad]
+        self._only_frozen = bool(elsewhere) and set(trained) <= set(elsewhere)
+        self._frozen = set(map(id, state.values())) - self._loaded
         self._adapters: dict[str, live.State] = {}
 
     def from_shards(self, shards: DcpReader, adapter: str | None) -> None:
         targets = self._targets(adapter)
         wanted = {
-            key: self._checked_target(targets, key.removeprefix("model."), shards.shape(key)) for key in shards.entries
+            key: self._checked_target(targets, name, shards.shape(key))
+            for key in shards.entries
+            if self._is_wanted(targets, name := key.removeprefix("model."))
         }
         shards.read_into(wanted)
         self._state |= {key.removeprefix("model."): wanted[key] for key in wanted if shards.shape(key) is None}
 
     def from_tensors(self, saved: Iterable[tuple[str, Any]], adapter: str | None) -> None:
         targets = self._targets(adapter)
-        for name, value in saved:
+        for saved_name, value in saved:
+            if not self._is_wanted(targets, name := layout.unwrapped_name(saved_name)):
+                continue
             target = self._checked_target(targets, name, getattr(value, "shape", None))
             if isinstance(value, torch.Tensor):
                 copy_local_part(target, value)
@@ -104,10 +115,14 @@ class _WeightLoader:
         """The tensors to load into, under every name that they may have been saved with."""
         if adapter is None:
             return dict(self._state)
-        tensors = self._adapters[adapter] = live.adapter_state(self._model, self._state, adapter)
+        tensors = live.adapter_state(self._model, self._state, adapter)
+        self._adapters[adapter] = {name: value for name, value in tensors.items() if self._is_wanted(tensors, name)}
         with suppress(NotImplementedError):  # transformers raises it for a model without input embeddings
             tensors = live.adapter_state(self._model, self._state, adapter, embeddings=True) | tensors
         return self._state | {ADAPTER_PREFIX + name: value for name, value in tensors.items()} | tensors
+
+    def _is_wanted(self, targets: live.State, name: str) -> bool:
+        return not self._only_frozen or id(targets.get(name)) in self._frozen
 
     def _checked_target(self, targets: live.State, name: str, shape: torch.Size | None) -> Any:
         """Return the tensor that `name` is loaded into, and record it as loaded."""
@@ -137,11 +152,6 @@ class _WeightLoader:
         """The adapters for which PEFT returned copies, and not the model's own tensors."""
         own = set(map(id, self._state.values()))
         return {name: tensors for name, tensors in self._adapters.items() if not own >= set(map(id, tensors.values()))}
-
-
-def _active_adapter(model: torch.nn.Module) -> str:
-    active = model.active_adapters
-    return (active() if callable(active) else active)[0]
 
 
 def _read_safetensors(folder: Path, model: torch.nn.Module | None, state: live.State) -> Iterator[tuple[str, Any]]:

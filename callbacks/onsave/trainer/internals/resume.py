@@ -1,6 +1,7 @@
 """Replaces the parts of the Trainer's resume that silently continue with only some of the state."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,33 +12,61 @@ from transformers import Trainer
 from onsave.checkpoints import layout, ranks
 from onsave.checkpoints.formats.with_torch import load_copy
 from onsave.checkpoints.layout import DCP_OPTIMIZER
-from onsave.checkpoints.state.restoring import restore_optimizer, restore_weights
+from onsave.checkpoints.state.restoring import restore_optimizer
 from onsave.trainer import internals
 
-Check = Callable[[Path, Any], None]  # the checkpoint and the training data loader
+
+@dataclass(frozen=True)
+class ResumeHooks:
+    """What the Trainer calls, on every rank."""
+
+    save: Callable[[Path], None]  # within each save, with the checkpoint's folder
+    load_weights: Callable[[Any, Path], None]  # the model and the checkpoint
+    # Once `trainer.state` is the checkpoint's. It gets the checkpoint, the epoch to start in and the batches to skip,
+    # and the steps per epoch. It returns the corrected epoch and batches.
+    load_progress: Callable[[Path, tuple[int, int], int], tuple[int, int]]
+    check: Callable[[Path | None, Any], None]  # the checkpoint, if any, and the training data loader
+    has_ended: Callable[[], bool]
 
 
-def resume_strictly(trainer: Trainer, check: Check) -> None:
+def resume_strictly(trainer: Trainer, hooks: ResumeHooks) -> None:
     internals.require(trainer, "_train_batch_size")
-    internals.wrap(trainer, "_load_from_checkpoint", partial(_load_weights, trainer))
+    internals.wrap(trainer, "_save_rng_state", partial(_save, hooks))
+    internals.wrap(trainer, "_load_from_checkpoint", partial(_load_weights, trainer, hooks))
+    internals.wrap(trainer, "_init_training_state", partial(_load_progress, hooks))
     internals.wrap(trainer, "_load_optimizer_and_scheduler", partial(_load_optimizer, trainer))
-    internals.wrap(trainer, "_prepare_for_training", partial(_prepare, check))
-    internals.wrap(trainer, "_run_epoch", partial(_run_epoch, trainer))
+    internals.wrap(trainer, "_prepare_for_training", partial(_prepare, hooks))
+    internals.wrap(trainer, "_evaluate", partial(_evaluate, trainer))
+    internals.wrap(trainer, "_run_epoch", partial(_run_epoch, trainer, hooks))
 
 
 def micro_batch(trainer: Trainer) -> int:
     return trainer._train_batch_size
 
 
-def _prepare(check: Check, original: Any, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
-    if resume_from_checkpoint is not None:
-        check(Path(resume_from_checkpoint), train_dataloader)
-    return original(max_steps, train_dataloader, resume_from_checkpoint)
+def _save(hooks: ResumeHooks, original: Any, output_dir: str) -> None:
+    """Every rank saves its RNG state, and does so before the checkpoint is complete."""
+    original(output_dir)
+    hooks.save(Path(output_dir))
 
 
-def _load_weights(trainer: Trainer, original: Any, resume_from_checkpoint: str, model: Any = None) -> None:
+def _load_progress(
+    hooks: ResumeHooks, original: Any, max_steps: int, steps_per_epoch: int, epochs: int, checkpoint: Any, trial: Any
+) -> tuple[int, int]:
+    start = original(max_steps, steps_per_epoch, epochs, checkpoint, trial)
+    return start if checkpoint is None else hooks.load_progress(Path(checkpoint), start, steps_per_epoch)
+
+
+def _prepare(hooks: ResumeHooks, original: Any, max_steps: int, dataloader: Any, checkpoint: Any) -> Any:
+    hooks.check(None if checkpoint is None else Path(checkpoint), dataloader)
+    return original(max_steps, dataloader, checkpoint)
+
+
+def _load_weights(
+    trainer: Trainer, hooks: ResumeHooks, original: Any, resume_from_checkpoint: str, model: Any = None
+) -> None:
     if internals.is_inherited(trainer, "_load_from_checkpoint"):
-        ranks.on_all(lambda: restore_weights(trainer.model if model is None else model, Path(resume_from_checkpoint)))
+        hooks.load_weights(trainer.model if model is None else model, Path(resume_from_checkpoint))
     else:
         original(resume_from_checkpoint, *([] if model is None else [model]))
 
@@ -57,9 +86,15 @@ def _load_optimizer(trainer: Trainer, original: Any, checkpoint: str | None) -> 
         original(view)
 
 
-def _run_epoch(trainer: Trainer, original: Any, *args: Any, **kwargs: Any) -> None:
-    """Resumed from its last step, the Trainer would train one step more."""
-    if 0 < trainer.state.max_steps <= trainer.state.global_step:
+def _evaluate(trainer: Trainer, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """`eval_on_start` is for the start of the run. At a restart, early stopping would count it as an evaluation."""
+    is_on_start = kwargs.get("skip_scheduler") and trainer.args.eval_on_start
+    return {} if is_on_start and trainer.state.global_step else original(*args, **kwargs)
+
+
+def _run_epoch(trainer: Trainer, hooks: ResumeHooks, original: Any, **kwargs: Any) -> None:
+    """The Trainer checks for the end only after a step, so it would train one step more."""
+    if hooks.has_ended():
         trainer.control.should_training_stop = True
     else:
-        original(*args, **kwargs)
+        original(**kwargs)

@@ -1,0 +1,71 @@
+"""Records the training arguments with each checkpoint, and names those that differ at a resume.
+
+The record can go to the Hub, so it holds no text that could be a credential or a path.
+"""
+
+import dataclasses
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from enum import Enum
+from typing import Any
+
+from onsave.base.logging import logger
+
+# These do not change what is trained, or differ between starts of one command.
+_IGNORED = re.compile(
+    r"_.*|hub_.*|push_to_hub.*|(log|logging|save|report|trackio|ddp|wandb)_.*|vllm_(server|group)_.*|.*_(dir|rank)"
+    r"|run_name|project|resume_from_checkpoint|disable_tqdm"
+)
+_SECRET_KEY = re.compile(r"(.*_)?(token|secret|password|key|authorization)", re.IGNORECASE)
+_SHORT_WORD = re.compile(r"[\w.+-]{0,24}")
+_DIGEST = "sha256:"
+# These are part of the optimizer's state, so the checkpoint's values stay in effect.
+_IN_OPTIMIZER = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+
+
+def training_settings(args: Any) -> dict[str, Any]:
+    names = [field.name for field in dataclasses.fields(args) if not _IGNORED.fullmatch(field.name)]
+    return storable({name: getattr(args, name, None) for name in names})
+
+
+def storable(value: Any) -> Any:
+    """`value` as JSON. Text is kept only if it is one short word, and as a digest otherwise. Objects are left out."""
+    if isinstance(value, Enum):
+        value = value.value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {str(key): storable(each) for key, each in value.items() if not _SECRET_KEY.fullmatch(str(key))}
+    if isinstance(value, list | tuple):
+        return [storable(each) for each in value]
+    if isinstance(value, str) and not _SHORT_WORD.fullmatch(value):
+        return _DIGEST + hashlib.sha256(value.encode(errors="replace")).hexdigest()[:8]
+    return value if isinstance(value, str | int | float) else None
+
+
+def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
+    """By name, a description of each change. A setting that only one version of a library has is not a change."""
+    found: dict[str, str] = {}
+    for name in sorted(saved.keys() & now.keys()):
+        old, new = (json.dumps(each[name], sort_keys=True) for each in (saved, now))
+        if isinstance(saved[name], dict) and isinstance(now[name], dict):
+            keys = dict.fromkeys([*saved[name], *now[name]])
+            found |= differences(*({f"{name}.{key}": each[name].get(key) for key in keys} for each in (saved, now)))
+        elif old != new:
+            found[name] = name if _DIGEST in old + new else f"{name} (was {old}, is {new})"
+    return found
+
+
+def settings_in_effect(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    return {**now, **{name: saved[name] for name in _IN_OPTIMIZER if name in saved}}
+
+
+def warn_of_changes(checkpoint: str, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    if not (changed := differences(saved, now)):
+        return
+    message = f"these settings differ from those of {checkpoint}: {', '.join(changed.values())}."
+    if kept := [name for name in _IN_OPTIMIZER if name in changed]:
+        message += f" The optimizer is restored, so it keeps the old {' and '.join(kept)}."
+    logger.warning(f"{message} To train a new run with them, use another output_dir.")

@@ -1,0 +1,216 @@
+"""Records where training is in its data, and returns there at a resume.
+
+The Trainer derives the position from the step, and skips that many batches of a new data loader. That gives other
+batches if the sampler is random or has a state, if loading is random, or if an epoch's length is not known.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher, SeedableRandomSampler
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler, get_worker_info
+from transformers import Trainer
+from transformers.trainer_utils import has_length
+
+from onsave.base.logging import logger
+from onsave.checkpoints import ranks
+from onsave.checkpoints.state.generators import GeneratorStates, generator_owners, read_generators, restore_generators
+from onsave.checkpoints.state.supplement import Supplement
+from onsave.trainer import internals
+
+_STATELESS_SAMPLERS = (BatchSampler, BatchSamplerShard, SeedableRandomSampler, SequentialSampler)
+# accelerate loads one batch ahead, so the first batch to train on was loaded before the save, together with the fetch
+# of the last trained one. Two batches are loaded again to repeat that fetch.
+_BATCHES_TO_RELOAD = 2
+
+
+@dataclass
+class _Position:
+    epoch: int
+    steps: int  # trained in this epoch
+    steps_per_epoch: int | None  # None for a stream
+
+
+class DataPosition:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self.begin(Supplement())
+        internals.require(trainer, "get_resumed_dataloader", "_load_rng_state")
+        internals.wrap(trainer, "_run_epoch", self._run_epoch)
+        internals.wrap(trainer, "get_batch_samples", self._get_batch_samples)
+
+    def begin(self, saved: Supplement) -> None:
+        """At each `train()`."""
+        self._saved_position = saved.common.get("position")
+        self._saved_generators: dict[str, GeneratorStates] = saved.own.get("generators", {})
+        self._generators: dict[str, GeneratorStates] = {}
+        self._owners: dict[str, Any] = {}
+        self._epoch = self._first_step = self._fetched_for_step = 0
+        self._steps_per_epoch: int | None = None
+        self._is_exhausted = self._epoch_ended = False
+
+    def state(self) -> tuple[dict[str, Any], dict[str, GeneratorStates]]:
+        """The position, and this rank's generators."""
+        ended = self._epoch_ended or self._trainer.control.should_epoch_stop
+        epoch, steps = (self._epoch + 1, 0) if ended else (self._epoch, self._steps)
+        position = _Position(epoch, steps, self._steps_per_epoch)
+        return asdict(position), self._generators | {"at_save": read_generators(self._owners)}
+
+    @property
+    def is_within_step(self) -> bool:
+        """True only for the saves of `enable_jit_checkpoint`."""
+        return self._fetched_for_step > self._trainer.state.global_step
+
+    def end_epoch(self) -> None:
+        """The Trainer also ends an epoch when training stops in the middle of it."""
+        is_complete = self._is_exhausted or self._steps == self._steps_per_epoch
+        self._epoch_ended = is_complete or not self._trainer.control.should_training_stop
+
+    def start(self, derived: tuple[int, int], steps_per_epoch: int) -> tuple[int, int]:
+        """The epoch to start in, and the batches to skip. `derived` is what the Trainer derived from the step."""
+        args = self._trainer.args
+        if not self._saved_position or args.ignore_data_skip:
+            return derived
+        saved = _Position(**self._saved_position)
+        if saved.steps_per_epoch not in (None, steps_per_epoch):
+            if ranks.is_main():
+                logger.warning(
+                    f"an epoch had {saved.steps_per_epoch} steps when the checkpoint was saved, and has "
+                    f"{steps_per_epoch} now, so samples are skipped or repeated. Check the training data."
+                )
+            return derived
+        return saved.epoch, saved.steps * args.gradient_accumulation_steps
+
+    @property
+    def _steps(self) -> int:
+        return self._trainer.state.global_step - self._first_step
+
+    def _run_epoch(self, original: Any, **given: Any) -> None:
+        trainer, loader, checkpoint = self._trainer, given["train_dataloader"], given["resume_from_checkpoint"]
+        is_resumed = checkpoint is not None and given["epoch"] == given["epochs_trained"]
+        skipped = given["steps_trained_in_current_epoch"] if is_resumed else 0
+        self._epoch, self._is_exhausted, self._epoch_ended = given["epoch"], False, False
+        self._first_step = trainer.state.global_step - skipped // trainer.args.gradient_accumulation_steps
+        self._steps_per_epoch = given["num_update_steps_per_epoch"] if has_length(loader) else None
+        self._owners = generator_owners(getattr(loader, "dataset", None), getattr(loader, "collate_fn", None))
+        # With a loader of another kind, or its own way to skip batches, only the subclass knows how to resume.
+        if is_resumed and isinstance(loader, DataLoader) and internals.is_inherited(trainer, "get_resumed_dataloader"):
+            batches = self._resume(loader, checkpoint, skipped)
+            with internals.replaced(trainer, get_resumed_dataloader=lambda *_: batches, _load_rng_state=lambda _: None):
+                original(**given)
+        else:
+            self._generators = {"at_epoch_start": read_generators(self._owners)}
+            original(**given)
+
+    def _get_batch_samples(self, original: Any, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        return original(self._recording(epoch_iterator), *args, **kwargs)
+
+    def _recording(self, batches: Iterator[Any]) -> Iterator[Any]:
+        while not self._is_exhausted:
+            self._generators["before_last_fetch"] = read_generators(self._owners)
+            try:
+                batch = next(batches)
+            except StopIteration:
+                self._is_exhausted = True
+            else:
+                self._fetched_for_step = self._trainer.state.global_step + 1
+                yield batch
+
+    def _resume(self, loader: Any, checkpoint: str, skipped: int) -> Iterator[Any] | None:
+        """Bring the loader and the generators to where they were at the save. Returns the rest of a begun epoch."""
+        _replay_sampler(loader, self._epoch)
+        if self._epoch:
+            _stop_drawing_worker_seeds(loader)
+        batches = self._skip(loader, skipped) if skipped else None
+        self._restore("at_save")
+        self._trainer._load_rng_state(checkpoint)
+        if not skipped:
+            self._generators = {"at_epoch_start": read_generators(self._owners)}
+        return batches
+
+    def _skip(self, loader: Any, count: int) -> Iterator[Any]:
+        count = min(count, len(loader)) if has_length(loader) else count
+        _set_epoch(loader, self._epoch)
+        if _must_load_to_skip(loader):
+            source, to_load = loader, count
+            if ranks.is_main():
+                logger.info(f"reading the {count} batches of this epoch that are already trained, to find the next.")
+        else:
+            to_load = min(count, _BATCHES_TO_RELOAD)
+            source = self._trainer.get_resumed_dataloader(loader, count - to_load)
+            _stop_drawing_worker_seeds(loader)
+        self._restore("at_epoch_start")
+        batches = iter(source)
+        deque(islice(batches, to_load - 1), maxlen=0)
+        if to_load > 1:
+            self._restore("before_last_fetch")
+        next(batches, None)
+        return (batch for batch in batches)  # not the loader's own iterator, which the Trainer must not start again
+
+    def _restore(self, moment: str) -> None:
+        if saved := self._saved_generators.get(moment):
+            restore_generators(self._owners, saved)
+        self._generators[moment] = read_generators(self._owners)
+
+
+def workers_draw_random_numbers(loader: Any) -> bool:
+    """Whether the data set or the collator is random, and runs in worker processes. One small batch is tried."""
+    if not isinstance(loader, DataLoader) or not loader.num_workers or isinstance(loader.dataset, IterableDataset):
+        return False
+    try:
+        first, second = DataLoader(
+            loader.dataset,
+            batch_sampler=[list(range(min(len(loader.dataset), 8)))] * 2,
+            collate_fn=partial(_generators_after_collating, loader.collate_fn),
+            num_workers=1,
+            multiprocessing_context=loader.multiprocessing_context,
+            generator=torch.Generator(),
+        )
+    except Exception as error:  # the data set may take other indices than these
+        logger.debug(f"cannot tell whether loading is random, so it is taken to be: {error!r}")
+        return True
+    return first != second
+
+
+def _generators_after_collating(collate: Any, samples: list[Any]) -> str:
+    collate(samples)
+    return repr(read_generators(generator_owners(get_worker_info().dataset, collate)))
+
+
+def _must_load_to_skip(loader: Any) -> bool:
+    """A stream has no indices, and a dispatcher takes several lists of them for a batch. Workers' states are hidden."""
+    return (
+        isinstance(loader.dataset, IterableDataset)
+        or loader.batch_sampler is None
+        or type(loader) is DataLoaderDispatcher
+        or workers_draw_random_numbers(loader)
+    )
+
+
+def _set_epoch(loader: Any, epoch: int) -> None:
+    """As the Trainer does at the start of an epoch."""
+    for each in (loader, getattr(loader.batch_sampler, "batch_sampler", None)):
+        if each is not None and hasattr(each, "set_epoch"):
+            each.set_epoch(epoch)
+
+
+def _replay_sampler(loader: Any, epochs: int) -> None:
+    """Draw the indices of the earlier epochs, which restores whatever state the sampler has. No data is read."""
+    outermost = sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    while type(sampler) in _STATELESS_SAMPLERS:
+        sampler = getattr(sampler, "batch_sampler", getattr(sampler, "sampler", None))
+    if sampler is not None and has_length(loader) and not isinstance(loader.dataset, IterableDataset):
+        for epoch in range(epochs):
+            _set_epoch(loader, epoch)
+            deque(islice(outermost, len(outermost) + 1), maxlen=0)
+
+
+def _stop_drawing_worker_seeds(loader: Any) -> None:
+    """Persistent workers took their seed from torch's global generator in the first epoch, and must not do so again."""
+    if loader.persistent_workers and loader.generator is None:
+        getattr(loader, "base_dataloader", loader).generator = torch.Generator().manual_seed(torch.initial_seed())

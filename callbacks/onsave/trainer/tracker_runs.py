@@ -1,0 +1,50 @@
+"""Makes a restart log to the run that W&B or MLflow already has, so that the loss stays one curve."""
+
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from onsave.base.logging import logger
+from onsave.trainer import internals
+
+
+def active_runs() -> dict[str, str]:
+    """The id of each tracker's run."""
+    runs = {}
+    if (run := getattr(sys.modules.get("wandb"), "run", None)) is not None and not run.disabled:
+        runs["wandb"] = run.id
+    if (mlflow := sys.modules.get("mlflow")) and (run := mlflow.active_run()):
+        runs["mlflow"] = run.info.run_id
+    return runs
+
+
+@contextmanager
+def continuing(runs: Mapping[str, str]) -> Iterator[None]:
+    """A run that is started inside the block continues the one in `runs`, unless the user has chosen an id.
+
+    The Trainer's callbacks take no id. Environment variables would also reach later runs and the benchmark jobs.
+    """
+    with ExitStack() as stack:
+        if "wandb" in runs and (wandb := sys.modules.get("wandb")) and not _is_set("WANDB_RUN_ID", "WANDB_RESUME"):
+            stack.enter_context(internals.replaced(wandb, init=partial(wandb.init, id=runs["wandb"], resume="allow")))
+        if "mlflow" in runs and (mlflow := sys.modules.get("mlflow")) and not _is_set("MLFLOW_RUN_ID"):
+            start = partial(_start_mlflow_run, mlflow, mlflow.start_run, runs["mlflow"], stack)
+            stack.enter_context(internals.replaced(mlflow, start_run=start))
+        yield
+
+
+def _is_set(*variables: str) -> bool:
+    return any(map(os.environ.get, variables))
+
+
+def _start_mlflow_run(mlflow: Any, start_run: Any, run_id: str, stack: ExitStack, **options: Any) -> Any:
+    try:
+        run = start_run(run_id=run_id, **options)
+    except mlflow.MlflowException as error:
+        logger.warning(f"cannot continue the MLflow run {run_id}, so a new one is started: {error}")
+        return start_run(**options)
+    stack.enter_context(internals.replaced(mlflow, log_params=lambda *_, **__: None))  # MLflow refuses changed ones
+    return run
