@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import IterableDataset, Sampler, WeightedRandomSampler
 from transformers import DataCollatorForLanguageModeling, Trainer, default_data_collator
 
+from onsave.trainer.internals import save_checkpoint
 from tests.support import ranks, tiny
 from tests.support.resuming import (
     Hook,
@@ -124,6 +125,14 @@ def test_a_second_resume_in_the_same_epoch_is_exact_too(tmp_path):
     expected, _ = finish(build(tmp_path / "a"))
     finish(build(only_checkpoint(tmp_path / "a", 5, tmp_path / "b")))
     assert_same(finish(build(only_checkpoint(tmp_path / "b", 6, tmp_path / "c")))[0], expected)
+
+
+def test_a_save_before_the_first_step_keeps_the_position(tmp_path):
+    expected, _ = finish(make(tmp_path / "a", **BY_LENGTH))
+    trainer = make(only_checkpoint(tmp_path / "a", 6, tmp_path / "b"), **BY_LENGTH)
+    trainer.add_callback(Hook(on_epoch_begin=lambda state, _: state.global_step == 6 and save_checkpoint(trainer)))
+    finish(trainer)
+    assert_same(finish(make(only_checkpoint(tmp_path / "b", 6, tmp_path / "c"), **BY_LENGTH))[0], expected)
 
 
 def test_a_run_that_ended_within_an_epoch_continues_that_epoch(tmp_path):

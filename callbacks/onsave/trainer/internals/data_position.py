@@ -54,8 +54,10 @@ class DataPosition:
         self._steps_per_epoch: int | None = None
         self._is_exhausted = self._epoch_ended = False
 
-    def state(self) -> tuple[dict[str, Any], dict[str, GeneratorStates]]:
+    def state(self) -> tuple[dict[str, Any] | None, dict[str, GeneratorStates]]:
         """The position, and this rank's generators."""
+        if not self._generators:  # no epoch has begun in this `train()`
+            return self._saved_position, self._saved_generators
         ended = self._epoch_ended or self._trainer.control.should_epoch_stop
         epoch, steps = (self._epoch + 1, 0) if ended else (self._epoch, self._steps)
         position = _Position(epoch, steps, self._steps_per_epoch)
@@ -127,8 +129,8 @@ class DataPosition:
         if self._epoch:
             _stop_drawing_worker_seeds(loader)
         batches = self._skip(loader, skipped) if skipped else None
-        self._restore("at_save")
         self._trainer._load_rng_state(checkpoint)
+        self._restore("at_save")
         if not skipped:
             self._generators = {"at_epoch_start": read_generators(self._owners)}
         return batches
