@@ -59,6 +59,42 @@ def model_state(model: torch.nn.Module) -> State:
     return {unwrapped_name(name): value for name, value in state.items()}
 
 
+def named_parameters(model: torch.nn.Module) -> State:
+    return {unwrapped_name(name): parameter for name, parameter in unwrap(model).named_parameters()}
+
+
+def norm_statistics(model: torch.nn.Module) -> State:
+    """BatchNorm's running statistics. They change even in a frozen model, and differ between ranks."""
+    return {
+        unwrapped_name(f"{prefix}.{name}"): buffer
+        for prefix, module in unwrap(model).named_modules()
+        if getattr(module, "track_running_stats", False)
+        for name, buffer in module.named_buffers(recurse=False)
+    }
+
+
+def trained_outside_adapters(model: torch.nn.Module, *, only_active: bool) -> list[str]:
+    """The trained parameters that saving the adapters loses. Under FSDP the Trainer saves `only_active`.
+
+    These are weights that the script unfroze, and those of PEFT methods that save a computed or pruned form.
+    """
+    model = unwrap(model)
+    if not (hasattr(type(model), "save_pretrained") or is_fsdp1(model)) or not adapters_of(model):
+        return []
+    state = model_state(model)
+    adapters = [active_adapter(model)] if only_active else adapters_of(model)
+    saved = {id(value) for adapter in adapters for value in adapter_state(model, state, adapter).values()}
+    trained = [name for name, parameter in named_parameters(model).items() if parameter.requires_grad and name in state]
+    if not saved <= set(map(id, state.values())):
+        return trained
+    return [name for name in trained if id(state[name]) not in saved]
+
+
+def active_adapter(model: torch.nn.Module) -> str:
+    active = model.active_adapters
+    return (active() if callable(active) else active)[0]
+
+
 def local_buffers(model: torch.nn.Module) -> State:
     """Buffers that can differ between ranks, such as BatchNorm's statistics. The saved weights have one rank's only."""
     return {
@@ -69,15 +105,19 @@ def local_buffers(model: torch.nn.Module) -> State:
     }
 
 
-def adapter_state(model: torch.nn.Module, state: State, adapter: str) -> State:
-    """The part of `state` that PEFT saves for an adapter, under PEFT's names."""
+def adapter_state(model: torch.nn.Module, state: State, adapter: str, *, embeddings: bool = False) -> State:
+    """The part of `state` that PEFT saves for an adapter, under PEFT's names.
+
+    PEFT adds the `embeddings` if they were resized, or have an adapter layer.
+    """
     from peft import get_peft_model_state_dict
 
     # PEFT would gather sharded tensors, so give it the local shards and map its selection back.
     local = {name: value.to_local() if isinstance(value, DTensor) else value for name, value in state.items()}
     originals = {id(local[name]): value for name, value in state.items()}
     # "auto" would ask the Hub whether the vocabulary has changed.
-    select = partial(get_peft_model_state_dict, unwrap(model), adapter_name=adapter, save_embedding_layers=False)
+    embeddings = embeddings and hasattr(unwrap(model), "get_input_embeddings")
+    select = partial(get_peft_model_state_dict, unwrap(model), adapter_name=adapter, save_embedding_layers=embeddings)
     selected = select(state_dict=local)
     if all(id(value) in originals for value in selected.values()):
         return {name: originals[id(value)] for name, value in selected.items()}
