@@ -12,7 +12,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from onsave.base.errors import OnsaveError
 from onsave.checkpoints.export import export
 from onsave.checkpoints.formats.dcp import read_index, read_weights
-from onsave.checkpoints.formats.lazy_tensor import BLOCK_SIZE
+from onsave.checkpoints.formats.lazy_tensor import BLOCK_SIZE, Span
 from onsave.checkpoints.formats.with_torch import DcpReader
 from tests.support import ranks, tiny
 from tests.support.exports import MakesAFolder, assert_same_weights, save_shards
@@ -111,3 +111,26 @@ def test_an_index_may_not_point_outside_its_folder(tmp_path):
 
     with pytest.raises(OnsaveError, match="outside its folder"):
         read_index(index.parent)
+
+
+@pytest.mark.slow
+def test_weights_that_torchao_wraps_for_fp8_training(tmp_path):
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    model = torch.nn.Sequential(torch.nn.Linear(16, 32))
+    plain = {name: value.clone() for name, value in model.state_dict().items()}
+    convert_to_float8_training(model, config=Float8LinearConfig(enable_fsdp_float8_all_gather=True, emulate=True))
+    save_shards(tmp_path, model.state_dict())
+
+    assert b"WeightWithDynamicFloat8CastTensor" in (tmp_path / "pytorch_model_fsdp_0/__0_0.distcp").read_bytes()
+    assert_read_as(tmp_path, plain)
+    assert all(isinstance(piece, Span) for piece in read_weights(tmp_path)["model.0.weight"].pieces())
+
+
+class OwnTensor(torch.Tensor):
+    pass
+
+
+def test_another_class_of_tensor_is_named_and_not_called_damage(tmp_path):
+    with pytest.raises(OnsaveError, match=r"holds model\.w as a .*OwnTensor, which export cannot read"):
+        read_weights(save_shards(tmp_path, {"w": torch.ones(2).as_subclass(OwnTensor)}))

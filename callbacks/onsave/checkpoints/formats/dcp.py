@@ -1,20 +1,35 @@
 """Reads a torch.distributed.checkpoint (DCP) folder, as FSDP saves it: an index called `.metadata`, and shard files.
 
-The index is a pickle, and only this module loads it. A tensor that is split by rows is found in the shard files without
-torch. Any other tensor is read by `with_torch`.
+The index is a pickle, and only this module loads it. A tensor that is split by rows is streamed from the shard files
+without torch. Other blocks are put together in memory, and compressed ones are read by `with_torch`.
 """
 
 import io
+import math
 import pickle
 import zipfile
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from onsave.base.errors import BadInput
 from onsave.checkpoints.formats import DamagedCheckpoint, check_size, parsing
-from onsave.checkpoints.formats.lazy_tensor import FROM_TORCH, LazyTensor, Span, from_spans, torch_name
-from onsave.checkpoints.formats.torch_save import Archive, DataUnpickler, NeedsTorch
+from onsave.checkpoints.formats.lazy_tensor import (
+    FROM_TORCH,
+    LazyTensor,
+    Span,
+    from_function,
+    from_spans,
+    torch_dtype,
+    torch_name,
+)
+from onsave.checkpoints.formats.torch_save import Archive, DataUnpickler, NeedsTorch, UnknownTensorClass
 from onsave.checkpoints.layout import DCP_WEIGHTS
+
+if TYPE_CHECKING:
+    import torch
 
 _INDEX_FILE = ".metadata"
 
@@ -134,9 +149,14 @@ def read_weights(checkpoint: Path) -> dict[str, LazyTensor]:
     folder = _weights_folder(checkpoint)
     index = read_index(folder)
     weights, for_torch = {}, []
+    assemble = lru_cache(maxsize=1)(_assemble)  # a tensor of fused experts is read once for each expert
     for key, tensor in index.tensors.items():
         try:
-            weights[key] = from_spans(tensor.dtype, tensor.shape, _tensor_spans(folder, tensor))
+            weights[key] = _lazy_tensor(folder, tensor, assemble)
+        except UnknownTensorClass as error:
+            raise BadInput(
+                f"{folder} holds {key} as a {error}, which export cannot read. Save full state dicts during training."
+            ) from None
         except NeedsTorch:
             for_torch.append(key)
         except ValueError:
@@ -152,24 +172,46 @@ def _weights_folder(checkpoint: Path) -> Path:
     return checkpoint / DCP_WEIGHTS if (checkpoint / DCP_WEIGHTS).is_dir() else checkpoint
 
 
-def _tensor_spans(folder: Path, tensor: ShardedTensor) -> list[Span]:
-    """The byte ranges of the tensor, in order. Raises `NeedsTorch` unless every chunk is a block of whole rows."""
-    spans, row = [], 0
-    for chunk in sorted(tensor.chunks, key=lambda chunk: chunk.offsets):
-        if chunk.encoded or chunk.sizes[1:] != tensor.shape[1:] or sum(chunk.offsets) != row:
-            raise NeedsTorch
-        spans.append(_chunk_span(folder / chunk.file, chunk, tensor.dtype))
+def _lazy_tensor(folder: Path, tensor: ShardedTensor, assemble: Callable[..., Any]) -> LazyTensor:
+    """Raises `NeedsTorch` unless every chunk is stored as plain bytes."""
+    chunks = sorted(tensor.chunks, key=lambda chunk: chunk.offsets)
+    if any(chunk.encoded for chunk in chunks):
+        raise NeedsTorch
+    spans = tuple(_chunk_span(folder / chunk.file, chunk, tensor.dtype) for chunk in chunks)
+    if sum(math.prod(chunk.sizes) for chunk in chunks) < math.prod(tensor.shape):
+        raise ValueError("chunks are missing")
+    if _are_consecutive_rows(chunks, tensor.shape):
+        return from_spans(tensor.dtype, tensor.shape, spans)
+    return from_function(tensor.dtype, tensor.shape, partial(assemble, replace(tensor, chunks=tuple(chunks)), spans))
+
+
+def _are_consecutive_rows(chunks: list[Chunk], shape: tuple[int, ...]) -> bool:
+    row = 0
+    for chunk in chunks:
+        if chunk.sizes[1:] != shape[1:] or sum(chunk.offsets) != row:
+            return False
         row += chunk.sizes[0] if chunk.sizes else 1
-    return spans
+    return True
+
+
+def _assemble(tensor: ShardedTensor, spans: tuple[Span, ...]) -> "torch.Tensor":
+    import torch
+
+    whole = torch.empty(tensor.shape, dtype=torch_dtype(tensor.dtype))
+    for chunk, span in zip(tensor.chunks, spans, strict=True):
+        block = tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
+        whole[block] = from_spans(tensor.dtype, chunk.sizes, [span]).to_torch()
+    return whole
 
 
 def _chunk_span(path: Path, chunk: Chunk, dtype: str) -> Span:
+    unknown_class = None  # raised outside `parsing`, which would report damage
     with parsing(path), path.open("rb", buffering=0) as file:
         try:
             archive = Archive(file, Span(path, chunk.start, chunk.length))
             found_dtype, shape, span = archive.locate(archive.content)
             if (found_dtype, shape) == (dtype, chunk.sizes):
                 return span
-        except (NeedsTorch, zipfile.BadZipFile):
-            pass
-    raise NeedsTorch
+        except (NeedsTorch, zipfile.BadZipFile) as error:
+            unknown_class = error if isinstance(error, UnknownTensorClass) else None
+    raise unknown_class or NeedsTorch

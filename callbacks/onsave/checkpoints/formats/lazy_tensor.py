@@ -3,6 +3,7 @@
 torch is imported inside the functions that need it, so that a plain copy of tensors runs without it.
 """
 
+import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -147,6 +148,21 @@ def _bytes_of(tensor: "torch.Tensor") -> memoryview:
     import torch
 
     return memoryview(tensor.contiguous().view(-1).view(torch.uint8).numpy())
+
+
+def same_bytes(one: LazyTensor, other: LazyTensor) -> bool:
+    """Whether two tensors are equal. Most that differ do so in their first block, and are not read further."""
+
+    def digest(tensor: LazyTensor, end: int) -> bytes:  # their pieces may have different lengths
+        hashed = hashlib.sha256()
+        for block in read_blocks(tensor.read(0, end)):
+            hashed.update(block)
+        return hashed.digest()
+
+    ends = sorted({min(BLOCK_SIZE, one.nbytes), one.nbytes})
+    return (one.dtype, one.shape) == (other.dtype, other.shape) and all(
+        digest(one, end) == digest(other, end) for end in ends
+    )
 
 
 def read_blocks(pieces: Iterable[Piece], buffers: int = 1) -> Iterator[memoryview]:

@@ -79,7 +79,7 @@ def weights_folder(checkpoint: Path) -> Path:
     """The folder with the weights. PEFT puts an adapter that is not called "default" in a subfolder."""
     if any(checkpoint.glob("*.safetensors*")):
         return checkpoint
-    adapters = sorted(path.parent for path in checkpoint.glob(f"*/{ADAPTER_WEIGHTS}"))
+    adapters = named_adapters(checkpoint)
     if len(adapters) > 1:
         raise BadInput(
             f'{checkpoint} holds several adapters, none called "default". Export one, such as {adapters[0]}.'
@@ -87,8 +87,14 @@ def weights_folder(checkpoint: Path) -> Path:
     return adapters[0] if adapters else checkpoint
 
 
+def named_adapters(checkpoint: Path) -> list[Path]:
+    return sorted(path.parent for path in checkpoint.glob(f"*/{ADAPTER_WEIGHTS}"))
+
+
 def weight_files(checkpoint: Path) -> list[Path]:
-    return [path for path in weights_folder(checkpoint).iterdir() if is_weights_file(path.name)]
+    """With those of every adapter."""
+    folders = [checkpoint, *named_adapters(checkpoint)]
+    return [path for folder in folders for path in folder.iterdir() if is_weights_file(path.name)]
 
 
 def files_to_load(checkpoint: Path) -> dict[Path, list[str]]:

@@ -73,6 +73,10 @@ class NeedsTorch(Exception):
     """The tensor is not stored as contiguous little-endian bytes, so only torch can read it."""
 
 
+class UnknownTensorClass(NeedsTorch):
+    """The tensor is of a subclass of `torch.Tensor`, whose name is the argument."""
+
+
 class Archive:
     """The archive in a span of an open file. `content` is what was saved, with placeholders for tensors."""
 
@@ -91,6 +95,11 @@ class Archive:
                 return self.locate(data)
             case "torch._tensor._rebuild_from_type_v2", (rebuild, kind, arguments, _) if kind.name == "torch.Tensor":
                 return self.locate(rebuild(*arguments))  # a tensor with attributes; `rebuild` is a placeholder too
+            case "torch._tensor._rebuild_from_type_v2", (_, kind, _, state):
+                # For FP8 training, torchao wraps the weight, which keeps its full precision.
+                if kind.name.startswith("torchao.") and isinstance(state, dict) and "_tensor" in state:
+                    return self.locate(state["_tensor"])
+                raise UnknownTensorClass(kind.name)
             case "torch._utils._rebuild_tensor_v2", ((_, kind, key, *_), offset, shape, strides, _, _):
                 dtype = _STORAGE_TYPES.get(kind.name)
             case "torch._utils._rebuild_tensor_v3", ((_, _, key, *_), offset, shape, strides, _, _, kind):
