@@ -48,8 +48,10 @@ def _no_garbage_collection() -> Iterator[None]:
 
 def _template_near(checkpoint: Path) -> Path | None:
     """The run's saved config and tokenizer, if this is a run's checkpoint or a folder of shards inside one."""
-    from onsave.checkpoints.layout import step_of
+    from onsave.checkpoints.layout import ADAPTER_WEIGHTS, step_of
 
+    if step_of(checkpoint) is None and (checkpoint / ADAPTER_WEIGHTS).exists():
+        return None  # one of several adapters, and the template describes only the one that was trained
     folder = next((path for path in (checkpoint, checkpoint.parent) if step_of(path) is not None), None)
     return template if folder and (template := Ledger(folder.parent).template).is_dir() else None
 

@@ -9,10 +9,13 @@ from typing import Any
 
 from transformers import Trainer, TrainerState
 
+from onsave.base.errors import BadInput
 from onsave.checkpoints import layout, ranks
+from onsave.checkpoints.export.averaged_weights import schedule_free
 from onsave.settings.run import PUSH
 from onsave.trainer import internals
 from onsave.trainer.callback import OnsaveCallback
+from onsave.trainer.internals import published_weights
 
 
 class PushToHubRevisionCallback(OnsaveCallback):
@@ -27,7 +30,9 @@ class PushToHubRevisionCallback(OnsaveCallback):
     def set_up(self, trainer: Trainer) -> None:
         self.shared.run_after_me(self)  # `on_save` needs the stamp that the shared callback writes
         internals.wrap(trainer, internals.FINALIZE, self._save_last_step)
-        if type(self) is not PushToHubRevisionCallback:
+        if type(self) is PushToHubRevisionCallback:
+            published_weights.save_averaged_weights_too(trainer)
+        else:
             # A subclass may override an event without calling ours. To get an event twice does no harm.
             PushToHubRevisionCallback().connect(trainer)
 
@@ -35,6 +40,11 @@ class PushToHubRevisionCallback(OnsaveCallback):
         if self._shared is None:  # it came through `add_callback`, which fires no event
             self.connect(internals.calling_trainer())
             self.shared.on_train_begin(args, state, control)
+        if self.shared.trainer.is_deepspeed_enabled and schedule_free(self.shared.trainer.optimizer):
+            raise BadInput(
+                "DeepSpeed gives no access to the averaged weights of a schedule-free optimizer, which are the ones "
+                "to publish. Use FSDP2 or DDP, or another optimizer."
+            )
 
     def on_save(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         """All ranks have written the checkpoint. Hand it to the manager, which pins and records it."""

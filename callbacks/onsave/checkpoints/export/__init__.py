@@ -20,25 +20,44 @@ from onsave.checkpoints.export.mapping import TensorMapping, to_saved_form
 from onsave.checkpoints.export.model_files import (
     CONFIG,
     GENERATION_CONFIG,
+    MODULE_LIST,
     ModelFiles,
     allowed_files_in,
+    base_folder,
     collect_model_files,
     for_inference,
     is_tokenizer_or_processor,
+    module_files_in,
     read_config,
+    trained_adapter,
 )
 from onsave.checkpoints.formats import dcp, safetensors, zero
 from onsave.checkpoints.formats.lazy_tensor import FLOATS, FROM_TORCH, ITEM_SIZE, TO_TORCH, LazyTensor
-from onsave.checkpoints.layout import ADAPTER_WEIGHTS, WEIGHTS, WEIGHTS_INDEX, WeightsFormat, weights_format_of
+from onsave.checkpoints.layout import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    WEIGHTS,
+    WEIGHTS_INDEX,
+    WeightsFormat,
+    weights_format_of,
+)
+
+# In a checkpoint, the weights that a schedule-free optimizer gives for evaluation. It is two levels deep, because the
+# Trainer resumes every subfolder that holds an adapter.
+AVERAGED_WEIGHTS = "averaged/model"
 
 _LOOP_STATE_FILES = "extra_state*.pt"  # only a CheckpointManager in a loop without a Trainer writes these
 _FORMATS = {WeightsFormat.PLAIN: safetensors, WeightsFormat.DCP: dcp, WeightsFormat.ZERO: zero}
 
 
 def source_files(checkpoint: Path) -> list[str]:
-    """The relative names of all the files that `export` reads."""
-    layout = weights_format_of(checkpoint)
-    paths = [*_FORMATS[layout].weight_files(checkpoint), *_own_model_files(checkpoint, layout).values()]
+    """The relative names of all the files that hold the model. `export` reads no others."""
+    paths: set[Path] = set()
+    for root in _model_roots(checkpoint):
+        if not _has_only_modules(root):
+            paths.update(_FORMATS[weights_format_of(root)].weight_files(root))
+        for folder in (root, *safetensors.named_adapters(root)):
+            paths.update(allowed_files_in(folder).values(), module_files_in(folder).values())
     return sorted(path.relative_to(checkpoint).as_posix() for path in paths)
 
 
@@ -57,9 +76,15 @@ def export(
     `base` is a template folder, a model folder or a Hub id. With `link`, weight files that need no change become hard
     links, which keep the mode of their source and have no hash.
     """
-    layout = weights_format_of(checkpoint)
-    stored = _FORMATS[layout].read_weights(checkpoint)
-    model = collect_model_files(_own_model_files(checkpoint, layout), base)
+    root = _model_roots(checkpoint)[-1]
+    if _has_only_modules(root):
+        with whole_folder(dest) as folder:
+            _copy_files(allowed_files_in(root) | module_files_in(root), folder)
+        return {}
+    layout, base = weights_format_of(root), None if base is None else base_folder(base)
+    source = _plain_weights_folder(root, trained_adapter(base).name) if layout is WeightsFormat.PLAIN else root
+    stored = _FORMATS[layout].read_weights(source)
+    model = collect_model_files(allowed_files_in(checkpoint) | allowed_files_in(source), base)
     if not model.config and any(checkpoint.glob(_LOOP_STATE_FILES)):
         model.complete = True  # a CheckpointManager saves the config of any model that has one
     weights, mapping = to_saved_form(stored, model, layout)
@@ -71,19 +96,39 @@ def export(
     if (model.config or model.is_adapter) and not model.complete and not has_tokenizer:
         logger.warning(f"{dest} gets no tokenizer: neither the checkpoint nor --base has one.")
 
-    originals = list(safetensors.files_to_load(checkpoint)) if layout is WeightsFormat.PLAIN else []
+    originals = list(safetensors.files_to_load(source)) if layout is WeightsFormat.PLAIN else []
     name, limit = (ADAPTER_WEIGHTS, math.inf) if model.is_adapter else (WEIGHTS, max_shard_size)  # PEFT reads one file
     with whole_folder(dest) as folder:
-        _write_model_files(folder, model, _main_dtype(weights))
+        _copy_files(model.files | module_files_in(root), folder)
+        _write_configs(folder, model, _main_dtype(weights))
         if link and weights == stored and _link_weights(originals, folder, limit):
             return {}
         metadata = {key: text for path in originals for key, text in safetensors.read_metadata(path).items()}
         return _write_weights(folder, safetensors.split_into_shards(weights, name, limit), metadata, hashes)
 
 
-def _own_model_files(checkpoint: Path, layout: WeightsFormat) -> dict[str, Path]:
-    folder = safetensors.weights_folder(checkpoint) if layout is WeightsFormat.PLAIN else checkpoint
-    return allowed_files_in(checkpoint) | (allowed_files_in(folder) if folder != checkpoint else {})
+# Finding the trained model in a checkpoint
+
+
+def _model_roots(checkpoint: Path) -> list[Path]:
+    """The folders that hold a save of the model. The last is the one to export."""
+    return [checkpoint, checkpoint / AVERAGED_WEIGHTS] if (checkpoint / AVERAGED_WEIGHTS).is_dir() else [checkpoint]
+
+
+def _has_only_modules(root: Path) -> bool:
+    """Whether this is a sentence-transformers model that has all its weights in the folders of its modules."""
+    return (root / MODULE_LIST).exists() and not any(root.glob("*.safetensors*"))
+
+
+def _plain_weights_folder(root: Path, trained: str | None) -> Path:
+    """`trained` is the name of the adapter that was trained, if that is known."""
+    others = safetensors.named_adapters(root)
+    if trained and root / trained in others:
+        return root / trained
+    folder = safetensors.weights_folder(root)
+    if not trained and others and folder == root and (root / ADAPTER_WEIGHTS).exists():
+        logger.warning(f'{root} holds several adapters, and "default" is exported. For another, give {others[0]}.')
+    return folder
 
 
 # Choosing dtypes
@@ -142,10 +187,15 @@ def _config_dtype(config: dict[str, Any]) -> str | None:
 # Writing the folder
 
 
-def _write_model_files(folder: Path, model: ModelFiles, main_dtype: str | None) -> None:
-    for name, path in model.files.items():
+def _copy_files(files: Mapping[str, Path], folder: Path) -> None:
+    for name, path in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, folder / name)
+
+
+def _write_configs(folder: Path, model: ModelFiles, main_dtype: str | None) -> None:
+    if model.adapter_config:
+        _write_plain_json(folder / ADAPTER_CONFIG, model.adapter_config)
     if GENERATION_CONFIG in model.files:
         _write_plain_json(folder / GENERATION_CONFIG, for_inference(read_config(model.files[GENERATION_CONFIG])))
     if model.config:

@@ -14,9 +14,9 @@ from typing import Any
 from onsave.base.errors import BadInput
 from onsave.base.files import read_json, write_json
 from onsave.base.logging import logger
-from onsave.checkpoints.export.model_files import TEMPLATE_FILE, ModelFiles
+from onsave.checkpoints.export.model_files import TEMPLATE_FILE, ModelFiles, TrainedAdapter
 from onsave.checkpoints.formats import parsing
-from onsave.checkpoints.formats.lazy_tensor import LazyTensor, read_blocks
+from onsave.checkpoints.formats.lazy_tensor import LazyTensor, same_bytes
 from onsave.checkpoints.layout import ADAPTER_PREFIX, WeightsFormat, unwrapped_name
 
 _USUAL_PREFIX = "model."  # the key of the model's state in a DCP checkpoint
@@ -47,8 +47,8 @@ class TensorMapping:
     adapter: bool
 
 
-def write_mapping(folder: Path, mapping: TensorMapping | None) -> None:
-    write_json(folder / TEMPLATE_FILE, {"plan": asdict(mapping) if mapping else None})
+def write_mapping(folder: Path, mapping: TensorMapping | None, adapter: TrainedAdapter) -> None:
+    write_json(folder / TEMPLATE_FILE, {"plan": asdict(mapping) if mapping else None, "adapter": asdict(adapter)})
 
 
 def read_mapping(folder: Path) -> TensorMapping | None:
@@ -101,6 +101,10 @@ def _from_safetensors(
     has_live_names = all(name in stored or name in mapping.tied for name in mapping.live)
     if has_live_names and not _has_saved_form(stored, mapping):
         return _apply_mapping(stored, mapping, model.config)
+    if mapping.adapter and model.is_adapter:
+        if missing := [name for name, output in mapping.outputs.items() if not output.optional and name not in stored]:
+            raise BadInput(f"the checkpoint has no {missing[0]}, which is a part of the adapter that was trained.")
+        return stored
     return _drop_tied_copies(stored, mapping)
 
 
@@ -195,7 +199,10 @@ def _has_saved_form(stored: Mapping[str, LazyTensor], mapping: TensorMapping) ->
 
 
 def _drop_tied_copies(weights: Mapping[str, LazyTensor], mapping: TensorMapping) -> dict[str, LazyTensor]:
-    """Drop the second copy of each tied weight, which sharded training stores twice. `weights` has saved names."""
+    """Drop the second copy of each tied weight, which sharded training stores twice. `weights` has saved names.
+
+    A config can call two weights tied although they were trained separately, so the whole of both is compared.
+    """
     shared = [[name] for name in mapping.tied.values()]
     originals = [
         weights[name] for name, output in mapping.outputs.items() if output.sources in shared and name in weights
@@ -203,16 +210,8 @@ def _drop_tied_copies(weights: Mapping[str, LazyTensor], mapping: TensorMapping)
     return {
         name: weight
         for name, weight in weights.items()
-        if name in mapping.outputs or not any(_same_first_block(weight, original) for original in originals)
+        if name in mapping.outputs or not any(same_bytes(weight, original) for original in originals)
     }
-
-
-def _same_first_block(one: LazyTensor, other: LazyTensor) -> bool:
-    """Weights that were trained separately differ in their first block, even if the config says that they are tied."""
-    if (one.dtype, one.shape) != (other.dtype, other.shape):
-        return False
-    first, second = (bytes(next(read_blocks(weight.pieces()), b"")) for weight in (one, other))
-    return first.startswith(second) or second.startswith(first)
 
 
 # Finding the model among the other state in a checkpoint

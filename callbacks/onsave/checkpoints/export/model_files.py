@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from onsave.base.errors import BadInput
-from onsave.base.files import expanded, files_in
+from onsave.base.files import expanded, files_in, read_json
 from onsave.checkpoints.formats import parsing
 from onsave.checkpoints.layout import ADAPTER_CONFIG
 
@@ -63,12 +63,35 @@ _ALLOWED = re.compile("|".join(map(translate, _TOP_LEVEL)))
 
 
 _CLASS_KEYS = ("architectures", "auto_map")  # the keys of a config that name the model's class
+_BASE_KEYS = ("base_model_name_or_path", "auto_mapping")  # the keys of an adapter's config that name its base model
+
+# sentence-transformers saves a list of modules, most of them in a folder of their own. A router has such a list too.
+MODULE_LIST = "modules.json"
+_ROUTER_CONFIG = "router_config.json"
+_MODULE_SETTINGS = (MODULE_LIST, _ROUTER_CONFIG, "config_sentence_transformers.json", "sentence_*_config.json")
+_IN_MODULE_FOLDER = re.compile("|".join(map(translate, (*_TOP_LEVEL, "*_config.json", "*model*.safetensors*"))))
+
+
+@dataclass(frozen=True)
+class TrainedAdapter:
+    """What a template records about the adapter, under the key `adapter`. Older templates lack it."""
+
+    name: str | None = None
+    base_commit: str | None = None
+
+
+def trained_adapter(template: Path | None) -> TrainedAdapter:
+    if template is None or not (template / TEMPLATE_FILE).exists():
+        return TrainedAdapter()
+    with parsing(template / TEMPLATE_FILE):
+        return TrainedAdapter(**read_json(template / TEMPLATE_FILE).get("adapter", {}))
 
 
 @dataclass
 class ModelFiles:
     files: dict[str, Path]  # by relative name, without config.json
     config: dict[str, Any]  # empty for an adapter, and for a module that has none
+    adapter_config: dict[str, Any]  # empty for a full model
     template: Path | None  # the base, if it is a template folder
     complete: bool  # if so, a missing config or tokenizer means that the model has none
 
@@ -77,18 +100,15 @@ class ModelFiles:
         return ADAPTER_CONFIG in self.files
 
 
-def collect_model_files(own: dict[str, Path], base: str | Path | None) -> ModelFiles:
-    """Take the checkpoint's own files, and add those that it lacks from the base."""
-    folder = None if base is None else _base_folder(base)
+def collect_model_files(own: dict[str, Path], folder: Path | None) -> ModelFiles:
+    """Take the checkpoint's own files, and add those that it lacks from the base's folder."""
     template = folder if folder and (folder / TEMPLATE_FILE).exists() else None
     if template:
         from_base = {name: path for name, path in files_in(template).items() if name != TEMPLATE_FILE}
     else:
         from_base = _without_conflicts(allowed_files_in(folder), own) if folder else {}
     files = from_base | own
-    # The checkpoint's adapter config may have inference_mode off, and may not name its base model.
-    if template and ADAPTER_CONFIG in from_base:
-        files[ADAPTER_CONFIG] = from_base[ADAPTER_CONFIG]
+    adapter = _adapter_config(files[ADAPTER_CONFIG], template) if ADAPTER_CONFIG in files else {}
     path = files.pop(CONFIG, None)
     config = read_config(path) if path and ADAPTER_CONFIG not in files else {}
     # A config that was saved under FSDP2 names the class that FSDP2 generated, such as FSDPLlamaForCausalLM.
@@ -96,7 +116,35 @@ def collect_model_files(own: dict[str, Path], base: str | Path | None) -> ModelF
         config |= {key: value for key, value in read_config(from_base[CONFIG]).items() if key in _CLASS_KEYS}
     if isinstance(config.get("architectures"), list):
         config["architectures"] = [str(name).removeprefix("FSDP") for name in config["architectures"]]
-    return ModelFiles(_without_unused_code(files, config), config, template, complete=template is not None)
+    return ModelFiles(_without_unused_code(files, config), config, adapter, template, complete=template is not None)
+
+
+def _adapter_config(path: Path, template: Path | None) -> dict[str, Any]:
+    """The checkpoint's config can change in training, as AdaLoRA's ranks do. But it may not name its base model."""
+    config = read_config(path)
+    if template and (template / ADAPTER_CONFIG).exists():
+        config |= {key: value for key, value in read_config(template / ADAPTER_CONFIG).items() if key in _BASE_KEYS}
+        config["inference_mode"] = True
+    if commit := trained_adapter(template).base_commit:
+        config["revision"] = commit
+    return config
+
+
+def module_files_in(folder: Path) -> dict[str, Path]:
+    """The files that make a folder a sentence-transformers model, by relative name. Empty for any other model."""
+    if not (folder / MODULE_LIST).exists():
+        return {}
+    with parsing(folder / MODULE_LIST):
+        modules = json.loads((folder / MODULE_LIST).read_bytes())
+        names, classes = {module["path"] for module in modules}, [module["type"] for module in modules]
+    if (folder / _ROUTER_CONFIG).exists():
+        names |= set(read_config(folder / _ROUTER_CONFIG).get("types", ()))
+    found = {path.name: path for pattern in _MODULE_SETTINGS for path in folder.glob(pattern)}
+    for module in (path for path in folder.iterdir() if path.name in names):
+        files = files_in(module).items()
+        found |= {f"{module.name}/{name}": path for name, path in files if _IN_MODULE_FOLDER.match(path.name)}
+    code = {path.name: path for path in folder.glob("*.py")}
+    return found | {name: code[name] for name in _with_imports([name.partition(".")[0] for name in classes], code)}
 
 
 def allowed_files_in(folder: Path) -> dict[str, Path]:
@@ -154,7 +202,7 @@ def _without_conflicts(from_base: dict[str, Path], own: dict[str, Path]) -> dict
     }
 
 
-def _base_folder(base: str | Path) -> Path:
+def base_folder(base: str | Path) -> Path:
     path = expanded(base)
     if path.name == CONFIG and path.is_file():
         return path.parent
@@ -174,13 +222,19 @@ def _base_folder(base: str | Path) -> Path:
 def _without_unused_code(files: Mapping[str, Path], config: dict[str, Any]) -> dict[str, Path]:
     """Keep only the Python files that loading would import: the folder may also contain a training script."""
     settings = [read_config(path) for name, path in files.items() if name.endswith("_config.json")]
-    to_visit, needed = list(_modules_named_in([config, *settings])), set()
+    needed = _with_imports(list(_modules_named_in([config, *settings])), files)
+    return {name: path for name, path in files.items() if not name.endswith(".py") or name in needed}
+
+
+def _with_imports(to_visit: list[str], files: Mapping[str, Path]) -> set[str]:
+    """The files of these Python modules, and of the modules that they import."""
+    needed = set()
     while to_visit:
         name = f"{to_visit.pop()}.py"
         if name in files and name not in needed:
             needed.add(name)
             to_visit += _imported_by(files[name])
-    return {name: path for name, path in files.items() if not name.endswith(".py") or name in needed}
+    return needed
 
 
 def _modules_named_in(value: Any, in_auto_map: bool = False) -> Iterator[str]:

@@ -57,13 +57,50 @@ def trace_mapping(model: nn.Module) -> TensorMapping:
     )
 
 
+def saved_parts(model: PreTrainedModel, state: State) -> dict[str, list[tuple[str, torch.Size, int]]]:
+    """Where the files of a full model hold each tensor of `state`: the saved name, the shape and the first element.
+
+    A tensor that is saved in a computed form, such as transposed, has no parts.
+    """
+    given = {name: torch.empty_like(value) for name, value in state.items()}
+    with _SourceTracker(given) as tracker, warnings.catch_warnings(action="ignore"):
+        saved = _as_full_model(model, given)
+    parts: dict[str, list[tuple[str, torch.Size, int]]] = {name: [] for name in state}
+    for name, tensor in saved.items():
+        sources, start = tracker.origin(tensor)
+        if start is not None:
+            parts[sources[0]].append((name, tensor.shape, start))
+    return parts
+
+
+def parameters_behind_logits(model: nn.Module) -> list[str] | None:
+    """The parameters that a language model's logits are computed from. None if it cannot run on the meta device."""
+    try:
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"), torch.device("meta"):
+            tokens = torch.zeros(1, 2, dtype=torch.long)
+            with _SourceTracker(dict(model.named_parameters())) as tracker, _DryRun():
+                output = model.eval()(input_ids=tokens, attention_mask=torch.ones_like(tokens))
+        return tracker.origin(output["logits"] if isinstance(output, Mapping) else _tensors_in(output)[0])[0]
+    except Exception:
+        return None
+
+
 def has_adapter(model: nn.Module) -> bool:
     return _is_peft_model(model) or bool(getattr(model, "_hf_peft_config_loaded", False))
 
 
+def base_of(model: nn.Module) -> nn.Module:
+    """The model that a PeftModel wraps. Any other model is its own base."""
+    return model.get_base_model() if _is_peft_model(model) else model
+
+
+def active_adapters(model: nn.Module) -> list[str]:
+    return list(model.active_adapters if _is_peft_model(model) else model.active_adapters())
+
+
 def adapter_name(model: nn.Module) -> str:
-    """The adapter that is being trained."""
-    return str(model.active_adapter if _is_peft_model(model) else model.active_adapters()[0])
+    """The adapter that is published."""
+    return active_adapters(model)[0]
 
 
 def conversion_id(conversion: Any) -> str:
@@ -128,7 +165,7 @@ class _SourceTracker(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Skip copies: a view keeps its offset in the source tensor.
-        if function in (torch.Tensor.contiguous, torch.Tensor.clone):
+        if function in (torch.Tensor.contiguous, torch.Tensor.clone, torch.Tensor.cpu):
             return args[0]
         if function is torch.Tensor.view and not isinstance(args[-1], torch.dtype):
             function = torch.Tensor.reshape
@@ -146,6 +183,15 @@ class _SourceTracker(TorchFunctionMode):
         given = self._given.get(_storage_id(tensor))
         unchanged = given is not None and given._version == 0 and given.dtype == tensor.dtype
         return sources, tensor.storage_offset() if unchanged and tensor.is_contiguous() else None
+
+
+class _DryRun(TorchFunctionMode):
+    """Lets a forward pass run on one rank and without values: each condition on a tensor counts as true."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if str(getattr(function, "__module__", "")).startswith(("torch.distributed", "torch._ops")):
+            raise NotImplementedError("it may be a collective")
+        return True if function is torch.Tensor.__bool__ else function(*args, **(kwargs or {}))
 
 
 def _tensors_in(value: Any) -> list[torch.Tensor]:

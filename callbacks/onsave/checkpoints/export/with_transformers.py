@@ -1,5 +1,6 @@
 """The steps of an export that need the model's class: a mapping from a config, and conversions other than slicing."""
 
+import json
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache, partial
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.modeling_utils import set_zero3_state
 
 from onsave.base.errors import BadInput, OnsaveError
 from onsave.checkpoints.export.mapping import TensorMapping, find_prefix, other_tensors
@@ -22,7 +24,7 @@ def mapping_from_config(config: dict[str, Any], stored: Collection[str]) -> tupl
     None for a model with custom code. That code is never run here, and `save_pretrained` does not rename its tensors.
     """
     fits: list[tuple[int, str, Any]] = []  # (number of mismatched names, class name, model)
-    for name in dict.fromkeys(_candidate_classes(config)):
+    for name in dict.fromkeys(candidate_classes(config)):
         try:
             model = _meta_model(name, config)
         except BadInput:
@@ -50,7 +52,7 @@ def converted_tensors(
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import revert_weight_conversion
 
-    if mapping.adapter or not (architecture := next(_candidate_classes(config), None)):
+    if mapping.adapter or not (architecture := next(candidate_classes(config), None)):
         raise OnsaveError(f"{min(names)} cannot be built from shards. Save full state dicts during training.")
     model = _meta_model(architecture, config)
     if mapping.conversions is not None:
@@ -77,7 +79,7 @@ def converted_tensors(
     return {name: weight(name) for name in names}
 
 
-def _candidate_classes(config: dict[str, Any]) -> Iterator[str]:
+def candidate_classes(config: dict[str, Any]) -> Iterator[str]:
     """The classes that the config names, then all classes of its model type. A config saved alone names none."""
     yield from (name for name in config.get("architectures") or () if hasattr(transformers, name))
     from transformers.models.auto import modeling_auto
@@ -100,8 +102,20 @@ def _count_mismatches(model: Any, stored: Collection[str]) -> int:
 
 def _meta_model(name: str, config: dict[str, Any]) -> Any:
     cls = getattr(transformers, name)
+    return build_on_meta(cls, cls.config_class, json.dumps(config))
+
+
+def build_on_meta(cls: Any, config_class: Any, config_json: str) -> Any:
+    """The model that `from_pretrained` builds for the text of a config.json, without weights."""
     try:
-        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
-            return cls._from_config(cls.config_class.from_dict(dict(config)), attn_implementation="eager")
+        # Without `set_zero3_state`, ZeRO-3 would shard the new model, which is a collective.
+        with torch.device("meta"), set_zero3_state(), warnings.catch_warnings(action="ignore"):
+            config = config_class.from_dict(json.loads(config_json, object_hook=_decode_float))
+            return cls._from_config(config, attn_implementation="eager")
     except Exception as error:
-        raise BadInput(f"the config does not describe a {name}: {error}") from None
+        raise BadInput(f"the config does not describe a {cls.__name__}: {error}") from None
+
+
+def _decode_float(value: dict[str, Any]) -> Any:
+    """JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value

@@ -1,0 +1,53 @@
+"""Makes the Trainer's save write the weights that a revision needs, where it would fail or write others."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, Trainer
+
+from onsave.checkpoints import layout
+from onsave.checkpoints.export import AVERAGED_WEIGHTS
+from onsave.checkpoints.export.averaged_weights import averaged_weights, has_averaged_weights
+from onsave.checkpoints.export.tracing import has_adapter
+from onsave.checkpoints.state import live
+from onsave.trainer import internals
+
+
+def save_averaged_weights_too(trainer: Trainer) -> None:
+    internals.wrap(trainer, "save_model", partial(_add_averaged_weights, trainer))
+
+
+def allow_saving_tied_weights(trainer: Trainer) -> None:
+    if internals.is_inherited(trainer, "_save"):
+        internals.wrap(trainer, "_save", partial(_copy_tied_weights, trainer))
+
+
+def saves_own_way(trainer: Trainer) -> bool:
+    """Whether a subclass of the Trainer decides which weights a checkpoint holds."""
+    is_stock = all(internals.is_inherited(trainer, name) for name in ("save_model", "_save"))
+    return not is_stock and not internals.saves_only_shards(trainer)
+
+
+def _add_averaged_weights(trainer: Trainer, original: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(*args, **kwargs)
+    folder = args[0] if args else kwargs.get("output_dir")
+    if folder and layout.step_of(Path(folder)) is not None and has_averaged_weights(trainer.optimizer):
+        with averaged_weights(trainer.optimizer):
+            internals.save_weights(trainer, Path(folder, AVERAGED_WEIGHTS))
+    return result
+
+
+def _copy_tied_weights(trainer: Trainer, original: Any, output_dir: str | None = None, state_dict: Any = None) -> Any:
+    """For a plain `nn.Module` the Trainer calls safetensors directly, which refuses tensors that share memory."""
+    model = live.unwrap(trainer.model)
+    if trainer.args.should_save and not isinstance(model, PreTrainedModel) and not has_adapter(model):
+        state_dict = dict(trainer.model.state_dict() if state_dict is None else state_dict)
+        seen = set()
+        for name, value in state_dict.items():
+            if type(value) is torch.Tensor:
+                address = value.untyped_storage().data_ptr()
+                state_dict[name] = value.to("cpu", copy=True) if address in seen else value
+                seen.add(address)
+    return original(output_dir, state_dict=state_dict)
