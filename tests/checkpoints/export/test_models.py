@@ -11,6 +11,7 @@ from onsave.checkpoints.export.mapping import read_mapping
 from onsave.checkpoints.export.template import loaded_dtypes, write_template
 from tests.support import ranks, tiny
 from tests.support.exports import assert_same_weights, config_in, save_shards, sharded_run, tensors_in
+from tests.support.model_setups import WithValueHead
 
 pytestmark = pytest.mark.slow
 
@@ -32,6 +33,12 @@ ARCHITECTURES = {
     "T5ForConditionalGeneration": {"vocab_size": 40, "d_model": 8, "d_ff": 8, "d_kv": 4, "num_layers": 1},  # 4 tied
     "NomicBertModel": TEXT,  # three tensors are joined into one
     "LlamaForSequenceClassification": TEXT,
+    "FalconH1ForCausalLM": {
+        **TEXT,
+        "mamba_d_ssm": 16,
+        "mamba_n_heads": 2,
+        "mamba_d_state": 4,
+    },  # infinity in its config
     "ResNetForImageClassification": {"depths": [1], "hidden_sizes": [8], "embedding_size": 4},  # scalar buffers
 }
 
@@ -105,7 +112,7 @@ def test_adapters(tmp_path, kind):
     for checkpoint in (as_the_trainer_saves,) if kind == "prompt" else (as_the_trainer_saves, live):
         export(checkpoint, dest := tmp_path / f"from-{checkpoint.name}", base=template)
         assert_same_weights(dest, reference)
-        assert set(files_in(dest)) == {"adapter_config.json", "adapter_model.safetensors"}
+        assert set(files_in(dest)) == {"adapter_config.json", "adapter_model.safetensors", "generation_config.json"}
         assert config_in(dest, "adapter_config.json") == config_in(reference, "adapter_config.json")
     assert config_in(template)["architectures"] == ["LlamaForCausalLM"]
 
@@ -128,6 +135,37 @@ def test_a_named_adapter_moves_to_the_top(tmp_path):
 
     assert_same_weights(tmp_path / "dest", tmp_path / "checkpoint/mine")
     assert set(files_in(tmp_path / "dest")) == {"adapter_config.json", "adapter_model.safetensors"}
+
+
+def test_an_adapter_keeps_the_config_that_training_has_changed(tmp_path):
+    model = peft.get_peft_model(tiny.model(), peft.AdaLoraConfig(init_r=2, total_step=9, target_modules=["q_proj"]))
+    write_template(tmp_path / "template", model, None)
+    pattern = {f"model.layers.{layer}.self_attn.q_proj.lora_E": [True, False] for layer in range(2)}
+    model.peft_config["default"].rank_pattern = {f"{name}.default": kept for name, kept in pattern.items()}
+    model.save_pretrained(tmp_path / "checkpoint")
+
+    export(tmp_path / "checkpoint", tmp_path / "dest", base=tmp_path / "template")
+
+    assert config_in(tmp_path / "dest", "adapter_config.json")["rank_pattern"] == pattern
+
+
+def test_a_head_that_differs_from_the_embeddings_only_in_its_last_row_is_kept(tmp_path):
+    model = tiny.model("tied", vocab_size=20_000)
+    model.config.save_pretrained(tmp_path / "base")
+    state = {name: value.clone() for name, value in model.state_dict().items()}
+    state["lm_head.weight"][-1] += 1
+
+    export(save_shards(tmp_path / "checkpoint", state), tmp_path / "dest", base=tmp_path / "base")
+
+    torch.testing.assert_close(tensors_in(tmp_path / "dest"), state, rtol=0, atol=0)
+
+
+def test_a_subclass_is_published_under_the_name_that_loaders_know(tmp_path):
+    checkpoint, template, _ = sharded_run(tmp_path, WithValueHead(tiny.model().config))
+
+    export(checkpoint, tmp_path / "dest", base=template)
+
+    assert config_in(tmp_path / "dest")["architectures"] == ["LlamaForCausalLM"]
 
 
 def test_a_module_without_a_config(tmp_path):
