@@ -38,12 +38,11 @@ def surplus_checkpoints(output_dir: Path, keep: Keep, view: RunView | None) -> l
     """The folders that the policy does not keep. A run that publishes nothing has no view."""
     folders = newest_first(output_dir)
     entries = {entry.step: entry for entry in view.current} if view else {}
+    if view:  # a folder without a record is still being saved: it is not deleted, and takes no other's place
+        folders = {step: folder for step, folder in folders.items() if step in entries}
     resumable = first_resumable_step(folders)
     needed = {resumable, _trainers_best(folders[resumable]) if resumable is not None else None}
-    candidates = [
-        _candidate(entries[step], keep) if step in entries else Candidate(step, protected=view is not None)
-        for step in reversed(folders)
-    ]
+    candidates = [_candidate(entries[step], keep) if view else Candidate(step) for step in reversed(folders)]
     surplus = [step for step in steps_to_delete(candidates, keep) if step not in needed]
     # A folder that has been saved again since is not what its record describes.
     return [folders[step] for step in surplus if view is None or entry_of(folders[step], step, [entries[step]])]
@@ -66,10 +65,12 @@ def best_revision(view: RunView, settings: Settings, store: Store) -> Entry | No
     return ours[order[0]] if order else None
 
 
-def prune_checkpoints(output_dir: Path, keep: Keep, view: RunView | None) -> None:
-    for folder in surplus_checkpoints(output_dir, keep, view):
+def prune_checkpoints(output_dir: Path, keep: Keep, view: RunView | None) -> list[Path]:
+    """Returns the folders that were deleted."""
+    for folder in (surplus := surplus_checkpoints(output_dir, keep, view)):
         remove_folder(folder)
         logger.debug(f"deleted {folder}, which the keep policy does not keep")
+    return surplus
 
 
 def prune_revisions(ledger: Ledger, view: RunView, settings: Settings, store: Store) -> None:
@@ -85,7 +86,7 @@ def _candidate(entry: Entry, keep: Keep) -> Candidate:
     score = entry.score(keep.by) if keep.by else None
     unpublished = entry.state not in ("published", "pruned") and not entry.is_off_cadence
     has_unfinished_job = any(job.state in UNFINISHED for job in entry.jobs.values())
-    # Its job failed, or gave no such metric: it might have been the best.
+    # Its job failed or gave no such metric, or its score cannot be compared: it might be the best.
     unranked = bool(keep.best) and score is None and str(keep.by).partition("/")[0] in entry.jobs
     return Candidate(entry.step, score, protected=unpublished or has_unfinished_job or unranked)
 
