@@ -150,7 +150,7 @@ SETUPS = {
     "lora-trained-head": adapter(
         lambda model, tokenizer: lora(add_tokens(model, tokenizer), modules_to_save=["embed_tokens", "lm_head"])
     ),
-    "lora-trained-tokens": adapter(lambda model, _: lora(model, trainable_token_indices=[3, 4]), base="tied"),
+    "lora-trained-tokens": adapter(lambda model, _: lora(model, trainable_token_indices=[3, 4])),
     "lora-classifier": Setup(
         lambda model, _: lora(model, task_type="SEQ_CLS"),
         kind=AutoModelForSequenceClassification,

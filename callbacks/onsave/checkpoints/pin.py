@@ -4,7 +4,8 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from onsave.base.files import files_in, link_or_copy, whole_folder
+from onsave.base.files import files_in, link_or_copy, remove_folder, whole_folder
+from onsave.checkpoints.export import AVERAGED_WEIGHTS
 from onsave.checkpoints.layout import TRAINER_STATE
 from onsave.checkpoints.stamp import STAMP
 
@@ -37,6 +38,7 @@ def prepare_rewrite(checkpoint: Path) -> None:
     """
     for name in (STAMP, TRAINER_STATE):
         (checkpoint / name).unlink(missing_ok=True)
+    remove_folder(checkpoint / AVERAGED_WEIGHTS)  # export prefers them, and the new save may have none
     for name, path in files_in(checkpoint).items():
         if not name.startswith("rng_state") and path.stat().st_nlink > 1:
             path.unlink()

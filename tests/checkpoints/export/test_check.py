@@ -112,6 +112,7 @@ PASSED = {name: setup for name, setup in SETUPS.items() if name not in {*WARNED,
     "lora-on-t5": changed(
         "", lambda m: lora(m, target_modules=["q"], task_type="SEQ_2_SEQ_LM"), base="t5", kind=SETUPS["seq2seq"].kind
     ),
+    "tied-trained-tokens": changed("", lambda m: lora(m, trainable_token_indices=[3, 4]), base="tied"),
     "repeated-layers": changed("", lambda m: lora(m, layer_replication=[(0, 2), (1, 2)])),
     "ia3": changed("", lambda m: peft.get_peft_model(m, peft.IA3Config(task_type="CAUSAL_LM"))),
     "vera": changed("", lambda m: peft.get_peft_model(m, peft.VeraConfig(r=2))),

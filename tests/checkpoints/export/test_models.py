@@ -6,9 +6,10 @@ import torch
 import transformers
 
 from onsave.base.files import files_in
-from onsave.checkpoints.export import export
+from onsave.checkpoints.export import AVERAGED_WEIGHTS, export
 from onsave.checkpoints.export.mapping import read_mapping
 from onsave.checkpoints.export.template import loaded_dtypes, write_template
+from onsave.checkpoints.pin import prepare_rewrite
 from tests.support import ranks, tiny
 from tests.support.exports import assert_same_weights, config_in, save_shards, sharded_run, tensors_in
 from tests.support.model_setups import WithValueHead
@@ -166,6 +167,15 @@ def test_a_subclass_is_published_under_the_name_that_loaders_know(tmp_path):
     export(checkpoint, tmp_path / "dest", base=template)
 
     assert config_in(tmp_path / "dest")["architectures"] == ["LlamaForCausalLM"]
+
+
+def test_a_step_that_is_saved_again_loses_its_old_averaged_weights(tmp_path):
+    tiny.save_model(tmp_path / "checkpoint" / AVERAGED_WEIGHTS, "tied")
+    prepare_rewrite(tmp_path / "checkpoint")
+
+    export(tiny.save_model(tmp_path / "checkpoint"), tmp_path / "dest")
+
+    assert_same_weights(tmp_path / "dest", tmp_path / "checkpoint")
 
 
 def test_a_module_without_a_config(tmp_path):

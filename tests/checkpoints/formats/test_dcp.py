@@ -115,11 +115,12 @@ def test_an_index_may_not_point_outside_its_folder(tmp_path):
 
 @pytest.mark.slow
 def test_weights_that_torchao_wraps_for_fp8_training(tmp_path):
-    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+    float8 = pytest.importorskip("torchao.float8")  # not a development dependency: every process would import it
 
     model = torch.nn.Sequential(torch.nn.Linear(16, 32))
     plain = {name: value.clone() for name, value in model.state_dict().items()}
-    convert_to_float8_training(model, config=Float8LinearConfig(enable_fsdp_float8_all_gather=True, emulate=True))
+    config = float8.Float8LinearConfig(enable_fsdp_float8_all_gather=True, emulate=True)
+    float8.convert_to_float8_training(model, config=config)
     save_shards(tmp_path, model.state_dict())
 
     assert b"WeightWithDynamicFloat8CastTensor" in (tmp_path / "pytorch_model_fsdp_0/__0_0.distcp").read_bytes()

@@ -38,7 +38,8 @@ class Training:
 
 def check_model(model: nn.Module, processing_class: Any, training: Training) -> str | None:
     """Log warnings and raise `BadInput`. For an adapter on a Hub model, return the commit of that model."""
-    copier, problems, commit = MetaCopier(model), [], None
+    copier, commit = MetaCopier(model), None
+    problems: list[Problem] = []
     meta = copier.module(model)
     load_options = getattr(training.arguments, "model_init_kwargs", None) or {}
     require_loadable_generation_config(meta)

@@ -46,7 +46,7 @@ class AdapterCheck:
         self._uses_harness = uses_harness
         self._name = adapter_name(model)
         self._config = model.peft_config[self._name]
-        self._base_name = self._config.base_model_name_or_path or getattr(self._base, "name_or_path", None)
+        self._base_name = str(self._config.base_model_name_or_path or getattr(self._base, "name_or_path", None) or "")
         self._repeats_layers = bool(getattr(self._config, "layer_replication", None))
         self.base_commit: str | None = None  # set by `problems`
 
@@ -234,10 +234,12 @@ class AdapterCheck:
         if not self._base.can_generate() and config.num_labels != self._base.config.num_labels:
             changed.append("num_labels")
         if changed and not self._repeats_layers:
+            is_error = any(map(_CHANGES_OUTPUT.search, changed))
+            advice = _SAVE_THE_BASE if is_error else "Give the same values to from_pretrained when you load a revision."
             yield Problem(
                 f"the model's config differs from that of {self._base_name} in {', '.join(changed)}, and an adapter "
-                f"does not carry a config. {_SAVE_THE_BASE}",
-                warning=not any(map(_CHANGES_OUTPUT.search, changed)),
+                f"does not carry a config. {advice}",
+                warning=not is_error,
             )
 
     def _unloadable_embeddings(self, config: PreTrainedConfig) -> Iterator[Problem]:

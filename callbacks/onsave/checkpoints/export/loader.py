@@ -36,7 +36,8 @@ def library_class(model: nn.Module) -> Any:
     """The class of transformers that the model is, or that it inherits from. None if it has its own model type."""
     if not isinstance(model, PreTrainedModel) or model.is_remote_code():
         return None
-    for cls in type(model).__mro__:
+    classes: tuple[Any, ...] = type(model).__mro__
+    for cls in classes:
         if cls.__module__.startswith("transformers.models.") and not cls.__name__.endswith("PreTrainedModel"):
             is_known = cls is type(model) or cls.config_class.model_type == model.config.model_type
             return cls if is_known else None
