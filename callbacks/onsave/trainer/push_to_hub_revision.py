@@ -9,10 +9,13 @@ from typing import Any
 
 from transformers import Trainer, TrainerState
 
+from onsave.base.errors import BadInput
 from onsave.checkpoints import layout, ranks
+from onsave.checkpoints.export.averaged_weights import schedule_free
 from onsave.settings.run import PUSH
 from onsave.trainer import internals
 from onsave.trainer.callback import OnsaveCallback
+from onsave.trainer.internals import published_weights
 
 
 class PushToHubRevisionCallback(OnsaveCallback):
@@ -31,11 +34,17 @@ class PushToHubRevisionCallback(OnsaveCallback):
             publisher._shared, self.shared.publisher = self.shared, publisher
             self.shared.place_publisher()
             internals.wrap(trainer, internals.FINALIZE, publisher._save_last_step)
+            published_weights.save_averaged_weights_too(trainer)
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         if self._shared is None:  # it came through `add_callback`, which fires no event
             self.connect(internals.calling_trainer())
             self.shared.on_train_begin(args, state, control)
+        if self.shared.trainer.is_deepspeed_enabled and schedule_free(self.shared.trainer.optimizer):
+            raise BadInput(
+                "DeepSpeed gives no access to the averaged weights of a schedule-free optimizer, which are the ones "
+                "to publish. Use FSDP2 or DDP, or another optimizer."
+            )
 
     def on_save(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         """All ranks have written the checkpoint. Hand it to the manager, which pins and records it."""
