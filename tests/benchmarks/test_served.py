@@ -92,7 +92,7 @@ def test_a_server_that_is_killed_midway_fails_the_job(tmp_path, tasks, lighteval
 
 
 @pytest.mark.parametrize("harness", ["lm-eval", pytest.param("lighteval", marks=extended)])
-def test_reasoning_is_not_graded_in_process_even_if_its_tags_are_special_tokens(
+def test_reasoning_in_special_tags_is_not_graded_in_process(
     tmp_path, tasks, lighteval, harness, monkeypatch
 ):
     tokenizer = tiny.tokenizer()
