@@ -26,6 +26,8 @@ from onsave.stores.manifest import Manifest, read_manifest
 # What `resume_from_hub` uploads. Not training_args.bin, which holds the token, nor the files of other callbacks.
 _TRAINING_STATE = re.compile(
     r"onsave-checkpoint\.json|trainer_state\.json|latest|(scheduler|scaler|optimizer)\.pt|(rng|extra)_state(_\d+)?\.pth?"
+    r"|onsave-resume\.json|onsave_state(_\d+)?\.pt|entropy_ctrl_state\.json"
+    r"|([\w.-]+/)?adapter_(model\.safetensors|config\.json)"
     r"|(optimizer|pytorch_model_fsdp)\.bin|(optimizer_0|pytorch_model_fsdp_0|global_step\d+)/.+"
 )
 
