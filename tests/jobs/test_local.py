@@ -94,6 +94,15 @@ def test_a_killed_runner_is_lost_and_its_command_ends_too(make_job, signum):
     assert wait_until(lambda: gone(pid))
 
 
+@pytest.mark.slow
+def test_a_killed_runner_leaves_nothing_behind_even_if_the_command_ignores_sigterm(make_job):
+    job = make_job(command=("sh", "-c", "setsid sleep 700 & trap '' TERM; echo $! > pid; wait"), grace=0)
+    runner = int(local().submit(job, {}))
+    pid = pid_of(job)
+    os.kill(runner, signal.SIGKILL)
+    assert wait_until(lambda: gone(pid))
+
+
 def test_a_reused_pid_is_neither_the_job_nor_cancelled(make_job):
     job = make_job()
     run(local(), job)

@@ -91,6 +91,18 @@ def test_a_later_process_finds_a_job_and_cancels_it(scheduler, settings, make_jo
     later.cancel(job_id, job.folder)  # twice does no harm
 
 
+def test_nothing_that_a_job_started_outlives_it(scheduler, make_job):
+    script = """
+    sleep 700 & echo $! >> pids
+    setsid env -i sleep 700 & echo $! >> pids
+    (setsid sh -c 'trap "" TERM; echo $$ >> pids; touch ready; exec sleep 700' &)
+    until [ -e ready ]; do sleep 0.05; done
+    """
+    job = make_job(command=("sh", "-c", script))
+    assert run(scheduler, job).state == "succeeded"
+    assert [gone(int(pid)) for pid in (job.cwd / "pids").read_text().split()] == [True] * 3
+
+
 def test_a_job_that_can_never_run_is_refused(scheduler, make_job):
     job = make_job(gpus=99)
     assert [problem.warning for problem in scheduler.check(job)] == [False]

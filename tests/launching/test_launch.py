@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import onsave
+from tests.support import runs
 from tests.support.jobs import ALL_REDUCE, FOREVER, SPECIAL_ARGUMENTS, all_reduce_reports
 from tests.support.needs import missing
 from tests.support.ranks import free_port
@@ -110,6 +111,27 @@ def test_a_host_that_fails_ends_the_others(two_hosts):
     code = f"import os, time\nif os.environ['RANK'] == '1': {FOREVER}\nwhile not os.path.exists('pid'): time.sleep(.1)"
     assert onsave.launch(python(code + "\ntime.sleep(.5); exit(3)"), hostfile=two_hosts) != 0
     assert wait_until(lambda: gone(int(Path("pid").read_text())))
+
+
+@pytest.mark.slow
+def test_the_upload_worker_outlives_a_killed_training_and_nothing_else_does(rig, hub):
+    run = rig(hub_model_id=runs.REPO)
+    run.save(1)
+    hub.fail(freeze=True)
+    code = """
+import os, pathlib, subprocess, sys
+from onsave.ledger.ledger import Ledger
+from onsave.run.supervisor import WorkerSupervisor
+from onsave.settings.parse import stored_settings
+ledger = Ledger(pathlib.Path(sys.argv[1]))
+WorkerSupervisor(ledger, stored_settings(ledger.read_run().settings)).start()
+open("pid", "w").write(str(subprocess.Popen(["sleep", "700"], start_new_session=True).pid))
+os.kill(os.getpid(), 9)
+"""
+    assert onsave.launch([*python(code), run.out]) == 137
+    assert gone(int(Path("pid").read_text()))
+    hub.mend()
+    wait_until(lambda: run.states() == [(1, "published")])
 
 
 def test_a_list_stops_at_the_first_failure():

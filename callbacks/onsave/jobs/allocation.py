@@ -85,7 +85,8 @@ class Allocation(ABC):
 
     def start_launcher(self, spec: JobSpec, master: Master, node_rank: int = 0) -> Process:
         """Start the job's launcher on this node."""
-        return Process(launch_command(spec, this_node(master, node_rank)), spec.cwd, self.launcher_environment())
+        command = launch_command(spec, this_node(master, node_rank))
+        return Process(command.under_reaper(spec.grace), spec.cwd, self.launcher_environment())
 
     def launcher_environment(self) -> dict[str, str]:
         """This process's environment, as if its virtual environment were activated."""

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from onsave.base.errors import OnsaveError
 from onsave.base.logging import logger
+from onsave.base.processes import module_command
 
 if TYPE_CHECKING:
     import psutil  # imported on use, so that a job starts quickly
@@ -34,10 +35,15 @@ _PARENT_JOB_VARIABLES = re.compile(
 )
 _CONNECTION_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
 
+_REAPER = "onsave.jobs.reaper"
+# Meant to outlive the training that started them: the upload worker, and the runners of its local benchmarks.
+_INDEPENDENT = ("onsave.pipeline.worker", "onsave.jobs.runner")
+
 _PREEMPTION_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _COMMAND_NOT_FOUND = 127  # as in a shell
 _POLL_SECONDS = 0.05
 _PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
 StopCause = Literal["exit", "signal", "interrupt", "timeout", "cancel"]
@@ -74,6 +80,31 @@ def exit_with_parent() -> None:
         _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
+def adopt_orphans() -> None:
+    """Become the parent of each descendant whose own parent dies."""
+    if _prctl:
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def job_processes(pid: int) -> "list[psutil.Process]":
+    """The descendants of a process, without the independent ones that a reaper has adopted."""
+    import psutil
+
+    found = psutil.Process(pid).children(recursive=True)
+    independent: set[psutil.Process] = set()
+    for process in found:
+        with suppress(psutil.Error):
+            if _module_of(process) in _INDEPENDENT and _module_of(psutil.Process(process.ppid())) == _REAPER:
+                independent |= {process, *process.children(recursive=True)}
+    return [process for process in found if process not in independent]
+
+
+def _module_of(process: "psutil.Process") -> str | None:
+    """The module that it runs, if `module_command` started it."""
+    argv = process.cmdline()
+    return argv[3] if argv[1:3] == ["-P", "-m"] and argv[3:] else None
+
+
 @dataclass(frozen=True)
 class Command:
     argv: list[str]
@@ -83,6 +114,10 @@ class Command:
         """The command in shell syntax."""
         variables = [f"{name}={shlex.quote(value)}" for name, value in self.env.items()]
         return " \\\n  ".join([*variables, shlex.join(self.argv)])
+
+    def under_reaper(self, grace: float) -> "Command":
+        """The same command, but nothing that it starts outlives it."""
+        return Command(module_command(_REAPER, str(grace), *self.argv), self.env)
 
 
 class NodeLost(OnsaveError):
@@ -130,7 +165,7 @@ class Process:
 
     def warn(self) -> None:
         self._update_tree()
-        _send_signal(self._tree, signal.SIGUSR1)
+        send_signal(self._tree, signal.SIGUSR1)
 
     def stop(self, signum: int) -> None:
         self._update_tree()
@@ -140,7 +175,7 @@ class Process:
 
     def kill(self) -> None:
         self._update_tree()
-        _send_signal(self._tree, signal.SIGKILL)
+        send_signal(self._tree, signal.SIGKILL)
         if self._popen:
             self._popen.wait()
 
@@ -150,8 +185,7 @@ class Process:
 
         if self._popen and self.poll() is None:
             with suppress(psutil.Error):
-                child = psutil.Process(self._popen.pid)
-                self._tree |= {child, *child.children(recursive=True)}
+                self._tree |= {psutil.Process(self._popen.pid), *job_processes(self._popen.pid)}
 
 
 def _prepare_child() -> None:
@@ -161,7 +195,7 @@ def _prepare_child() -> None:
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
 
 
-def _send_signal(processes: "Iterable[psutil.Process]", signum: int) -> None:
+def send_signal(processes: "Iterable[psutil.Process]", signum: int) -> None:
     import psutil
 
     for process in processes:
@@ -202,7 +236,7 @@ def signals_sent_to_ranks() -> Iterator[None]:
     def forward(signum: int) -> None:
         if not (ranks := psutil.Process().children()):
             raise SystemExit(shell_status(-signum))
-        _send_signal(ranks, signum)
+        send_signal(ranks, signum)
 
     def install_other_handlers(signum: int, handler: Any) -> Any:
         return signal.getsignal(signum) if signum in _PREEMPTION_SIGNALS else install(signum, handler)

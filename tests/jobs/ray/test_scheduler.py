@@ -100,7 +100,7 @@ def test_a_job_waits_for_busy_nodes_and_ends_at_its_time_limit(scheduler, make_j
     assert scheduler.submit(second, {}) == scheduler.submit(second, {})  # as after a lost reply: one job
     assert status_of(scheduler, second).state == "queued"
 
-    psutil.Process(pid).parent().parent().kill()  # the node's actor
+    psutil.Process(pid).parents()[2].kill()  # the node's actor, above the reaper and node.py
 
     assert finish(scheduler, first).state == "lost"
     wait_until(lambda: gone(pid))
