@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import AfterValidator, ByteSize, Field, NonNegativeInt, PositiveInt
 
 from onsave.base.schedulers import DEFAULT_SCHEDULER, SCHEDULERS
-from onsave.settings.types import AbsolutePath, Duration, Many, Section, one_of
+from onsave.settings.types import AbsolutePath, Duration, Many, Section, at_most, one_of, plausible
 
 SchedulerName = Annotated[str, one_of("scheduler", "auto", *SCHEDULERS)]
 LauncherName = Annotated[str, one_of("launcher", "python", "torchrun", "accelerate", "mpirun", "deepspeed")]
@@ -38,16 +38,21 @@ def _devices(given: list[str]) -> list[str]:
 
 
 SlurmName = Annotated[str, AfterValidator(_slurm_name)]
+# The limits are far above any cluster. They catch a typing mistake before it fills the memory, or waits in a queue.
+Gpus = Annotated[NonNegativeInt, at_most(1024)]
+Memory = Annotated[
+    ByteSize, plausible(lambda size: size == 0 or 2**20 <= size <= 2**50, "from 1MiB to 1PiB, with a unit as in 64GiB")
+]
 
 
 class Resources(Section):
     """What a job needs. `gpus`, `cpus`, `memory` and `nproc` count per node."""
 
-    nodes: PositiveInt = 1
-    gpus: NonNegativeInt = 0
-    cpus: PositiveInt | None = None
-    memory: ByteSize | None = None
-    nproc: PositiveInt | None = None  # default: one process per GPU, and at least one
+    nodes: Annotated[PositiveInt, at_most(10_000)] = 1
+    gpus: Gpus = 0
+    cpus: Annotated[PositiveInt, at_most(10_000)] | None = None
+    memory: Memory | None = None
+    nproc: Annotated[PositiveInt, at_most(10_000)] | None = None  # default: one process per GPU, and at least one
     time: Duration | None = None
 
 
@@ -67,7 +72,7 @@ class SlurmSettings(SlurmJobSettings):
 
 
 class LocalSettings(Section):
-    max_jobs: PositiveInt = 1
+    max_jobs: Annotated[PositiveInt, at_most(1_000_000)] = 1
     gpus: Annotated[Many[str], AfterValidator(_devices)] = []  # the devices that benchmarks may use
 
 
@@ -78,8 +83,8 @@ class RaySettings(Section):
 class ClusterSettings(Section):
     """The hardware that benchmarks are sized for. Default: what the scheduler reports."""
 
-    gpus_per_node: NonNegativeInt | None = None
-    gpu_memory: ByteSize | None = None
+    gpus_per_node: Gpus | None = None
+    gpu_memory: Memory | None = None
 
 
 class LaunchSettings(Resources):
@@ -91,5 +96,5 @@ class LaunchSettings(Resources):
     launcher_config: AbsolutePath | None = None
     hostfile: AbsolutePath | None = None
     master_port: Annotated[int, Field(ge=1, le=65535)] | None = None
-    requeues: NonNegativeInt | None = None
+    requeues: Annotated[NonNegativeInt, at_most(1_000_000)] | None = None
     slurm: SlurmJobSettings = SlurmJobSettings()  # overrides the benchmarks' `slurm` block, key by key

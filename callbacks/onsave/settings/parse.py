@@ -9,11 +9,12 @@ from pydantic_core import ErrorDetails
 from onsave.base.errors import KeyPath, Problem, Problems, unknown
 from onsave.base.files import UnreadableFile
 from onsave.settings.run import TOP_LEVEL_KEYS, TRAINER_KEYS, Settings
+from onsave.settings.types import STORED
 
 
-def parse_settings(keys: Mapping[str, Any]) -> Settings:
+def parse_settings(keys: Mapping[str, Any], context: str | None = None) -> Settings:
     try:
-        return Settings.model_validate(flattened(keys))
+        return Settings.model_validate(flattened(keys), context=context)
     except ValidationError as error:
         raise Problems(_with_recipe_key(problem) for problem in validation_problems(error, Settings)) from None
 
@@ -21,7 +22,7 @@ def parse_settings(keys: Mapping[str, Any]) -> Settings:
 def stored_settings(stored: Mapping[str, Any]) -> Settings:
     """The inverse of `Settings.stored`."""
     try:
-        return parse_settings(stored)
+        return parse_settings(stored, STORED)
     except Problems as error:
         advice = "If a later onsave wrote them, upgrade."
         raise UnreadableFile(f"the settings in the run's records cannot be read: {error} {advice}") from None

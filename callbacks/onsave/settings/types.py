@@ -5,15 +5,18 @@ The recipe reader leaves every scalar as text, so each type here accepts both te
 
 import os
 import re
+from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationInfo, model_validator
 
 from onsave.base.errors import unknown
 from onsave.base.files import absolute
 from onsave.settings.scalars import as_harness_options
 
 T = TypeVar("T")
+
+STORED = "stored"  # the `context` for validating settings that a run's records hold
 
 
 def canonical(name: Any) -> Any:
@@ -47,6 +50,21 @@ def one_of(kind: str, *names: str) -> BeforeValidator:
         return name
 
     return BeforeValidator(choose)
+
+
+def plausible(accepts: Callable[[Any], bool], expected: str) -> AfterValidator:
+    """A validator for new settings only. What an earlier version accepted and stored must still open."""
+
+    def check(value: Any, info: ValidationInfo) -> Any:
+        if info.context != STORED and not accepts(value):
+            raise ValueError(f"must be {expected}, not {str(value)[:60]}.")
+        return value
+
+    return AfterValidator(check)
+
+
+def at_most(limit: int) -> AfterValidator:
+    return plausible(lambda count: count <= limit, f"at most {limit}")
 
 
 def parse_duration(duration: str) -> int:
