@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from onsave.base.files import write_json
+from onsave.base.files import UnreadableFile, write_json
 from onsave.jobs.folder import Accepted, read_record, runner_command
 from onsave.jobs.local import LocalScheduler
 from onsave.settings.run import Settings
@@ -132,6 +132,17 @@ def test_a_job_on_a_host_that_has_long_been_silent_is_lost(make_job):
     write_json(job.folder / "accepted.json", {"job_id": str(os.getpid()), "host": "elsewhere"})
     os.utime(job.folder / "accepted.json", (time.time() - 3600,) * 2)
     assert status_of(local(), job).state == "lost"
+
+
+@pytest.mark.parametrize("name", ["accepted.json", "started.json", "outcome.json"])
+def test_a_record_of_a_later_format_is_refused_and_a_damaged_one_is_not(make_job, name):
+    job = make_job()
+    job.folder.mkdir(parents=True)
+    (job.folder / name).write_text('{"format": 99, "job_id": "7"}')
+    with pytest.raises(UnreadableFile, match="Upgrade onsave"):
+        status_of(local(), job)
+    (job.folder / name).write_text('{"form')
+    assert status_of(local(), job) is None
 
 
 def test_a_job_whose_submitter_died_before_recording_it_never_runs(make_job):

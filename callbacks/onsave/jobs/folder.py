@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal, Self, TypeVar
 
-from onsave.base.files import UnreadableFile, read_json, write_json
+from onsave.base.files import DamagedFile, read_json, write_json
 from onsave.base.processes import module_command
 
 SPEC = "job.json"
@@ -107,10 +107,13 @@ def runner_command(folder: Path, *flags: str) -> list[str]:
 
 
 def read_record(path: Path, kind: Callable[..., Record]) -> Record | None:
-    """None if the file is missing or damaged. A job with a damaged record counts as lost, and is submitted again."""
+    """None if the file is missing or damaged. A job with a damaged record counts as lost, and is submitted again.
+
+    A record of a later format raises `UnreadableFile`, because its job may be running or done.
+    """
     try:
         return kind(**read_json(path))
-    except (FileNotFoundError, NotADirectoryError, UnreadableFile, TypeError):
+    except (FileNotFoundError, NotADirectoryError, DamagedFile, TypeError):
         return None
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from onsave.base.errors import Exit, OnsaveError
+from onsave.base.errors import Exit, OnsaveError, report_error
 from onsave.base.files import write_json
 from onsave.base.logging import logger
 from onsave.jobs.allocation import Allocation, allocation_class
@@ -87,4 +87,7 @@ class _Heartbeat:
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1]), *sys.argv[2:]))
+    try:
+        sys.exit(main(Path(sys.argv[1]), *sys.argv[2:]))
+    except OnsaveError as error:
+        sys.exit(report_error(error))
