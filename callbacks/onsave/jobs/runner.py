@@ -12,15 +12,18 @@ from onsave.base.files import write_json
 from onsave.base.logging import logger
 from onsave.jobs.allocation import Allocation, allocation_class
 from onsave.jobs.folder import (
+    ACCEPTED,
     CANCEL,
     LOG,
     OUTCOME,
     SETUP_FAILED,
     STARTED,
     WHEN_ACCEPTED,
+    Accepted,
     JobSpec,
     JobStatus,
     Started,
+    read_record,
     record_outcome,
     recorded_job_id,
 )
@@ -38,6 +41,7 @@ def main(folder: Path, flag: str = "", value: str = "") -> int:
             return Exit.FAILED
     spec = JobSpec.load(folder)
     allocation = allocation_class(spec.scheduler).for_job(spec)
+    _forget_earlier_run(folder, allocation.job_id)
     if flag == SETUP_FAILED:
         reason = f"a line of {spec.scheduler}.setup ended the job with exit status {value}"
         outcome: JobStatus | None = JobStatus(allocation.job_id, "failed", reason)
@@ -49,9 +53,16 @@ def main(folder: Path, flag: str = "", value: str = "") -> int:
     return Exit.FAILED if outcome.exit_status is None else outcome.exit_status
 
 
+def _forget_earlier_run(folder: Path, job_id: str) -> None:
+    """If someone runs the job's script again, the folder must describe the new job."""
+    if (accepted := read_record(folder / ACCEPTED, Accepted)) and accepted.job_id != job_id:
+        write_json(folder / ACCEPTED, asdict(replace(accepted, job_id=job_id)))
+        (folder / CANCEL).unlink(missing_ok=True)
+    (folder / OUTCOME).unlink(missing_ok=True)  # last, so that nobody looks up the old id and finds it lost
+
+
 def _run(allocation: Allocation, spec: JobSpec, folder: Path) -> JobStatus | None:
     """Run the job to its end. None means that it has gone back into the queue."""
-    (folder / OUTCOME).unlink(missing_ok=True)  # it exists if someone runs the job's script again
     # Requeueing depends on the marker file that `Allocation.run` names, so the job may not name another.
     spec = replace(spec, env={name: value for name, value in spec.env.items() if name != PREEMPTED_FILE})
     try:

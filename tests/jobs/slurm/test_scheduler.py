@@ -115,8 +115,9 @@ def test_a_person_can_run_the_script_again(make_job):
     job = make_job("open('input')")
     assert run(on_slurm(), job).state == "failed"
     (job.cwd / "input").touch()
-    subprocess.run(["sbatch", job.folder / "job.sbatch"], check=True)
-    assert wait_until(lambda: (outcome := recorded_outcome(job.folder)) and outcome.state == "succeeded")
+    again = subprocess.check_output(["sbatch", "--parsable", job.folder / "job.sbatch"], text=True).strip()
+    wait_until(lambda: (outcome := recorded_outcome(job.folder)) and outcome.state == "succeeded")
+    assert recorded_outcome(job.folder).job_id == as_if_forgotten(job).job_id == again
 
 
 def test_a_failed_set_up_line_fails_the_job(make_job):
