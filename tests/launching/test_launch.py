@@ -124,13 +124,13 @@ from onsave.ledger.ledger import Ledger
 from onsave.run.supervisor import WorkerSupervisor
 from onsave.settings.parse import stored_settings
 ledger = Ledger(pathlib.Path(sys.argv[1]))
-WorkerSupervisor(ledger, stored_settings(ledger.read_run().settings)).start()
+WorkerSupervisor(ledger, stored_settings(ledger.read_run().settings), lambda: None).start()
 open("pid", "w").write(str(subprocess.Popen(["sleep", "700"], start_new_session=True).pid))
 os.kill(os.getpid(), 9)
 """
     assert onsave.launch([*python(code), run.out]) == 137
     assert gone(int(Path("pid").read_text()))
-    hub.mend()
+    hub.recover()
     wait_until(lambda: run.states() == [(1, "published")])
 
 
