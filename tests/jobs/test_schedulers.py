@@ -1,6 +1,7 @@
 """What every scheduler promises."""
 
 import json
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -175,3 +176,15 @@ def test_only_slurm_has_follow_up_jobs_and_they_have_their_own_partition_and_tim
     assert "--partition=gpu\n#SBATCH --time=4:00:00\n" in follow_ups("slurm").script(make_job())
     own = follow_ups("slurm", follow_up_partition="cpu", follow_up_time="1:00:00")
     assert "--partition=cpu\n#SBATCH --time=1:00:00\n" in own.script(make_job())
+
+
+def test_a_follow_up_job_inherits_no_choice_of_hardware_and_has_settings_of_its_own(make_job):
+    def directives(**slurm):
+        options = ["--constraint=h100", "-A lab -C ib", "--exclusive", "--mem-per-cpu=9G", "--comment 'my run'"]
+        scheduler = open_scheduler(Settings(scheduler="slurm", slurm={"options": options, "qos": "gpu", **slurm}))
+        return set(re.findall("#SBATCH (.*)", scheduler.for_follow_ups().script(make_job(memory="4GiB"))))
+
+    plain, own = directives(), directives(follow_up_account="a", follow_up_qos="q", follow_up_options="-C cpu")
+    assert {"--account=lab", "--qos=gpu", "--comment='my run'", "--mem=4096M"} <= plain
+    assert not re.search(r"h100|\bib\b|exclusive|9G", str(plain - {line for line in plain if "/" in line}))
+    assert own - plain == {"--account=a", "--qos=q", "-C cpu"} | {line for line in own if "job-" in line}

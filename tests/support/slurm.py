@@ -1,22 +1,26 @@
-"""A private Slurm cluster on loopback: two nodes with eight CPUs and four fake GPUs each."""
+"""A private Slurm cluster on loopback, as strict as a real site: it enforces memory and time limits, and preempts.
+
+n1 and n2 have eight CPUs and four fake GPUs each. n3 has no GPU, and is the partition `cpu`.
+"""
 
 import os
 import shutil
 import subprocess
 import tempfile
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import pytest
 
+from onsave.jobs.slurm.scheduler import POLL_VARIABLE
 from tests.support.needs import missing
 from tests.support.ranks import free_port
 from tests.support.waiting import wait_until
 
 PATH = os.environ["PATH"] + ":/usr/sbin"
-NODES = ("n1", "n2")
+NODES = ("n1", "n2", "n3")
 CONFIG = """\
 ClusterName=test
 SlurmctldHost=localhost(127.0.0.1)
@@ -36,7 +40,12 @@ TaskPlugin=task/none
 MpiDefault=none
 MailProg=/bin/true
 SelectType=select/cons_tres
-SelectTypeParameters=CR_Core
+SelectTypeParameters=CR_Core_Memory
+DefMemPerCPU=2000
+JobAcctGatherType=jobacct_gather/linux
+JobAcctGatherParams=OverMemoryKill
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 SlurmdParameters=config_overrides
 ReturnToService=2
@@ -44,11 +53,15 @@ MessageTimeout=5
 MinJobAge=86400
 KillWait=5
 GresTypes=gpu
-NodeName=DEFAULT CPUs=8 RealMemory=16000 Gres=gpu:4
-NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[1]}
-NodeName=n2 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[2]}
-PartitionName=main Nodes=n[1-2] Default=YES MaxTime=INFINITE State=UP
-PartitionName=cpu Nodes=n[1-2] MaxTime=INFINITE State=UP
+NodeName=DEFAULT CPUs=8 RealMemory=33000 MemSpecLimit=1000
+NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[1]} Gres=gpu:4
+NodeName=n2 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[2]} Gres=gpu:4
+NodeName=n3 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[3]}
+PartitionName=DEFAULT Nodes=n[1-2] MaxTime=2-0 GraceTime=120 State=UP
+PartitionName=main Default=YES
+PartitionName=short MaxTime=30 GraceTime=0
+PartitionName=urgent PriorityTier=2
+PartitionName=cpu Nodes=n3
 """
 
 
@@ -90,6 +103,28 @@ class Cluster:
         wait_until(lambda: self.run("squeue", "--noheader", f"--jobs={job_id}", "--format=%T").strip() == "PENDING")
         self.run("scontrol", "update", f"JobId={job_id}", "StartTime=now+1")
 
+    def field(self, job_id, name):
+        """A field of a job, by its name in `squeue --Format`."""
+        return self.run("squeue", "--noheader", "--states=all", f"--jobs={job_id}", f"--Format={name}:200").strip()
+
+    def preempt(self, job_id):
+        """Submit an urgent job that needs this job's nodes. Returns its id once Slurm has begun the preemption."""
+        nodes = f"--nodelist={self.field(job_id, 'NodeList')}"
+        options = ("--parsable", "--partition=urgent", nodes, "--mem=32000", "--output=/dev/null")
+        urgent = self.run("sbatch", *options, "--wrap=true").strip()
+        wait_until(lambda: self.field(job_id, "PreemptTime") not in ("N/A", "None"))
+        return urgent
+
+    @contextmanager
+    def changed(self, what, change, undo):
+        """`with slurm.changed("NodeName=n1", "State=DRAIN", "State=RESUME")`"""
+        reason = ["Reason=test"] if what.startswith("Node") else []
+        self.run("scontrol", "update", what, change, *reason)
+        try:
+            yield
+        finally:
+            self.run("scontrol", "update", what, undo)
+
     def stop_controller(self):
         self._stop("slurmctld")
 
@@ -104,13 +139,13 @@ class Cluster:
             (self.folder / name).mkdir()
         for index in range(4):  # with plain files, Slurm leaves CUDA_VISIBLE_DEVICES unset
             (self.folder / f"dev/gpu{index}").symlink_to("/dev/null")
-        (self.folder / "gres.conf").write_text(f"Name=gpu File={self.folder}/dev/gpu[0-3]\n")
-        self.config.write_text(CONFIG.format(folder=self.folder, ports=[free_port() for _ in range(3)]))
+        (self.folder / "gres.conf").write_text(f"NodeName=n[1-2] Name=gpu File={self.folder}/dev/gpu[0-3]\n")
+        self.config.write_text(CONFIG.format(folder=self.folder, ports=[free_port() for _ in range(4)]))
         self._start_munge()
         self.start_controller()
         for node in NODES:
             self._start(node, "slurmd", "-D", "-N", node)
-        wait_until(lambda: self.run("sinfo", "-h", "-p", "main", "-o", "%D %t", check=False).strip() == "2 idle")
+        wait_until(lambda: self.run("sinfo", "-h", "-o", "%D %t", check=False).strip() == "3 idle")
 
     def reset(self):
         """End what a test left behind, and hide its jobs from the next."""
@@ -166,5 +201,19 @@ def slurm_cluster():
 def slurm(slurm_cluster, monkeypatch):
     """The cluster, with no job on it, as the one that Slurm's commands talk to."""
     monkeypatch.setenv("SLURM_CONF", str(slurm_cluster.config))
+    monkeypatch.setenv(POLL_VARIABLE, "0")
     yield slurm_cluster
     slurm_cluster.reset()
+
+
+@pytest.fixture
+def wrap(tmp_path, monkeypatch):
+    """`wrap("sbatch", lines)` puts a script in front of a command. `$real` is the command."""
+    (tmp_path / "bin").mkdir()
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
+
+    def install(name, lines):
+        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\nreal={shutil.which(name)}\n{lines}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+
+    return install

@@ -49,6 +49,7 @@ class JobSpec:
     time_limit: int | None  # seconds
     grace: float
     requeues: int
+    container: list[str] = field(default_factory=list)  # a command that runs its arguments in a container
 
     @property
     def nodes(self) -> int:
@@ -73,6 +74,9 @@ class Accepted:
     host: str = ""
     born: float = 0  # when the runner started, in seconds since boot. It detects a reused pid
     devices: list[str] = field(default_factory=list)
+    # For Slurm jobs only:
+    cluster: str = ""  # if it was submitted with --clusters
+    user: int | None = None  # the submitter's uid
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ class Job:
     resources: Resources = field(default_factory=Resources)
     launcher: str = "python"
     after: tuple[str, ...] = ()  # for a follow-up job: start once any of these job ids has ended, in any state
+    not_before: float = 0  # for a follow-up job: its earliest start, in seconds since the epoch
     launcher_config: str | None = None  # accelerate's config file
     hosts: Mapping[str, int] = field(default_factory=dict)  # a hostfile's slots; they replace `nodes` and `nproc`
     master_port: int | None = None
@@ -78,6 +79,14 @@ class SchedulerUnavailable(OnsaveError):
     """The scheduler did not answer. The request may or may not have taken effect."""
 
 
+class JobPostponed(SchedulerUnavailable):
+    """No job was created, for a reason that passes by itself, such as a full queue."""
+
+
+class SubmissionFailed(SchedulerUnavailable):
+    """The scheduler gave an answer that onsave does not know. The job may exist, and may never be accepted."""
+
+
 class JobRefused(OnsaveError):
     """The scheduler answered, and will never run this job."""
 
@@ -92,13 +101,14 @@ class Scheduler(ABC):
 
     name: ClassVar[str]  # its key in `SCHEDULERS`
     can_requeue: ClassVar[bool] = False  # it supports `Job.requeues`
+    poll_interval: float = 0  # the least seconds between the calls of `look_up` in a loop
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
 
     @abstractmethod
     def submit(self, job: Job, secrets: Mapping[str, str]) -> str | None:
-        """Return the job's id, or None if the queue is full. Secrets may be passed in the environment only."""
+        """Return the job's id, or None if onsave's own limit is reached. Secrets go in the environment only."""
 
     @abstractmethod
     def look_up(self, folders: Mapping[str, Path]) -> dict[str, JobStatus]:
@@ -120,6 +130,10 @@ class Scheduler(ABC):
     def hardware(self) -> ClusterSettings:
         """The GPUs that a job can have on one node, as far as the scheduler knows."""
 
+    def spec(self, job: Job) -> JobSpec:
+        """What the job's own processes will read."""
+        return job.spec(self.name)
+
     @classmethod
     def is_detected(cls) -> bool:
         """Whether `scheduler: auto` should choose this one. Asked only if its entry in `SCHEDULERS` has `auto`."""
@@ -134,12 +148,27 @@ class Scheduler(ABC):
         """Whether jobs can reach a folder of this machine, judging by the type of its file system."""
         return backend_of(self.name).runs_here or _file_system_type(folder) not in _NODE_LOCAL_FILE_SYSTEMS
 
-    def for_follow_ups(self) -> "Scheduler | None":
+    def for_follow_ups(self) -> "FollowUpScheduler | None":
         """A scheduler for the CPU-only job that finishes a run's work after training.
 
         None if this back end does not support `Job.after`, or if the user has turned follow-up jobs off.
         """
         return None
+
+
+class FollowUpScheduler(Scheduler):
+    """Also supports `Job.after` and `Job.not_before`."""
+
+    @abstractmethod
+    def can_wait_for(self, folder: Path) -> bool:
+        """Whether `Job.after` may name the job in this folder."""
+
+    @abstractmethod
+    def release(self, job: Job, job_id: str) -> None:
+        """Let a queued job start now. It then runs, or only waits for other jobs to end.
+
+        Otherwise this raises `JobRefused`, or `SchedulerUnavailable` if the cause may pass.
+        """
 
 
 def _file_system_type(folder: Path) -> str:

@@ -11,8 +11,9 @@ import os
 import random
 import socket
 import subprocess
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from onsave.base.errors import Exit
@@ -83,8 +84,16 @@ def describe_commands(spec: JobSpec) -> str:
 
 
 def launch_command(spec: JobSpec, node: Node) -> Command:
+    if spec.container:
+        command = launch_command(replace(spec, container=[], command=with_container_python(spec.command)), node)
+        return Command([*spec.container, *with_container_python(command.argv)], command.env)
     command = _LAUNCHERS[spec.launcher](spec, node)
     return Command(command.argv, {**spec.env, **command.env})
+
+
+def with_container_python(argv: list[str]) -> list[str]:
+    """A container has its own interpreter, which replaces ours."""
+    return ["python3" if word == sys.executable else word for word in argv]
 
 
 def _python(spec: JobSpec, node: Node) -> Command:

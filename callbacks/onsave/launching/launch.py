@@ -15,7 +15,7 @@ from onsave.base.logging import logger
 from onsave.base.schedulers import backend_of
 from onsave.jobs.allocation import allocation_class
 from onsave.jobs.folder import LOG, JobStatus, recorded_outcome
-from onsave.jobs.job import Job, Scheduler, SchedulerUnavailable
+from onsave.jobs.job import Job, JobPostponed, Scheduler, SchedulerUnavailable
 from onsave.jobs.launchers import describe_commands
 from onsave.jobs.processes import caught_signals
 from onsave.jobs.schedulers import open_scheduler
@@ -86,7 +86,7 @@ def _as_command_list(given: Any) -> list[list[str]]:
 
 
 def _describe(scheduler: Scheduler, job: Job) -> str:
-    commands = describe_commands(job.spec(scheduler.name))
+    commands = describe_commands(scheduler.spec(job))
     if backend_of(scheduler.name).runs_here:
         return commands
     comment = "".join(f"# {line}\n" for line in commands.splitlines())
@@ -117,6 +117,8 @@ def _run_on_cluster(scheduler: Scheduler, job: Job, detach: bool) -> int:
 def _submit(scheduler: Scheduler, job: Job) -> str:
     try:
         job_id = scheduler.submit(job, {})
+    except JobPostponed as error:
+        raise JobPostponed(f"{error}\nLaunch again later.") from None
     except SchedulerUnavailable as error:
         raise SchedulerUnavailable(f'{error}\nLook for a job named "{job.name}" before you launch again.') from None
     if job_id is None:
@@ -146,7 +148,7 @@ def _wait(scheduler: Scheduler, job: Job) -> JobStatus:
             if (message := _waiting_reason(scheduler, job)) and message not in shown:
                 logger.info(message)
                 shown.add(message)
-            interval = min(interval * 2, _MAX_QUERY_INTERVAL)
+            interval = max(min(interval * 2, _MAX_QUERY_INTERVAL), scheduler.poll_interval)
             next_query = time.monotonic() + interval
         printer.print_new()
         time.sleep(_POLL_SECONDS)

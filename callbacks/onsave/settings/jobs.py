@@ -38,6 +38,7 @@ def _devices(given: list[str]) -> list[str]:
 
 
 SlurmName = Annotated[str, AfterValidator(_slurm_name)]
+SbatchOptions = Many[Annotated[str, AfterValidator(_sbatch_option)]]
 # The limits are far above any cluster. They catch a typing mistake before it fills the memory, or waits in a queue.
 Gpus = Annotated[NonNegativeInt, at_most(1024)]
 Memory = Annotated[
@@ -61,13 +62,18 @@ class SlurmJobSettings(Section):
     account: SlurmName | None = None
     qos: SlurmName | None = None
     setup: Many[str] = []
-    options: Many[Annotated[str, AfterValidator(_sbatch_option)]] = []
+    options: SbatchOptions = []
+    container: Many[str] = []  # a command that runs its arguments in a container, such as `apptainer exec image.sif`
+    request_memory: bool = True  # false for sites that refuse --mem
 
 
 class SlurmSettings(SlurmJobSettings):
     time: Duration | None = None  # the limit for jobs whose resources have no `time`
     follow_up: bool = True
     follow_up_partition: SlurmName | None = None
+    follow_up_account: SlurmName | None = None
+    follow_up_qos: SlurmName | None = None
+    follow_up_options: SbatchOptions = []
     follow_up_time: Duration = "4:00:00"
 
 

@@ -1,8 +1,6 @@
 """What only Slurm does, on a real cluster without accounting."""
 
 import json
-import os
-import shutil
 import subprocess
 import time
 
@@ -64,19 +62,6 @@ def as_if_forgotten(job):
     return on_slurm().look_up({"unknown-to-slurm": job.folder})["unknown-to-slurm"]
 
 
-@pytest.fixture
-def wrap(tmp_path, monkeypatch):
-    """`wrap("sbatch", lines)` puts a script in front of a command. `$real` is the command."""
-    (tmp_path / "bin").mkdir()
-    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
-
-    def install(name, lines):
-        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\nreal={shutil.which(name)}\n{lines}\n")
-        (tmp_path / "bin" / name).chmod(0o755)
-
-    return install
-
-
 def test_auto_is_slurm_while_a_controller_answers(slurm, monkeypatch):
     assert resolve_scheduler("auto") == "slurm"
     assert resolve_scheduler("ray") == "ray"
@@ -95,11 +80,11 @@ allocation = current_allocation()
 json.dump([dict(os.environ), allocation.scheduler, allocation.job_id, allocation.end_time()], open("report", "w"))
 """
     job = make_job(code, gpus=2, cpus=3)
-    scheduler = on_slurm(partition="cpu", time="2:00:00", setup=["export FROM_SET_UP=$(echo yes)"])
+    scheduler = on_slurm(partition="urgent", time="2:00:00", setup=["export FROM_SET_UP=$(echo yes)"])
     status = run(scheduler, job)
     env, name, job_id, end = json.loads((job.cwd / "report").read_text())
     names = ("SLURM_JOB_PARTITION", "CUDA_VISIBLE_DEVICES", "SLURM_CPUS_PER_TASK", "FROM_SET_UP")
-    assert [env[name] for name in names] == ["cpu", "0,1", "3", "yes"]
+    assert [env[name] for name in names] == ["urgent", "0,1", "3", "yes"]
     assert (name, job_id) == ("slurm", status.job_id)
     assert end == pytest.approx(time.time() + 7200, abs=600)
     assert scheduler.hardware().gpus_per_node == on_slurm().hardware().gpus_per_node == 4
@@ -132,13 +117,6 @@ def test_a_bad_partition_is_refused_permanently(make_job):
     assert "invalid partition" in scheduler.check(make_job())[0].message
     with pytest.raises(JobRefused, match="nowhere"):
         scheduler.submit(make_job(), {})
-
-
-def test_a_submit_limit_means_a_full_queue(make_job, wrap):
-    """Real limits need Slurm's accounting."""
-    refusal = "Batch job submission failed: Job violates accounting/QOS policy"
-    wrap("sbatch", f"echo 'sbatch: error: QOSMaxSubmitJobPerUserLimit\nsbatch: error: {refusal}' >&2; exit 1")
-    assert on_slurm().submit(make_job(), {}) is None
 
 
 def test_an_sbatch_that_timed_out_yet_ran_is_found_by_name(slurm, make_job, wrap):
@@ -224,6 +202,21 @@ def test_the_log_tells_why_a_forgotten_job_ended(make_job, line, state, reason):
     assert recorded_outcome(job.folder) == status
 
 
+def test_a_job_over_its_memory_fails_for_that_reason(make_job):
+    job = make_job(f"held = b'x' * 2**28; {FOREVER}", memory="100MiB")
+    status = run(on_slurm(options="--acctg-freq=task=1"), job)
+    assert status.state == "failed" and "out of memory" in status.reason
+
+
+def test_a_preempted_job_on_two_nodes_is_lost(slurm, make_job):
+    job = make_job(FOREVER, nodes=2, launcher="torchrun")
+    job_id = on_slurm().submit(job, {})
+    pid_of(job)
+    slurm.preempt(job_id)
+    status = finish(on_slurm(), job)
+    assert (status.state, status.reason) == ("lost", "it was preempted")
+
+
 def test_a_job_starts_after_any_of_those_it_waits_for(slurm, make_job):
     ids = [on_slurm(options="--hold").submit(make_job(), {}) for _ in range(2)]
     job = make_job(after=tuple(ids))
@@ -264,6 +257,16 @@ def test_a_job_that_reaches_its_time_limit_without_saving_is_requeued(slurm, mak
     slurm.release_requeued(job_id)
     assert finish(on_slurm(), job).state == "succeeded"
     assert "DUE TO TIME LIMIT" in log_of(job) and "start 1" in log_of(job)
+
+
+@pytest.mark.parametrize("handler", ["signal.SIG_DFL", "lambda *_: os._exit(0)"], ids=["dies", "exits with 0"])
+def test_a_job_that_is_preempted_without_saving_is_requeued(slurm, make_job, handler):
+    job = make_job(f"import signal; signal.signal(signal.SIGTERM, {handler}){IGNORES_SIGNALS}", requeues=1)
+    job_id = on_slurm().submit(job, {})
+    wait_for_start(job, 0)
+    slurm.preempt(job_id)
+    slurm.release_requeued(job_id)
+    assert finish(on_slurm(), job).state == "succeeded" and "start 1" in log_of(job)
 
 
 def test_a_job_that_slurm_requeues_itself_goes_on(slurm, make_job):

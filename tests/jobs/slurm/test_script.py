@@ -5,7 +5,7 @@ import pytest
 from pydantic import ValidationError
 
 from onsave.jobs.job import Job
-from onsave.jobs.slurm.scheduler import sbatch_environment, sbatch_script
+from onsave.jobs.slurm.script import gpus_per_node, sbatch_environment, sbatch_script
 from onsave.settings.jobs import Resources, SlurmSettings
 
 GPU_OPTIONS = ["--gres=gpu:h100:8", "--gpus-per-node 8", "-G 8", "--mem-per-gpu=8G", "--constraint=ib"]
@@ -41,6 +41,20 @@ def test_a_job_without_gpus_inherits_no_request_for_them(make_job):
 def test_gpus_asked_for_in_options_replace_ours(make_job):
     script = sbatch_script(make_job(gpus=2), SlurmSettings(options=GPU_OPTIONS[0]))
     assert [line for line in script.splitlines() if "gres" in line] == ["#SBATCH --gres=gpu:h100:8"]
+
+
+@pytest.mark.parametrize(
+    ("option", "gpus"),
+    [
+        ("--constraint=ib", 1),
+        ("--gres=gpu:a100_3g.20gb:3,nvme:9", 3),
+        ("--gpus-per-node h100:4", 4),
+        ("-G 8", 4),
+        ("--tres-per-task=cpu=2,gres/gpu=2", 2),
+    ],
+)
+def test_the_gpus_that_options_ask_for_are_counted(make_job, option, gpus):
+    assert gpus_per_node(make_job(gpus=1, nodes=2), SlurmSettings(options=option)) == gpus
 
 
 def test_the_users_defaults_stay_unless_the_script_says_otherwise(make_job):

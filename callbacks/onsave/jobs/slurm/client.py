@@ -22,7 +22,7 @@ END_STATES: dict[str, tuple[State, str]] = {
     "CANCELLED": ("cancelled", "it was cancelled"),
     "TIMEOUT": ("failed", TIME_LIMIT),
     "DEADLINE": ("failed", "it could not finish before its deadline"),
-    "OUT_OF_MEMORY": ("failed", "it ran out of memory"),
+    "OUT_OF_MEMORY": ("failed", "it ran out of memory. Ask for more in its resources"),
     "FAILED": ("failed", "Slurm could not start it, or it was killed"),
     "NODE_FAIL": ("lost", "its node failed"),
     "BOOT_FAIL": ("lost", "its node did not boot"),
@@ -66,7 +66,7 @@ def run_slurm(*argv: str, env: Mapping[str, str] | None = None, stdin: str = "",
 
 
 def controller_is_up() -> bool:
-    if not _is_configured():
+    if not is_configured():
         return False
     try:
         return " UP" in run_slurm("scontrol", "ping", timeout=_PING_TIMEOUT)
@@ -74,7 +74,7 @@ def controller_is_up() -> bool:
         return False
 
 
-def _is_configured() -> bool:
+def is_configured() -> bool:
     """Where Slurm is installed but not set up, its commands would search the DNS for a controller."""
     if not (scontrol := shutil.which("scontrol")):
         return False
@@ -86,6 +86,8 @@ def _is_configured() -> bool:
 def outcome_from_log(job_id: str, folder: Path) -> JobStatus | None:
     """Why Slurm ended the job, if it did. Without accounting, only the log has this after about five minutes."""
     text = _log_since_last_start(folder)
+    if re.search(rf"StepId={job_id}\.\w+ exceeded memory limit", text):  # Slurm then also logs a cancellation
+        return JobStatus(job_id, *END_STATES["OUT_OF_MEMORY"])
     if notice := re.search(rf"\*\*\* JOB {job_id} ON \S+ CANCELLED AT (.*?) \*\*\*", text):
         name = next((name for cause, name in _LOGGED_CAUSES.items() if cause in notice[1]), "CANCELLED")
         return JobStatus(job_id, *END_STATES[name])
