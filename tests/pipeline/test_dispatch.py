@@ -1,8 +1,12 @@
+import itertools
 import json
+import time
+from types import SimpleNamespace
 
 import pytest
 
-from onsave.jobs.job import JobRefused, SchedulerUnavailable
+from onsave.jobs.job import JobPostponed, JobRefused, SchedulerUnavailable, SubmissionFailed
+from onsave.jobs.slurm.scheduler import SlurmScheduler
 from onsave.ledger.backlog import Backlog, Goal
 from onsave.pipeline import dispatch
 from onsave.settings.jobs import ClusterSettings
@@ -69,6 +73,52 @@ def test_a_refused_job_fails_with_the_reason(run):
     run.queue.submit = raising(JobRefused("invalid partition"))
     run.dispatch()
     assert (job_of(run).state, job_of(run).error) == ("failed", "invalid partition")
+
+
+def test_a_reply_that_is_not_understood_is_tried_five_times_and_holds_up_no_other_job(run, monkeypatch):
+    monkeypatch.setattr(dispatch, "UNANSWERED_GRACE", 0)
+    tries, submit = [], run.queue.submit
+
+    def refuse_step_1(job, secrets):
+        if job.env["ONSAVE_STEP"] != "1":
+            return submit(job, secrets)
+        tries.append(job.name)
+        raise SubmissionFailed("project expired")
+
+    run.queue.submit = refuse_step_1
+    run.save(2)
+    run.score({})
+    assert (job_of(run).state, job_of(run).error, len(run.queue.submitted)) == ("pending", "project expired", 1)
+    for _ in range(9):
+        run.dispatch()
+    assert (len(tries), job_of(run).state, job_of(run).error) == (5, "failed", "after 5 tries, project expired")
+
+
+def test_every_job_that_waits_shows_the_schedulers_reason(run, cli):
+    run.save(2)
+    run.queue.submit = raising(JobPostponed("QOSMaxSubmitJobPerUserLimit"))
+    for _ in range(9):
+        run.score({})
+    assert cli("status", run.out)[1].count("probe pending: QOSMaxSubmitJobPerUserLimit") == 2
+    del run.queue.submit
+    run.dispatch()
+    assert "QOSMax" not in cli("status", run.out)[1] and len(run.queue.submitted) == 2
+
+
+def test_the_scheduler_is_asked_at_its_own_rate_and_new_jobs_do_not_wait_for_that(run, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: now, time=time.time)
+    monkeypatch.setattr(dispatch, "time", clock)
+    run.queue.poll_interval = SlurmScheduler(run.settings).poll_interval
+    lane, asked_at = dispatch.DispatchLane(run.ledger, lambda settings: run.queue), {}
+    for now in range(240):
+        if now in (5, 6, 50):
+            run.save(now)
+            run.upload()
+        lane.advance(run.ledger.read(), last_pass=now == 239)
+        asked_at.setdefault(run.queue.queries, now)
+        assert not Backlog(run.ledger).unsubmitted
+    gaps = [later - earlier for earlier, later in itertools.pairwise(asked_at.values())]
+    assert len(gaps) > 3 and min(gaps) >= 30 and len(run.queue.submitted) == 4
 
 
 def test_max_jobs_caps_those_in_flight(rig):

@@ -1,6 +1,7 @@
 """The lane that submits a job for each benchmark of each published revision, and collects its scores."""
 
 import json
+import math
 import os
 import re
 import time
@@ -19,7 +20,7 @@ from onsave.benchmarks.job import build_job
 from onsave.benchmarks.resolve import definition_of
 from onsave.benchmarks.revision import Revision
 from onsave.jobs.folder import JobStatus
-from onsave.jobs.job import Job, Scheduler, SchedulerUnavailable
+from onsave.jobs.job import Job, JobPostponed, Scheduler, SchedulerUnavailable, SubmissionFailed
 from onsave.ledger.ledger import Ledger, id_of
 from onsave.ledger.records import IN_FLIGHT, UNFINISHED, CurrentBenchmark, JobRecord
 from onsave.ledger.view import Entry, RunView
@@ -28,6 +29,7 @@ from onsave.settings.benchmarks import BenchmarkSettings
 from onsave.settings.jobs import ClusterSettings
 from onsave.settings.parse import stored_settings
 from onsave.settings.run import Settings
+from onsave.settings.types import STORED
 from onsave.stores.registry import open_store_of
 
 _SCHEDULER_BLOCKS = [name for name in SCHEDULERS if name in Settings.model_fields]
@@ -44,7 +46,7 @@ class BenchmarkPlan:
 
     @classmethod
     def parse(cls, stored: dict[str, Any]) -> Self:
-        benchmark = BenchmarkSettings.model_validate(stored["benchmark"])
+        benchmark = BenchmarkSettings.model_validate(stored["benchmark"], context=STORED)
         return cls(benchmark, stored_settings(stored["scheduling"]), Path(stored["cwd"]))
 
     def make_current(self, ledger: Ledger) -> None:
@@ -118,6 +120,7 @@ def hardware_or_default(scheduler: Scheduler, settings: Settings) -> ClusterSett
 
 _SUBMISSIONS_PER_PASS = 50
 UNANSWERED_GRACE = 15  # seconds to wait for a job to appear in the queue, after its submission got no answer
+_MAX_FAILED_SUBMISSIONS = 5  # of one job, with an answer that onsave does not know
 
 
 class DispatchLane:
@@ -133,7 +136,8 @@ class DispatchLane:
         self._hardware: dict[str, ClusterSettings] = {}
         self._polled_for: object = None
         self._unchanged_since = self._next_query = 0.0
-        self._last_warning = ""
+        self._queried_at: dict[str, float] = {}
+        self._refusals: dict[str, str] = {}  # why a scheduler took no job in its last pass
 
     def advance(self, view: RunView, last_pass: bool) -> None:
         self._collect(view)
@@ -148,10 +152,11 @@ class DispatchLane:
             try:
                 self._poll_and_submit(key, group, view)
             except SchedulerUnavailable as error:
-                if self._last_warning != str(error):
-                    logger.warning(f"{error} Benchmarks wait until it answers.")
-                self._last_warning = str(error)
-                self._record_why_pending(group, error)
+                if self._refusals.get(key) != str(error):
+                    logger.warning(f"{error} Benchmarks wait, and are submitted later.")
+                self._refusals[key] = str(error)
+            if key in self._refusals:
+                self._record_why_pending(group, redact(self._refusals[key]))
 
     def _collect(self, view: RunView) -> None:
         for entry in view.entries:
@@ -198,8 +203,27 @@ class DispatchLane:
             self._schedulers[key] = self._open_scheduler(settings)
         scheduler = self._schedulers[key]
         fresh = [task for task in tasks if not task.record.name]
-        tasks = [task for task in tasks if task.record.name] + fresh[:_SUBMISSIONS_PER_PASS]
-        named = [(task, task.named_record(view.run.run_id)) for task in tasks]
+        chosen = [task for task in tasks if task.record.name] + fresh[:_SUBMISSIONS_PER_PASS]
+        named = [(task, task.named_record(view.run.run_id)) for task in chosen]
+        if time.monotonic() >= self._queried_at.get(key, -math.inf) + scheduler.poll_interval:
+            self._queried_at[key] = time.monotonic()
+            unsubmitted = self._poll(scheduler, named)
+        elif key in self._refusals:
+            return
+        else:  # a job without a name or a folder was never submitted, so it need not wait for the next query
+            unsubmitted = [(task, record) for task, record in named if _is_new(task, record)]
+        in_flight = sum(job.state in IN_FLIGHT for entry in view.entries for job in entry.jobs.values())
+        room = max(0, settings.max_jobs - in_flight) if settings.max_jobs else None
+        for task, record in unsubmitted[:room]:
+            if key not in self._hardware:
+                self._hardware[key] = hardware_of(scheduler, settings)
+            if not self._submit(scheduler, task, record, self._hardware[key]):
+                break
+        if self._refusals.pop(key, None):
+            self._record_why_pending(fresh, None)
+
+    def _poll(self, scheduler: Scheduler, named: list[tuple[Task, JobRecord]]) -> list[tuple[Task, JobRecord]]:
+        """Update the records from one query. Returns the jobs that are still to be submitted."""
         statuses = scheduler.look_up({record.name: task.entry.job_folder(record) for task, record in named})
         unsubmitted = []
         for task, record in named:
@@ -210,13 +234,7 @@ class DispatchLane:
                 self._apply(task, record, status or JobStatus("", "lost", "the scheduler does not know it"))
             elif abs(time.time() - record.unanswered_at) > UNANSWERED_GRACE:
                 unsubmitted.append((task, record))
-        in_flight = sum(job.state in IN_FLIGHT for entry in view.entries for job in entry.jobs.values())
-        room = max(0, settings.max_jobs - in_flight) if settings.max_jobs else None
-        for task, record in unsubmitted[:room]:
-            if key not in self._hardware:
-                self._hardware[key] = hardware_of(scheduler, settings)
-            if not self._submit(scheduler, task, record, self._hardware[key]):
-                break
+        return unsubmitted
 
     def _submit(self, scheduler: Scheduler, task: Task, record: JobRecord, hardware: ClusterSettings) -> bool:
         """Submit one job. Returns whether the scheduler has room for more."""
@@ -225,6 +243,11 @@ class DispatchLane:
         secrets = {"HF_TOKEN": os.environ["HF_TOKEN"]} if os.environ.get("HF_TOKEN") else {}
         try:
             job_id = scheduler.submit(task.job(self._ledger, record, hardware), secrets)
+        except JobPostponed:
+            raise
+        except SubmissionFailed as error:
+            self._write(task.entry, _after_failed_submission(record, redact(str(error))))
+            return True
         except SchedulerUnavailable:
             self._write(task.entry, replace(record, unanswered_at=time.time()))
             raise
@@ -244,9 +267,10 @@ class DispatchLane:
     def _apply(self, task: Task, record: JobRecord, status: JobStatus) -> None:
         self._write(task.entry, with_status(task.entry, record, status, task.plan.scheduling.job_retries))
 
-    def _record_why_pending(self, tasks: list[Task], error: SchedulerUnavailable) -> None:
-        if waiting := next((task for task in tasks if task.record.state == "pending"), None):
-            self._write(waiting.entry, replace(waiting.record, error=redact(str(error))))
+    def _record_why_pending(self, tasks: list[Task], reason: str | None) -> None:
+        for task in tasks:
+            if task.record.state == "pending" and (reason or not task.record.name):
+                self._write(task.entry, replace(task.record, error=reason))
 
     def _write(self, entry: Entry, job: JobRecord) -> None:
         before = entry.jobs[job.benchmark]
@@ -258,3 +282,15 @@ class DispatchLane:
                 logger.debug(f"{job.benchmark} of step {entry.step} is {job.state}: {job.scores or job.error}")
             if job.state == "failed":
                 logger.error(f"{job.benchmark} failed at step {entry.step}: {job.error}")
+
+
+def _is_new(task: Task, record: JobRecord) -> bool:
+    return not (task.record.name or task.entry.superseded or task.entry.job_folder(record).exists())
+
+
+def _after_failed_submission(record: JobRecord, error: str) -> JobRecord:
+    """The job may exist all the same, so it is looked up before the next try."""
+    count = record.failed_submissions + 1
+    if count >= _MAX_FAILED_SUBMISSIONS:
+        return replace(record, state="failed", failed_submissions=count, error=f"after {count} tries, {error}")
+    return replace(record, failed_submissions=count, unanswered_at=time.time(), error=error)
