@@ -24,7 +24,7 @@ from onsave.ledger.backlog import Backlog
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import WorkerNote
 from onsave.pipeline import worker
-from onsave.pipeline.follow_up import follow_up_this_job
+from onsave.pipeline.follow_up import FollowUp, follow_up_this_job
 from onsave.pipeline.reconcile import watch_backlog
 from onsave.pipeline.summary import command_line, is_destination_empty, progress_bar, summarize
 from onsave.settings.run import Settings
@@ -42,7 +42,7 @@ class WorkerSupervisor:
         self._ledger = ledger
         self._settings = settings
         self._worker: _Worker | None = None
-        self._follow_up: str | None = None  # the id of the job that finishes the work after training has exited
+        self._follow_up: FollowUp | None = None  # the job that finishes the work after training has exited
 
     @property
     def waits_at_exit(self) -> bool:
@@ -92,10 +92,8 @@ class WorkerSupervisor:
         strict = self._settings.fail_on_unfinished
         try:
             self._before_exit()
-            if self.waits_at_exit:
+            if self.waits_at_exit or not self._leave_work_behind():
                 self.wait()
-            else:
-                self._leave_work_behind()
             backlog = Backlog(self._ledger)
         except (OSError, OnsaveError) as error:
             finish = shlex.join(["onsave", "sync", str(self._ledger.output_dir)])
@@ -105,15 +103,19 @@ class WorkerSupervisor:
             return Exit.BAD_INPUT
         return backlog.exit_status(count_running=False) if strict and self.waits_at_exit else Exit.OK
 
-    def _leave_work_behind(self) -> None:
+    def _leave_work_behind(self) -> bool:
+        """False if the follow-up job cannot start. A preempted job leaves anyway, and may come back."""
         self.drain()  # the worker goes on until the scheduler ends it
         for backlog in watch_backlog(self._ledger):
             if not (backlog.awaits_final_model and self._worker and self._worker.poll()):
                 break
-        summarize(backlog)
+        if self._follow_up and not self.preempted and not self._follow_up.take_over():
+            return False
+        summarize(backlog := Backlog(self._ledger))
         if self._follow_up:
-            status = command_line(backlog, "status")
-            logger.info(f"Slurm job {self._follow_up} will do the rest. Follow it with: {status}")
+            will = "is queued to do the rest when this job has ended" if self.preempted else "will do the rest"
+            logger.info(f"Slurm job {self._follow_up.job_id} {will}. Follow it with: {command_line(backlog, 'status')}")
+        return True
 
 
 # Not in `on_train_end`: a crash skips that, and rank 0 is still needed in collectives after it.
