@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from onsave.jobs.folder import recorded_outcome
 from onsave.jobs.job import SchedulerUnavailable
 from onsave.jobs.ray.scheduler import RayScheduler
 from onsave.settings.run import Settings
@@ -105,6 +106,28 @@ def test_a_job_waits_for_busy_nodes_and_ends_at_its_time_limit(scheduler, make_j
     assert finish(scheduler, first).state == "lost"
     wait_until(lambda: gone(pid))
     assert "time limit" in finish(scheduler, second).reason
+
+
+def test_only_one_job_of_a_size_waits_in_ray_and_the_others_follow_by_themselves(scheduler, make_job):
+    running, stopped, *held = make_job(FOREVER, cpus=8), *(make_job(cpus=8) for _ in range(4))
+    scheduler.submit(running, {})
+    pid_of(running)
+    folders = {job.name: job.folder for job in (stopped, *held)}
+    for job in (stopped, *held):
+        later = RayScheduler(Settings())  # as each `onsave sync` is
+        later.look_up(folders)
+        later.submit(job, {})
+    assert [status.state for status in scheduler.look_up(folders).values()] == ["queued"] * 4
+    assert scheduler._jobs().keys() & folders == {stopped.name}
+
+    scheduler.cancel(stopped.name, stopped.folder)
+    scheduler.cancel(held[1].name, held[1].folder)
+    wait_until(lambda: scheduler.look_up(folders) and held[0].name in scheduler._jobs())
+    scheduler.cancel(running.name, running.folder)
+
+    wait_until(lambda: recorded_outcome(held[2].folder))  # without another look-up
+    assert [recorded_outcome(job.folder).state for job in held] == ["succeeded", "cancelled", "succeeded"]
+    assert held[1].name not in scheduler._jobs()
 
 
 def test_the_resource_manager(scheduler):

@@ -2,17 +2,19 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
 from onsave.base.errors import OnsaveError
+from onsave.base.logging import logger
 from onsave.jobs.allocation import Allocation, node_command
 from onsave.jobs.folder import LOG, JobSpec
 from onsave.jobs.launchers import free_port
 from onsave.jobs.processes import Child, Command, NodeLost, Process, without_parent_job
 from onsave.jobs.ray.resources import RayResourceManager, WorkerRequest
+from onsave.jobs.ray.waiting import next_to_send
 
 _RESERVATION_TIMEOUT = 24 * 3600  # seconds
 
@@ -26,9 +28,11 @@ class RayAllocation(Allocation):
 
     @contextmanager
     def reserve_nodes(self, spec: JobSpec, folder: Path) -> Iterator[None]:
-        self._log = folder / LOG
+        self._folder = folder
         request = WorkerRequest.for_job(spec)
-        with RayResourceManager() as cluster:
+        with ExitStack() as stack:
+            stack.callback(_send_next_job, folder)  # also if this one never starts
+            cluster = stack.enter_context(RayResourceManager())
             try:
                 self._actor_options = cluster.reserve(timeout=_RESERVATION_TIMEOUT, **asdict(request))
             except TimeoutError as error:
@@ -43,11 +47,25 @@ class RayAllocation(Allocation):
         address, port = _get(actors[0].address.remote())
         master = (address, spec.master_port or port)
         commands = [node_command(spec, master, rank) for rank in range(len(actors))]
-        _get([actor.start.remote(argv, spec.cwd, self._log) for actor, argv in zip(actors, commands, strict=True)])
+        log = self._folder / LOG
+        _get([actor.start.remote(argv, spec.cwd, log) for actor, argv in zip(actors, commands, strict=True)])
+        _send_next_job(self._folder)
         return [_RemoteProcess(actor) for actor in actors]
 
     def was_cancelled(self, folder: Path) -> bool:
         return True  # `ray job stop` sends the signal, and writes no file
+
+
+def _send_next_job(folder: Path) -> None:
+    if not (following := next_to_send(folder)):
+        return
+    from onsave.jobs.ray.scheduler import RayScheduler  # slow to import
+    from onsave.settings.run import Settings
+
+    try:
+        RayScheduler(Settings()).send(following)
+    except (OnsaveError, OSError) as error:
+        logger.warning(f"the next job, {following.name}, was not sent to Ray. `onsave sync` will send it. {error}")
 
 
 class _NodeActor:

@@ -3,6 +3,7 @@
 import math
 import shlex
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -16,16 +17,21 @@ from onsave.base.files import write_json
 from onsave.jobs.folder import (
     ACCEPTED,
     LOG,
+    SPEC,
     STARTED,
     Accepted,
+    JobSpec,
     JobStatus,
     collect_statuses,
+    read_record,
+    record_outcome,
     recorded_job_id,
     recorded_outcome,
     runner_command,
 )
 from onsave.jobs.job import Job, Scheduler, SchedulerUnavailable, refuse_on_errors
 from onsave.jobs.ray.resources import NOT_INSTALLED, Amounts, WorkerRequest, place_workers
+from onsave.jobs.ray.waiting import HELD, is_held, is_waiting, last_in_line, put_behind
 from onsave.settings.jobs import ClusterSettings
 from onsave.settings.run import Settings
 
@@ -37,26 +43,58 @@ _OUTCOME_DELAY = 300  # seconds that a shared file system may take to show a fin
 class RayScheduler(Scheduler):
     name = "ray"
 
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._waiting: dict[WorkerRequest, Path] = {}  # for each size of job, one that may still be waiting
+
     def submit(self, job: Job, secrets: Mapping[str, str]) -> str | None:
         """Secrets are not sent, because Ray's dashboard would show them to everyone."""
         refuse_on_errors(_job_problems(job) or self._capacity_problems(job))
-        job.spec(self.name).store(job.folder)
-        env = {"RAY_JOB_STOP_WAIT_TIME_S": str(math.ceil(job.grace) + 10)}  # or Ray kills the runner after 3 s
-        with self._request(ignore="already exists") as client:
-            client.submit_job(entrypoint=self.script(job), submission_id=job.name, runtime_env={"env_vars": env})
-        write_json(job.folder / ACCEPTED, asdict(Accepted(job.name)))
+        if recorded_job_id(job.folder):
+            return job.name
+        (spec := self.spec(job)).store(job.folder)
+        request = WorkerRequest.for_job(spec)
+        earlier = last_in_line(self._waiting[request]) if request in self._waiting else None
+        if earlier and is_waiting(earlier):
+            (job.folder / HELD).touch()
+            write_json(job.folder / ACCEPTED, asdict(Accepted(job.name)))
+            put_behind(earlier, job.folder)
+        if not (earlier and is_waiting(earlier)):  # asked again, because its runner may have just missed our note
+            self.send(job.folder)
+        self._waiting[request] = job.folder
         return job.name
 
+    def send(self, folder: Path) -> None:
+        """Give Ray the job that is stored in this folder. Doing that twice does no harm."""
+        spec = JobSpec.load(folder)
+        env = {"RAY_JOB_STOP_WAIT_TIME_S": str(math.ceil(spec.grace) + 10)}  # or Ray kills the runner after 3 s
+        with self._request(ignore="already exists") as client:
+            client.submit_job(entrypoint=_entrypoint(folder), submission_id=spec.name, runtime_env={"env_vars": env})
+        write_json(folder / ACCEPTED, asdict(Accepted(spec.name)))
+        (folder / HELD).unlink(missing_ok=True)
+
     def look_up(self, folders: Mapping[str, Path]) -> dict[str, JobStatus]:
-        return collect_statuses(folders, self._jobs, _status)
+        held = {folder for folder in folders.values() if is_held(folder)}  # before the query, or one could look lost
+
+        def status(folder: Path, entry: Any) -> JobStatus:
+            if entry is None and folder in held:
+                return JobStatus(recorded_job_id(folder) or "", "queued", "an earlier job waits for the same resources")
+            return _status(folder, entry)
+
+        found = collect_statuses(folders, self._jobs, status)
+        self._restart_lines([folders[name] for name, status in found.items() if status.state == "queued"])
+        return found
 
     def cancel(self, job_id: str, folder: Path) -> None:
-        if not recorded_outcome(folder):
-            with self._request(ignore="does not exist") as client:
-                client.stop_job(job_id)
+        if recorded_outcome(folder):
+            return
+        if is_held(folder):
+            record_outcome(folder, JobStatus(job_id, "cancelled", "it was cancelled"))
+        with self._request(ignore="does not exist") as client:
+            client.stop_job(job_id)
 
     def script(self, job: Job) -> str:
-        return f"exec {shlex.join(runner_command(job.folder))} >> {shlex.quote(str(job.folder.absolute() / LOG))} 2>&1"
+        return _entrypoint(job.folder)
 
     def check(self, job: Job) -> list[Problem]:
         if not find_spec("ray"):
@@ -72,6 +110,17 @@ class RayScheduler(Scheduler):
     @classmethod
     def environment_may_differ(cls, settings: Settings) -> bool:
         return True  # jobs get the environment that Ray was started with
+
+    def _restart_lines(self, queued: list[Path]) -> None:
+        """A runner that was stopped or lost while it waited has not sent the job behind it."""
+        lines = defaultdict(list)
+        for folder in queued:
+            if spec := read_record(folder / SPEC, JobSpec):
+                lines[WorkerRequest.for_job(spec)].append(folder)
+        for request, line in lines.items():
+            self._waiting[request] = line[-1]
+            if all(map(is_held, line)):
+                self.send(line[0])
 
     def _capacity_problems(self, job: Job) -> list[Problem]:
         """Ray would leave a job that is too large for the cluster pending for ever."""
@@ -111,6 +160,10 @@ class RayScheduler(Scheduler):
             if not (ignore and ignore in str(error)):
                 remedy = "Check ray.address, which must be the dashboard's URL, such as http://head:8265."
                 raise SchedulerUnavailable(f"Ray did not answer: {str(error).strip()[-500:]} {remedy}") from None
+
+
+def _entrypoint(folder: Path) -> str:
+    return f"exec {shlex.join(runner_command(folder))} >> {shlex.quote(str(folder.absolute() / LOG))} 2>&1"
 
 
 def _job_problems(job: Job) -> list[Problem]:
