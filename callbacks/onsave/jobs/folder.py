@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal, Self, TypeVar
 
-from onsave.base.files import UnreadableFile, read_json, write_json
+from onsave.base.files import DamagedFile, read_json, write_json
 from onsave.base.processes import module_command
 
 SPEC = "job.json"
@@ -49,6 +49,7 @@ class JobSpec:
     time_limit: int | None  # seconds
     grace: float
     requeues: int
+    container: list[str] = field(default_factory=list)  # a command that runs its arguments in a container
 
     @property
     def nodes(self) -> int:
@@ -73,6 +74,9 @@ class Accepted:
     host: str = ""
     born: float = 0  # when the runner started, in seconds since boot. It detects a reused pid
     devices: list[str] = field(default_factory=list)
+    # For Slurm jobs only:
+    cluster: str = ""  # if it was submitted with --clusters
+    user: int | None = None  # the submitter's uid
 
 
 @dataclass(frozen=True)
@@ -107,10 +111,13 @@ def runner_command(folder: Path, *flags: str) -> list[str]:
 
 
 def read_record(path: Path, kind: Callable[..., Record]) -> Record | None:
-    """None if the file is missing or damaged. A job with a damaged record counts as lost, and is submitted again."""
+    """None if the file is missing or damaged. A job with a damaged record counts as lost, and is submitted again.
+
+    A record of a later format raises `UnreadableFile`, because its job may be running or done.
+    """
     try:
         return kind(**read_json(path))
-    except (FileNotFoundError, NotADirectoryError, UnreadableFile, TypeError):
+    except (FileNotFoundError, NotADirectoryError, DamagedFile, TypeError):
         return None
 
 

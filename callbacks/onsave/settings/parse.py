@@ -11,6 +11,7 @@ from onsave.base.errors import KeyPath, Problem, Problems, unknown
 from onsave.base.files import UnreadableFile
 from onsave.base.logging import holds_token
 from onsave.settings.run import TOP_LEVEL_KEYS, TRAINER_KEYS, Settings
+from onsave.settings.types import STORED
 
 # A value that is typed out. `$(cat FILE)` and `$OTHER` are fine.
 _TOKEN_ASSIGNMENT = re.compile(r"""\b(HF_TOKEN|HUGGING_FACE_HUB_TOKEN)=["']?[^\s"'$`]""")
@@ -32,9 +33,9 @@ def _keys_with_a_token(value: Any, key: KeyPath) -> Iterator[KeyPath]:
         yield key
 
 
-def _validated(keys: Mapping[str, Any]) -> Settings:
+def _validated(keys: Mapping[str, Any], context: str | None = None) -> Settings:
     try:
-        return Settings.model_validate(flattened(keys))
+        return Settings.model_validate(flattened(keys), context=context)
     except ValidationError as error:
         raise Problems(_with_recipe_key(problem) for problem in validation_problems(error, Settings)) from None
 
@@ -42,7 +43,7 @@ def _validated(keys: Mapping[str, Any]) -> Settings:
 def stored_settings(stored: Mapping[str, Any]) -> Settings:
     """The inverse of `Settings.stored`."""
     try:
-        return _validated(stored)
+        return _validated(stored, STORED)
     except Problems as error:
         advice = "If a later onsave wrote them, upgrade."
         raise UnreadableFile(f"the settings in the run's records cannot be read: {error} {advice}") from None
