@@ -31,6 +31,8 @@ from onsave.stores.registry import open_store
 class Queue:
     """A scheduler whose jobs end when the test says so."""
 
+    poll_interval = 0
+
     def __init__(self):
         self.submitted = []
         self.statuses = {}

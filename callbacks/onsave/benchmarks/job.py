@@ -22,6 +22,7 @@ from onsave.jobs.job import Job
 from onsave.settings.benchmarks import BenchmarkSettings, Resolved
 from onsave.settings.jobs import ClusterSettings, Resources
 from onsave.settings.parse import validation_problems
+from onsave.settings.types import STORED
 
 # Holds the JobInput for the run_* modules. Queued job scripts contain this name, so it cannot change.
 _INPUT_VARIABLE = "ONSAVE_ASSIGNMENT"
@@ -71,7 +72,7 @@ class JobInput:
     @classmethod
     def from_env(cls, env: Mapping[str, str] = os.environ) -> Self:
         details = parse_json(env[_INPUT_VARIABLE].encode(), _INPUT_VARIABLE)
-        benchmark = BenchmarkSettings.model_validate(details["benchmark"])
+        benchmark = BenchmarkSettings.model_validate(details["benchmark"], context=STORED)
         model, commit = env["ONSAVE_MODEL"], env.get("ONSAVE_REVISION", "")
         revision = Revision(
             model=model,

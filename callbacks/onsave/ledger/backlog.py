@@ -1,7 +1,9 @@
 """What a run still has to do, and what has gone wrong, according to its records."""
 
+import time
 from contextlib import suppress
 from enum import Enum, auto
+from functools import cached_property
 
 from onsave.base.errors import Exit
 from onsave.base.files import UnreadableFile
@@ -10,10 +12,13 @@ from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import IN_FLIGHT, JobRecord
 from onsave.ledger.view import Entry, RunView
 
+_LONG_WAIT = 120  # seconds
+
 
 class Goal(Enum):
     """How far to go before returning. Each includes those before it."""
 
+    IDLE = auto()  # everything is published, or the store has asked for a long wait
     SUBMITTED = auto()  # everything is published, and every job is with its scheduler
     LOCAL_JOBS_ENDED = auto()
     ALL_JOBS_ENDED = auto()
@@ -65,6 +70,8 @@ class Backlog:
         return self.view.has_ended and self.has_reached(Goal.ALL_JOBS_ENDED)
 
     def has_reached(self, goal: Goal) -> bool:
+        if goal is Goal.IDLE:
+            return not self.awaits_uploads or (self._is_told_to_wait and not self.awaits_final_model)
         return not (
             self.awaits_uploads or self.waits_for_jobs(goal) or (self.unsubmitted and not self._is_at_max_jobs())
         )
@@ -81,6 +88,10 @@ class Backlog:
             return Exit.FAILED if any(entry.push.blocked for entry in self.failed) else Exit.PENDING
         wrong = self.failed or self.lost or self.failed_jobs or self.view.damaged or self.state_error
         return Exit.FAILED if wrong or self.final_model else Exit.OK
+
+    @cached_property
+    def _is_told_to_wait(self) -> bool:
+        return self.not_before > time.time() + _LONG_WAIT
 
     def _is_at_max_jobs(self) -> bool:
         return all(

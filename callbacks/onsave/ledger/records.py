@@ -103,6 +103,7 @@ class JobRecord:
     unanswered_at: float = 0  # when a submission got no answer, so that the job may still appear
     reads_export: bool = False  # it was given the export on the shared disk
     truncated: float = 0  # the share of answers that were cut off at the token limit
+    failed_submissions: int = 0  # those that the scheduler answered with an error that onsave does not know
     scores: dict[str, float] = field(default_factory=dict)
     stderr: dict[str, float] = field(default_factory=dict)  # standard errors, by metric
     error: str | None = None

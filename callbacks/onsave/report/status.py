@@ -51,6 +51,7 @@ def _job(entry: Entry, job: JobRecord) -> dict[str, Any]:
     return {
         "state": job.state,
         "job_id": job.job_id,
+        "waits_for": job.waits_for,
         "scores": job.scores or job.previous.get("scores", {}),
         "stderr": job.stderr or job.previous.get("stderr", {}),
         "truncated": job.truncated,

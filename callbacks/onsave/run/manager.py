@@ -15,8 +15,12 @@ from typing import Any, Self
 from onsave.base.errors import BadInput, unknown, warn_or_raise
 from onsave.base.files import absolute, expanded, write_text
 from onsave.base.logging import logger
+from onsave.benchmarks.catalogue import Catalogue
 from onsave.benchmarks.resolve import resolve_benchmarks
 from onsave.checkpoints import layout, listing, ranks
+from onsave.checkpoints.export import averaged_weights
+from onsave.checkpoints.export.check import Training, check_model
+from onsave.checkpoints.export.generation_config import allow_saving_generation_config
 from onsave.checkpoints.export.template import write_template
 from onsave.checkpoints.integrity import find_damage
 from onsave.checkpoints.listing import Checkpoint, Resumed
@@ -136,6 +140,9 @@ class CheckpointManager:
             write_text(self._output_dir / layout.LATEST_STEP, str(step), durable=False)
             self._add(checkpoint.destination, step)
 
+        if self._settings.publishes:
+            with checkpoint.defer_errors():
+                averaged_weights.save_for_loop(checkpoint.folder, loop.model, loop.optimizer)
         with checkpoint.defer_errors():
             loop.capture(checkpoint, {} if extra is None else extra)
         if self._writer:
@@ -191,6 +198,7 @@ class CheckpointManager:
         dtypes: dict[str, str] | None = None,
         training_args: Any = None,
         cwd: Path | None = None,
+        saves_own_way: bool = False,
     ) -> None:
         """On every rank, before the step after `step`: check the set-up, write the run's record, start the worker."""
 
@@ -201,7 +209,14 @@ class CheckpointManager:
             warn_or_raise(preflight_unless_just_passed(self._settings, self._output_dir))
             if self._settings.publishes:
                 ledger = Ledger(self._output_dir)
-                template = partial(write_template, ledger.template, model, processing_class, dtypes)
+                training = Training(
+                    uses_harness=_uses_harness(self._settings),
+                    saves_own_way=saves_own_way,
+                    arguments=training_args,
+                    resumed_template=ledger.template if step else None,
+                )
+                base_commit = check_model(model, processing_class, training)
+                template = partial(write_template, ledger.template, model, processing_class, dtypes, base_commit)
                 settings, self._intake = startup.open_records(
                     ledger, self._settings, step, training_args, cwd, template
                 )
@@ -216,6 +231,7 @@ class CheckpointManager:
 
                 run, self._restore_records = ledger.read_run(), restore_records
 
+        allow_saving_generation_config(model)
         ranks.on_main(on_rank_0)
 
     def _add(self, folder: Path, step: int, *, last: bool = False) -> None:
@@ -334,6 +350,11 @@ def _settings_for_a_loop(keys: Mapping[str, Any]) -> Settings:
     if not settings.publishes and (settings.hub_model_id or settings.hub_model_revision or settings.benchmarks):
         return parse_settings({**keys, "callbacks": [*settings.callbacks, PUSH]})
     return settings
+
+
+def _uses_harness(settings: Settings) -> bool:
+    catalogue = Catalogue(settings.catalogue)
+    return any(entry.harness for given in settings.benchmarks for entry in catalogue.expand(given))
 
 
 def _whole_number(step: Any) -> int:

@@ -10,6 +10,7 @@ from onsave.base.errors import BadInput, warn_or_raise
 from onsave.base.files import remove_folder
 from onsave.base.logging import logger
 from onsave.checkpoints import layout, ranks
+from onsave.checkpoints.export.generation_config import allow_saving_generation_config
 from onsave.checkpoints.export.template import loaded_dtypes
 from onsave.checkpoints.pin import prepare_rewrite
 from onsave.checkpoints.stamp import STAMP, read_stamp, sizes_of_rank, wait_for_files, write_stamp
@@ -22,6 +23,7 @@ from onsave.settings.parse import flattened, parse_settings
 from onsave.settings.run import TRAINER_KEYS, Settings
 from onsave.trainer import internals
 from onsave.trainer.arguments import argument_problems
+from onsave.trainer.internals.published_weights import allow_saving_tied_weights, saves_own_way
 
 
 class SharedCallback(TrainerCallback):
@@ -47,6 +49,7 @@ class SharedCallback(TrainerCallback):
         self.manager = CheckpointManager(self.output_dir)
         internals.require(trainer, internals.FINALIZE)
         internals.wrap(trainer, internals.SAVE, self._before_save)
+        allow_saving_tied_weights(trainer)
         internals.wrap(trainer, "train", self._train)
 
     @classmethod
@@ -95,7 +98,15 @@ class SharedCallback(TrainerCallback):
         if only_shards and not self.finish_async_save:
             prepare_output_dir(self.output_dir)  # refuses a folder that the ranks do not share
         processor = internals.processor_of(trainer)
-        self.manager._begin(step, trainer.model, processor, dtypes=self._dtypes, training_args=args, cwd=self._cwd)
+        self.manager._begin(
+            step,
+            trainer.model,
+            processor,
+            dtypes=self._dtypes,
+            training_args=args,
+            cwd=self._cwd,
+            saves_own_way=saves_own_way(trainer),
+        )
         if self.settings.baseline and step == 0:
             self._publish_baseline()
 
@@ -148,6 +159,7 @@ class SharedCallback(TrainerCallback):
         ).exists() and self.trainer.control.should_training_stop
         if ranks.is_main():
             prepare_rewrite(folder)
+        allow_saving_generation_config(self.trainer.model)  # a callback may have changed it
         return original(*args, **kwargs)
 
     def _publish_baseline(self) -> None:

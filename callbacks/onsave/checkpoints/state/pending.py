@@ -15,6 +15,7 @@ import torch.distributed.checkpoint as dcp
 from onsave.base.errors import BadInput, OnsaveError
 from onsave.base.files import NFS_PATIENCE, files_in, fsync, replace_folder
 from onsave.checkpoints import layout, ranks
+from onsave.checkpoints.export import AVERAGED_WEIGHTS
 from onsave.checkpoints.formats.with_torch import first_cause
 from onsave.checkpoints.ranks import RankGroup
 from onsave.checkpoints.stamp import STAMP, write_stamp
@@ -129,7 +130,10 @@ class PendingCheckpoint:
 
     def _copy_existing_files(self) -> None:
         for path in self.destination.iterdir():
-            if path.name != STAMP and not (target := self.folder / path.name).exists():
+            if (
+                path.name not in (STAMP, AVERAGED_WEIGHTS.partition("/")[0])
+                and not (target := self.folder / path.name).exists()
+            ):
                 (shutil.copytree if path.is_dir() else shutil.copy2)(path, target)
 
 

@@ -212,6 +212,11 @@ def restore_optimizer(model: torch.nn.Module, optimizer: Any, folder: Path) -> N
     # The template shows how the state is sharded. A new optimizer has no state yet, and torch creates it only if there
     # are no gradients.
     optimizer.zero_grad(set_to_none=True)
+    for group in optimizer.param_groups:
+        if "train_mode" in group:  # torch takes a step, which a schedule-free optimizer does only in this mode
+            group["train_mode"] = True
+    if not any(optimizer.state.values()):
+        optimizer.state.clear()  # its `train()` leaves empty entries, which torch would take for state
     template = get_optimizer_state_dict(model, optimizer)
     saved = (
         _optimizer_from_shards(folder, template)
