@@ -2,7 +2,6 @@
 
 import secrets
 import shutil
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,12 +12,12 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from onsave.base.errors import BadInput, OnsaveError
-from onsave.base.files import NFS_PATIENCE, files_in, fsync, replace_folder
+from onsave.base.files import files_in, fsync, replace_folder
 from onsave.checkpoints import layout, ranks
 from onsave.checkpoints.export import AVERAGED_WEIGHTS
 from onsave.checkpoints.formats.with_torch import first_cause
 from onsave.checkpoints.ranks import RankGroup
-from onsave.checkpoints.stamp import STAMP, write_stamp
+from onsave.checkpoints.stamp import STAMP, wait_for_files, write_stamp
 
 T = TypeVar("T")
 
@@ -40,7 +39,7 @@ def prepare_output_dir(output_dir: Path) -> None:
 
     probe = ranks.on_main(write_probe)
     try:
-        ranks.on_all(lambda: _wait_for_files(temporary, {probe: 0}))
+        ranks.on_all(lambda: _require_files(temporary, {probe: 0}))
     finally:
         ranks.on_main(lambda: shutil.rmtree(temporary, ignore_errors=True))
 
@@ -119,7 +118,7 @@ class PendingCheckpoint:
         return {name: path.stat().st_size for name, path in files.items() if layout.rank_of_file(name) == ranks.rank()}
 
     def _commit(self, written: dict[str, int]) -> None:
-        _wait_for_files(self.folder, written)
+        _require_files(self.folder, written)
         if self._merge and self.destination.is_dir():
             self._copy_existing_files()
         write_stamp(self.folder, self.step, output_dir=self.destination.parent, **self._stamp_fields)
@@ -153,14 +152,9 @@ def _run_stage(group: RankGroup, stage: Callable[[], T]) -> T:
     return group.on_all(run, same_error=True)
 
 
-def _wait_for_files(folder: Path, sizes: dict[str, int]) -> None:
-    """On a network file system, a file from another host can take some time to appear."""
-    deadline = time.monotonic() + NFS_PATIENCE
-    for name, size in sizes.items():
-        while not (folder / name).exists() or (folder / name).stat().st_size != size:
-            if time.monotonic() > deadline:
-                raise BadInput(
-                    f"rank {ranks.rank()} cannot see {folder / name}, which another rank wrote. "
-                    "Use an output folder that all ranks share."
-                )
-            time.sleep(0.2)
+def _require_files(folder: Path, sizes: dict[str, int]) -> None:
+    if missing := wait_for_files(folder, sizes):
+        raise BadInput(
+            f"rank {ranks.rank()} cannot see {folder / missing}, which another rank wrote. "
+            "Use an output folder that all ranks share."
+        )
