@@ -62,6 +62,9 @@ def question(scripts):
         ("q", "\n<think>4", ""),
         ("q <think>\n\n</think>\n", "5", "5"),
         ("q", "<think>4 Q:</think>5 Q: 6", "5 "),
+        ("q", "<think>4</think> 5 Q: <think>6</think> 7", "5 "),
+        ("q", "5 Q: <think>6</think> 7", "5 "),
+        ("q", "4</think>5", "5"),
     ],
 )
 def test_only_the_text_after_the_reasoning_is_graded(scripts, prompt, text, graded):

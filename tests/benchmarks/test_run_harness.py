@@ -6,7 +6,9 @@ import zlib
 
 import pytest
 import torch
+from transformers import GenerationConfig
 
+from onsave.benchmarks.model_folder import whole_model
 from onsave.benchmarks.result import read_result
 from onsave.benchmarks.revision import Revision
 from onsave.stores.model_facts import describe_model
@@ -90,3 +92,12 @@ def test_lighteval_leaves_a_local_revision_as_it_was(tmp_path, rows, lighteval):
 def test_a_harness_that_fails_fails_the_job(tmp_path, tasks):
     entry = {"name": "b", "harness": "lm-eval", "tasks": "letters", "task_files": "tasks", "python": "/bin/false"}
     assert "the harness ended with status 1" in run(job_for(entry, tmp_path), status=1)
+
+
+def test_a_merged_adapter_keeps_the_end_tokens_that_it_was_trained_with(tmp_path):
+    model = tiny.model("lora")
+    model.peft_config["default"].base_model_name_or_path = str(base := tiny.save_model(tmp_path / "base"))
+    model.save_pretrained(folder := tmp_path / "adapter", save_embedding_layers=False)
+    GenerationConfig(eos_token_id=[1, 7]).save_pretrained(folder)
+    merged = whole_model(Revision(str(folder), "", 1, describe_model(folder, base)), tmp_path, trust_remote_code=False)
+    assert GenerationConfig.from_pretrained(merged.model).eos_token_id == [1, 7]

@@ -1,14 +1,19 @@
 """The real harnesses through a server, compared with the same harnesses in-process."""
 
+import importlib
 import json
 import os
+import random
 from collections import defaultdict
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+from lm_eval.api.instance import Instance
 
 import onsave
+from onsave.benchmarks.harnesses.harness import SCRIPTS
 from onsave.benchmarks.result import read_result
 from onsave.benchmarks.revision import Revision
 from onsave.stores.model_facts import describe_model
@@ -54,7 +59,8 @@ def test_greedy_scores_through_slurm_and_a_server_equal_those_in_process(
     entry = {**HARNESSES[harness], "num_fewshot": 1, "resources": {"gpus": 0, "cpus": 1}}
     benchmarks = [{"name": "served", "server": TRANSFORMERS, **entry}, {"name": "hf", **entry}]
     trainer = tiny.trainer(out, max_steps=2, learning_rate=0.3, hub_model_id="acme/model")
-    onsave.attach(trainer, ["push_to_hub_revision"], benchmarks=benchmarks, system_prompt="x, y", scheduler="slurm")
+    offline = {"scheduler": "slurm", "slurm": {"setup": "export HF_HUB_OFFLINE=1"}}
+    onsave.attach(trainer, ["push_to_hub_revision"], benchmarks=benchmarks, system_prompt="x, y", **offline)
     trainer.train()
     status, _, errors = cli("sync", out, "--wait")
     (checkpoint,) = json.loads(cli("status", out, "--json")[1])["checkpoints"]
@@ -154,3 +160,27 @@ def test_a_server_without_likelihoods_gives_no_score(tmp_path, tasks):
     entry = {"name": "b", "server": TRANSFORMERS, **HARNESSES["lm-eval"], "tasks": "letters"}
     job = job_for(entry, tmp_path, local_revision(tiny.save_model(tmp_path / "model")))
     assert "Use vLLM or backend: hf" in run(job, status=1)
+
+
+@extended
+def test_add_bos_token_reaches_a_server_whose_tokenizer_adds_none(tmp_path, tasks):
+    revision = scripted_model("def answer(prompt, times): return 'g'")
+    config = json.loads((file := Path(revision.model, "tokenizer_config.json")).read_bytes())
+    file.write_text(json.dumps({**config, "bos_token": "\2"}))
+    entry = {"name": "b", "server": SCRIPTED, **HARNESSES["lm-eval"], "limit": 2}
+    run(job_for({**entry, "model_args": {"add_bos_token": True, "batch_size": 4}}, tmp_path, revision))
+    assert [request["text"].rfind("\2") for request in requests_received()] == [0, 0]
+
+
+def test_in_process_a_sample_that_was_cut_off_gets_no_second_chance(monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPTS)
+    script = importlib.import_module("run_lm_eval")
+    monkeypatch.setattr(script, "OPTIONS", {"samples": 2}, raising=False)
+    options, draws = {"until": ["Q:"], "do_sample": True, "temperature": 1}, random.Random(0)
+    requests = [Instance("generate_until", {}, ("q", options), index) for index in range(1000)]
+
+    def generate(requests):
+        return [draws.choice(["<think>a</think>right", "<think>cut off"]) for _ in requests]
+
+    answers = script.sample_in_process(SimpleNamespace(think_end_token=None, world_size=1), generate, requests)
+    assert sum(samples.count("right") for samples in answers) / 2000 == pytest.approx(0.5, abs=0.04)

@@ -98,14 +98,14 @@ def test_a_server_that_does_not_start_fails_the_job(tmp_path, model, monkeypatch
     assert "was not ready after 1 s" in failure("sh", "-c", "sleep 600")
 
 
-def test_a_server_that_listens_on_all_addresses_is_warned_about(tmp_path, model):
+def test_a_server_that_listens_on_all_addresses_is_refused(tmp_path, model):
     if os.geteuid() or not shutil.which("ip"):
         missing("needs root and iproute2, for a network namespace")
     Path(model.model, "health").touch()
     server = [sys.executable, "-m", "http.server", "{port}", "--bind", "0.0.0.0", "--directory", "{model}"]
     job = job_for({**PROGRAM, "command": ["true"], "server": server}, tmp_path, model)
     isolated = ("unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *job.command)
-    assert "warning: the server listens on 0.0.0.0" in run(replace(job, command=isolated))
+    assert "error: the server listens on 0.0.0.0" in run(replace(job, command=isolated), status=1)
 
 
 def test_a_hub_revision_is_downloaded_to_scratch_which_a_cancelled_job_removes(tmp_path, model, hub):

@@ -83,3 +83,14 @@ def test_an_export_that_a_crash_has_damaged_is_not_used_again(rig, hub):
     (config := run.entry(1).staging / "model" / "config.json").write_bytes(bytes(config.stat().st_size))
     run.upload()
     assert b"llama" in hub.read(REPO, run.entry(1).push.commit)["config.json"]
+
+
+def test_the_copy_of_the_model_that_a_killed_job_left_is_removed(run):
+    run.save(1)
+    run.score({})
+    killed, running = run.queue.active()
+    for job in (killed, running):
+        (job.folder / "_model/merged").mkdir(parents=True)
+    run.queue.end(killed, "lost")
+    run.dispatch()
+    assert [(job.folder / "_model").exists() for job in (killed, running)] == [False, True]

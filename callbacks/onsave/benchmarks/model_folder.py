@@ -78,6 +78,8 @@ def whole_model(local: Revision, scratch: Path, trust_remote_code: bool) -> Revi
         base.resize_token_embeddings(len(tokenizer))
     PeftModel.from_pretrained(base, local.model, torch_device="cpu").merge_and_unload().save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    if (own := Path(local.model, "generation_config.json")).exists():  # it has the end tokens that were trained
+        shutil.copyfile(own, folder / own.name)
     return replace(local, model=str(folder), facts={**local.facts, "adapter": False})
 
 

@@ -53,8 +53,9 @@ def resolve_benchmarks(
         benchmarks.append(kept := _as_begun(entry, settings.benchmarks[index], earlier))
         if kept is not entry:
             logger.warning(
-                f'this run began with a version of "{entry.name}" that takes one answer for each item, and keeps it '
-                f"so that its scores stay comparable. The catalogue now takes {entry.samples}. To change to that, "
+                f'this run began with a version of "{entry.name}" that takes one answer for each item, and keeps it. '
+                "Scores that an earlier onsave measured on the hf back end were greedy, so they may differ from new "
+                f"ones. The catalogue now takes {entry.samples} answers. To measure all steps in that way, "
                 f"write {{name: {entry.name}, samples: {entry.samples}}} in the recipe, and run `onsave bench`."
             )
     return benchmarks

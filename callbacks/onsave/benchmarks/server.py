@@ -91,7 +91,7 @@ class Server:
                 raise self._failure(f"was not ready after {seconds} s. To wait longer, set {_TIMEOUT_VARIABLE}")
             time.sleep(_POLL_SECONDS)
         if address := self._public_address():
-            logger.warning(f"the server listens on {address}, which other machines can reach. Give it --host {_HOST}.")
+            raise OnsaveError(f"the server listens on {address}, which other machines reach. Give it --host {_HOST}.")
 
     def run_client(self, argv: list[str], env: Mapping[str, str]) -> int:
         """The exit status of a program that uses the server. Raises if the server has died, whatever that status."""

@@ -14,9 +14,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from onsave.base.errors import OnsaveError
+from onsave.base.files import remove_folder
 from onsave.base.logging import logger, redact
 from onsave.base.schedulers import SCHEDULERS
 from onsave.benchmarks.job import build_job
+from onsave.benchmarks.model_folder import SCRATCH
 from onsave.benchmarks.resolve import definition_of, with_present_sources
 from onsave.benchmarks.revision import Revision
 from onsave.jobs.folder import JobStatus
@@ -295,6 +297,8 @@ class DispatchLane:
         self._write(task.entry, replace(record, state="cancelled", error="the step was trained again"))
 
     def _apply(self, task: Task, record: JobRecord, status: JobStatus) -> None:
+        if status.ended:  # a job that was killed leaves its copy of the model behind
+            remove_folder(task.entry.job_folder(record) / SCRATCH)
         self._write(task.entry, with_status(task.entry, record, status, task.plan.scheduling.job_retries))
 
     def _record_why_pending(self, tasks: list[Task], reason: str | None) -> None:

@@ -41,6 +41,7 @@ class Lighteval:
             "trust_remote_code": benchmark.trust_remote_code,
             "system_prompt": benchmark.system_prompt,
             "override_chat_template": evaluation.uses_chat_template,
+            "add_special_tokens": False if evaluation.uses_chat_template else None,  # the template has them
             "generation_parameters": rename_keys(evaluation.generation, stop="stop_tokens"),
             "cache_dir": str(evaluation.output / "cache"),  # a shared cache would reuse old answers for an edited task
         }

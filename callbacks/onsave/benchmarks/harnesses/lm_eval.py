@@ -6,7 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from onsave.base.errors import Problem
-from onsave.benchmarks.harnesses.harness import SCRIPTS, Evaluation, rename_keys, task_files_in, without_none
+from onsave.benchmarks.harnesses.harness import (
+    SCRIPTS,
+    SHARED_ARGS,
+    Evaluation,
+    rename_keys,
+    task_files_in,
+    without_none,
+)
 from onsave.benchmarks.model_folder import base_model_of, tokenizer_of
 from onsave.benchmarks.result import STDERR
 from onsave.benchmarks.revision import Revision
@@ -36,13 +43,17 @@ class LmEval:
         generation = rename_keys(evaluation.generation, max_new_tokens="max_gen_toks", stop="until")
         if "temperature" in generation:
             generation["do_sample"] = generation["temperature"] > 0  # most tasks turn sampling off
+        given = benchmark.model_args or {}
+        if evaluation.is_served:
+            used = {"tokenizer_revision", *self.client_args, *SHARED_ARGS}
+            given = {key: value for key, value in given.items() if key in used}
         return without_none(
             {
                 "model": "onsave-server" if evaluation.is_served else "hf",
                 "model_args": {
                     **_model_args(evaluation.revision),
                     **({"parallelize": True} if evaluation.layout.split > 1 and not evaluation.is_served else {}),
-                    **(benchmark.model_args or {}),
+                    **given,
                 },
                 "device": "cuda" if evaluation.has_gpus else None,
                 "batch_size": benchmark.batch_size or ("auto" if evaluation.has_gpus else 1),

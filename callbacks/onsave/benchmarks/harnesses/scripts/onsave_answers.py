@@ -24,23 +24,30 @@ def read_input() -> tuple[Path, dict[str, Any], dict[str, Any]]:
     return folder, yaml.safe_load(config), json.loads(options)
 
 
-def is_still_reasoning(prompt: str, text: str, end: str = THINK_END) -> bool:
+def opens_reasoning(prompt: str, text: str) -> bool:
     """A chat template may open the tag, so that the model writes only its end."""
-    return end not in text and (text.lstrip().startswith(THINK_START) or prompt.rstrip().endswith(THINK_START))
+    return text.lstrip().startswith(THINK_START) or prompt.rstrip().endswith(THINK_START)
+
+
+def has_reasoning(prompt: str, text: str, end: str = THINK_END) -> bool:
+    return end in text or opens_reasoning(prompt, text)
 
 
 def final_answer(prompt: str, text: str, stop: Sequence[str] = (), end: str = THINK_END) -> str:
     """The text after the reasoning and before the first stop string. Reasoning that never ends is not an answer."""
-    if is_still_reasoning(prompt, text, end):
-        return ""
-    if end in text:
-        text = text.rpartition(end)[2].lstrip()
-    for word in filter(None, stop):
-        text = text.partition(word)[0]
-    return text
+    before, found, after = text.partition(end)
+    if opens_reasoning(prompt, text) or (found and _up_to_stop(before, stop) == before):
+        text = after.lstrip()
+    text = _up_to_stop(text, stop)  # first, because the model may go on to reason about a question of its own
+    return text.rpartition(end)[2].lstrip() if end in text else text
 
 
 def may_have_stopped_too_early(prompt: str, text: str, stop: Sequence[str], end: str = THINK_END) -> bool:
     """Stop strings are meant for the answer. If one came before it began, ask again without them."""
-    has_reasoning = end in text or is_still_reasoning(prompt, text, end)
-    return bool(stop) and has_reasoning and not final_answer(prompt, text, stop, end)
+    return bool(stop) and has_reasoning(prompt, text, end) and not final_answer(prompt, text, stop, end)
+
+
+def _up_to_stop(text: str, stop: Sequence[str]) -> str:
+    for word in filter(None, stop):
+        text = text.partition(word)[0]
+    return text

@@ -62,7 +62,7 @@ class Served(LightevalModel):
         parameters, questions = self.config.generation_parameters, []
         sampling = parameters.model_dump(include=_SAMPLING, exclude_none=True)
         sampling |= {"min_tokens": parameters.min_new_tokens}
-        if not self.add_special_tokens:
+        if not (self.add_special_tokens or self._prompts.use_chat_template):  # a server adds none to a chat
             sampling["add_special_tokens"] = False
         prompts = [self._prompt(doc) for doc in docs]
         for doc, prompt in zip(docs, prompts, strict=True):
@@ -102,6 +102,7 @@ def sample_in_process(model: Any, docs: list[Doc], samples: int) -> list[list[Mo
     model._cache = None  # it would give the first answers again
     settings = model.generation_config_dict
     settings["output_scores"] = False  # nothing reads them, and a long answer's take gigabytes
+    stop = settings.pop("stop_strings", None) or ()  # `generate` would need the tokenizer for them
     if settings.get("temperature"):
         settings["do_sample"] = True
     if max_tokens := settings.pop("max_new_tokens", None):  # as a setting of the model, it truncates the prompt
@@ -113,7 +114,7 @@ def sample_in_process(model: Any, docs: list[Doc], samples: int) -> list[list[Mo
         rounds.append(model.greedy_until(docs))
     # Not `text_post_processed`: some metrics ignore it.
     return [
-        [replace(response, text=[final_answer(prompt, text) for text in response.text]) for response in responses]
+        [replace(response, text=[final_answer(prompt, text, stop) for text in response.text]) for response in responses]
         for prompt, responses in zip(prompts, zip(*rounds, strict=True), strict=True)
     ]
 

@@ -18,7 +18,7 @@ from lm_eval import evaluator, tasks, utils
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
-from onsave_answers import SEED, THINK_END, final_answer, may_have_stopped_too_early, read_input
+from onsave_answers import SEED, THINK_END, final_answer, has_reasoning, may_have_stopped_too_early, read_input
 from onsave_client import Client, Question
 
 
@@ -52,6 +52,8 @@ class Served(TemplateLM):
         think_end = think_end_token if isinstance(think_end_token, str) else self.tokenizer.decode(think_end_token)
         self._client = Client(OPTIONS["server"], FOLDER, self.tokenizer, seed, think_end)
         self._add_bos, self._prefix, self._max_tokens = add_bos_token, prefix_token_id, max_gen_toks
+        adds_bos = self.tokenizer.encode("a")[:1] == [self.tokenizer.bos_token_id]
+        self._missing_bos = (self.tokenizer.bos_token or "") if add_bos_token and not adds_bos else ""
         self._truncation_side = truncation_side
         thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         self._template_args = {**(chat_template_args or {}), **thinking}
@@ -68,7 +70,12 @@ class Served(TemplateLM):
         if add_special_tokens is None:
             bos = self.tokenizer.bos_token
             add_special_tokens = self._add_bos is not False and not (bos and string.startswith(bos))
-        return self.tokenizer.encode(string, add_special_tokens=add_special_tokens)
+        text = self._with_bos(string) if add_special_tokens else string
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def _with_bos(self, text: str) -> str:
+        """`add_bos_token` does not reach the server's tokenizer, so the token is written into the text."""
+        return self._missing_bos + text.removeprefix(self._missing_bos)
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         try:
@@ -88,7 +95,8 @@ class Served(TemplateLM):
             stop, max_tokens = sampling.pop("until"), sampling.pop("max_gen_toks")
             if self._add_bos is False:
                 sampling["add_special_tokens"] = False
-            prompt, item = self._shortened(request.args[0], max_tokens), f"{request.task_name} {request.doc_id}"
+            prompt = self._with_bos(self._shortened(request.args[0], max_tokens))
+            item = f"{request.task_name} {request.doc_id}"
             first = repeats[item]
             repeats[item] += samples
             questions += [Question(prompt, item, first + n, max_tokens, stop, sampling) for n in range(samples)]
@@ -123,34 +131,34 @@ class Served(TemplateLM):
 def sample_in_process(model: Any, generate: Callable[..., list[str]], requests: list[Any]) -> list[list[str]]:
     import torch
 
-    rounds = []
+    prompts = [request.args[0] for request in requests]
+    stops = [normalize_gen_kwargs(request.args[1])["until"] for request in requests]
+    asked, rounds = list(requests), []
     for sample in range(OPTIONS["samples"]):
         if sample:  # lm-eval has set the seed of the first
             torch.manual_seed(SEED + sample)
-        texts = generate(requests)
-        # With the user's think_end_token, lm-eval has removed the reasoning itself.
-        rounds.append(texts if model.think_end_token else without_reasoning(model, generate, requests, texts))
+        texts = generate(asked)
+        # With the user's think_end_token, lm-eval has removed the reasoning itself. It is not the default, because
+        # it strips white space from every answer, and grades unfinished reasoning.
+        if not model.think_end_token:
+            again = [index for index, text in enumerate(texts) if must_repeat_without_stops(asked[index], text)]
+            for index in again:  # for the later samples too
+                asked[index] = copy(asked[index])
+                asked[index].arguments = (prompts[index], {**asked[index].args[1], "until": []})
+            if again or model.world_size > 1:  # all ranks must call it equally often, and with a request
+                for index, text in zip(again, generate([asked[index] for index in again or [0]]), strict=False):
+                    texts[index] = text
+            texts = [final_answer(*given) for given in zip(prompts, texts, stops, strict=True)]
+        rounds.append(texts)
     return [list(samples) for samples in zip(*rounds, strict=True)]
 
 
-def without_reasoning(
-    model: Any, generate: Callable[..., list[str]], requests: list[Any], texts: list[str]
-) -> list[str]:
-    """lm-eval's think_end_token would strip white space from every answer, and grade unfinished reasoning."""
-    prompts = [request.args[0] for request in requests]
-    stops = [normalize_gen_kwargs(request.args[1])["until"] for request in requests]
-    again = [
-        index
-        for index, given in enumerate(zip(prompts, texts, stops, strict=True))
-        if may_have_stopped_too_early(*given)
-    ]
-    if again or model.world_size > 1:  # all ranks must call it equally often, and with a request
-        unstopped = [copy(requests[index]) for index in again or [0]]
-        for request in unstopped:
-            request.arguments = (request.args[0], {**request.args[1], "until": []})
-        for index, text in zip(again, generate(unstopped), strict=False):
-            texts[index] = text
-    return [final_answer(*given) for given in zip(prompts, texts, stops, strict=True)]
+def must_repeat_without_stops(request: Any, text: str) -> bool:
+    prompt, options = request.args[0], normalize_gen_kwargs(request.args[1])
+    if options["do_sample"]:
+        # A repeat is a new sample. Repeating only those that gave no answer would raise the score.
+        return bool(options["until"]) and has_reasoning(prompt, text)
+    return may_have_stopped_too_early(prompt, text, options["until"])
 
 
 class SampledTask:
