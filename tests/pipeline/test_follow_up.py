@@ -140,8 +140,20 @@ def test_the_follow_up_gets_no_hardware_from_variables_and_its_benchmarks_do(rig
 
 def test_a_partition_that_refuses_the_follow_up_is_replaced_by_the_default_one(rig, hub, slurm, training):
     with slurm.changed("PartitionName=short", "AllocNodes=login", "AllocNodes=ALL"):
-        _, first = start_chain(rig, slurm={"partition": "short"})
-    assert slurm.field(first.job_id, "Partition") == "main"
+        run, first = start_chain(rig, slurm={"partition": "short"})
+        assert slurm.field(first.job_id, "Partition") == "main"
+        requeued = follow_up_this_job(run.ledger, run.settings)
+        assert requeued.job_id == first.job_id and requeued.take_over()
+
+
+def test_a_follow_up_that_was_released_is_not_taken_for_one_that_waits(rig, hub, slurm, training):
+    run, first = start_chain(rig, slurm={"follow_up_options": "--begin=now+3600"})
+    assert not first.take_over()  # Slurm's reason is BeginTime
+    assert follow_up_this_job(run.ledger, run.settings).job_id != first.job_id
+
+
+def test_training_does_not_leave_to_a_follow_up_that_has_crashed(rig, hub, slurm, training):
+    assert not start_chain(rig, slurm={"setup": "exit 1"})[1].take_over()
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import secrets
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -34,6 +35,7 @@ _MEMORY = ByteSize(4 * 2**30)  # export works a tensor at a time
 # Seconds before the next follow-up, if nothing tells when to start it. It doubles while they get nothing done.
 _FIRST_DELAY, _LONGEST_DELAY = 300, 3600
 _MAX_IDLE_JOBS = 48  # in a row; that is about two days
+_RELEASED = "released"  # an empty file in the folder of a follow-up that no longer waits for the training job
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class FollowUp:
     def take_over(self) -> bool:
         """Let it start now. False, with a warning, if it cannot."""
         try:
+            with suppress(OSError):
+                (self.job.folder / _RELEASED).touch()
             self.scheduler.release(self.job, self.job_id)
         except OnsaveError as error:
             logger.warning(f"the follow-up job {self.job_id} cannot start: {error}\nTraining waits for its uploads.")
@@ -77,7 +81,7 @@ def follow_up_this_job(ledger: Ledger, settings: Settings) -> FollowUp | None:
     except OnsaveError as error:
         logger.warning(f"no follow-up job could be submitted: {error}")
         return None
-    if known and known.state == "queued":
+    if known and known.state == "queued" and not (job.folder / _RELEASED).exists():
         return FollowUp(scheduler, job, known.job_id)
     return _submit(scheduler, settings, _renamed(job) if known else job)
 
@@ -189,7 +193,7 @@ def main(output_dir: Path, earlier_work: str = "", earlier_idle: str = "0", stan
     if not (allocation := current_allocation()):
         return sync(ledger, Goal.ALL_JOBS_ENDED).exit_status()
     chain = _Chain(backlog := Backlog(ledger), allocation, earlier_work, int(earlier_idle))
-    standby = chain.submit_standby() if backlog.awaits_uploads and not chain.is_stuck(backlog) else None
+    standby = None if chain.is_stuck(backlog) else chain.submit_standby()  # `sync` may also find new checkpoints
     backlog = sync(ledger, Goal.IDLE)
     if backlog.unsubmitted and not (backlog.in_flight or backlog.awaits_uploads):
         backlog = sync(ledger, Goal.SUBMITTED)  # nothing else would tell a successor when to start
@@ -203,6 +207,7 @@ def main(output_dir: Path, earlier_work: str = "", earlier_idle: str = "0", stan
             logger.info(f"job {successor.job_id} will continue.")
             return Exit.OK
         else:
+            standby = chain.submit_standby()
             backlog = sync(ledger, Goal.ALL_JOBS_ENDED)
     if standby and backlog.has_reached(Goal.ALL_JOBS_ENDED):
         standby.cancel()

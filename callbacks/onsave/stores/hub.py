@@ -164,6 +164,7 @@ class HubStore:
             self._404s += 1
             if self._404s < _MOST_404S:
                 raise StoreUnavailable(str(error)) from None
+            self._404s = 0  # the next checkpoint gets as many tries
             raise StoreRefused(
                 f"the Hub still cannot find {self._name} or its new branch ({error}). "
                 "Check hub_model_id, and that the token may read and write that repo."

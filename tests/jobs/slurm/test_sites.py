@@ -106,6 +106,15 @@ def test_a_time_over_the_partitions_limit_is_found_before_it_pends_for_ever(make
     assert wait_until(lambda: status_of(scheduler, job).reason == "PartitionTimeLimit")
 
 
+def test_a_site_may_choose_the_partition_itself(slurm, make_job):
+    with slurm.changed("PartitionName=cpu", "Default=YES", "Default=NO"):
+        script = on_slurm().script(make_job(gpus=4))
+        slurm.run("scontrol", "update", "PartitionName=short", "Default=YES")
+        problems = on_slurm(time="1:00:00").check(make_job())
+        slurm.run("scontrol", "update", "PartitionName=main", "Default=YES")
+    assert asked_for(script) == ["8", "32000M"] and [problem.warning for problem in problems] == [True]
+
+
 def test_a_site_that_takes_no_jobs_from_this_node_is_told_the_way_around(slurm, make_job):
     with slurm.changed("PartitionName=main", "AllocNodes=login", "AllocNodes=ALL"):
         (problem,) = on_slurm().check(make_job())
@@ -126,6 +135,8 @@ def test_a_site_that_takes_no_jobs_from_this_node_is_told_the_way_around(slurm, 
         (f"{FAILED} Resource temporarily unavailable", JobPostponed, "at present"),
         (f"{FAILED} Socket timed out on send/recv operation", SchedulerUnavailable, "did not answer"),
         (f"{FAILED} Unable to contact slurm controller (connect failure)", SchedulerUnavailable, "did not answer"),
+        ("Give --account and try again\nsbatch: error: cli_filter plugin terminated", JobRefused, "settings"),
+        ("Request temporary disk with --tmp", SubmissionFailed, "did not accept"),
         ("Your project has expired. Please contact the help desk", SubmissionFailed, "did not accept"),
     ],
 )
@@ -143,7 +154,7 @@ def test_a_limit_is_a_full_queue_only_if_the_account_has_jobs(make_job, reply, w
     wrap("sacctmgr", "echo default")
     with pytest.raises(JobPostponed):
         on_slurm(account="lab").submit(make_job(), {})
-    assert on_slurm(account="lab").check(make_job()) == []
+    assert [problem.warning for problem in on_slurm(account="lab").check(make_job())] == [True]
     (problem,) = on_slurm().check(make_job())
     assert not problem.warning and "slurm.account" in problem.message
 

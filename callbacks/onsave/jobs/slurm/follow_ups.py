@@ -12,6 +12,7 @@ from onsave.jobs.job import FollowUpScheduler, Job, JobRefused, SchedulerUnavail
 from onsave.jobs.slurm.client import SlurmError, run_slurm
 from onsave.jobs.slurm.options import HIDDEN_PREFIX, format_option, parse_options, requested
 from onsave.jobs.slurm.partitions import MEMORY_OPTIONS
+from onsave.jobs.slurm.replies import is_submit_limit
 from onsave.jobs.slurm.scheduler import SlurmScheduler
 from onsave.settings.jobs import SlurmSettings
 from onsave.settings.run import Settings
@@ -27,9 +28,9 @@ _OWN_KEYS = ("partition", "account", "qos", "clusters")
 # Reasons for waiting that end when other jobs do. With any other, a job may wait for ever.
 _WAITS_ITS_TURN = re.compile(
     r"Priority|Resources|Licenses|Prolog|.*(higher priority|other job|MaxJobs|PerUser|PerAccount).*"
-    r"|(Assoc|QOS)Grp(?!.*(Minutes|Wall)).*"
+    r"|(Assoc|QOS)Grp(?!.*((?<!Run)Minutes|Wall)).*"
 )
-_MAINTENANCE = re.compile("ReqNodeNotAvail|Reservation|Down|Inactive")
+_NEVER_STARTS = re.compile(r"Partition(TimeLimit|NodeLimit|Config)|PerJob|PerNode|QOSMin|JobHeld|Invalid|NotAllowed")
 _NOT_EXAMINED_YET = ("", "Dependency")
 _EXAMINATION_WAITS = (2, 8, 20)  # seconds before each look at the released job
 
@@ -43,12 +44,17 @@ class SlurmFollowUps(SlurmScheduler, FollowUpScheduler):
         try:
             return super().submit(job, secrets)
         except JobRefused:
-            if self._slurm.follow_up_partition or not self._slurm.partition:
+            if not self._change_to_default_partition():
                 raise
-        # Many GPU partitions refuse a job without GPUs, so try the default partition.
+        return super().submit(job, secrets)
+
+    def _change_to_default_partition(self) -> bool:
+        """Many GPU partitions refuse a job without GPUs. False if there is no other partition to try."""
+        if self._slurm.follow_up_partition or not self._slurm.partition:
+            return False
         self._slurm = self._slurm.model_copy(update={"partition": None, "qos": self._slurm.follow_up_qos})
         self._known_partitions = None
-        return super().submit(job, secrets)
+        return True
 
     def can_wait_for(self, folder: Path) -> bool:
         accepted = read_record(folder / ACCEPTED, Accepted)
@@ -56,8 +62,11 @@ class SlurmFollowUps(SlurmScheduler, FollowUpScheduler):
 
     def release(self, job: Job, job_id: str) -> None:
         """While a job has a dependency, squeue gives that as its reason, and hides any limit that it exceeds."""
-        refuse_on_errors(problems := self.check(job))
-        if problems:
+        problems = self.check(job)
+        if not all(problem.warning for problem in problems) and self._change_to_default_partition():
+            problems = self.check(job)  # an earlier start of this training job has submitted it there
+        refuse_on_errors(problems)
+        if problems := [each for each in problems if not is_submit_limit(each.message)]:  # it is queued
             raise SchedulerUnavailable(problems[0].message)
         try:
             run_slurm("scontrol", *self._cluster_flags_of(job.folder), "update", f"JobId={job_id}", "Dependency=")
@@ -68,12 +77,15 @@ class SlurmFollowUps(SlurmScheduler, FollowUpScheduler):
             status = self.look_up({job.name: job.folder})[job.name]
             if status.state != "queued" or status.reason not in _NOT_EXAMINED_YET:
                 break
-        if status.ended and status.exit_status is None:
+        if status.ended and status.state != "succeeded":
             raise JobRefused(f"{status.reason}. Its folder is {job.folder}.")
-        if status.state == "queued" and status.reason and not _WAITS_ITS_TURN.fullmatch(status.reason):
-            if _MAINTENANCE.search(status.reason):
-                raise SchedulerUnavailable(f"Slurm gives the reason {status.reason}.")
+        if status.state != "queued" or _WAITS_ITS_TURN.fullmatch(status.reason):
+            return
+        if _NEVER_STARTS.search(status.reason):
             raise JobRefused(f"Slurm gives the reason {status.reason}. Check the follow_up settings of slurm.")
+        if status.reason in _NOT_EXAMINED_YET:
+            raise SchedulerUnavailable(f"Slurm has not examined it after {sum(_EXAMINATION_WAITS)} s.")
+        raise SchedulerUnavailable(f"Slurm gives the reason {status.reason}.")
 
     def _fit_to_site(self, job: Job) -> Job:
         """A job over the partition's time limit would be pending for ever. A shorter one has a successor."""

@@ -45,6 +45,10 @@ class Partition:
     fields: Fields  # all that scontrol shows for the partition
     config: Fields  # the same for its cluster
 
+    @property
+    def is_default(self) -> bool:
+        return self.fields.get("Default") == "YES"
+
     def cpus_for(self, gpus: int) -> list[int]:
         """The CPUs that go with these GPUs, on each node that has them. Empty if the site has its own default."""
         if self._has_default("DefCpuPerGPU"):
@@ -73,15 +77,14 @@ class Partition:
 
 
 def read_partitions(settings: SlurmSettings) -> list[Partition]:
-    """The partitions that the settings name, or else the default one. Empty if Slurm hides them."""
-    wanted = (requested(settings, "partition") or "").split(",")
+    """The partitions of the clusters that the settings name. Empty if Slurm hides them."""
     partitions = []
     for cluster in (requested(settings, "clusters") or "").split(","):  # scontrol takes one at a time
         config = dict(re.findall(r"(?m)^(\w+) +=[ ]?(\S*)", _show(cluster, "config")))
         nodes = _records(_show(cluster, "nodes"))
         for fields in _records(_show(cluster, "partitions")):
             name, limit = fields.get("PartitionName", ""), fields.get("MaxTime", "")
-            if name and (name in wanted or (wanted == [""] and fields.get("Default") == "YES")):
+            if name:
                 own = [_node(node) for node in nodes if name in node.get("Partitions", "").split(",")]
                 seconds = parse_duration(limit) if limit[:1].isdigit() else math.inf
                 partitions.append(Partition(name, fields.get("State") == "UP", seconds, own, fields, config))

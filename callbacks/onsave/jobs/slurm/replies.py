@@ -19,7 +19,7 @@ _NOT_NOW = re.compile(
 _NEVER = re.compile(
     r"(?i)invalid|unrecognized option|is ambiguous|requires an argument|mutually exclusive|not available|violates"
     r"|denied|not permitted|more processors|can ?not be satisfied|unspecified error|no partition specified"
-    r"|specification (required|needs)|not in this partition|not supported|presently disabled"
+    r"|specification (required|needs)|not in this partition|not supported|presently disabled|cli_filter plugin"
 )
 _SUBMIT_LIMIT = re.compile(r"(Max|Grp)Submit")
 
@@ -43,7 +43,7 @@ def translate_sbatch_error(error: SlurmError) -> JobRefused | SchedulerUnavailab
         return JobPostponed(f"Slurm takes no more jobs at present: {words}.")
     if is_outage(error):
         return SchedulerUnavailable(f"Slurm did not answer: {words}.")
-    if _NOT_NOW.search(verdict):
+    if _VERDICT.search(words) and _NOT_NOW.search(verdict):  # a site's own text may say "try again" about anything
         return JobPostponed(f"Slurm does not take the job at present: {words}.")
     if not _NEVER.search(verdict):
         return SubmissionFailed(f"Slurm did not accept the job: {words}.")
@@ -63,7 +63,7 @@ def is_outage(error: SlurmError) -> bool:
     return bool(_NO_ANSWER.search(_verdict(error)))
 
 
-def is_submit_limit(error: SlurmError) -> bool:
+def is_submit_limit(error: SlurmError | str) -> bool:
     return bool(_SUBMIT_LIMIT.search(str(error)))
 
 

@@ -156,7 +156,17 @@ class SlurmScheduler(Scheduler):
         return cluster_flags((accepted.cluster if accepted else "") or self._clusters)
 
     @property
+    def _names_partition(self) -> bool:
+        return bool(requested(self._slurm, "partition"))
+
+    @property
     def _partitions(self) -> list[Partition]:
+        """Those that the settings name, or else the default one."""
+        wanted = (requested(self._slurm, "partition") or "").split(",")
+        return [p for p in self._all_partitions if (p.name in wanted if self._names_partition else p.is_default)]
+
+    @property
+    def _all_partitions(self) -> list[Partition]:
         if self._known_partitions is None:
             try:
                 self._known_partitions = read_partitions(self._slurm)
@@ -170,7 +180,10 @@ class SlurmScheduler(Scheduler):
         """Fill in what depends on the partition."""
         if not job.resources.gpus:
             return job
-        return replace(job, resources=with_node_share(self._asked_for(job), self._partitions, self._slurm))
+        partitions = self._partitions
+        if not self._names_partition and not any(node.gpus for each in partitions for node in each.nodes):
+            partitions = self._all_partitions  # the site sends a job with GPUs to one that has them
+        return replace(job, resources=with_node_share(self._asked_for(job), partitions, self._slurm))
 
     def _asked_for(self, job: Job) -> Resources:
         return job.resources.model_copy(update={"gpus": gpus_per_node(job, self._slurm)})
@@ -209,7 +222,10 @@ class SlurmScheduler(Scheduler):
             if replies.found_no_nodes(error) and any(p.fits_after_maintenance(job.resources) for p in self._partitions):
                 message = f"the nodes that the job needs are down or drained ({error}). It will wait for them."
                 yield Problem(message, _SETTINGS_KEY, warning=True)
-            elif not replies.is_submit_limit(error):
+            elif replies.is_submit_limit(error):
+                message = f"Slurm takes no more jobs at present: {error}. If that does not pass, set slurm.account."
+                yield Problem(message, _SETTINGS_KEY, warning=True)
+            else:
                 raise replies.translate_sbatch_error(error) from None
 
     def _partition_problems(self, job: Job) -> Iterator[Problem]:
@@ -217,12 +233,14 @@ class SlurmScheduler(Scheduler):
         if not (partitions := self._partitions):
             return
         names, time = ",".join(each.name for each in partitions), job.resources.time or self._slurm.time
+        # A QOS or a reservation may lift the limit, and a site may choose the partition by the time.
+        may_start = any(requested(self._slurm, key) for key in ("qos", "reservation")) or not self._names_partition
         if time and (limit := self._time_limit()) < parse_duration(time):
             yield Problem(
                 f"a job asks for the time {time}, and the partition {names} allows {limit // 60:g} minutes, "
                 "so it would never start. Lower the time, or choose another partition.",
                 _SETTINGS_KEY,
-                warning=bool(requested(self._slurm, "qos")),  # a QOS may lift the limit
+                warning=may_start,
             )
         if not any(each.is_up for each in partitions):
             yield Problem(f"the partition {names} is down. Jobs will wait for it.", _SETTINGS_KEY, warning=True)
