@@ -38,6 +38,7 @@ def test_a_record_of_a_later_format_is_refused(tmp_path):
 
 def test_no_credential_or_path_is_stored(tmp_path):
     nested = {"token": "hunter2", "api_key": "hunter2", "url": "http://me:hunter2@host", "other": TOKEN, "power": 2}
+    nested |= {"apikey": "hunter2", "passwd": "hunter2", "mix": {str(tmp_path): 0.5}}
     stored = training_settings(tiny.arguments(tmp_path, hub_token=TOKEN, lr_scheduler_kwargs=nested))
     assert stored["lr_scheduler_kwargs"]["power"] == 2
     assert not any(text in json.dumps(stored) for text in (TOKEN, "hunter2", tmp_path.name))

@@ -97,6 +97,18 @@ def test_only_the_callback_that_stopped_the_run_counts(tmp_path):
     assert finish(tiny.trainer(tmp_path, callbacks=[StopAt(2)], resume_from_checkpoint=named))[1] == [3]
 
 
+def test_a_script_that_always_names_its_newest_checkpoint_stays_stopped(tmp_path):
+    finish(getting_worse(tmp_path))
+    assert finish(getting_worse(tmp_path, resume_from_checkpoint=str(tmp_path / "checkpoint-4")))[1] == []
+
+
+def test_a_step_that_is_saved_again_without_auto_resume_loses_the_record_of_the_end(tmp_path):
+    finish(tiny.trainer(tmp_path, callbacks=[StopAt(2)]))
+    onsave.attach(again := tiny.trainer(tmp_path), ["save_on_preemption"])
+    again.train()
+    assert finish(tiny.trainer(only_checkpoint(tmp_path, 2, tmp_path / "b"), callbacks=[StopAt(2)]))[1] == [3]
+
+
 def test_the_trainers_own_preemption_is_no_end(tmp_path):
     def train(preempted):
         def on_step_end(state, control):

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from onsave.base.errors import OnsaveError
 from onsave.base.files import write_text
@@ -74,13 +75,23 @@ def whole_model(local: Revision, scratch: Path, trust_remote_code: bool) -> Revi
     options = {"revision": local.facts.get("base_revision"), "trust_remote_code": trust_remote_code}
     base = AutoModelForCausalLM.from_pretrained(base_model_of(local), dtype="auto", **options)
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_of(local), **options)
-    if len(tokenizer) > base.get_input_embeddings().num_embeddings:
+    rows = base.get_input_embeddings().num_embeddings
+    if len(tokenizer) > rows or (len(tokenizer) < rows and _has_embeddings_for(len(tokenizer), base, local)):
         base.resize_token_embeddings(len(tokenizer))
     PeftModel.from_pretrained(base, local.model, torch_device="cpu").merge_and_unload().save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     if (own := Path(local.model, "generation_config.json")).exists():  # it has the end tokens that were trained
         shutil.copyfile(own, folder / own.name)
     return replace(local, model=str(folder), facts={**local.facts, "adapter": False})
+
+
+def _has_embeddings_for(tokens: int, base: Any, adapter: Revision) -> bool:
+    """Whether training has cut the base model's padded embeddings to this size."""
+    from peft import load_peft_weights
+
+    name = next(name for name, module in base.named_modules() if module is base.get_input_embeddings())
+    saved = load_peft_weights(adapter.model, device="cpu")
+    return any(f".{name}." in key and key.endswith("weight") and len(value) == tokens for key, value in saved.items())
 
 
 def base_model_of(adapter: Revision) -> str:

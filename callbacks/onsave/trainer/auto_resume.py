@@ -50,7 +50,7 @@ class AutoResumeCallback(OnsaveCallback):
         self, original: Any, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **more: Any
     ) -> Any:
         if trial is not None:  # the search decides where a trial starts
-            self._begin(_path_in(resume_from_checkpoint), is_named=True)
+            self._begin(_path_in(resume_from_checkpoint), is_named=True, is_trial=True)
             return original(resume_from_checkpoint, trial, *args, **more)
         trainer = self.shared.trainer
         self.shared.update_manager()
@@ -77,12 +77,13 @@ class AutoResumeCallback(OnsaveCallback):
         logger.info(f"resuming from {folder}" if folder else f"no checkpoint in {output_dir} yet: starting from step 0")
         return folder
 
-    def _begin(self, folder: Path | None, *, is_named: bool = False) -> None:
+    def _begin(self, folder: Path | None, *, is_named: bool = False, is_trial: bool = False) -> None:
         self._saved = ranks.on_all(lambda: read_supplement(folder)) if folder else Supplement()
         self._is_named = is_named
         saved, now = self._saved.common.get("settings", {}), training_settings(self.shared.trainer.args)
         self._settings = settings_in_effect(saved, now)
         is_own = folder is not None and folder.resolve().parent == self.shared.output_dir.resolve()
+        self._is_own = is_own and not is_trial
         self._tracker_runs = self._saved.common.get("trackers", {}) if is_own else {}
         self._position.begin(self._saved)
         self._end.begin()
@@ -126,7 +127,7 @@ class AutoResumeCallback(OnsaveCallback):
     def _load_progress(self, folder: Path, start: tuple[int, int], steps_per_epoch: int) -> tuple[int, int]:
         trainer = self.shared.trainer
         restore_callback_states(trainer)
-        self._end.check(folder, self._saved.common.get("stop"), is_named=self._is_named)
+        self._end.check(folder, self._saved.common.get("stop"), is_named=self._is_named, is_own=self._is_own)
         ranks.on_all(lambda: self._load_synced_models(folder))
         trl_state.restore_generations(trainer, self._saved.own.get("generations"))
         return self._position.start(start, steps_per_epoch)

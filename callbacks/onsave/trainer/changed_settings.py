@@ -18,7 +18,7 @@ _IGNORED = re.compile(
     r"_.*|hub_.*|push_to_hub.*|(log|logging|save|report|trackio|ddp|wandb)_.*|vllm_(server|group)_.*|.*_(dir|rank)"
     r"|run_name|project|resume_from_checkpoint|disable_tqdm"
 )
-_SECRET_KEY = re.compile(r"(.*_)?(token|secret|password|key|authorization)", re.IGNORECASE)
+_SECRET_KEY = re.compile(r".*(token|secret|passw(or)?d|key|auth(orization)?)", re.IGNORECASE)
 _SHORT_WORD = re.compile(r"[\w.+-]{0,24}")
 _DIGEST = "sha256:"
 # These are part of the optimizer's state, so the checkpoint's values stay in effect.
@@ -37,12 +37,16 @@ def storable(value: Any) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        return {str(key): storable(each) for key, each in value.items() if not _SECRET_KEY.fullmatch(str(key))}
+        return {_name(str(key)): storable(each) for key, each in value.items() if not _SECRET_KEY.fullmatch(str(key))}
     if isinstance(value, list | tuple):
         return [storable(each) for each in value]
     if isinstance(value, str) and not _SHORT_WORD.fullmatch(value):
         return _DIGEST + hashlib.sha256(value.encode(errors="replace")).hexdigest()[:8]
     return value if isinstance(value, str | int | float) else None
+
+
+def _name(key: str) -> str:
+    return key if key.isidentifier() else str(storable(key))
 
 
 def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:

@@ -63,25 +63,36 @@ class RunEnd:
         except OSError as error:
             logger.warning(f"cannot record that training has ended, so the same command would train on: {error}")
 
-    def check(self, folder: Path, saved: dict[str, Any] | None, *, is_named: bool) -> None:
-        """On every rank, once the state is restored. Naming a checkpoint asks to train on from it."""
+    def check(self, folder: Path, saved: dict[str, Any] | None, *, is_named: bool, is_own: bool) -> None:
+        """On every rank, once the state is restored. Naming a checkpoint asks to train on from it.
+
+        Many scripts always name their newest one. So that undoes only the stop of a callback without a state, which
+        may have been a time limit.
+        """
         state = self._trainer.state
-        stop = None if is_named else ranks.on_main(lambda: self._stop_in_force(folder, saved))
+        stop = None if is_named and not is_own else ranks.on_main(lambda: self._stop_in_force(folder, saved))
+        if stop and is_named and self._is_stateless(stop.callback):
+            stop = None
         self.has_ended = stop is not None or 0 < state.max_steps <= state.global_step
         if stop:
             state.global_step = stop.step
         if not self.has_ended or not ranks.is_main():
             return
         if stop and stop.callback:
+            by_name = f" Or set resume_from_checkpoint to {folder}, once." if self._is_stateless(stop.callback) else ""
             logger.warning(
                 f"{stop.callback} ended this run at step {stop.step}, so no step is trained. To train on, change or "
-                f"remove that callback, raise max_steps or num_train_epochs, or set resume_from_checkpoint to {folder}."
+                f"remove that callback, or raise max_steps or num_train_epochs.{by_name}"
             )
         else:
             logger.warning(
                 f"this run ended at step {state.global_step}, so no step is trained. "
                 "To train on, raise max_steps or num_train_epochs."
             )
+
+    def _is_stateless(self, name: str | None) -> bool:
+        callbacks = self._trainer.callback_handler.callbacks
+        return any(type(each).__name__ == name and not isinstance(each, ExportableState) for each in callbacks)
 
     def _stop_in_force(self, folder: Path, saved: dict[str, Any] | None) -> Stop | None:
         state, path = self._trainer.state, folder.parent / layout.RUN_END

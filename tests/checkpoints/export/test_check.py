@@ -1,14 +1,19 @@
 """The check before step 1: what it refuses, what it warns of, and what it lets pass."""
 
+from pathlib import Path
+
 import peft
 import pytest
 import torch
 import transformers
+from huggingface_hub import constants
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import onsave
 from onsave.base.errors import BadInput
+from onsave.benchmarks.model_folder import whole_model
+from onsave.benchmarks.revision import Revision
 from onsave.checkpoints.export import export
 from onsave.checkpoints.export.check import Training, check_model
 from onsave.checkpoints.export.template import write_template
@@ -234,3 +239,42 @@ def test_a_base_that_is_not_in_the_cache_is_a_warning(bases, warnings):
     model.peft_config["default"].base_model_name_or_path = "acme/elsewhere"
     assert check_model(model, None, Training(uses_harness=True)) is None
     assert "cannot check them" in warnings[0]
+
+
+def test_a_commit_that_is_named_is_pinned_although_its_files_are_not_found(bases):
+    model = lora(load(bases / "dense"))
+    model.peft_config["default"].base_model_name_or_path = "acme/elsewhere"
+    recipe = type("Arguments", (), {"model_init_kwargs": {"revision": "c" * 40}})
+    assert check_model(model, None, Training(arguments=recipe)) == "c" * 40
+
+
+def test_an_old_commit_without_safetensors_is_not_taken_for_the_base(commits):
+    (old := Path(constants.HF_HUB_CACHE, "models--acme--base/snapshots", "0" * 40)).mkdir()
+    (old / "pytorch_model.bin").touch()
+    assert check_model(lora(load("acme/base")), None, Training()) == commits["main"]
+    exec(NEW_ROW, {"model": (model := load("acme/base"))})
+    with pytest.raises(BadInput, match="has other values"):
+        check_model(lora(model), None, Training())
+
+
+def test_a_fault_in_the_check_does_not_end_training(tmp_path, warnings):
+    model = lora(load(tiny.save_model(tmp_path)))
+    (tmp_path / "generation_config.json").write_text("{")
+    check_model(model, None, Training())
+    assert "could not check the model" in warnings[0]
+
+
+def test_a_base_from_a_subfolder_is_refused_for_that_reason(tmp_path):
+    tiny.save_model(tmp_path / "inner")
+    with pytest.raises(BadInput, match=r"has no config\.json"):
+        check_model(lora(load(tmp_path, subfolder="inner")), None, Training(uses_harness=True))
+
+
+def test_padded_embeddings_that_were_cut_are_warned_of_and_can_be_merged(tmp_path, warnings):
+    model, tokenizer = load(base := tiny.save_model(tmp_path / "base", vocab_size=64)), tiny.tokenizer()
+    model.resize_token_embeddings(len(tokenizer))
+    check_model(model := lora(model), tokenizer, Training(uses_harness=True))
+    assert ["were cut" in warning for warning in warnings] == [True]
+    model.save_pretrained(folder := tmp_path / "adapter")
+    merged = whole_model(Revision(str(folder), "", 1, describe_model(folder, base)), tmp_path, trust_remote_code=False)
+    assert torch.equal(load(merged.model).lm_head.weight, model.lm_head.weight)

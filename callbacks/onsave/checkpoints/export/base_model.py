@@ -75,6 +75,7 @@ def find_base_files(name: str, revision: str | None, cache_dir: str | None) -> t
     )
     cached = [BaseFiles(folder, folder.name) for folder in reversed(folders)]
     found = [each for each in cached if each.weights or any(any(each.folder.glob(name)) for name in _OTHER_WEIGHTS)]
+    found = found[:1] + [each for each in found[1:] if each.weights]  # without safetensors, any commit would fit
     return found, next((each for each in found if each.commit == named), None)
 
 
@@ -154,7 +155,8 @@ def _leading_elements(live: torch.Tensor | None) -> torch.Tensor:
     if isinstance(live, DTensor):
         by_rows = all(place == Replicate() or place == Shard(0) for place in live.placements)
         live = live.to_local() if by_rows else None
-    live = getattr(live, "ds_tensor", live)  # ZeRO-3 gives each rank a range of the elements
+    if (part := getattr(live, "ds_tensor", None)) is not None:  # ZeRO-3 gives each rank a range of the elements
+        live = part if part.dim() else None  # a scalar stands for a part that is offloaded to NVMe
     if live is None or live.is_meta or not live.is_floating_point():
         return torch.empty(0)
     return live.detach().reshape(-1)

@@ -16,6 +16,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from onsave.base.errors import BadInput, OnsaveError, Problem, warn_or_raise
+from onsave.base.logging import logger
 from onsave.checkpoints.export.check_adapter import AdapterCheck
 from onsave.checkpoints.export.generation_config import require_loadable_generation_config
 from onsave.checkpoints.export.loader import Comparison, compare_with_loader, is_separate, is_tensor_parallel, some_of
@@ -47,11 +48,21 @@ def check_model(model: nn.Module, processing_class: Any, training: Training) -> 
         for part in _parts_that_are_saved(meta, training):
             if has_adapter(part):
                 adapter = AdapterCheck(part, copier.originals, processing_class, training.uses_harness)
-                problems += adapter.problems(load_options, trained_adapter(training.resumed_template).base_commit)
+                earlier_commit = trained_adapter(training.resumed_template).base_commit
+                problems += _as_far_as_possible(adapter.problems(load_options, earlier_commit))
                 commit = adapter.base_commit
-            problems += _model_problems(part, training)
+            problems += _as_far_as_possible(_model_problems(part, training))
     warn_or_raise(problems + list(_problems_of_own_save(meta, training)))
     return commit
+
+
+def _as_far_as_possible(problems: Iterator[Problem]) -> Iterator[Problem]:
+    """A model that the check does not understand may still be right."""
+    try:
+        yield from problems
+    except Exception as error:
+        logger.debug("the check of the model failed", exc_info=True)
+        yield Problem(f"onsave could not check the model ({error!r}). Try to load the first revision.", warning=True)
 
 
 @contextmanager

@@ -20,8 +20,8 @@ from onsave.base.errors import Problem
 from onsave.base.logging import logger
 from onsave.checkpoints.export.base_model import BaseFiles, FrozenTensor, FrozenWeights, find_base_files
 from onsave.checkpoints.export.loader import compare_with_loader, is_tensor_parallel, some_of
-from onsave.checkpoints.export.model_files import GENERATION_CONFIG, read_config
-from onsave.checkpoints.export.tracing import active_adapters, adapter_name, base_of, trace_mapping
+from onsave.checkpoints.export.model_files import CONFIG, GENERATION_CONFIG, read_config
+from onsave.checkpoints.export.tracing import active_adapters, adapter_name, base_of, trace_mapping, was_resized
 from onsave.checkpoints.layout import ADAPTER_PREFIX
 
 _WRAPPED_LAYERS = ("base_layer", "original_module", "token_adapter")  # PEFT inserts these into the base's tensor names
@@ -32,6 +32,7 @@ _HARMLESS = re.compile(
     r"(^|\.)(_|output_|return_dict|use_cache|architectures|transformers_version|quantization_config|distributed_config"
     r"|vocab_size|label2id|id2label|problem_type|initializer_range|auto_map)|dtype|drop|_token_id|loss|jitter"
 )
+_COMMIT = re.compile("[0-9a-f]{40}")
 _SAVE_THE_BASE = "Save the changed model with save_pretrained, load it from there, and then add the adapter."
 
 
@@ -51,6 +52,10 @@ class AdapterCheck:
         self.base_commit: str | None = None  # set by `problems`
 
     def problems(self, load_options: Mapping[str, Any], earlier_commit: str | None) -> Iterator[Problem]:
+        loaded = getattr(getattr(self._base, "config", None), "__dict__", {}).get("_commit_hash")
+        revision = self._config.revision or load_options.get("revision") or loaded
+        # This stands if the base model's files cannot be compared.
+        self.base_commit = revision if _COMMIT.fullmatch(revision or "") else earlier_commit
         if stacked := self._stacked_adapters():
             yield Problem(
                 f"{stacked}, and a revision can hold only one. Merge the frozen adapter with merge_and_unload(), save "
@@ -75,7 +80,7 @@ class AdapterCheck:
                 warning=not self._uses_harness,
             )
             return
-        yield from self._base_problems(saved, load_options, earlier_commit)
+        yield from self._base_problems(saved, revision, load_options.get("cache_dir"), earlier_commit)
 
     # The adapter
 
@@ -166,10 +171,9 @@ class AdapterCheck:
         return FrozenWeights(self._base, [] if cannot_compare else list(reversed(tensors.values())))
 
     def _base_problems(
-        self, saved: set[int], load_options: Mapping[str, Any], earlier_commit: str | None
+        self, saved: set[int], revision: str | None, cache_dir: str | None, earlier_commit: str | None
     ) -> Iterator[Problem]:
-        revision = self._config.revision or load_options.get("revision") or vars(self._base.config).get("_commit_hash")
-        candidates, named = find_base_files(self._base_name, revision, load_options.get("cache_dir"))
+        candidates, named = find_base_files(self._base_name, revision, cache_dir)
         if not candidates or (self._config.revision and candidates[0].commit and not named):
             yield Problem(
                 f"the files of the base model {self._base_name} are not in a folder or in the Hugging Face cache, "
@@ -198,6 +202,12 @@ class AdapterCheck:
                 f"{files.commit}. Load the first one again (model_revision in a recipe), or start a new run.",
                 warning=all(each.commit != earlier_commit for each in candidates),  # then its weights are not known
             )
+        if not (files.folder / CONFIG).exists():
+            yield Problem(
+                f"{self._base_name} has no {CONFIG}, so a revision cannot load it by that name. {_SAVE_THE_BASE}",
+                warning=not self._uses_harness,
+            )
+            return
         if not files.weights:
             yield Problem(
                 f"{self._base_name} has no safetensors, so onsave cannot check that it is the adapter's base model.",
@@ -222,6 +232,8 @@ class AdapterCheck:
         detail = ", ".join(f"{name} {kinds[kind]}" for name, kind in differences)
         only_values = all(kind == "values" for _, kind in differences)
         other_way = "" if only_values else " Or list these modules in modules_to_save of the PEFT config."
+        if was_resized(self._model):
+            other_way += " PEFT saves resized embeddings by itself only if it can reach the base model on the Hub."
         return Problem(
             f"a revision would load the adapter on {self._base_name}, but the model in memory differs from that: "
             f"{detail}. {_SAVE_THE_BASE}{other_way}"
@@ -251,6 +263,12 @@ class AdapterCheck:
                 f"the revision's tokenizer, which is {tokens or 'missing'}. Give the Trainer a tokenizer with {rows} "
                 f"tokens, or call resize_token_embeddings({rows}) on the base model before you load a revision.",
                 warning=not self._uses_harness,
+            )
+        elif rows < base_rows:
+            yield Problem(
+                f"the embeddings were cut to {rows} rows, and PEFT does not do that when it loads. Benchmarks do. To "
+                f"load a revision yourself, first call resize_token_embeddings({rows}) on the base model.",
+                warning=True,
             )
 
     def _new_end_tokens(self, config: PreTrainedConfig, files: BaseFiles) -> Iterator[Problem]:

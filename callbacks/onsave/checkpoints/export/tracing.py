@@ -127,8 +127,20 @@ def _as_full_model(model: PreTrainedModel, state: State) -> State:
     return dict(revert_weight_conversion(model, {name: value for name, value in state.items() if name not in ignored}))
 
 
+def was_resized(model: nn.Module) -> bool:
+    """Whether a PEFT model's vocabulary differs from its base model's. Then a revision needs the embeddings."""
+    try:
+        config = model.get_base_model().config
+        if not config.name_or_path:
+            return False
+        stored = type(config).from_pretrained(config.name_or_path, local_files_only=True)
+        return bool(stored.get_text_config().vocab_size != config.get_text_config().vocab_size)
+    except (AttributeError, OSError, ValueError):
+        return False
+
+
 def _as_adapter(model: nn.Module, state: State) -> tuple[State, set[str]]:
-    """The tensors that PEFT saves, and the names of the frozen embeddings among them."""
+    """The tensors that PEFT saves, and the names of those that the base model has too."""
     from peft import get_peft_model_state_dict
 
     prefix = "" if _is_peft_model(model) else ADAPTER_PREFIX
@@ -136,7 +148,8 @@ def _as_adapter(model: nn.Module, state: State) -> tuple[State, set[str]]:
         get_peft_model_state_dict(model, dict(state), adapter_name(model), save_embedding_layers=embeddings)
         for embeddings in ("auto", False)
     )
-    optional = {prefix + name for name in everything if name not in trained}
+    # PEFT leaves resized embeddings out while it cannot reach the Hub. Such a checkpoint must not be published.
+    optional = set() if was_resized(model) else {prefix + name for name in everything if name not in trained}
     return {prefix + name: tensor for name, tensor in everything.items()}, optional
 
 

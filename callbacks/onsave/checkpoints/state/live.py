@@ -11,6 +11,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from onsave.checkpoints.export.tracing import was_resized
 from onsave.checkpoints.layout import unwrapped_name
 
 State = dict[str, Any]
@@ -129,7 +130,7 @@ def sharded_weights(model: torch.nn.Module) -> State:
     state = model_state(model)
     if not hasattr(unwrap(model), "active_peft_config"):
         return state
-    adapter = adapter_state(model, state, unwrap(model).active_adapter, embeddings=_was_resized(unwrap(model)))
+    adapter = adapter_state(model, state, unwrap(model).active_adapter, embeddings=was_resized(unwrap(model)))
     taken = set(map(id, adapter.values()))
     embeddings = _wrapped_embeddings(model)
     return adapter | {
@@ -161,18 +162,6 @@ def keyed_by_name(optimizer_state: State, order: list[str]) -> State:
 
 def is_trained(value: Any) -> bool:
     return isinstance(value, torch.nn.Parameter) and value.requires_grad
-
-
-def _was_resized(model: Any) -> bool:
-    """Whether a PEFT model's vocabulary differs from its base model's. Then a revision needs the embeddings."""
-    try:
-        config = model.get_base_model().config
-        if not config.name_or_path:
-            return False
-        stored = type(config).from_pretrained(config.name_or_path, local_files_only=True)
-        return bool(stored.get_text_config().vocab_size != config.get_text_config().vocab_size)
-    except (AttributeError, OSError, ValueError):
-        return False
 
 
 def _wrapped_embeddings(model: torch.nn.Module) -> set[int]:

@@ -130,7 +130,7 @@ class PendingCheckpoint:
     def _copy_existing_files(self) -> None:
         for path in self.destination.iterdir():
             if (
-                path.name not in (STAMP, AVERAGED_WEIGHTS.partition("/")[0])
+                path.name not in (STAMP, layout.SUPPLEMENT, AVERAGED_WEIGHTS.partition("/")[0])
                 and not (target := self.folder / path.name).exists()
             ):
                 (shutil.copytree if path.is_dir() else shutil.copy2)(path, target)

@@ -43,7 +43,9 @@ def write_supplement(
             if ranks.is_main():
                 whole[label][name] = value.detach().to("cpu", copy=True)  # a view would be saved with its whole base
     content = {"format": FORMAT, "own": own, "whole": whole, "shards": shards}
-    torch.save(content, folder / layout.supplement_file(ranks.rank(), ranks.world_size()))
+    path = folder / layout.supplement_file(ranks.rank(), ranks.world_size())
+    path.unlink(missing_ok=True)  # an earlier save of this step may be pinned
+    torch.save(content, path)
     if ranks.is_main():
         write_json(folder / layout.SUPPLEMENT, {"world_size": ranks.world_size(), **common}, durable=False)
 
