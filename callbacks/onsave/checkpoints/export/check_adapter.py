@@ -142,6 +142,8 @@ class AdapterCheck:
                 with torch.device("meta"), warnings.catch_warnings(action="ignore"):
                     loaded = get_peft_model(found.loader, config)
                     expected = set(get_peft_model_state_dict(loaded, save_embedding_layers=False))
+                    if was_resized(self._model):  # then the embeddings are published too
+                        expected |= published & set(get_peft_model_state_dict(loaded, save_embedding_layers=True))
         except Exception:
             logger.debug("the adapter could not be added to a new model on the meta device", exc_info=True)
             return
