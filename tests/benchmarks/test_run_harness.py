@@ -89,4 +89,5 @@ def test_lighteval_leaves_a_local_revision_as_it_was(tmp_path, rows, lighteval):
 
 def test_a_harness_that_fails_fails_the_job(tmp_path, tasks):
     entry = {"name": "b", "harness": "lm-eval", "tasks": "letters", "task_files": "tasks", "python": "/bin/false"}
-    assert "the harness ended with status 1" in run(job_for(entry, tmp_path), status=1)
+    job = job_for(entry, tmp_path, Revision(str(tasks), "", 1))
+    assert "the harness ended with status 1" in run(job, status=1)

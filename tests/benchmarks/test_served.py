@@ -92,9 +92,7 @@ def test_a_server_that_is_killed_midway_fails_the_job(tmp_path, tasks, lighteval
 
 
 @pytest.mark.parametrize("harness", ["lm-eval", pytest.param("lighteval", marks=extended)])
-def test_reasoning_in_special_tags_is_not_graded_in_process(
-    tmp_path, tasks, lighteval, harness, monkeypatch
-):
+def test_reasoning_in_special_tags_is_not_graded_in_process(tmp_path, tasks, lighteval, harness, monkeypatch):
     tokenizer = tiny.tokenizer()
     tokenizer.add_special_tokens({"extra_special_tokens": ["<think>", "</think>"]})
     model, row = (
