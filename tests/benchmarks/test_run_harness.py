@@ -91,7 +91,8 @@ def test_lighteval_leaves_a_local_revision_as_it_was(tmp_path, rows, lighteval):
 
 def test_a_harness_that_fails_fails_the_job(tmp_path, tasks):
     entry = {"name": "b", "harness": "lm-eval", "tasks": "letters", "task_files": "tasks", "python": "/bin/false"}
-    assert "the harness ended with status 1" in run(job_for(entry, tmp_path), status=1)
+    job = job_for(entry, tmp_path, Revision(str(tasks), "", 1))
+    assert "the harness ended with status 1" in run(job, status=1)
 
 
 def test_a_merged_adapter_keeps_the_end_tokens_that_it_was_trained_with(tmp_path):
