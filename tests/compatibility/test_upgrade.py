@@ -142,7 +142,9 @@ def test_a_half_done_run_of_an_earlier_release_is_finished_and_resumed(
     set_queue("UP")
     slurm.wait_until_idle()
 
-    assert {job.state for job in slurm.jobs() if job.name != "train"} == {"COMPLETED"}
+    # A follow-up that ends in time cancels the successor that was to replace it, which then has never had a node.
+    started = [job for job in slurm.jobs() if "-after-" not in job.name or slurm.field(job.id, "NodeList")]
+    assert {job.state for job in started if job.name != "train"} == {"COMPLETED"}
     assert logged(tmp_path / "calls.jsonl") == [(2, old), (4, new), (6, new)]
     assert_scored_once(out, [2, 4, 6], slurm)
     assert_final_model(out, 6)
