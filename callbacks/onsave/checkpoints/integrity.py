@@ -125,7 +125,8 @@ def _missing_state(folder: Path, needs: Sequence[str]) -> Iterator[str]:
         yield "it holds weights but no training state (save_only_model)"
     world = world_size_of(folder)
     needed = [*needs, *(layout.rng_file(rank, world) for rank in range(world))]
-    if (folder / layout.SUPPLEMENT).exists() or any(folder.glob("onsave_state*.pt")):
+    # In a stamped folder, rank files without the common one are left from an earlier save of this step.
+    if (folder / layout.SUPPLEMENT).exists() or (any(folder.glob("onsave_state*.pt")) and not read_stamp(folder)):
         needed += [layout.SUPPLEMENT, *(layout.supplement_file(rank, world) for rank in range(world))]
     if any(folder.glob("extra_state*.pt")):  # a raw loop, where the optimizer and the scheduler are optional
         needed += [layout.extra_file(rank, world) for rank in range(world)]
