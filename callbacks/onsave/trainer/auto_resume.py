@@ -13,6 +13,7 @@ from onsave.checkpoints import layout, listing, ranks
 from onsave.checkpoints.state import live
 from onsave.checkpoints.state.restoring import check_zero_partitions, restore_weights
 from onsave.checkpoints.state.supplement import Supplement, read_supplement, restore_parameters, write_supplement
+from onsave.run.lock import unlock
 from onsave.trainer import internals, tracker_runs
 from onsave.trainer.arguments import NOTHING_TO_RESUME
 from onsave.trainer.callback import OnsaveCallback
@@ -54,13 +55,16 @@ class AutoResumeCallback(OnsaveCallback):
             return original(resume_from_checkpoint, trial, *args, **more)
         trainer = self.shared.trainer
         self.shared.update_manager()
-        self.shared.manager._fetch_state()
-        named = _path_in(resume_from_checkpoint) or _path_in(trainer.args.resume_from_checkpoint)
-        folder = ranks.on_main(lambda: self._choose(named))
-        self._begin(folder, is_named=folder == named)
-        if folder:
-            ranks.on_all(lambda: check_zero_partitions(folder, deepspeed=trainer.is_deepspeed_enabled))
-        return original(folder and str(folder), None, *args, **more)
+        try:
+            self.shared.manager._fetch_state()
+            named = _path_in(resume_from_checkpoint) or _path_in(trainer.args.resume_from_checkpoint)
+            folder = ranks.on_main(lambda: self._choose(named))
+            self._begin(folder, is_named=folder == named)
+            if folder:
+                ranks.on_all(lambda: check_zero_partitions(folder, deepspeed=trainer.is_deepspeed_enabled))
+            return original(folder and str(folder), None, *args, **more)
+        finally:
+            unlock(self.shared.output_dir)  # also if the checkpoint is refused before training begins
 
     def _choose(self, named: Path | None) -> Path | None:
         trainer = self.shared.trainer
