@@ -46,7 +46,7 @@ def train(output_dir):
         def on_step_begin(self, args, state, control, **kwargs):
             if state.global_step == 4:
                 deadline = time.monotonic() + 400
-                while ledger.read_note("delivered").keys() != set(trackers.ALL):
+                while ledger.read_delivered().keys() != set(trackers.ALL):
                     assert time.monotonic() < deadline, ledger.worker_log.read_text()
                     time.sleep(0.1)
                 statuses.append(trackers.mlflow_status(ledger.read_run().trackers["mlflow"]))
