@@ -20,8 +20,9 @@ demo: install
 	OMP_NUM_THREADS=1 HF_UPDATE_DOWNLOAD_COUNTS=0 $(BIN)/trl sft --config recipes/demo.yaml
 	$(BIN)/onsave report runs/demo --html runs/demo/report.html
 
+# Three processes also on two cores, because many tests wait for a cluster.
 test: $(VENV)/.developing .venv-lighteval/.installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 # The long tests of benchmarks, and whether the environments for GPUs resolve, which needs only the packages' metadata.
 test-scoring: $(VENV)/.developing .venv-lighteval/.installed .venv-vllm-parser/.installed
