@@ -124,6 +124,8 @@ class Cluster:
             yield
         finally:
             self.run("scontrol", "update", what, undo)
+            if undo == "State=RESUME":  # until it has answered the controller again, a node counts as not responding
+                wait_until(lambda: "NOT_RESPONDING" not in self.run("scontrol", "show", "nodes"), 120)
 
     def stop_controller(self):
         self._stop("slurmctld")
