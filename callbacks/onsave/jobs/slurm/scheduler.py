@@ -123,11 +123,10 @@ class SlurmScheduler(Scheduler):
             raise SchedulerUnavailable(
                 f"Slurm could not be asked about its GPUs: {error}. If this continues, set cluster.gpus_per_node."
             ) from None
-        wanted = (requested(self._slurm, "partition") or "").split(",")
         counts = [
             count_gpus(gres)
             for partition, _, gres in (line.strip().partition(" ") for line in lines)
-            if partition.rstrip("*") in wanted or (wanted == [""] and partition.endswith("*"))
+            if self._is_chosen(partition.rstrip("*"), is_default=partition.endswith("*"))
         ]
         return ClusterSettings(gpus_per_node=max(counts, default=None))
 
@@ -159,11 +158,14 @@ class SlurmScheduler(Scheduler):
     def _names_partition(self) -> bool:
         return bool(requested(self._slurm, "partition"))
 
+    def _is_chosen(self, partition: str, is_default: bool) -> bool:
+        """Whether the settings name this partition. If they name none, the default one is chosen."""
+        named = requested(self._slurm, "partition")
+        return partition in named.split(",") if named else is_default
+
     @property
     def _partitions(self) -> list[Partition]:
-        """Those that the settings name, or else the default one."""
-        wanted = (requested(self._slurm, "partition") or "").split(",")
-        return [p for p in self._all_partitions if (p.name in wanted if self._names_partition else p.is_default)]
+        return [each for each in self._all_partitions if self._is_chosen(each.name, each.is_default)]
 
     @property
     def _all_partitions(self) -> list[Partition]:

@@ -50,7 +50,7 @@ class Client:
         self._chats: dict[str, list[Json]] = {}  # the messages behind each rendered prompt
         self._counts = {"answers": 0, "truncated": 0}
         self._refused_keys: Sequence[str] = ()
-        self._adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+        self.adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
 
     def render(self, messages: list[Json], add_generation_prompt: bool = True, **template_args: Any) -> str:
         """The prompt as text. It is later sent as a chat, unless it needs more than that part of the API has."""
@@ -102,7 +102,7 @@ class Client:
             choice = await self._post("chat/completions", {**body, "messages": messages})
             text = self._with_reasoning(choice["message"])
         else:
-            keeps_bos = not self._adds_bos or sampling.get("add_special_tokens") is False
+            keeps_bos = not self.adds_bos or sampling.get("add_special_tokens") is False
             prompt = question.prompt if keeps_bos else question.prompt.removeprefix(self._tokenizer.bos_token)
             choice = await self._post("completions", {**body, "prompt": prompt})
             text = choice["text"]

@@ -52,8 +52,7 @@ class Served(TemplateLM):
         think_end = think_end_token if isinstance(think_end_token, str) else self.tokenizer.decode(think_end_token)
         self._client = Client(OPTIONS["server"], FOLDER, self.tokenizer, seed, think_end)
         self._add_bos, self._prefix, self._max_tokens = add_bos_token, prefix_token_id, max_gen_toks
-        adds_bos = self.tokenizer.encode("a")[:1] == [self.tokenizer.bos_token_id]
-        self._missing_bos = (self.tokenizer.bos_token or "") if add_bos_token and not adds_bos else ""
+        self._missing_bos = (self.tokenizer.bos_token or "") if add_bos_token and not self._client.adds_bos else ""
         self._truncation_side = truncation_side
         thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         self._template_args = {**(chat_template_args or {}), **thinking}
