@@ -5,6 +5,7 @@ process group, which only the training thread may use.
 """
 
 import os
+import secrets
 import sys
 from collections.abc import Callable
 from concurrent.futures import wait
@@ -111,6 +112,17 @@ def on_main(work: Callable[[], T]) -> T:
     """Call `work` on rank 0, and give every rank its result or its error."""
     result: Any = on_all(lambda: work() if is_main() else None)
     return gather(result)[0]
+
+
+def private_store() -> Any:
+    """Call on every rank. A new, empty part of the key-value store through which the ranks found each other.
+
+    Unlike a new process group it opens no connection, so it works wherever training does. Any thread may use it, but
+    must not block in it: all threads share one connection, also with NCCL.
+    """
+    dist = _distributed()
+    name = gather(secrets.token_hex(8))[0]  # a launcher may keep the store when it restarts the ranks
+    return dist.PrefixStore(f"onsave/{name}", dist.distributed_c10d._get_default_store())
 
 
 def on_all_without_timeout(work: Callable[[], None]) -> None:

@@ -23,6 +23,7 @@ from onsave.settings.parse import flattened, parse_settings
 from onsave.settings.run import TRAINER_KEYS, Settings
 from onsave.trainer import internals
 from onsave.trainer.arguments import argument_problems
+from onsave.trainer.exchange import Exchange
 from onsave.trainer.internals.published_weights import allow_saving_tied_weights, saves_own_way
 
 
@@ -32,6 +33,7 @@ class SharedCallback(TrainerCallback):
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
         self.settings = Settings()
+        self.exchange = Exchange()
         self.stopped_by_jit = False  # by the Trainer's `enable_jit_checkpoint`
         # Set by push_to_hub_revision, async_checkpoint and save_on_preemption.
         self.publisher: TrainerCallback | None = None
@@ -109,6 +111,19 @@ class SharedCallback(TrainerCallback):
         )
         if self.settings.baseline and step == 0:
             self._publish_baseline()
+        self.exchange.open()
+
+    def on_optimizer_step(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        self.exchange.prefetch()
+
+    def on_step_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> Any:
+        self.trainer.control = control  # an earlier callback may have returned a new one
+        self.exchange.after_step()
+        return self.trainer.control
+
+    def on_train_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        self.exchange.flush()
+        self.exchange.close()  # `_train` does not run if a callback was added during `train()`
 
     def on_save(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         self._saved_step = step = state.global_step
@@ -150,6 +165,7 @@ class SharedCallback(TrainerCallback):
         try:
             return original(*args, **kwargs)
         finally:
+            self.exchange.close()
             unlock(self.output_dir)
 
     def _before_save(self, original: Any, *args: Any, **kwargs: Any) -> Any:

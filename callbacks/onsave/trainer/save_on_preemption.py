@@ -9,8 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from transformers import Trainer
 
 from onsave.base.errors import Exit
@@ -28,23 +26,31 @@ class SaveOnPreemptionCallback(OnsaveCallback):
     name = "save_on_preemption"
 
     def set_up(self, trainer: Trainer) -> None:
-        self._signalled = self._epoch_ended = False
-        self._deadline = math.inf
+        self._signalled = self._agreed = self._epoch_ended = self._has_paused = False
+        self._deadline, self._step_began = math.inf, time.time()
         self._former_handlers: dict[signal.Signals, Any] = {}
-        self._group: Any = None
+        self._send_now = self.shared.exchange.subscribe(self._offer, self._receive)
         self.shared.is_preempted = self._is_preempted
         internals.wrap(trainer, internals.AFTER_STEP, self._after_step)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._agreed = self._has_paused = False
         margin = self.shared.settings.preemption_margin
         if threading.current_thread() is threading.main_thread():
             self._former_handlers = {number: signal.signal(number, self._on_signal) for number in _SIGNALS}
         else:
             logger.warning("training is not on the main thread, so save_on_preemption cannot see signals.")
-        if ranks.world_size() > 1 and self._group is None:
-            self._group = dist.new_group(backend="gloo")  # on the CPU, so that agreeing never waits for a GPU
         if ranks.is_main() and (allocation := current_allocation()) and (end := allocation.end_time()):
             self._deadline = end - min(margin, (end - time.time()) / 2)  # a short job must still have time to train
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._step_began = time.time()
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._has_paused = True
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._has_paused = True
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._epoch_ended = True
@@ -58,6 +64,16 @@ class SaveOnPreemptionCallback(OnsaveCallback):
         self._signalled = True
         # Data loader workers may have got the signal too, and torch would raise their death in the middle of the save.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        with suppress(RuntimeError):  # if the store is gone, the exchange says so at the end of the step
+            self._send_now(True)  # an offer would arrive a step later, and a long step could use up the grace time
+
+    def _offer(self) -> bool | None:
+        """With several ranks an offer arrives after the next step, so look that far ahead."""
+        next_step = time.time() - self._step_began if ranks.world_size() > 1 else 0
+        return self._signalled or time.time() + next_step >= self._deadline or None
+
+    def _receive(self, values: list[bool]) -> None:
+        self._agreed = True
 
     def _after_step(self, original: Any, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
@@ -71,10 +87,10 @@ class SaveOnPreemptionCallback(OnsaveCallback):
         return self._signalled or time.time() >= self._deadline
 
     def _is_any_rank_preempted(self) -> bool:
-        preempted = torch.tensor(int(self._is_preempted()), device="cpu")
-        if self._group is not None:
-            dist.all_reduce(preempted, op=dist.ReduceOp.MAX, group=self._group)
-        return bool(preempted)
+        """An evaluation or a save may have taken long, and the ranks have just waited for each other in it anyway."""
+        has_paused, self._has_paused = self._has_paused, False
+        can_ask = has_paused or ranks.world_size() == 1
+        return self._agreed or (can_ask and any(ranks.gather(self._is_preempted())))
 
     def _save_and_exit(self, step: int) -> None:
         self.shared.save_now()
