@@ -77,7 +77,7 @@ class Rig:
         self._keys = {**self._keys, **changes}
         settings = parse_settings({"callbacks": "push_to_hub_revision", "scheduler": "local", **self._keys})
         warn_or_raise(preflight(settings, self.out))
-        self.settings, self.intake = startup.open_records(self.ledger, settings, step, None, None, lambda: None)
+        self.settings, self.intake = startup.open_records(self.ledger, settings, step, None, {}, None, lambda: None)
         self.store = open_store(self.settings, self.ledger)
         return self
 

@@ -185,9 +185,9 @@ class Ledger:
             raise DamagedFile(f"{error}. Move it aside and start training again, which writes a new one.") from None
 
     def read(self) -> RunView:
-        view = RunView(self.root, self.read_run(), [], [])
-        for step in _folders_in(str(self.steps)):
-            view.entries += _read_step(step, view.damaged)
+        run, damaged = self.read_run(), list[str]()
+        entries = [entry for step in _folders_in(str(self.steps)) for entry in _read_step(step, damaged)]
+        view = RunView(self.root, run, entries, damaged)
         mark_abandoned(view)
         view.benchmarks = _benchmarks_of_newest_jobs(view.entries) | self.read_current_benchmarks()
         for entry in view.entries:
@@ -318,5 +318,6 @@ def _shape_of(kind: type) -> dict[str, tuple[Any, tuple[str, ...]]]:
         elif isinstance(field.type, GenericAlias):
             shape[field.name] = (get_origin(field.type), ())
         else:
-            shape[field.name] = (float | int if field.type is float else field.type, ())
+            is_float = float in (field.type, *get_args(field.type))
+            shape[field.name] = ((field.type, int) if is_float else field.type, ())
     return shape

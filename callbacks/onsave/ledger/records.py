@@ -8,6 +8,7 @@ CheckpointState = Literal["pending", "published", "failed", "skipped", "supersed
 JobState = Literal["pending", "submitted", "running", "done", "failed", "cancelled"]
 IN_FLIGHT = ("submitted", "running")
 UNFINISHED = ("pending", *IN_FLIGHT)
+AVERAGES = "averages"  # in the name of a score, this stands in the place of a benchmark
 MANY_TRUNCATED = 0.1  # from this share of cut-off answers on, the user is told
 
 
@@ -44,6 +45,7 @@ class RunRecord:
     records_since: float = 0  # if the output folder was removed during training: when the records began again
     training: int = 0  # for new saves: see `SaveRecord`
     ancestors: dict[str, int] = field(default_factory=dict)
+    arguments: dict[str, Any] = field(default_factory=dict)  # the model's name and how it is trained, without secrets
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +65,9 @@ class SaveRecord:
     # A rollback or a fresh start begins a new training, with the next number. A resume from the newest step does not.
     training: int = 0
     ancestors: dict[str, int] = field(default_factory=dict)  # earlier training -> the last step that this one keeps
+    tokens: int | None = None
+    epoch: float | None = None
+    loss: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

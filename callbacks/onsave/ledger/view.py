@@ -1,10 +1,13 @@
 """A run as its records show it at one moment."""
 
+import math
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from onsave.ledger.records import (
+    AVERAGES,
     CheckpointState,
     CurrentBenchmark,
     DueJob,
@@ -27,6 +30,7 @@ class Entry:
     superseded: bool = False  # the step was saved again later
     abandoned: bool = False  # training went back to an earlier step, so this save is not on the curve
     benchmarks: Mapping[str, CurrentBenchmark] = field(default_factory=dict)  # the run's, by name
+    averages: Mapping[str, list[str]] = field(default_factory=dict)  # the run's: the scores that each is the mean of
 
     @property
     def step(self) -> int:
@@ -132,13 +136,41 @@ class Entry:
 
     def current_scores(self, benchmark: str) -> dict[str, float]:
         """The scores that belong on the curve, and so may be compared with those of other steps."""
+        if benchmark == AVERAGES and self.averages:
+            return {name: mean for name, parts in self.averages.items() if (mean := self._mean(parts)) is not None}
         job = self.job_records.get(benchmark)
         return {} if job is None or self.abandoned or self.is_outdated(job) else job.scores
+
+    def all_scores(self) -> dict[str, dict[str, float]]:
+        """The current scores by benchmark and metric, and then the averages."""
+        return {name: scores for name in (*self.job_records, AVERAGES) if (scores := self.current_scores(name))}
 
     def score(self, by: str) -> float | None:
         """The current score named `benchmark/metric`, if there is one."""
         benchmark, _, metric = by.partition("/")
         return self.current_scores(benchmark).get(metric)
+
+    def stderr(self, by: str) -> float | None:
+        """The standard error of that score. An average has one if all of its parts do."""
+        if self.score(by) is None:
+            return None
+        parts, by_task = parts_of(by, self.averages), defaultdict[str, float](float)
+        for part in parts:
+            benchmark, _, metric = part.partition("/")
+            if (error := self.job_records[benchmark].stderr.get(metric)) is None:
+                return None
+            by_task[part.rpartition("/")[0]] += error  # metrics of the same items are not independent
+        return math.hypot(*by_task.values()) / len(parts)
+
+    def _mean(self, parts: list[str]) -> float | None:
+        scores = [score for part in parts if (score := self.score(part)) is not None]
+        return math.fsum(scores) / len(parts) if len(scores) == len(parts) else None
+
+
+def parts_of(by: str, averages: Mapping[str, list[str]]) -> list[str]:
+    """The scores that an average is the mean of. Any other score is its own only part."""
+    benchmark, _, name = by.partition("/")
+    return averages[name] if benchmark == AVERAGES and name in averages else [by]
 
 
 @dataclass
@@ -148,6 +180,14 @@ class RunView:
     entries: list[Entry]  # by step, then by time of saving
     damaged: list[str]  # a message for each record that could not be read
     benchmarks: dict[str, CurrentBenchmark] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for entry in self.entries:
+            entry.averages = self.averages
+
+    @property
+    def averages(self) -> dict[str, list[str]]:
+        return self.run.settings.get(AVERAGES, {})
 
     @property
     def current(self) -> list[Entry]:

@@ -4,7 +4,7 @@ import json
 import re
 import time
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from onsave.base.errors import OnsaveError
@@ -15,6 +15,7 @@ from onsave.checkpoints.export import source_files
 from onsave.checkpoints.integrity import find_damage
 from onsave.checkpoints.listing import newest_first
 from onsave.checkpoints.pin import file_signature, first_changed_file, pin
+from onsave.checkpoints.progress import Progress
 from onsave.checkpoints.stamp import STAMP, save_id_of
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import NOT_OURS, RunRecord, SaveRecord, Skip, SkipKind, off_cadence
@@ -67,16 +68,24 @@ class Intake:
         self._ledger.write_run(self._run)
 
     def add(
-        self, folder: Path, step: int, *, last: bool = False, incomplete: str | None = None, adopted: bool = False
+        self,
+        folder: Path,
+        step: int,
+        *,
+        last: bool = False,
+        incomplete: str | None = None,
+        adopted: bool = False,
+        progress: Progress | None = None,
     ) -> SaveRecord:
         """Pin and record a checkpoint, if not done yet. A failure is recorded, and never stops training.
 
-        `incomplete` says which of its files had not arrived from other hosts.
+        `incomplete` says which of its files had not arrived from other hosts. `progress` is by default the folder's.
         """
         earlier = self._ledger.read_step(step)
         if known := entry_of(folder, step, earlier):
             return self.mark_last(known) if last else known.save
-        save = replace(self._new_record(step, save_id_of(folder, step), earlier, last), adopted=adopted)
+        save = self._new_record(step, save_id_of(folder, step), earlier, last)
+        save = replace(save, adopted=adopted, **asdict(progress or Progress.of_checkpoint(folder)))
         if incomplete:
             save = replace(save, skipped=save.skipped or Skip(SkipKind.ERROR, f"it is incomplete: {incomplete}"))
         else:

@@ -24,6 +24,7 @@ from onsave.checkpoints.export.generation_config import allow_saving_generation_
 from onsave.checkpoints.export.template import write_template
 from onsave.checkpoints.integrity import find_damage
 from onsave.checkpoints.listing import Checkpoint, Resumed
+from onsave.checkpoints.progress import Progress
 from onsave.checkpoints.ranks import RankGroup
 from onsave.checkpoints.stamp import read_stamp
 from onsave.checkpoints.state import live
@@ -35,6 +36,7 @@ from onsave.pipeline import final_model
 from onsave.pipeline.intake import Intake
 from onsave.pipeline.retention import prune_checkpoints
 from onsave.run import startup
+from onsave.run.changed_settings import describe_training
 from onsave.run.disk import DiskGuard
 from onsave.run.lock import lock, unlock
 from onsave.run.preflight import preflight_unless_just_passed
@@ -218,7 +220,7 @@ class CheckpointManager:
                 base_commit = check_model(model, processing_class, training)
                 template = partial(write_template, ledger.template, model, processing_class, dtypes, base_commit)
                 settings, self._intake = startup.open_records(
-                    ledger, self._settings, step, training_args, cwd, template
+                    ledger, self._settings, step, training_args, describe_training(model, training_args), cwd, template
                 )
                 self._disk = DiskGuard(ledger, settings.disk)
                 self._worker = WorkerSupervisor(ledger, settings, before_exit=self._catch_up)
@@ -234,12 +236,13 @@ class CheckpointManager:
         allow_saving_generation_config(model)
         ranks.on_main(on_rank_0)
 
-    def _add(self, folder: Path, step: int, *, last: bool = False) -> None:
+    def _add(self, folder: Path, step: int, *, last: bool = False, progress: Progress | None = None) -> None:
         """On rank 0, from any thread, when a checkpoint is complete. Pin and record it, for the worker to publish."""
         try:
             if self._intake and self._disk and self._worker:
                 self._catch_up()
-                save = self._intake.add(folder, step, last=last, incomplete=self._incomplete.get(folder))
+                incomplete, progress = self._incomplete.get(folder), progress or (None if step else Progress(0, 0))
+                save = self._intake.add(folder, step, last=last, incomplete=incomplete, progress=progress)
                 stamp = read_stamp(folder)
                 self._disk.add(save, sum(stamp.files.values()) if stamp else 0)
                 if self._settings.disk.when_full == "skip":

@@ -41,6 +41,7 @@ def open_records(
     settings: Settings,
     step: int,
     training_args: Any,
+    arguments: dict[str, Any],
     cwd: Path | None,
     write_template: Callable[[], None],
 ) -> tuple[Settings, Intake]:
@@ -61,6 +62,7 @@ def open_records(
         cwd=str(cwd or Path.cwd()),
         trackers=trackers.locate(settings.report_to, training_args),
         output_dir=str(ledger.output_dir.resolve()),
+        arguments=arguments,
     )
     # These come before the run's record: `onsave sync --watch` begins to work as soon as it sees that.
     write_template()

@@ -23,7 +23,7 @@ from onsave.settings.jobs import (
     SchedulerName,
     SlurmSettings,
 )
-from onsave.settings.types import AbsolutePath, Many, Section, canonical, one_of
+from onsave.settings.types import AbsolutePath, Duration, Many, Section, canonical, one_of, parse_duration, plausible
 
 PUSH = "push_to_hub_revision"
 
@@ -53,17 +53,29 @@ def _valid_repo_id(repo: str) -> str:
     return repo
 
 
+def _valid_score_name(name: str) -> str:
+    if not all(name.partition("/")):
+        raise ValueError(f'"{name}" must be benchmark/metric, such as "gsm8k/exact_match".')
+    return name
+
+
+def _valid_parts(parts: list[str]) -> list[str]:
+    if not parts or len(set(parts)) < len(parts):
+        raise ValueError("list each of its scores once, such as [aime24/pass@1, math_500/pass@1].")
+    if nested := [part for part in parts if part.startswith("averages/")]:
+        raise ValueError(f'"{nested[0]}" is an average itself. List its scores instead.')
+    return parts
+
+
+ScoreName = Annotated[str, AfterValidator(_valid_score_name)]
+AverageName = Annotated[str, Field(pattern=r"^[\w.@+-]+$")]
+
+
 class Ranking(Section):
     """The score by which checkpoints are compared."""
 
-    by: str | None = None  # benchmark/metric
+    by: ScoreName | None = None
     mode: Annotated[str, one_of("mode", "max", "min")] = "max"
-
-    @model_validator(mode="after")
-    def _check_metric(self) -> Self:
-        if self.by is not None and not all(self.by.partition("/")):
-            raise ValueError(f'by: "{self.by}" must be benchmark/metric, such as "gsm8k/exact_match".')
-        return self
 
 
 class Keep(Ranking):
@@ -83,7 +95,7 @@ class Keep(Ranking):
 
 
 class BestBranch(Ranking):
-    by: str
+    by: ScoreName
 
 
 class DiskSettings(Section):
@@ -113,6 +125,9 @@ class Settings(Section):
     resume_from_hub: bool = False
     state_every: PositiveInt | None = None
     score_card: bool = False
+    averages: dict[AverageName, Annotated[Many[ScoreName], AfterValidator(_valid_parts)]] = {}
+    notify: Many[str] = []  # a command
+    save_every: Annotated[Duration, plausible(parse_duration, "longer than 0")] | None = None
     best_branch: BestBranch | None = None
     keep: Keep | None = None
     keep_revisions: Keep | None = None

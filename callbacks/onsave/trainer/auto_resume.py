@@ -13,12 +13,12 @@ from onsave.checkpoints import layout, listing, ranks
 from onsave.checkpoints.state import live
 from onsave.checkpoints.state.restoring import check_zero_partitions, restore_weights
 from onsave.checkpoints.state.supplement import Supplement, read_supplement, restore_parameters, write_supplement
+from onsave.run.changed_settings import settings_in_effect, training_settings, warn_of_changes
 from onsave.run.lock import unlock
 from onsave.trainer import internals, tracker_runs
 from onsave.trainer.arguments import NOTHING_TO_RESUME
 from onsave.trainer.callback import OnsaveCallback
 from onsave.trainer.callback_states import restore_callback_states
-from onsave.trainer.changed_settings import settings_in_effect, training_settings, warn_of_changes
 from onsave.trainer.global_batch import check_global_batch
 from onsave.trainer.internals import trl_state
 from onsave.trainer.internals.data_position import DataPosition, workers_draw_random_numbers

@@ -12,6 +12,7 @@ from transformers import Trainer, TrainerState
 from onsave.base.errors import BadInput
 from onsave.checkpoints import layout, ranks
 from onsave.checkpoints.export.averaged_weights import schedule_free
+from onsave.checkpoints.progress import Progress
 from onsave.settings.run import PUSH
 from onsave.trainer import internals
 from onsave.trainer.callback import OnsaveCallback
@@ -52,7 +53,8 @@ class PushToHubRevisionCallback(OnsaveCallback):
             return
         manager, step = self.shared.manager, state.global_step
         if ranks.is_main():
-            manager._add(layout.folder_of(self.shared.output_dir, step), step, last=step >= state.max_steps)
+            folder, progress = layout.folder_of(self.shared.output_dir, step), Progress.of_trainer_state(vars(state))
+            manager._add(folder, step, last=step >= state.max_steps, progress=progress)
         if not control.should_training_stop:
             manager._wait_for_disk_space(self.shared.is_preempted)  # only with `disk.when_full: wait`
 

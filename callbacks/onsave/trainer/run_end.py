@@ -13,8 +13,8 @@ from onsave.base.files import read_json, write_json
 from onsave.base.logging import logger
 from onsave.checkpoints import layout, listing, ranks
 from onsave.checkpoints.stamp import save_id_of
+from onsave.run.changed_settings import differences, storable
 from onsave.trainer import internals
-from onsave.trainer.changed_settings import differences, storable
 
 _JIT_CALLBACK = "JITCheckpointCallback"  # it stops training for a preemption, which is not the end of the run
 

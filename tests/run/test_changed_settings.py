@@ -7,7 +7,7 @@ import pytest
 from onsave.base.errors import OnsaveError
 from onsave.checkpoints.layout import SUPPLEMENT
 from onsave.checkpoints.stamp import STAMP
-from onsave.trainer.changed_settings import differences, storable, training_settings
+from onsave.run.changed_settings import differences, storable, training_settings
 from tests.support import tiny
 from tests.support.resuming import finish
 

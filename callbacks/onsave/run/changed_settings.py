@@ -12,6 +12,7 @@ from enum import Enum
 from typing import Any
 
 from onsave.base.logging import logger
+from onsave.checkpoints import ranks
 
 # These do not change what is trained, or differ between starts of one command.
 _IGNORED = re.compile(
@@ -28,6 +29,15 @@ _IN_OPTIMIZER = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "a
 def training_settings(args: Any) -> dict[str, Any]:
     names = [field.name for field in dataclasses.fields(args) if not _IGNORED.fullmatch(field.name)]
     return storable({name: getattr(args, name, None) for name in names})
+
+
+def describe_training(model: Any, args: Any) -> dict[str, Any]:
+    """What a report compares between runs. It stays in the output folder, so the model's name is kept as it is."""
+    described = {"model": getattr(model, "name_or_path", None) or None, "world_size": ranks.world_size()}
+    for adapter in list(getattr(model, "peft_config", {}).values())[:1]:
+        fields = {name: sorted(value) if isinstance(value, set) else value for name, value in vars(adapter).items()}
+        described["peft"] = storable(fields | {"base_model_name_or_path": None})
+    return described | (training_settings(args) if args else {})
 
 
 def storable(value: Any) -> Any:
