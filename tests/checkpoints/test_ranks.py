@@ -7,16 +7,18 @@ import pytest
 
 from onsave.base.errors import BadInput
 from onsave.checkpoints.ranks import RankGroup, rank
+from onsave.checkpoints.state.store_group import StoreGroup
 from tests.support import ranks
 
 
 @pytest.mark.slow
-def test_an_error_on_one_rank_is_raised_on_all():
+@pytest.mark.parametrize("kind", [RankGroup, StoreGroup])
+def test_an_error_on_one_rank_is_raised_on_all(kind):
     def main():
         import torch.distributed as dist
 
         dist.init_process_group("gloo")
-        group = RankGroup.new_cpu_group()
+        group = kind()
 
         def raised(errors, **options):
             def work():
@@ -33,7 +35,7 @@ def test_an_error_on_one_rank_is_raised_on_all():
             "other": raised([None, KeyError(3)]),
             "both": raised(both),
             "same": raised(both, same_error=True),
-            "all_true": (group.all_true(True), group.all_true(rank() == 0)),
+            "values": (group.to_main(rank()), group.from_main("ab" if rank() == 0 else ""), group.gather(rank())),
         }
 
     first, second = ranks.run(main, world=2)
@@ -41,13 +43,13 @@ def test_an_error_on_one_rank_is_raised_on_all():
     assert (first["other"], second["other"]) == (("OnsaveError", "rank 1 failed: KeyError(3)"), ("KeyError", "3"))
     assert (first["both"], second["both"]) == (("BadInput", "first"), ("BadInput", "second"))
     assert first["same"] == second["same"] == ("BadInput", "first")
-    assert first["all_true"] == second["all_true"] == (True, False)
+    assert (first["values"], second["values"]) == (([0, 1], "a", [0, 1]), ([], "b", [0, 1]))
 
 
 def test_a_single_process_imports_no_torch():
     code = (
         "import sys; from onsave.checkpoints import ranks; "
-        "assert ranks.on_main(lambda: 7) == 7 and ranks.RankGroup.new_cpu_group().all_true(True); "
+        "assert ranks.on_main(lambda: 7) == 7 and ranks.RankGroup().to_main(7) == [7]; "
         "sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -7,10 +7,9 @@ process group, which only the training thread may use.
 import os
 import secrets
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import wait
-from dataclasses import dataclass, field
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from onsave.base.errors import OnsaveError
 from onsave.base.processes import in_background
@@ -39,36 +38,33 @@ def spans_hosts() -> bool:
     return world_size() > int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-@dataclass(frozen=True)
 class RankGroup:
-    """All ranks, and the process group through which they communicate."""
+    """All ranks, through the default process group. `StoreGroup` is for another thread."""
 
-    process_group: Any = None  # None is the default process group
-    size: int = field(default_factory=world_size)
-
-    @classmethod
-    def new_cpu_group(cls) -> Self:
-        """Call on every rank. A separate gloo group does not wait for the GPU, and another thread may use it."""
-        return cls(_distributed().new_group(backend="gloo") if world_size() > 1 else None)
+    def __init__(self) -> None:
+        self.size = world_size()
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
-            import torch.distributed as dist
-
-            dist.all_gather_object(values, value, group=self.process_group)
+            _distributed().all_gather_object(values, value)
         return values
 
-    def all_true(self, value: bool) -> bool:
-        """Whether `value` is true on every rank. Cheaper than `gather`, but only for a CPU group."""
-        if self.size == 1:
-            return value
-        import torch
+    def to_main(self, value: T) -> list[T]:
+        """Every rank's value on rank 0, and an empty list on the others."""
+        values = [value] * self.size if is_main() else []
+        if self.size > 1:
+            _distributed().gather_object(value, values or None, dst=0)
+        return values
 
-        minimum = torch.tensor(int(value), device="cpu")
-        torch.distributed.all_reduce(minimum, torch.distributed.ReduceOp.MIN, group=self.process_group)
-        return bool(minimum)
+    def from_main(self, values: Sequence[T]) -> T:
+        """Rank 0 gives one value for each rank, and each rank gets its own."""
+        if self.size == 1:
+            return values[0]
+        own: list[Any] = [None]
+        _distributed().scatter_object_list(own, list(values) if is_main() else None, src=0)
+        return own[0]
 
     def on_all(self, work: Callable[[], T], *, same_error: bool = False) -> T:
         """Call `work` on every rank. If it fails on any rank, all ranks raise, so that none waits for ever.
@@ -110,8 +106,10 @@ def on_all(work: Callable[[], T]) -> T:
 
 def on_main(work: Callable[[], T]) -> T:
     """Call `work` on rank 0, and give every rank its result or its error."""
-    result: Any = on_all(lambda: work() if is_main() else None)
-    return gather(result)[0]
+    result: list[Any] = [on_all(lambda: work() if is_main() else None)]
+    if world_size() > 1:
+        _distributed().broadcast_object_list(result, src=0)
+    return result[0]
 
 
 def private_store() -> Any:
@@ -121,7 +119,7 @@ def private_store() -> Any:
     must not block in it: all threads share one connection, also with NCCL.
     """
     dist = _distributed()
-    name = gather(secrets.token_hex(8))[0]  # a launcher may keep the store when it restarts the ranks
+    name = on_main(lambda: secrets.token_hex(8))  # a launcher may keep the store when it restarts the ranks
     return dist.PrefixStore(f"onsave/{name}", dist.distributed_c10d._get_default_store())
 
 

@@ -6,11 +6,14 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
-from onsave.base.files import NFS_PATIENCE, UnreadableFile, files_in, read_json, write_json
-from onsave.checkpoints.layout import rank_of_file, step_of
+from onsave.base.files import NFS_PATIENCE, UnreadableFile, read_json, write_json
+from onsave.checkpoints import layout
+from onsave.checkpoints.export import AVERAGED_WEIGHTS
+from onsave.checkpoints.layout import DCP_OPTIMIZER, DCP_WEIGHTS, step_of
 
 STAMP = "onsave-checkpoint.json"
 
@@ -30,10 +33,22 @@ class Stamp:
 
 def make_stamp(folder: Path, step: int, **fields: Any) -> Stamp:
     """The save id is a hash of the files' names, sizes and times, so every process computes the same one."""
-    stats = {name: path.stat() for name, path in files_in(folder).items() if not name.endswith(STAMP)}
+    stats = {name: stat for name, stat in _stats_in(folder) if not name.endswith(STAMP)}
     signature = repr([(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()])
     save_id = hashlib.sha256(signature.encode()).hexdigest()[:12]
     return Stamp(step=step, save_id=save_id, files={name: stat.st_size for name, stat in stats.items()}, **fields)
+
+
+def _stats_in(folder: Path | str, prefix: str = "") -> Iterator[tuple[str, os.stat_result]]:
+    """Like `files_in`, and in its order. Several times faster, for the thousand files of 256 ranks."""
+    listed = []
+    with suppress(FileNotFoundError), os.scandir(folder) as entries:
+        listed = sorted(entries, key=lambda entry: entry.name)
+    for entry in listed:
+        if entry.is_dir(follow_symlinks=False):
+            yield from _stats_in(entry.path, f"{prefix}{entry.name}/")
+        elif entry.is_file():
+            yield prefix + entry.name, entry.stat()
 
 
 def write_stamp(
@@ -51,27 +66,37 @@ def write_stamp(
     return stamp
 
 
-def sizes_of_rank(folder: Path, rank: int) -> dict[str, int]:
-    """The files that carry this rank's number."""
-    names = (path.relative_to(folder).as_posix() for path in folder.rglob(f"*{rank}*"))
-    return {name: (folder / name).stat().st_size for name in names if rank_of_file(name) == rank}
+def sizes_of_rank(folder: Path, rank: int, world_size: int) -> dict[str, int]:
+    """The files that carry this rank's number. They are looked up by name, or every rank would list all ranks'."""
+    names = [name(rank, world_size) for name in (layout.rng_file, layout.extra_file, layout.supplement_file)]
+    for shards in (DCP_WEIGHTS, DCP_OPTIMIZER, f"{AVERAGED_WEIGHTS}/{DCP_WEIGHTS}"):
+        numbered = (f"{shards}/__{rank}_{number}.distcp" for number in count())
+        names += takewhile(lambda name: (folder / name).exists(), numbered)
+    partitions = f"global_step{step_of(folder)}"  # DeepSpeed's names vary with its settings
+    names += (f"{partitions}/{path.name}" for path in (folder / partitions).glob(f"*zero_pp_rank_{rank}_*"))
+    return {name: size for name in names if (size := _current_size(folder, name)) is not None}
 
 
 def wait_for_files(folder: Path, sizes: Mapping[str, int]) -> str | None:
     """Wait until this host sees files that other hosts wrote. Returns the name of one that did not arrive in time."""
     deadline = time.monotonic() + NFS_PATIENCE
     for name, size in sizes.items():
-        while _current_size(folder / name) != size:
+        while _current_size(folder, name) != size:
             if time.monotonic() > deadline:
                 return name
             time.sleep(0.2)
     return None
 
 
-def _current_size(path: Path) -> int | None:
-    with suppress(FileNotFoundError), path.open("rb") as file:  # unlike `stat`, `open` makes NFS ask the server
-        return os.fstat(file.fileno()).st_size
-    return None
+def _current_size(folder: Path, name: str) -> int | None:
+    try:
+        descriptor = os.open(f"{folder}/{name}", os.O_RDONLY)  # unlike `stat`, `open` makes NFS ask the server
+    except OSError:
+        return None
+    try:
+        return os.fstat(descriptor).st_size
+    finally:
+        os.close(descriptor)
 
 
 def read_stamp(folder: Path) -> Stamp | None:

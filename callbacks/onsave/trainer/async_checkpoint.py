@@ -44,6 +44,7 @@ class AsyncCheckpointCallback(OnsaveCallback):
         async_save.intercept_saves(trainer, save=self._save, loop=self._loop, finalize=self._finalize)
         internals.wrap(trainer.callback_handler, "on_save", self._defer_on_save)
         self.shared.finish_async_save = self._finish_save
+        self.shared.exchange.subscribe(self._offer_finished_step, self._receive_finished_step)
 
     def on_train_begin(self, args: Any, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         trainer = self.shared.trainer
@@ -52,12 +53,15 @@ class AsyncCheckpointCallback(OnsaveCallback):
         reserve = saves_optimizer and not async_save.gathers_state(trainer)
         self._writer = AsyncWriter(trainer.model, None if copy_at_once else trainer.optimizer, reserve=reserve)
 
-    def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **kwargs: Any) -> TrainerControl:
-        trainer = self.shared.trainer
-        trainer.control = control
-        if self._writer and self._pending and self._writer.is_done():
+    def _offer_finished_step(self) -> int | None:
+        """Rank 0 finishes last, so it speaks for all."""
+        if self._pending and self._writer and ranks.is_main() and self._writer.is_done():
+            return self._pending.state.global_step
+        return None
+
+    def _receive_finished_step(self, steps: list[int]) -> None:
+        if self._pending and self._pending.state.global_step in steps:  # or else the next save has come first
             self._finish_save()
-        return trainer.control
 
     def _save(self, original: Any, model: Any, trial: Any = None) -> None:
         trainer, args = self.shared.trainer, self.shared.trainer.args
@@ -96,6 +100,7 @@ class AsyncCheckpointCallback(OnsaveCallback):
         if trainer.args.push_to_hub:
             async_save.push(trainer, save.state, str(save.folder))
         if save.on_save:
+            self.shared.stamped_by_writer = save.folder
             due = trainer.control.should_save  # `on_save` clears it, but by now it refers to a later step
             trainer.control = save.on_save(trainer.control)
             trainer.control.should_save |= due

@@ -38,6 +38,7 @@ class SharedCallback(TrainerCallback):
         # Set by push_to_hub_revision, async_checkpoint and save_on_preemption.
         self.publisher: TrainerCallback | None = None
         self.finish_async_save: Callable[[], None] | None = None
+        self.stamped_by_writer: Path | None = None  # async_checkpoint's folder, for the `on_save` that follows
         self.is_preempted: Callable[[], bool] = lambda: False
         self._keys: dict[str, Any] = {}
         self._cwd = Path.cwd()  # Ray Tune runs trials in a directory of its own
@@ -128,7 +129,8 @@ class SharedCallback(TrainerCallback):
     def on_save(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         self._saved_step = step = state.global_step
         folder = layout.folder_of(self.output_dir, step)
-        sizes = self._wait_for_all_ranks(folder)
+        stamped, self.stamped_by_writer = self.stamped_by_writer, None
+        sizes = {} if folder == stamped else self._wait_for_all_ranks(folder)
         if not ranks.is_main():
             return
         if folder.is_dir() and not read_stamp(folder):
@@ -141,7 +143,7 @@ class SharedCallback(TrainerCallback):
         if not ranks.spans_hosts() or self.trainer.args.save_on_each_node:
             ranks.barrier()
             return {}
-        own = ranks.on_all(lambda: sizes_of_rank(folder, ranks.rank()))
+        own = sizes_of_rank(folder, ranks.rank(), ranks.world_size())
         return {name: size for sizes in ranks.gather(own) for name, size in sizes.items()}
 
     def _stamp(self, folder: Path, step: int, sizes: dict[str, int]) -> None:

@@ -4,7 +4,8 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from itertools import chain
 from typing import Any
 
 import torch
@@ -15,15 +16,10 @@ from onsave.base.logging import logger
 from onsave.checkpoints import ranks
 from onsave.checkpoints.ranks import RankGroup
 from onsave.checkpoints.state import live
-from onsave.checkpoints.state.pending import PendingCheckpoint
-from onsave.checkpoints.state.snapshot import (
-    BufferPool,
-    Snapshot,
-    available_bytes,
-    full_tensor,
-    map_tensors,
-    tensors_in,
-)
+from onsave.checkpoints.state.buffers import BufferPool, available_bytes, local_tensor
+from onsave.checkpoints.state.pending import DeferredWrite, PendingCheckpoint
+from onsave.checkpoints.state.snapshot import Snapshot, full_tensor, map_tensors, tensors_to_copy
+from onsave.checkpoints.state.store_group import StoreGroup
 
 _SWITCH_INTERVAL = 2e-5  # seconds
 
@@ -48,10 +44,10 @@ class AsyncWriter:
         self._sharded = live.is_sharded(model)
         self.reset_change_tracking()
         self._reserve = reserve and (self._sharded or ranks.is_main())
-        self._buffers = BufferPool()
-        # Two threads on one process group would deadlock.
-        self._writer_group, self._polling_group = RankGroup.new_cpu_group(), RankGroup.new_cpu_group()
-        self._thread = ThreadPoolExecutor(1, "onsave-writer")  # Python waits for it at exit
+        self._buffers = BufferPool(gpu := _gpu_of(model))
+        self._group = StoreGroup() if ranks.world_size() > 1 else None
+        # Python waits for this thread at exit. A new thread starts on GPU 0, and would open a context there.
+        self._thread = ThreadPoolExecutor(1, "onsave-writer", torch.cuda.set_device if gpu else None, (gpu,))
         self._reserving: Future[None] | None = None
         self._saving: Future[None] | None = None
         self._copied = threading.Event()
@@ -78,8 +74,8 @@ class AsyncWriter:
             wait([self._saving])
 
     def is_done(self) -> bool:
-        """Whether `wait` would return at once on every rank. All ranks get the same answer."""
-        return self._saving is None or self._polling_group.all_true(self._saving.done())
+        """Whether this rank has finished the save. Rank 0 finishes last."""
+        return self._saving is None or self._saving.done()
 
     def wait(self) -> None:
         """Raises, on every rank, if the save failed on any."""
@@ -91,15 +87,15 @@ class AsyncWriter:
         """Wait for the current save, and free the memory."""
         for hook in self._hooks:
             hook.remove()
+        if self._group:
+            self._group.training_has_failed = sys.exception() is not None  # then other ranks may be dead
         self._thread.shutdown()
-        self._buffers = BufferPool()
+        self._buffers.close()
 
     def _snapshot(self, checkpoint: PendingCheckpoint) -> Snapshot | None:
         """None if a copy does not fit in memory. Then the original tensors are written, and training has to wait."""
         gathers = any(deferred.gather for deferred in checkpoint.writes)
-        states = [deferred.state for deferred in checkpoint.writes]
-        tensors = tensors_in(states) if ranks.is_main() or not gathers else []
-        needed = self._buffers.missing_bytes(map(_meta_like, tensors) if gathers else tensors)
+        needed = self._buffers.missing_bytes(tensors_to_copy(checkpoint.writes))
         if not needed or needed <= (available := available_bytes(shared=self._sharded and not gathers)):
             return Snapshot(checkpoint.writes, self._buffers, self._tracker.stable_ids() if self._tracker else set())
         logger.warning(
@@ -113,12 +109,12 @@ class AsyncWriter:
 
     def _write(self, checkpoint: PendingCheckpoint, snapshot: Snapshot | None, then: Callable[[], object]) -> None:
         try:
-            with _short_gil_switch_interval():
+            with _short_gil_switch_interval(), self._group.heartbeat() if self._group else nullcontext():
                 with checkpoint.defer_errors():
                     if snapshot:
                         snapshot.finish()
                 self._copied.set()
-                checkpoint.complete(self._writer_group, then)
+                checkpoint.complete(self._group or RankGroup(), then)
         except Exception as error:
             if ranks.is_main():
                 logger.error(str(error))  # log it now: a raw loop gets the exception only at its next save
@@ -138,7 +134,7 @@ class AsyncWriter:
         self._tracker.after_step()
         if self._reserve and self._saving is None:
             self._reserve = False
-            tensors = self._tracker.trained_tensors()
+            tensors = tensors_to_copy([DeferredWrite(self._tracker.trained_tensors())])
             if self._buffers.missing_bytes(tensors) <= available_bytes(shared=self._sharded):
                 self._reserving = self._thread.submit(self._buffers.reserve, tensors)
 
@@ -154,9 +150,9 @@ def _short_gil_switch_interval() -> Iterator[None]:
         sys.setswitchinterval(previous)
 
 
-def _meta_like(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor without data that has the full, unsharded shape."""
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+def _gpu_of(model: torch.nn.Module) -> torch.device | None:
+    devices = (local_tensor(tensor).device for tensor in chain(model.parameters(), model.buffers()))
+    return next((device for device in devices if device.type == "cuda"), None)
 
 
 class _ChangeTracker:

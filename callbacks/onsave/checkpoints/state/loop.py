@@ -13,7 +13,7 @@ from onsave.base.errors import BadInput, OnsaveError
 from onsave.base.files import FORMAT, UnreadableFile
 from onsave.base.logging import logger
 from onsave.checkpoints import layout, ranks
-from onsave.checkpoints.formats.with_torch import copy_local_part, load_copy, load_file
+from onsave.checkpoints.formats.with_torch import load_copy, load_file
 from onsave.checkpoints.integrity import world_size_of
 from onsave.checkpoints.layout import TRAINER_STATE
 from onsave.checkpoints.listing import Resumed
@@ -22,6 +22,7 @@ from onsave.checkpoints.state import live, saving
 from onsave.checkpoints.state.pending import PendingCheckpoint
 from onsave.checkpoints.state.restoring import mismatch_error, restore_optimizer, restore_weights
 from onsave.checkpoints.state.saving import ProcessorFiles
+from onsave.checkpoints.state.shards import copy_local_part
 
 
 @dataclass

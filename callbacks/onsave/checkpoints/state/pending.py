@@ -3,21 +3,20 @@
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed.checkpoint as dcp
 
 from onsave.base.errors import BadInput, OnsaveError
-from onsave.base.files import files_in, fsync, replace_folder
+from onsave.base.files import fsync, replace_folder
 from onsave.checkpoints import layout, ranks
 from onsave.checkpoints.export import AVERAGED_WEIGHTS
-from onsave.checkpoints.formats.with_torch import first_cause
 from onsave.checkpoints.ranks import RankGroup
-from onsave.checkpoints.stamp import STAMP, wait_for_files, write_stamp
+from onsave.checkpoints.stamp import STAMP, sizes_of_rank, wait_for_files, write_stamp
+from onsave.checkpoints.state.shards import ShardWriter
 
 T = TypeVar("T")
 
@@ -89,16 +88,19 @@ class PendingCheckpoint:
         """Call on every rank. Writes the tensors and moves the folder into place. Rank 0 then calls `then`."""
         try:
             _run_stage(group, self._write_files)
-            sizes = group.gather(_run_stage(group, lambda: self._write_shards(group)))
-            written = {name: size for of_rank in sizes for name, size in of_rank.items()}
-            _run_stage(group, lambda: self._commit(written) if ranks.is_main() else None)
+            for deferred in self.writes:
+                if deferred.shard_folder:
+                    _write_shards(group, ShardWriter(self.folder / deferred.shard_folder, deferred.state))
+            sizes = group.to_main(_run_stage(group, self._flush_own_files))
+            _run_stage(group, lambda: self._commit(sizes) if ranks.is_main() else None)
         except OnsaveError as error:
             raise OnsaveError(f"{self.destination} could not be saved: {error}\nOlder checkpoints are kept.") from error
         finally:
             self.writes.clear()
             if ranks.is_main():
                 shutil.rmtree(self.folder.parent, ignore_errors=True)
-            _run_stage(group, lambda: None)  # a barrier: the next save must not start in a folder that is being removed
+            with suppress(OnsaveError):  # it fails only if a rank is lost, which another stage reports
+                _run_stage(group, lambda: None)  # the next save must not start in a folder that is being removed
         _run_stage(group, lambda: then() if ranks.is_main() else None)
 
     def _write_files(self) -> None:
@@ -108,22 +110,22 @@ class PendingCheckpoint:
             if deferred.write and (ranks.is_main() or not deferred.gather):
                 deferred.write(deferred.state)
 
-    def _write_shards(self, group: RankGroup) -> dict[str, int]:
-        """Returns the sizes of this rank's per-rank files, so that rank 0 can wait until it sees them."""
-        for deferred in self.writes:
-            if deferred.shard_folder:
-                writer = dcp.FileSystemWriter(self.folder / deferred.shard_folder, per_thread_copy_ahead=0)
-                dcp.save(deferred.state, storage_writer=writer, process_group=group.process_group)
-        files = files_in(self.folder)
-        return {name: path.stat().st_size for name, path in files.items() if layout.rank_of_file(name) == ranks.rank()}
+    def _flush_own_files(self) -> dict[str, int]:
+        """Returns their sizes, so that rank 0 can wait until it sees them."""
+        sizes = sizes_of_rank(self.folder, ranks.rank(), ranks.world_size())
+        for name in sizes:
+            fsync(self.folder / name)
+        return sizes
 
-    def _commit(self, written: dict[str, int]) -> None:
+    def _commit(self, sizes: list[dict[str, int]]) -> None:
+        written = {name: size for of_rank in sizes for name, size in of_rank.items()}
         _require_files(self.folder, written)
         if self._merge and self.destination.is_dir():
             self._copy_existing_files()
-        write_stamp(self.folder, self.step, output_dir=self.destination.parent, **self._stamp_fields)
+        write_stamp(self.folder, self.step, output_dir=self.destination.parent, sizes=written, **self._stamp_fields)
         for path in (*self.folder.rglob("*"), self.folder):
-            fsync(path)
+            if path.relative_to(self.folder).as_posix() not in written:
+                fsync(path)
         replace_folder(self.folder, self.destination)
         fsync(self.destination.parent)
 
@@ -136,6 +138,13 @@ class PendingCheckpoint:
                 (shutil.copytree if path.is_dir() else shutil.copy2)(path, target)
 
 
+def _write_shards(group: RankGroup, writer: ShardWriter) -> None:
+    plans = group.to_main(_run_stage(group, writer.plan))
+    plan = group.from_main(_run_stage(group, lambda: writer.combine_plans(plans) if plans else []))
+    results = group.to_main(_run_stage(group, lambda: writer.write(plan)))
+    _run_stage(group, lambda: writer.write_index(results) if results else None)
+
+
 def _run_stage(group: RankGroup, stage: Callable[[], T]) -> T:
     """Run one stage of a save on every rank. If it fails, all raise the same error, which names the rank."""
     if ranks.world_size() != group.size:  # every rank would now act as rank 0
@@ -144,10 +153,9 @@ def _run_stage(group: RankGroup, stage: Callable[[], T]) -> T:
     def run() -> T:
         try:
             return stage()
-        except (Exception, dcp.CheckpointException) as error:
-            cause = first_cause(error) if isinstance(error, dcp.CheckpointException) else error
-            text = str(cause) if isinstance(cause, OnsaveError | OSError) else repr(cause)
-            raise OnsaveError(f"rank {ranks.rank()}: {text}" if group.size > 1 else text) from cause
+        except Exception as error:
+            text = str(error) if isinstance(error, OnsaveError | OSError) else repr(error)
+            raise OnsaveError(f"rank {ranks.rank()}: {text}" if group.size > 1 else text) from error
 
     return group.on_all(run, same_error=True)
 

@@ -22,10 +22,12 @@ from torch.distributed.checkpoint.state_dict import (
 
 from onsave.base.errors import BadInput, OnsaveError
 from onsave.checkpoints import layout, ranks
-from onsave.checkpoints.formats.with_torch import DcpReader, copy_local_part, load_copy, load_file
+from onsave.checkpoints.formats.with_torch import load_file
 from onsave.checkpoints.integrity import world_size_of
 from onsave.checkpoints.layout import ADAPTER_PREFIX, ADAPTER_WEIGHTS, DCP_OPTIMIZER, DCP_WEIGHTS, is_weights_file
 from onsave.checkpoints.state import live
+from onsave.checkpoints.state.shards import ShardReader, copy_local_part
+from onsave.checkpoints.state.snapshot import map_tensors
 
 _ReadTensor = Callable[[], torch.Tensor]
 
@@ -40,7 +42,7 @@ def restore_weights(model: torch.nn.Module, folder: Path, elsewhere: Collection[
     loader = _WeightLoader(model, state, folder, elsewhere)
     adapters = live.adapters_of(model)
     if (folder / DCP_WEIGHTS).is_dir():
-        loader.from_shards(DcpReader(folder / DCP_WEIGHTS), live.active_adapter(model) if adapters else None)
+        loader.from_shards(ShardReader(folder / DCP_WEIGHTS), live.active_adapter(model) if adapters else None)
     elif adapters and any(folder.glob(f"**/{ADAPTER_WEIGHTS}")):
         for adapter in adapters:
             own = folder / adapter if (folder / adapter).is_dir() else folder
@@ -79,7 +81,7 @@ class _WeightLoader:
         self._frozen = set(map(id, state.values())) - self._loaded
         self._adapters: dict[str, live.State] = {}
 
-    def from_shards(self, shards: DcpReader, adapter: str | None) -> None:
+    def from_shards(self, shards: ShardReader, adapter: str | None) -> None:
         targets = self._targets(adapter)
         wanted = {
             key: self._checked_target(targets, name, shards.shape(key))
@@ -205,9 +207,13 @@ def restore_optimizer(model: torch.nn.Module, optimizer: Any, folder: Path) -> N
     if not any((folder / name).exists() for name in (DCP_OPTIMIZER, layout.GATHERED_OPTIMIZER, layout.OPTIMIZER)):
         raise mismatch_error(folder, "it holds no optimizer state")
     if not (folder / DCP_OPTIMIZER).is_dir() and (folder / layout.OPTIMIZER).exists() and not live.is_sharded(model):
-        saved = load_copy(folder / layout.OPTIMIZER)
+        saved = load_file(folder / layout.OPTIMIZER)
         _check_groups(saved, optimizer.param_groups, folder)
-        optimizer.load_state_dict(saved)
+        # The ranks of a host share one mapping of the file, and each copies from it straight to its own device.
+        device = next(model.parameters()).device if ranks.world_size() > 1 else "cpu"
+        optimizer.load_state_dict(
+            map_tensors(saved, lambda value: value.to(device if value.ndim else "cpu", copy=True))
+        )
         return
     # The template shows how the state is sharded. A new optimizer has no state yet, and torch creates it only if there
     # are no gradients.
@@ -238,7 +244,7 @@ def _check_groups(saved: live.State, groups: list[live.State], folder: Path) -> 
 
 
 def _optimizer_from_shards(folder: Path, template: live.State) -> live.State:
-    shards = DcpReader(folder / DCP_OPTIMIZER)
+    shards = ShardReader(folder / DCP_OPTIMIZER)
     like, _ = flatten_state_dict({"optimizer": template})
     flat: live.State = dict.fromkeys(shards.entries)
     for name, entry in shards.entries.items():

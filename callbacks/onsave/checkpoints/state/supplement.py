@@ -11,8 +11,9 @@ from torch.distributed.tensor import DTensor
 from onsave.base.errors import BadInput
 from onsave.base.files import FORMAT, read_json, write_json
 from onsave.checkpoints import layout, ranks
-from onsave.checkpoints.formats.with_torch import copy_local_part, load_file
+from onsave.checkpoints.formats.with_torch import load_file
 from onsave.checkpoints.state import live
+from onsave.checkpoints.state.shards import copy_local_part
 
 
 @dataclass
