@@ -7,16 +7,16 @@ import contextlib
 import io
 import os
 import shutil
-from functools import partial
 from pathlib import Path
 
-from perf.measure import Row, interleave
+from perf.measure import Row
 from tests.support import ranks
 
-Figures = dict[str, float]
+Figures = dict[str, list[float]]
 
 _PEERS = {"stock": "stock Trainer", "dcp": "dcp.async_save"}
-_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "HF_ENDPOINT": "http://127.0.0.1:9"}
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "HF_ENDPOINT": "http://127.0.0.1:9"}
+_SAVES = {"ours": 5, "stock": 3, "dcp": 3}  # each gives one sample
 
 
 def measure(scratch: Path, scale: int) -> list[Row]:
@@ -24,28 +24,32 @@ def measure(scratch: Path, scale: int) -> list[Row]:
     rows = []
     for label, world in [("one process", None), (f"FSDP2 on {sharded} rank{'s' * (sharded > 1)}", sharded)]:
         methods = ("ours", "stock", "dcp") if world else ("ours", "stock")
-        runs = interleave({name: partial(_run, scratch / "saves", scale, name, world) for name in methods})
-        rows += _rows(runs, f"{runs['ours'][0]['bytes'] / 1e9:.2g} GB, {label}")
+        runs = {name: _run(scratch / "saves", scale, name, world) for name in methods}
+        rows += _rows(runs, f"{runs['ours']['bytes'][0] / 1e9:.2g} GB, {label}")
     return rows
 
 
-def _rows(runs: dict[str, list[Figures]], case: str) -> list[Row]:
-    def row(title: str, figure: str, unit: str, peer: str, target: str = "") -> Row:
-        ours, theirs = ([run[figure] for run in runs[name]] for name in ("ours", peer))
-        return Row(f"{title}, {case}", unit, ours, _PEERS[peer], theirs, target)
-
+def _rows(runs: dict[str, Figures], case: str) -> list[Row]:
+    ours, blocked = runs["ours"], f"Training blocked by a save, {case}"
+    targets = {"stock": "at most 0.01, from 1.2 GB", "dcp": ""}
     return [
-        row("Training time lost to a save", "lost", "ms", "stock", "at most 0.05, from 1.2 GB"),
-        *([row("Training time lost to a save", "lost", "ms", "dcp")] if "dcp" in runs else []),
-        row("Whole run with frequent saves", "whole", "s", "stock", "faster"),
+        *(
+            Row(blocked, "ms", ours["blocked"], _PEERS[peer], runs[peer]["blocked"], targets[peer])
+            for peer in _PEERS
+            if peer in runs
+        ),
+        Row(f"Of that, in the save's own call, {case}", "ms", ours["call"], _PEERS["stock"], runs["stock"]["call"]),
+        Row(f"A step beside the write, {case}", "ms", ours["beside"], "a step with no write", ours["quiet"]),
     ]
 
 
 def _run(folder: Path, scale: int, method: str, world: int | None) -> Figures:
+    os.sync()  # otherwise the previous method's disk writes would slow this one down
     try:
         with contextlib.redirect_stdout(io.StringIO()):
-            by_rank = ranks.run(_train, folder, scale, method, world is not None, world=world, env=_ENVIRONMENT)
-        return max(by_rank, key=lambda figures: figures["lost"])
+            arguments = folder, scale, method, world is not None, _SAVES[method]
+            by_rank = ranks.run(_train, *arguments, world=world, env=ENVIRONMENT)
+        return max(by_rank, key=lambda figures: sum(figures["blocked"]))
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 

@@ -1,7 +1,9 @@
 """One timed training run, for `saves.py`."""
 
 import math
+import statistics
 import time
+from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -14,30 +16,33 @@ from torch.distributed.tensor import DTensor
 from transformers import Trainer, TrainerCallback
 
 import onsave
+from onsave.checkpoints.ranks import gather
+from perf.measure import seconds
 from tests.support import ranks, tiny
 
-SAVES_AFTER = (3, 6)  # step 3 itself gives the time of a step without a save
-STEPS = 9  # so that each save is followed by the same number of steps
-TOKENS = 128  # in a batch. The forward and backward pass then outlast a memory copy, as they do in real runs.
+WARM_UP_STEPS = 2  # the optimizer's state and the buffers for its copy are allocated in these
+MAX_STEPS = 1000  # the clock stops training long before
+TOKENS = 64  # in a batch. The forward and backward pass then outlast a memory copy, as they do in real runs.
 
 
-def train(folder: Path, scale: int, method: str, sharded: bool) -> dict[str, float]:
+def train(folder: Path, scale: int, method: str, sharded: bool, saves: int) -> dict[str, list[float]]:
     torch.set_num_threads(1)
     trainer = _trainer(folder, scale, sharded)
+    clock = _Clock(trainer, saves)
     if method == "ours":
         onsave.attach(trainer, callbacks=["async_checkpoint"])
     elif method == "dcp":
-        _save_with_dcp(trainer, folder)
-    trainer.add_callback(clock := _Clock(trainer))
+        clock.is_writing = _save_with_dcp(trainer, folder)
+    trainer.add_callback(clock)
     trainer.train()
     assert sharded == isinstance(next(trainer.model.parameters()), DTensor)
-    first = SAVES_AFTER[0]
-    usual = clock.idle[first] - clock.idle[first - 1]
-    lost = clock.idle_so_far() - clock.idle[first] - usual * (STEPS - first)
+    usual = statistics.median(idle for _, idle in clock.quiet)
     return {
-        "lost": 1000 * lost / len(SAVES_AFTER),
-        "whole": time.perf_counter() - clock.ended[first],
-        "bytes": 3 * 4 * trainer.model.num_parameters(),
+        "blocked": [1000 * sum(idle - usual for _, idle in steps) for steps in clock.after_saves],
+        "call": [1000 * call for call in clock.calls],
+        "beside": [1000 * wall for steps in clock.after_saves for wall, _ in steps],
+        "quiet": [1000 * wall for wall, _ in clock.quiet],
+        "bytes": [3 * 4 * trainer.model.num_parameters()],
     }
 
 
@@ -47,15 +52,17 @@ def _trainer(folder: Path, scale: int, sharded: bool) -> Trainer:
         ranks.fsdp_on_cpu()
     width = 64 * math.ceil(4.6 * math.sqrt(scale))
     model = tiny.model(hidden_size=width, intermediate_size=3 * width, num_hidden_layers=10)
-    options = {"save_strategy": "steps", "save_total_limit": 1, **(tiny.FSDP2 if sharded else {})}
-    arguments = tiny.arguments(folder, max_steps=STEPS, per_device_train_batch_size=1, learning_rate=1e-5, **options)
+    options = {"save_steps": MAX_STEPS, "save_total_limit": 1, **(tiny.FSDP2 if sharded else {})}
+    arguments = tiny.arguments(
+        folder, max_steps=MAX_STEPS, per_device_train_batch_size=1, learning_rate=1e-5, **options
+    )
     ids = torch.randint(3, len(tiny.WORDS), (TOKENS,))
-    samples = [{"input_ids": ids, "labels": ids}] * (STEPS + 1) * arguments.world_size
+    samples = [{"input_ids": ids, "labels": ids}] * MAX_STEPS * arguments.world_size
     return Trainer(model, arguments, train_dataset=samples, processing_class=tiny.tokenizer())
 
 
-def _save_with_dcp(trainer: Trainer, folder: Path) -> None:
-    """With the default options, and one save in flight."""
+def _save_with_dcp(trainer: Trainer, folder: Path) -> Callable[[], bool]:
+    """With the default options, and one save in flight. Returns a function that says whether it still writes."""
     group, in_flight = dist.new_group(backend="gloo"), []
 
     def wait() -> None:
@@ -72,32 +79,48 @@ def _save_with_dcp(trainer: Trainer, folder: Path) -> None:
 
     trainer._save_checkpoint = save
     trainer._finish_current_push = wait  # the last thing that `train()` does
+    return lambda: any(gather(any(not save.done() for save in in_flight)))
 
 
 class _Clock(TrainerCallback):
     """Counts the time in which the training thread is not computing a step.
 
     That is the wall time less the thread's own CPU time in forward, backward, clipping and the update. So it includes
-    the save itself and every wait: for the copy, for the writer, and for the GIL.
+    the save itself and every wait: for the copy, for the writer, for the GIL and for a core.
+
+    It asks for a save after each step in which nothing was written. A step's time includes the save before it.
     """
 
-    def __init__(self, trainer: Trainer) -> None:
-        self.ended: dict[int, float] = {}
-        self.idle: dict[int, float] = {}
-        self._computing = 0.0
+    def __init__(self, trainer: Trainer, saves: int) -> None:
+        self.quiet: list[tuple[float, float]] = []  # each step's wall time, and the part of it without computing
+        self.after_saves: list[list[tuple[float, float]]] = []  # the same, for the steps until each save was done
+        self.calls: list[float] = []
+        self.is_writing = lambda: self._saved < len(self.after_saves)
+        self._trainer, self._saves, self._saved, self._was_writing = trainer, saves, 0, False
+        self._began, self._computing = time.perf_counter(), 0.0
         self._count(trainer, "training_step")
         self._count(trainer, "_clip_grad_norm")
-
-    def idle_so_far(self) -> float:
-        return time.perf_counter() - self._computing
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._count(kwargs["optimizer"], "step")
         self._count(kwargs["model"], "zero_grad")
+        save = self._trainer._save_checkpoint
+        self._trainer._save_checkpoint = lambda *args: self.calls.append(seconds(lambda: save(*args)))
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._saved += 1
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.ended[state.global_step], self.idle[state.global_step] = time.perf_counter(), self.idle_so_far()
-        control.should_save = state.global_step in SAVES_AFTER
+        wall = time.perf_counter() - self._began
+        if self._was_writing:
+            self.after_saves[-1].append((wall, wall - self._computing))
+            self._was_writing = self.is_writing()
+            control.should_training_stop = not self._was_writing and len(self.after_saves) == self._saves
+        elif state.global_step > WARM_UP_STEPS:
+            self.quiet.append((wall, wall - self._computing))
+            self.after_saves.append([])
+            control.should_save = self._was_writing = True
+        self._began, self._computing = time.perf_counter(), 0.0
 
     def _count(self, owner: Any, name: str) -> None:
         original = getattr(owner, name)

@@ -1,6 +1,7 @@
 """Runs that can be killed and started again, and what is needed to compare them bit for bit."""
 
 import gc
+import json
 import os
 import random
 import shutil
@@ -115,7 +116,7 @@ def late_copies():
 
 def whole(state):
     def copy(tensor):
-        return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
+        return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().to("cpu", copy=True)
 
     return tree_map_only(torch.Tensor, copy, state)
 
@@ -158,7 +159,7 @@ def contents(folder):
 
 def make_trainer(output_dir, kind="dense", mode="plain", callbacks=("auto_resume",), extra=(), **overrides):
     """Six steps with dropout, and a save every two steps. On two ranks an epoch ends at step 4."""
-    if mode.startswith("fsdp"):
+    if mode.startswith("fsdp") and overrides.get("use_cpu", True):
         os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
         ranks.fsdp_on_cpu()
     if mode.startswith("zero"):
@@ -197,6 +198,27 @@ def train(output_dir, kind="dense", mode="plain", *, kill_at=None, resume=None, 
     if mode == "fsdp1":
         assert isinstance(trainer.model, FullyShardedDataParallel)
     return seen | {"last": state_of(trainer.model, trainer.optimizer), "end": trainer.state.global_step}
+
+
+def train_in(folder, *args, **options):
+    """In `folder`, so that both runs spell their paths alike."""
+    with pytest.MonkeyPatch.context() as patch, late_copies():
+        folder.mkdir(exist_ok=True)
+        patch.chdir(folder)
+        return train("run", *args, **options)["last"]
+
+
+def assert_same_folders(ours, theirs):
+    assert layout.folders_in(ours).keys() == layout.folders_in(theirs).keys() != set()
+    for step, folder in layout.folders_in(theirs).items():
+        assert_same(_comparable(ours / f"checkpoint-{step}"), _comparable(folder))
+
+
+def _comparable(folder):
+    found = contents(folder)
+    found.pop("onsave-checkpoint.json", None)
+    state = json.loads(found.pop("trainer_state.json"))
+    return found | {"state": {**state, "log_history": len(state["log_history"])}}  # the log holds timings
 
 
 class Net(torch.nn.Module):

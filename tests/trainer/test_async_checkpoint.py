@@ -1,6 +1,5 @@
 """async_checkpoint under the Trainer."""
 
-import json
 import resource
 import signal
 import threading
@@ -20,31 +19,20 @@ from onsave.checkpoints.state import pending
 from onsave.trainer.async_checkpoint import AsyncCheckpointCallback
 from tests.support import ranks, tiny
 from tests.support.deepspeed_cpu import require_deepspeed
-from tests.support.resuming import Hook, Net, assert_same, contents, killed, late_copies, make_trainer, train
+from tests.support.resuming import (
+    Hook,
+    Net,
+    assert_same,
+    assert_same_folders,
+    killed,
+    late_copies,
+    make_trainer,
+    train,
+    train_in,
+)
 
 pytestmark = pytest.mark.slow
 ASYNC = ("async_checkpoint",)
-
-
-def train_in(folder, *args, **options):
-    """In `folder`, so that both runs spell their paths alike."""
-    with pytest.MonkeyPatch.context() as patch, late_copies():
-        folder.mkdir(exist_ok=True)
-        patch.chdir(folder)
-        return train("run", *args, **options)["last"]
-
-
-def assert_same_folders(ours, theirs):
-    assert folders_in(ours).keys() == folders_in(theirs).keys() != set()
-    for step, folder in folders_in(theirs).items():
-        assert_same(comparable(ours / f"checkpoint-{step}"), comparable(folder))
-
-
-def comparable(folder):
-    found = contents(folder)
-    found.pop("onsave-checkpoint.json", None)
-    state = json.loads(found.pop("trainer_state.json"))
-    return found | {"state": {**state, "log_history": len(state["log_history"])}}  # the log holds timings
 
 
 @pytest.mark.parametrize(

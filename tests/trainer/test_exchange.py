@@ -1,5 +1,6 @@
 """The exchange between steps."""
 
+import os
 import threading
 
 import pytest
@@ -11,6 +12,7 @@ from onsave.trainer import exchange
 from onsave.trainer.callback import SharedCallback
 from onsave.trainer.exchange import Exchange
 from tests.support import ranks, tiny
+from tests.support.resuming import Hook
 from tests.support.waiting import wait_until
 
 
@@ -89,3 +91,24 @@ def run_far_apart(folder):
 @pytest.mark.slow
 def test_no_rank_waits_for_another_and_the_store_does_not_grow(tmp_path):
     assert ranks.run(run_far_apart, tmp_path, world=2) == [[(4, [[0, 3]]), ("end", [[1, 3]])]] * 2
+
+
+def test_a_failed_run_leaves_no_thread_and_a_forked_process_sends_nothing(tmp_path, monkeypatch):
+    trainer, heard = tiny.trainer(tmp_path, save_steps=100), []
+    send = SharedCallback.of(trainer).exchange.subscribe(lambda: None, heard.extend)
+    monkeypatch.setattr(exchange, "_LocalChannel", exchange._StoreChannel)
+    monkeypatch.setattr(exchange.ranks, "private_store", dist.HashStore)
+
+    def on_step_begin(state, control):
+        if state.global_step == 1:
+            assert exchange_threads()
+            raise KeyError
+        send("parent")
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "getpid", lambda: 1)
+            send("child")
+
+    trainer.add_callback(Hook(on_step_begin=on_step_begin))
+    with pytest.raises(KeyError):
+        trainer.train()
+    assert heard == ["parent"] and not exchange_threads()

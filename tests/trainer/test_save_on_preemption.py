@@ -1,9 +1,13 @@
 import os
 import signal
 import time
+from types import SimpleNamespace
 
 import pytest
+import torch.distributed as dist
 
+from onsave.checkpoints.layout import folders_in
+from onsave.trainer import save_on_preemption
 from tests.support import ranks, runs, tiny
 from tests.support.runs import REPO, probe
 
@@ -55,6 +59,51 @@ def test_the_end_of_the_slurm_job_is_seen_coming(out):
     assert ranks.Ranks(train).join() == [75]
     (saved,) = out.glob("checkpoint-*")
     assert saved.name != "checkpoint-40"
+
+
+def test_several_ranks_stop_before_the_deadline_although_steps_are_long(out):
+    """A step takes 100 s on this clock. The job ends at 1,050, so the margin begins at 750."""
+
+    def train():
+        now = [0]
+        save_on_preemption.time = SimpleNamespace(time=lambda: now[0])
+        save_on_preemption.current_allocation = lambda: SimpleNamespace(end_time=lambda: 1050)
+
+        def take_long(step):
+            now[0] += 100
+            time.sleep(0.2)
+
+        arguments = {"max_steps": 40, "save_steps": 100}
+        runs.train(out, {"callbacks": "save_on_preemption"}, arguments, events={"on_pre_optimizer_step": take_long})
+
+    assert ranks.Ranks(train, world=2).join() == [75, 75]
+    assert list(folders_in(out)) == [8]  # the step in which the margin begins
+
+
+def test_a_signal_during_an_evaluation_costs_no_further_step(out):
+    def send(step):
+        if os.environ["RANK"] == "1":
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    arguments = {"max_steps": 6, "save_steps": 100, "eval_strategy": "steps", "eval_steps": 3}
+    started = runs.start(
+        out, {"callbacks": "save_on_preemption"}, arguments, world=2, events={"on_prediction_step": send}
+    )
+    assert started.join() == [75, 75] and list(folders_in(out)) == [3]
+
+
+def test_a_step_has_no_collective_of_ours_and_no_group_is_added(out):
+    def count(keys):
+        calls = []
+
+        def note(step):
+            calls.append(dist.group.WORLD._get_sequence_number_for_group())
+
+        runs.train(out, keys, {"max_steps": 6, "save_steps": 100}, events={"on_step_begin": note})
+        return [count - calls[0] for count in calls], dist.get_pg_count()
+
+    ours = {"callbacks": ["auto_resume", "async_checkpoint", "save_on_preemption"]}
+    assert ranks.run(count, ours, world=2) == ranks.run(count, None, world=2)
 
 
 def test_a_jit_checkpoint_is_adopted_and_is_not_the_last(out, command):

@@ -1,5 +1,6 @@
 """A pin is a folder of hard links. It keeps a checkpoint's files after rotation has deleted the checkpoint."""
 
+import os
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,16 +18,25 @@ def pin(checkpoint: Path, names: Iterable[str], dest: Path) -> PinnedFiles:
     pinned = {}
     with whole_folder(dest) as folder:
         for name in names:
-            # RNG files are copied: another rank may overwrite its file before rank 0 has run `prepare_rewrite`.
-            keep = shutil.copy2 if name.startswith("rng_state") else link_or_copy
-            keep(checkpoint / name, folder / name)
-            pinned[name] = file_signature(folder / name)
+            source, target = f"{checkpoint}/{name}", f"{folder}/{name}"  # Paths would double the time for 256 ranks
+            if name.startswith("rng_state"):  # another rank may overwrite it before rank 0 has run `prepare_rewrite`
+                shutil.copy2(source, target)
+            else:
+                _link(source, target)
+            pinned[name] = file_signature(target)
     return pinned
 
 
-def file_signature(path: Path) -> list[int]:
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # the first file of a subfolder, or a file system without hard links
+        link_or_copy(Path(source), Path(target))
+
+
+def file_signature(path: Path | str) -> list[int]:
     """The size, the modification time in nanoseconds, and the inode."""
-    stat = path.stat()
+    stat = os.stat(path)  # noqa: PTH116
     return [stat.st_size, stat.st_mtime_ns, stat.st_ino]
 
 

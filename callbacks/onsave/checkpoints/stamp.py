@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
@@ -62,7 +62,7 @@ def write_stamp(
     stamp = make_stamp(folder, step, abandons=sorted(later), **fields)
     stamp = replace(stamp, files=stamp.files | dict(sizes or {}))
     # No fsync: it would wait until the whole checkpoint is on disk, and a checkpoint is usable without its stamp.
-    write_json(folder / STAMP, asdict(stamp), durable=False)
+    write_json(folder / STAMP, vars(stamp), durable=False)
     return stamp
 
 
@@ -74,29 +74,31 @@ def sizes_of_rank(folder: Path, rank: int, world_size: int) -> dict[str, int]:
         names += takewhile(lambda name: (folder / name).exists(), numbered)
     partitions = f"global_step{step_of(folder)}"  # DeepSpeed's names vary with its settings
     names += (f"{partitions}/{path.name}" for path in (folder / partitions).glob(f"*zero_pp_rank_{rank}_*"))
-    return {name: size for name in names if (size := _current_size(folder, name)) is not None}
+    return {name: size for name in names if (size := _size(folder / name)) is not None}
 
 
 def wait_for_files(folder: Path, sizes: Mapping[str, int]) -> str | None:
     """Wait until this host sees files that other hosts wrote. Returns the name of one that did not arrive in time."""
     deadline = time.monotonic() + NFS_PATIENCE
     for name, size in sizes.items():
-        while _current_size(folder, name) != size:
+        while _size(path := f"{folder}/{name}") != size and _size_on_server(path) != size:
             if time.monotonic() > deadline:
                 return name
             time.sleep(0.2)
     return None
 
 
-def _current_size(folder: Path, name: str) -> int | None:
+def _size(path: Path | str) -> int | None:
     try:
-        descriptor = os.open(f"{folder}/{name}", os.O_RDONLY)  # unlike `stat`, `open` makes NFS ask the server
+        return os.stat(path).st_size  # noqa: PTH116 (making a Path takes longer than the call)
     except OSError:
         return None
-    try:
-        return os.fstat(descriptor).st_size
-    finally:
-        os.close(descriptor)
+
+
+def _size_on_server(path: str) -> int | None:
+    with suppress(FileNotFoundError), Path(path).open("rb") as file:  # unlike `stat`, `open` makes NFS ask the server
+        return os.fstat(file.fileno()).st_size
+    return None
 
 
 def read_stamp(folder: Path) -> Stamp | None:

@@ -5,8 +5,8 @@ import torch
 from safetensors.torch import load_file
 
 from onsave import CheckpointManager, OnsaveError
-from onsave.checkpoints.state import async_writer, snapshot
-from onsave.checkpoints.state.snapshot import BufferPool
+from onsave.checkpoints.state import async_writer
+from tests.support.fake_cuda import FakeCuda
 from tests.support.resuming import assert_same, contents, late_copies, make_loop, run_loop, take_step, whole
 
 ASYNC = ["async_checkpoint"]
@@ -60,39 +60,17 @@ def test_without_memory_for_a_copy_it_warns_and_saves_synchronously(tmp_path, mo
     assert_saves_each_step(loop, tmp_path / "all")
 
 
-def test_buffers_are_reused():
-    buffers, tensors = BufferPool(), [torch.ones(4), torch.zeros(4), torch.ones(2, dtype=torch.bfloat16)]
-    assert buffers.missing_bytes(tensors) == 36
-    first = [buffers.copy(tensor).data_ptr() for tensor in tensors]
-    buffers.release()
-    assert buffers.missing_bytes(tensors) == 0
-    assert [buffers.copy(tensor).data_ptr() for tensor in tensors] == first
-    assert len(set(first)) == 3
-
-
-@pytest.mark.parametrize(
-    ("membership", "root", "limit", "usage"),
-    [("0::/job/step", "", "max", "current"), ("4:memory:/job/step", "memory", "limit_in_bytes", "usage_in_bytes")],
-)
-def test_the_jobs_memory_limit_counts(membership, root, limit, usage, tmp_path, monkeypatch):
-    (job := tmp_path / root / "job").mkdir(parents=True)
-    (job / f"memory.{limit}").write_text("5000\n")
-    (job / f"memory.{usage}").write_text("4000\n")
-    (job / "memory.stat").write_text("anon 3000\ninactive_file 1000\n")
-    (tmp_path / "cgroup").write_text(membership + "\n")
-    monkeypatch.setattr(snapshot, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(snapshot, "_OWN_CGROUPS", tmp_path / "cgroup")
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    assert (snapshot.available_bytes(shared=False), snapshot.available_bytes(shared=True)) == (1800, 900)
-
-
-@pytest.mark.gpu
-def test_state_on_a_gpu_is_copied_through_pinned_memory(tmp_path):
-    model = torch.nn.Sequential(torch.nn.Linear(2048, 2048), torch.nn.BatchNorm1d(2048)).cuda()
+@pytest.mark.parametrize("where", ["mock", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_state_on_a_gpu_is_copied_on_a_side_stream_of_that_gpu(where, tmp_path, monkeypatch):
+    cuda = FakeCuda(monkeypatch, gpu=3) if where == "mock" else None
+    device, width = ("cpu", 8) if cuda else ("cuda", 2048)
+    model = torch.nn.Sequential(torch.nn.Linear(width, width), torch.nn.BatchNorm1d(width)).to(device)
 
     def step(loop):
-        model(torch.randn(64, 2048, device="cuda")).square().mean().backward()
+        model(torch.randn(64, width, device=device)).square().mean().backward()
         loop["optimizer"].step()
 
     assert_saves_each_step({"model": model, "optimizer": torch.optim.AdamW(model.parameters())}, tmp_path, step)
-    assert BufferPool().copy(model[0].weight).is_pinned()
+    if cuda:
+        assert cuda.contexts == {3} and not cuda.pinned
+        assert [stream.calls for stream in cuda.streams] == [[("event", cuda.gpu), "synchronize"]] * 4

@@ -17,8 +17,8 @@ from onsave.checkpoints import ranks
 from onsave.checkpoints.ranks import RankGroup
 from onsave.checkpoints.state import live
 from onsave.checkpoints.state.buffers import BufferPool, available_bytes, local_tensor
-from onsave.checkpoints.state.pending import DeferredWrite, PendingCheckpoint
-from onsave.checkpoints.state.snapshot import Snapshot, full_tensor, map_tensors, tensors_to_copy
+from onsave.checkpoints.state.pending import PendingCheckpoint
+from onsave.checkpoints.state.snapshot import Snapshot, fits_a_buffer, full_tensor, map_tensors
 from onsave.checkpoints.state.store_group import StoreGroup
 
 _SWITCH_INTERVAL = 2e-5  # seconds
@@ -95,9 +95,11 @@ class AsyncWriter:
     def _snapshot(self, checkpoint: PendingCheckpoint) -> Snapshot | None:
         """None if a copy does not fit in memory. Then the original tensors are written, and training has to wait."""
         gathers = any(deferred.gather for deferred in checkpoint.writes)
-        needed = self._buffers.missing_bytes(tensors_to_copy(checkpoint.writes))
+        snapshot = Snapshot(checkpoint.writes, self._buffers)
+        needed = snapshot.missing_bytes()
         if not needed or needed <= (available := available_bytes(shared=self._sharded and not gathers)):
-            return Snapshot(checkpoint.writes, self._buffers, self._tracker.stable_ids() if self._tracker else set())
+            snapshot.start(self._tracker.stable_ids() if self._tracker else set())
+            return snapshot
         logger.warning(
             f"saving {checkpoint.destination.name} synchronously: a copy of the state needs {needed / 2**20:,.0f} MiB "
             f"more, and {available / 2**20:,.0f} MiB are free."
@@ -134,7 +136,7 @@ class AsyncWriter:
         self._tracker.after_step()
         if self._reserve and self._saving is None:
             self._reserve = False
-            tensors = tensors_to_copy([DeferredWrite(self._tracker.trained_tensors())])
+            tensors = list(filter(fits_a_buffer, self._tracker.trained_tensors()))
             if self._buffers.missing_bytes(tensors) <= available_bytes(shared=self._sharded):
                 self._reserving = self._thread.submit(self._buffers.reserve, tensors)
 

@@ -36,12 +36,9 @@ def add_plain_weights(checkpoint: PendingCheckpoint, model: torch.nn.Module) -> 
     model = live.unwrap(model)
     if not isinstance(model, PreTrainedModel) and not hasattr(model, "active_peft_config"):
         checkpoint.writes.append(DeferredWrite(live.model_state(model), lambda state: _save_module(state, checkpoint)))
-    elif _can_defer_save(model):
-        checkpoint.writes.append(
-            DeferredWrite(
-                live.model_state(model), lambda state: model.save_pretrained(checkpoint.folder, state_dict=state)
-            )
-        )
+    elif _can_defer_save(model) and not any(map(_is_offloaded, (state := live.model_state(model)).values())):
+        write = DeferredWrite(state, lambda state: model.save_pretrained(checkpoint.folder, state_dict=state))
+        checkpoint.writes.append(write)
     else:
         model.save_pretrained(checkpoint.folder)
 
@@ -57,8 +54,11 @@ def _can_defer_save(model: torch.nn.Module) -> bool:
         type(model).save_pretrained is PreTrainedModel.save_pretrained
         and not live.adapters_of(model)
         and getattr(model, "hf_quantizer", None) is None
-        and not any(parameter.is_meta for parameter in model.parameters())
     )
+
+
+def _is_offloaded(value: Any) -> bool:
+    return getattr(value, "is_meta", False)
 
 
 def _save_module(state: live.State, checkpoint: PendingCheckpoint) -> None:

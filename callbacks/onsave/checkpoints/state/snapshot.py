@@ -1,8 +1,9 @@
 """Copies the training state to host memory, so that it can be written while training continues."""
 
 import copy
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,53 +21,63 @@ _PLAIN_TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter, DTensor)
 class Snapshot:
     """Replaces the tensors in `writes` with copies, in two stages.
 
-    The constructor runs on the training thread, and copies the tensors that may change at any time. `finish` copies
-    the rest: `stable` has the ids of the tensors that change only in an optimizer step.
+    The constructor and `start` run on the training thread. `start` copies the tensors that may change at any time,
+    and `finish` the rest.
     """
 
-    def __init__(self, writes: list[DeferredWrite], buffers: BufferPool, stable: set[int]) -> None:
-        self._writes, self._buffers, self._stable = writes, buffers, stable
-        self._copies: dict[int, torch.Tensor] = {}  # by the original's id, so that tied weights stay tied
+    def __init__(self, writes: list[DeferredWrite], buffers: BufferPool) -> None:
+        self._writes, self._buffers = writes, buffers
+        # All by the original's id, so that tied weights stay tied.
+        self._local: dict[int, torch.Tensor] = {}
+        self._to_gather: dict[int, torch.Tensor] = {}
+        self._copies: dict[int, torch.Tensor] = {}
         self._gathered: dict[int, torch.Tensor | None] = {}
         self._late: dict[int, tuple[torch.Tensor, int]] = {}  # for `finish` to copy: each tensor and its version
-        self._devices: set[torch.device] = set()
-        originals = [deferred.state for deferred in writes]  # keep them alive, or Python could reuse their ids
-        buffers.reserve(tensors_to_copy(writes, skip=stable))
-        for deferred, state in zip(writes, originals, strict=True):
-            deferred.state = map_tensors(state, self._gather if deferred.gather else self._copy_unless_stable)
-        gpus = [device for device in self._devices if device.type == "cuda"]
+        for deferred in writes:
+            found = self._to_gather if deferred.gather else self._local
+            deferred.state = map_tensors(deferred.state, partial(_remember, found))
+
+    def missing_bytes(self) -> int:
+        """How much more memory the copies need on this rank."""
+        return self._buffers.missing_bytes([*filter(fits_a_buffer, self._local.values()), *self._gathered_shapes()])
+
+    def start(self, stable: set[int]) -> None:
+        """`stable` has the ids of the tensors that change only in an optimizer step."""
+        now = {}
+        for key, tensor in self._local.items():
+            if not fits_a_buffer(tensor):
+                self._copies[key] = copy.deepcopy(tensor)
+            elif key in stable:
+                self._late[key] = tensor, tensor._version
+            else:
+                now[key] = tensor
+        self._buffers.reserve([*now.values(), *self._gathered_shapes()])
+        self._copies |= {key: self._buffers.copy(tensor) for key, tensor in now.items()}
+        devices = {local_tensor(tensor).device for tensor in self._local.values()}
+        for key, tensor in self._to_gather.items():
+            devices.add((full := full_tensor(tensor)).device)
+            self._gathered[key] = self._buffers.copy(full) if ranks.is_main() else None
+        gpus = [device for device in devices if device.type == "cuda"]
         self._ready = {device: torch.cuda.current_stream(device).record_event() for device in gpus}
 
     def finish(self) -> None:
         """Call on any thread, before the next optimizer step."""
         self._buffers.reserve(tensor for tensor, _ in self._late.values())
         with self._side_streams():
-            copies = {key: self._buffers.copy(tensor) for key, (tensor, _) in self._late.items()}
+            self._copies |= {key: self._buffers.copy(tensor) for key, (tensor, _) in self._late.items()}
         if any(tensor._version != version for tensor, version in self._late.values()):
             raise OnsaveError(
                 "the weights were changed outside an optimizer step while they were being copied. "
                 "Wait for the save before changing them, or leave out async_checkpoint."
             )
         for deferred in self._writes:
-            deferred.state = map_tensors(deferred.state, lambda tensor: copies.get(id(tensor), tensor))
+            copies = self._gathered if deferred.gather else self._copies
+            deferred.state = map_tensors(deferred.state, lambda tensor: copies[id(tensor)])  # noqa: B023 (used at once)
 
-    def _copy_unless_stable(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not _fits_a_buffer(tensor):
-            return copy.deepcopy(tensor)
-        self._devices.add(local_tensor(tensor).device)
-        if id(tensor) in self._stable:
-            self._late[id(tensor)] = tensor, tensor._version
-            return tensor
-        if id(tensor) not in self._copies:
-            self._copies[id(tensor)] = self._buffers.copy(tensor)
-        return self._copies[id(tensor)]
-
-    def _gather(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        if id(tensor) not in self._gathered:
-            full = full_tensor(tensor)
-            self._devices.add(full.device)
-            self._gathered[id(tensor)] = self._buffers.copy(full) if ranks.is_main() else None
-        return self._gathered[id(tensor)]
+    def _gathered_shapes(self) -> list[torch.Tensor]:
+        """Tensors without data, of the whole shapes that this rank will hold."""
+        tensors = self._to_gather.values() if ranks.is_main() else ()
+        return [torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for tensor in tensors]
 
     @contextmanager
     def _side_streams(self) -> Iterator[None]:
@@ -80,17 +91,12 @@ class Snapshot:
             yield
 
 
-def tensors_to_copy(writes: list[DeferredWrite], skip: Container[int] = ()) -> list[torch.Tensor]:
-    """The tensors for which this rank needs a buffer. One that will be gathered is given as a whole meta tensor."""
-    local = tensors_in([deferred.state for deferred in writes if not deferred.gather])
-    gathered = tensors_in([deferred.state for deferred in writes if deferred.gather and ranks.is_main()])
-    return [
-        *(tensor for tensor in local if id(tensor) not in skip and _fits_a_buffer(tensor)),
-        *(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for tensor in gathered),
-    ]
+def _remember(found: dict[int, torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
+    found[id(tensor)] = tensor
+    return tensor
 
 
-def _fits_a_buffer(tensor: torch.Tensor) -> bool:
+def fits_a_buffer(tensor: torch.Tensor) -> bool:
     """False for a quantized or sparse tensor."""
     return type(tensor) in _PLAIN_TENSOR_TYPES and tensor.layout is torch.strided
 
@@ -112,10 +118,3 @@ def map_tensors(state: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     if type(state) in (list, tuple):
         return type(state)(map_tensors(value, change) for value in state)
     return copy.deepcopy(state)
-
-
-def tensors_in(state: Any) -> list[torch.Tensor]:
-    """The tensors in nested state, without duplicates."""
-    found: dict[int, torch.Tensor] = {}
-    map_tensors(state, lambda tensor: found.setdefault(id(tensor), tensor))
-    return list(found.values())

@@ -1,0 +1,100 @@
+"""A rank's work at a save and at a resume must not grow with the number of ranks."""
+
+import sys
+from contextlib import contextmanager
+
+import pytest
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from onsave.checkpoints import layout
+from onsave.checkpoints.formats.with_torch import load_file
+from onsave.checkpoints.stamp import make_stamp, read_stamp, sizes_of_rank
+from onsave.checkpoints.state import shards
+from tests.support import ranks
+from tests.support.many_ranks import LLAMA_70B, index_of, one_rank_of, saves_of_many_ranks, write_checkpoint
+from tests.support.reads import counting_reads, reads_at_resume
+from tests.support.resuming import run_loop
+
+ONE_LAYER = {name: shape for name, shape in LLAMA_70B.items() if name.startswith("layers.0.")}
+
+
+@contextmanager
+def file_calls():
+    """Yields the paths that Python opens and lists, on any thread. Use it in a process of its own."""
+    calls, active = {"open": [], "os.scandir": [], "os.listdir": []}, True
+    sys.addaudithook(lambda event, args: active and event in calls and calls[event].append(str(args[0])))
+    yield calls
+    active = False
+
+
+@pytest.mark.slow
+def test_on_save_of_256_ranks_opens_no_index_and_no_shard(tmp_path):
+    def main():
+        for on_save in saves_of_many_ranks(tmp_path, ONE_LAYER, 256):
+            with file_calls() as calls:
+                on_save()
+        return calls
+
+    (calls,) = ranks.run(main)
+    assert not [path for path in calls["open"] if path.endswith((".metadata", ".distcp", ".pth", ".pt"))]
+    stamp = read_stamp(folder := tmp_path / "checkpoint-1")
+    assert len(stamp.files) == 4 * 256 + 3 and stamp.save_id == make_stamp(folder, 1).save_id
+
+
+def test_a_rank_finds_its_own_files(tmp_path):
+    write_checkpoint(folder := tmp_path / "checkpoint-7", index_of(ONE_LAYER, 12), 12)
+    others = ["optimizer_0/__1_1.distcp", "averaged/model/pytorch_model_fsdp_0/__1_0.distcp", "extra_state_1.pt"]
+    for name in (*others, *(f"global_step7/bf16_zero_pp_rank_{n}_mp_rank_00_optim_states.pt" for n in (1, 11))):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(b"...")
+    expected = {name: size for name, size in make_stamp(folder, 7).files.items() if layout.rank_of_file(name) == 1}
+    assert sizes_of_rank(folder, 1, 12) == expected and len(expected) == 8
+
+
+@pytest.mark.slow
+def test_only_rank_0_lists_a_checkpoint_and_reads_its_index(tmp_path):
+    def main(steps):
+        with file_calls() as calls:
+            start = run_loop(tmp_path, "dense", "fsdp2", steps=steps, callbacks=["async_checkpoint"])["start"]
+        listed = [path for path in calls["os.scandir"] + calls["os.listdir"] if "_saving/checkpoint-" in path]
+        return start, bool(listed), sum(path.endswith(".metadata") for path in calls["open"])
+
+    assert ranks.run(main, 2, world=2) == [(0, True, 2), (0, False, 0)]  # rank 0 opens them to flush them
+    assert ranks.run(main, 3, world=2) == [(2, False, 2), (2, False, 0)]
+
+
+@pytest.mark.parametrize(("world", "blocks"), [(256, 1), (512, 1), (64, 4), (3, 87)])
+def test_a_rank_gets_the_index_entries_that_cover_its_rows(world, blocks):
+    def rows(rank, total):
+        step = -(-total // world)
+        return rank * step, min((rank + 1) * step, total)
+
+    wanted = [{name: rows(rank, shape[0]) for name, shape in ONE_LAYER.items()} for rank in range(world)]
+    for part, own in zip(shards._split_index(index_of(ONE_LAYER, 256), wanted), wanted, strict=True):
+        assert len(part.storage_data) <= blocks * len(ONE_LAYER)
+        for name, (start, end) in own.items():
+            chunks = part.state_dict_metadata[name].chunks
+            assert chunks[0].offsets[0] <= start and chunks[-1].offsets[0] + chunks[-1].sizes[0] >= end
+
+
+@pytest.mark.parametrize(("rows", "own"), [(512, slice(510, 512)), (300, slice(0, 0))])
+def test_only_a_ranks_rows_are_moved_to_its_device(rows, own, tmp_path):
+    """The device is `meta`, so a tensor that is moved there as a whole counts as read, as it would on a GPU."""
+    torch.save(torch.ones(rows, 256), tmp_path / "whole.pt")
+    whole = load_file(tmp_path / "whole.pt")
+    with one_rank_of(512, rank=511):
+        mesh = DeviceMesh("meta", torch.arange(512).view(2, 256), _init_backend=False)
+        local = whole[own].to("meta")
+        target = DTensor.from_local(local, mesh, [Replicate(), Shard(0)], shape=whole.shape, stride=whole.stride())
+        with counting_reads(tmp_path) as reads:
+            shards.copy_local_part(target, whole)
+    assert reads.mapped == local.nbytes
+
+
+@pytest.mark.slow
+def test_all_ranks_together_read_a_full_state_about_once(tmp_path):
+    read = ranks.run(reads_at_resume, tmp_path / "full", hidden_size=256, intermediate_size=512, world=3)
+    size = sum(path.stat().st_size for path in (tmp_path / "full").iterdir())
+    assert 0.9 * size < sum(read) < 1.5 * size
