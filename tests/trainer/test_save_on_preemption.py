@@ -7,7 +7,7 @@ import pytest
 import torch.distributed as dist
 
 from onsave.checkpoints.layout import folders_in
-from onsave.trainer import save_on_preemption
+from onsave.trainer import exchange, save_on_preemption
 from tests.support import ranks, runs, tiny
 from tests.support.runs import REPO, probe
 
@@ -68,10 +68,10 @@ def test_several_ranks_stop_before_the_deadline_although_steps_are_long(out):
         now = [0]
         save_on_preemption.time = SimpleNamespace(time=lambda: now[0])
         save_on_preemption.current_allocation = lambda: SimpleNamespace(end_time=lambda: 1050)
+        exchange._StoreChannel.send_later = exchange._StoreChannel.send  # as it would within such a step
 
         def take_long(step):
             now[0] += 100
-            time.sleep(0.2)
 
         arguments = {"max_steps": 40, "save_steps": 100}
         runs.train(out, {"callbacks": "save_on_preemption"}, arguments, events={"on_pre_optimizer_step": take_long})

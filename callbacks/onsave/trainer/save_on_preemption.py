@@ -46,9 +46,6 @@ class SaveOnPreemptionCallback(OnsaveCallback):
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._step_began = time.time()
 
-    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._has_paused = True
-
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._has_paused = True
 
@@ -70,14 +67,16 @@ class SaveOnPreemptionCallback(OnsaveCallback):
     def _offer(self) -> bool | None:
         """With several ranks an offer arrives after the next step, so look that far ahead."""
         next_step = time.time() - self._step_began if ranks.world_size() > 1 else 0
-        return self._signalled or time.time() + next_step >= self._deadline or None
+        is_due = self._signalled or time.time() + next_step >= self._deadline
+        return True if is_due and not self._agreed else None
 
     def _receive(self, values: list[bool]) -> None:
         self._agreed = True
 
     def _after_step(self, original: Any, *args: Any, **kwargs: Any) -> None:
-        original(*args, **kwargs)
         trainer = self.shared.trainer
+        self._has_paused |= trainer.control.should_evaluate
+        original(*args, **kwargs)
         epoch_ended, self._epoch_ended = self._epoch_ended, False
         epoch_is_ending = float(trainer.state.epoch or 0).is_integer() and not epoch_ended  # let its evaluation run
         if not trainer.control.should_training_stop and not epoch_is_ending and self._is_any_rank_preempted():
