@@ -3,26 +3,32 @@
 import hashlib
 import math
 import random
+import statistics
 
+from onsave.benchmarks.items import keep_items
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import JobRecord, PushRecord, RunRecord, SaveRecord, Skip, SkipKind
 from onsave.ledger.view import Entry
 
 
 class Run:
-    def __init__(self, folder, *benchmarks, **settings):
+    def __init__(self, folder, *benchmarks, arguments=None, **settings):
         """A benchmark is a name, or a name and its `every`."""
         self.folder, self.ledger, self._saves = folder, Ledger(folder), 0
         self._every = dict((item, 1) if isinstance(item, str) else item for item in benchmarks)
         listed = [{"name": name, "command": ["true"], "every": every} for name, every in self._every.items()]
         settings = {"callbacks": ["push_to_hub_revision"], "scheduler": "local", "benchmarks": listed, **settings}
-        self.ledger.write_run(RunRecord(run_id="5f2c9e7a41d0", settings=settings, cwd=str(folder)))
+        run = RunRecord(run_id="5f2c9e7a41d0", settings=settings, cwd=str(folder), arguments=arguments or {})
+        self.ledger.write_run(run)
 
-    def save(self, step, state="published", *, skipped=None, last=False, **push):
+    def save(self, step, state="published", *, skipped=None, last=False, progress=None, **push):
+        """`progress` holds any of tokens, epoch and loss."""
         self._saves += 1
         plans = {name: "plan" for name, every in self._every.items() if last or step % every == 0}
         skipped = Skip(SkipKind.ERROR, skipped) if isinstance(skipped, str) else skipped
-        save = SaveRecord(step=step, save_id=f"s{self._saves}", saved_at=self._saves, plans=plans, skipped=skipped)
+        save = SaveRecord(
+            step=step, save_id=f"s{self._saves}", saved_at=self._saves, plans=plans, skipped=skipped, **progress or {}
+        )
         self.ledger.write_save(save)
         entry = Entry(self.ledger.folder_of(step, save.save_id), save)
         if skipped:
@@ -42,6 +48,23 @@ class Run:
         self.ledger.write_job(entry, job)
         entry.job_folder(job).mkdir(parents=True, exist_ok=True)
         entry.job_log(job).write_text(f"log of step {entry.step}\n")
+        return entry.job_folder(job)
+
+    def answered(self, entry, benchmark, items, metric="acc", score=None, **fields):
+        """A job with answers. `items` has each item's score, or a list of the scores of its samples."""
+        items = items if isinstance(items, dict) else dict(enumerate(items))
+        samples = {str(name): given if isinstance(given, list) else [given] for name, given in items.items()}
+        means = [statistics.fmean(values) for values in samples.values()]
+        fields.setdefault("stderr", {metric: statistics.stdev(means) / math.sqrt(len(means))})
+        folder = self.job(entry, benchmark, {metric: statistics.fmean(means) if score is None else score}, **fields)
+        answers = [
+            {"id": name, "scores": {metric: value}, "input": f"question {name}", "target": f"answer {name}"}
+            | {"output": f"step {entry.step} says {value} to {name}"}
+            for name, values in samples.items()
+            for value in values
+        ]
+        assert keep_items(folder, answers) is None
+        return folder
 
     def curve(self, benchmark, metric, values):
         for step, value in values.items():

@@ -16,7 +16,7 @@ from onsave.base.files import FORMAT, parse_json
 from onsave.base.processes import module_command
 from onsave.benchmarks.interpreters import with_interpreters
 from onsave.benchmarks.objects import unpack
-from onsave.benchmarks.result import RESULT
+from onsave.benchmarks.result import RESULT, WRITTEN_ITEMS
 from onsave.benchmarks.revision import MODEL_DIR_VARIABLE, Revision, folder_in
 from onsave.jobs.job import Job
 from onsave.settings.benchmarks import BenchmarkSettings, Resolved
@@ -56,6 +56,7 @@ class JobInput:
             "ONSAVE_STEP": str(self.revision.step),
             "ONSAVE_SYSTEM_PROMPT": self.revision.system_prompt,
             "ONSAVE_RESULT": str(self.result),
+            "ONSAVE_ITEMS": str(self.result.with_name(WRITTEN_ITEMS)),
         }
         if self.benchmark.command and not self.benchmark.server:
             return env

@@ -10,6 +10,7 @@ from typing import Any
 from onsave.base.errors import OnsaveError
 
 RESULT = "result.json"
+WRITTEN_ITEMS = "items.jsonl"  # where a program may write its answers. `items` then compresses them
 STDERR = "_stderr"
 TRUNCATED = "_truncated"
 _MAX_BYTES = 16 * 2**20

@@ -1,0 +1,224 @@
+"""A job's answers, as they are kept in its folder.
+
+`items.jsonl.gz` has one line for each answer. It is a series of small gzip members, so that one answer can be read
+without the others. `item-scores.npz` has only the scores and each answer's position, which is all that statistics need.
+"""
+
+import gzip
+import json
+import os
+import zipfile
+import zlib
+from array import array
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from io import BytesIO
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onsave.base.errors import OnsaveError
+from onsave.base.files import FORMAT, UnreadableFile, atomic_file, parse_json
+from onsave.benchmarks.result import WRITTEN_ITEMS, is_finite
+
+ANSWERS = "items.jsonl.gz"
+_SCORES = "item-scores.npz"
+_MEMBER_BYTES = 2**16
+_EXAMPLE = 'Write one object on each line, such as {"id": "17", "scores": {"accuracy": 1}}.'
+_READ_ERRORS = (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile, zlib.error, UnreadableFile)
+
+Answer = dict[str, Any]
+Arrays = dict[str, NDArray[Any]]
+
+
+class NoItems(OnsaveError):
+    """A job's answers are not there, or cannot be used. The message is the reason."""
+
+
+class InvalidItems(NoItems):
+    """The job wrote answers, but they are malformed or damaged."""
+
+
+@dataclass(frozen=True)
+class ItemScores:
+    """One metric, item by item. Equal sets of items are in the same order."""
+
+    ids: list[str]
+    means: NDArray[np.float64]  # over each item's samples
+    targets: NDArray[np.uint32]  # checksums, or 0 for an item without a target
+    is_right_or_wrong: bool  # every answer has the score 0 or 1
+
+
+@dataclass(frozen=True, eq=False)
+class Items:
+    """The answers of one job."""
+
+    texts: Path | bytes  # the compressed file, or its content if the job is not collected yet
+    ids: list[str]
+    metrics: list[str]
+    arrays: Arrays  # see `_compress`
+    _scores: dict[str, ItemScores] = field(default_factory=dict)
+
+    def count(self, metric: str) -> int:
+        return int(self.arrays["metric_items"][self._number_of(metric)])
+
+    def scores(self, metric: str) -> ItemScores:
+        if metric not in self._scores:
+            answers, values = self._values(metric)
+            items = self.arrays["answer_item"][answers]
+            samples = np.bincount(items)
+            scored = np.flatnonzero(samples)
+            self._scores[metric] = ItemScores(
+                ids=self.ids if len(scored) == len(self.ids) else [self.ids[item] for item in scored],
+                means=np.bincount(items, values)[scored] / samples[scored],
+                targets=self.arrays["item_target"][scored],
+                is_right_or_wrong=bool(((values == 0) | (values == 1)).all()),
+            )
+        return self._scores[metric]
+
+    def answer(self, item: str, metric: str, *, highest: bool) -> Answer:
+        """The item's answer with the highest or the lowest score."""
+        answers, values = self._values(metric)
+        is_own = self.arrays["answer_item"][answers] == self.ids.index(item)
+        chosen = answers[is_own][values[is_own].argmax() if highest else values[is_own].argmin()]
+        try:
+            with self.texts.open("rb") if isinstance(self.texts, Path) else BytesIO(self.texts) as file:
+                file.seek(self.arrays["answer_member"][chosen])
+                lines = islice(gzip.GzipFile(fileobj=file), int(self.arrays["answer_line"][chosen]), None)
+                return json.loads(next(lines, b""))
+        except _READ_ERRORS as error:
+            raise InvalidItems(f"{ANSWERS} cannot be read: {error}") from None
+
+    def _values(self, metric: str) -> tuple[NDArray[Any], NDArray[np.float64]]:
+        """The answers that have this metric, and their scores."""
+        chosen = self.arrays["score_metric"] == self._number_of(metric)
+        return self.arrays["score_answer"][chosen], self.arrays["score_value"][chosen]
+
+    def _number_of(self, metric: str) -> int:
+        if metric not in self.metrics:
+            raise NoItems("its items have no score of this name")
+        return self.metrics.index(metric)
+
+
+def read_items(folder: Path) -> Items:
+    """The answers in a job's folder. This writes nothing."""
+    try:
+        for name in (_SCORES, WRITTEN_ITEMS, _SCORES):  # the worker may replace one with the other meanwhile
+            if (folder / name).is_file():
+                return _load(folder / name, (folder / name).stat().st_mtime_ns)
+    except _READ_ERRORS as error:
+        raise InvalidItems(f"the items in {folder} cannot be read: {error}") from None
+    raise NoItems("it has no items")
+
+
+def keep_written_items(folder: Path) -> str | None:
+    """Replace the file that a program wrote to ONSAVE_ITEMS with the kept form. Returns a warning if that fails."""
+    written = folder / WRITTEN_ITEMS
+    if not os.path.isfile(written):  # noqa: PTH113  # unlike Path.is_file, it never raises
+        return None
+    if not (warning := keep_items(folder, read_lines(written))):
+        written.unlink(missing_ok=True)
+    return warning
+
+
+def keep_items(folder: Path, answers: Iterable[Any]) -> str | None:
+    """Returns a warning if they cannot be kept. It does not raise, because that would cost the score."""
+    try:
+        try:
+            with atomic_file(folder / ANSWERS) as temporary, temporary.open("wb") as file:
+                header, arrays = _compress(answers, file)
+        except InvalidItems as error:
+            header, arrays = {"error": str(error)}, {}  # so that reports give the reason, and do not parse it again
+        encoded = np.frombuffer(json.dumps({"format": FORMAT, **header}).encode(), np.uint8)
+        with atomic_file(folder / _SCORES) as temporary:
+            np.savez_compressed(temporary, header=encoded, **arrays)  # type: ignore[arg-type]
+    except OSError as error:
+        header = {"error": str(error)}
+    return f"the score counts, but its items are not kept: {header['error']}" if "error" in header else None
+
+
+def read_lines(path: Path) -> Iterator[Answer]:
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if line.strip():
+                try:
+                    yield _validated(json.loads(line))
+                except (ValueError, RecursionError) as error:
+                    raise InvalidItems(f"line {number} of {path.name} is not valid: {error}. {_EXAMPLE}") from None
+
+
+def _validated(given: Any) -> Answer:
+    if not isinstance(given, dict):
+        raise ValueError("it is not an object")
+    if type(given.get("id")) not in (str, int):
+        raise ValueError('its "id" is not text or a whole number')
+    if not isinstance(scores := given.get("scores"), dict):
+        raise ValueError('its "scores" is not an object')
+    for name, value in scores.items():
+        if not (isinstance(value, bool) or is_finite(value)):
+            raise ValueError(f"its score {name!a:.60} is not a finite number")
+    return {**given, "id": str(given["id"]), "scores": {name: float(value) for name, value in scores.items()}}
+
+
+def _compress(answers: Iterable[Answer], file: IO[bytes]) -> tuple[dict[str, Any], Arrays]:
+    """Write the answers, and return the content of the scores file. An array's name begins with what its rows are."""
+    numbers: dict[str, int] = {}  # of the items, in the order in which they come
+    metrics: dict[str, int] = {}
+    samples, targets = array("I"), array("I")
+    columns = {name: array("I") for name in ("answer_item", "answer_line", "score_answer", "score_metric")}
+    members, values = array("Q"), array("d")
+    lines: list[bytes] = []
+    size = offset = 0
+    for index, answer in enumerate(answers):
+        if (item := numbers.setdefault(answer["id"], len(numbers))) == len(samples):
+            samples.append(0)
+            targets.append(_checksum(answer.get("target")))
+        for name, value in answer["scores"].items():
+            columns["score_answer"].append(index)
+            columns["score_metric"].append(metrics.setdefault(name, len(metrics)))
+            values.append(value)
+        columns["answer_item"].append(item)
+        columns["answer_line"].append(len(lines))
+        members.append(offset)
+        row = {"id": answer["id"], "sample": samples[item], **answer, "format": FORMAT}
+        samples[item] += 1
+        lines.append(json.dumps(row, ensure_ascii=False).encode(errors="replace") + b"\n")
+        if (size := size + len(lines[-1])) >= _MEMBER_BYTES:
+            offset += file.write(_member(lines))
+            lines, size = [], 0
+    file.write(_member(lines))
+
+    ids = sorted(numbers, key=lambda name: (name.rpartition("/")[0], len(name), name))  # "9" before "10"
+    order = np.array([numbers[name] for name in ids], np.int64)
+    arrays: Arrays = {name: np.array(column) for name, column in columns.items()}
+    arrays["answer_item"] = order.argsort().astype(np.uint32)[arrays["answer_item"]]
+    pairs = arrays["score_metric"].astype(np.int64) * len(ids) + arrays["answer_item"][arrays["score_answer"]]
+    arrays["metric_items"] = np.bincount(np.unique(pairs) // max(1, len(ids)))
+    arrays.update(item_target=np.array(targets)[order], answer_member=np.array(members), score_value=np.array(values))
+    return {"ids": ids, "metrics": list(metrics)}, arrays
+
+
+def _member(lines: list[bytes]) -> bytes:
+    return gzip.compress(b"".join(lines), compresslevel=6, mtime=0)
+
+
+def _checksum(target: Any) -> int:
+    return 0 if target is None else zlib.crc32(json.dumps(target, sort_keys=True).encode())
+
+
+@lru_cache(maxsize=24)
+def _load(path: Path, modified: int) -> Items:
+    header: Mapping[str, Any]
+    if path.name == WRITTEN_ITEMS:
+        header, arrays = _compress(read_lines(path), texts := BytesIO())
+        return Items(texts.getvalue(), header["ids"], header["metrics"], arrays)
+    with path.open("rb") as file, np.load(file) as stored:
+        arrays = dict(stored)
+    header = parse_json(arrays.pop("header").tobytes(), path.name)
+    if "error" in header:
+        raise InvalidItems(f"its items were not kept: {header['error']}")
+    return Items(path.with_name(ANSWERS), header["ids"], header["metrics"], arrays)
