@@ -121,3 +121,55 @@ def test_sharded_saves_that_would_hold_no_weights_are_refused(out):
     training = runs.start(out, {}, {**tiny.FSDP2, "save_only_model": True}, world=2)
     assert all(training.join()) and "save_only_model" in training.output
     assert not list(out.glob("checkpoint-*"))
+
+
+class WithOptions(TrainerCallback):
+    def __init__(self, tag: str, rate: float = 1, sizes: list[int] = (), loud=False, channel=None):
+        if rate <= 0:
+            raise ValueError("rate must be positive")
+        self.options = tag, rate, sizes, loud, channel
+
+
+def recipe_problems(tmp_path, lines):
+    from onsave.settings.recipe import load_recipe
+    from onsave.trl import internals
+    from onsave.trl.parsing import parse_recipe
+
+    (recipe := tmp_path / "recipe.yaml").write_text(f"callbacks:\n{lines}\n")
+    parsed = parse_recipe(internals.parser_of("sft"), load_recipe(recipe), [])
+    return parsed, "\n".join(map(str, parsed.problems))
+
+
+def test_options_in_a_recipe_get_the_types_that_the_callback_declares(own_registry, tmp_path):
+    onsave.register_callback("mine")(WithOptions)
+    line = '- mine: {tag: 1.10, rate: 1e-4, sizes: [1, 2], Loud: true, channel: "007"}'
+    parsed, problems = recipe_problems(tmp_path, line)
+    [made] = onsave.get_callbacks(SimpleNamespace(**parsed.keys))
+    assert not problems and made.options == ("1.10", 1e-4, [1, 2], True, "007")
+    assert parsed.settings.stored()["callbacks"] == ["mine"] and "007" not in str(parsed.settings.stored())
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ("- mine: {tag: a, rte: 2}", 'line 2: mine: unknown option "rte". Did you mean "rate"?'),
+        ("- auto_resume\n- mine", "line 3: mine: it needs the option tag"),
+        ("- mine: {tag: a, rate: fast}", "rate: must be a valid number, not 'fast'"),
+        ("- mine: {tag: a, rate: -1}", "mine: rate must be positive"),
+        ("- mine:\n  tag: a", "write a name, or a name and its options"),
+        ("- mine: {tag: a}\n- mine: {tag: b}", "listed twice"),
+        ("- auto_resume: {save_every: 5}", "Put save_every in the onsave block"),
+        ("- stop_on_plateau: {by: gsm8k/exact_match}", "Add push_to_hub_revision"),
+        ("- push_to_hub_revision\n- stop_on_plateau: {by: gsm8k/acc}", '"gsm8k", which is not in benchmarks'),
+        ("- push_to_hub_revision\n- stop_on_plateau: {by: gsm8k/loss}\nbenchmarks: [gsm8k]", "Add mode: min"),
+        ("- stop_on_plateau: {by: a/b, patience: 0}", "patience must be 1 or more"),
+    ],
+)
+def test_wrong_options_are_found_when_the_recipe_is_read(own_registry, tmp_path, lines, message):
+    onsave.register_callback("mine")(WithOptions)
+    assert message in recipe_problems(tmp_path, lines)[1]
+
+
+def test_a_users_own_stop_on_plateau_keeps_its_name(own_registry):
+    onsave.register_callback("stop_on_plateau")(TrainerCallback)
+    assert type(onsave.get_callbacks(SimpleNamespace(callbacks=["stop_on_plateau"]))[0]) is TrainerCallback

@@ -1,18 +1,22 @@
 """Finds, before step 1, what would keep a run from publishing or benchmarking. It creates nothing."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from onsave.base.errors import OnsaveError, Problem
+from onsave.base.errors import OnsaveError, Problem, unknown
 from onsave.base.ranking import is_usually_minimised
+from onsave.benchmarks.catalogue import Catalogue
 from onsave.benchmarks.job import build_job
 from onsave.benchmarks.resolve import benchmark_problems, resolve_benchmarks
 from onsave.benchmarks.revision import Revision
 from onsave.jobs.job import SchedulerUnavailable
 from onsave.jobs.schedulers import open_scheduler, resolve_scheduler
 from onsave.ledger.ledger import Ledger
+from onsave.ledger.records import AVERAGES
+from onsave.ledger.view import parts_of
 from onsave.pipeline.backfill import stored_benchmarks
 from onsave.pipeline.dispatch import hardware_or_default
 from onsave.pipeline.ownership import HOW_TO_FORK, conflict_of, is_fork, known_run_id, original_of
@@ -22,7 +26,16 @@ from onsave.stores.registry import open_store
 from onsave.stores.store import Store, StoreUnavailable, with_timeout
 
 _LONGEST_WAIT = 20  # seconds, for each answer of the Hub; all GPUs are idle meanwhile
-_NEED_PUBLISHING = ("benchmarks", "baseline", "resume_from_hub", "score_card", "best_branch", "keep_revisions")
+_NEED_PUBLISHING = (
+    "benchmarks",
+    "baseline",
+    "resume_from_hub",
+    "score_card",
+    "best_branch",
+    "keep_revisions",
+    "averages",
+    "notify",
+)
 _passed: set[str] = set()
 
 
@@ -35,7 +48,7 @@ def preflight(settings: Settings, output_dir: Path, *, for_training: bool = True
         if settings.worker or not for_training:
             problems += [*(() if copied else _store_problems(settings, ledger)), *job_problems(settings, ledger)]
         else:
-            problems += _ranking_problems(settings, [entry.name for entry in resolve_benchmarks(settings, None)])
+            problems += _ranking_problems(settings)
     if all(problem.warning for problem in problems):
         _passed.add(_cache_key(settings, ledger))
     return problems
@@ -58,7 +71,7 @@ def job_problems(settings: Settings, ledger: Ledger) -> list[Problem]:
     if any(not problem.warning for problem in problems):
         return problems
     benchmarks = resolve_benchmarks(settings, None)
-    problems += _ranking_problems(settings, [benchmark.name for benchmark in benchmarks])
+    problems += [*_ranking_problems(settings), *_notify_problems(settings)]
     if not benchmarks:
         return problems
     settings = settings.model_copy(update={"scheduler": resolve_scheduler(settings.scheduler)})
@@ -94,15 +107,49 @@ def _contradictions(settings: Settings, ledger: Ledger) -> Iterator[Problem]:
         yield Problem("resume_from_hub needs a repo. Set hub_model_id.", ("onsave", "resume_from_hub"))
 
 
-def _ranking_problems(settings: Settings, names: list[str]) -> Iterator[Problem]:
-    for key in ("keep", "keep_revisions", "best_branch"):
-        if not (ranking := getattr(settings, key)) or not ranking.by:
-            continue
-        where = ("onsave", key, "by")
-        if (name := ranking.by.partition("/")[0]) not in names:
-            yield Problem(f'{key}.by names "{name}", which is not in benchmarks. Add it there.', where)
-        if "mode" not in ranking.model_fields_set and is_usually_minimised(ranking.by):  # or the best would be deleted
-            yield Problem(f"{key} would rank the highest {ranking.by} first. Add mode: min, or mode: max.", where)
+def score_problems(label: str, by: str, has_mode: bool, settings: Settings) -> Iterator[str]:
+    """For something that ranks by the score `by`. Its metric is known only from the first result."""
+    benchmark, _, metric = by.partition("/")
+    if not metric:
+        yield f'{label}.by is "{by}". Write benchmark/metric, such as "gsm8k/exact_match".'
+    elif benchmark == AVERAGES and settings.averages:
+        if metric not in settings.averages:
+            yield f"{label}.by names an {unknown('average', metric, settings.averages)}"
+    elif not _has_benchmark(settings, benchmark):
+        yield f'{label}.by names "{benchmark}", which is not in benchmarks. Add it there.'
+    if not has_mode and any(map(is_usually_minimised, parts_of(by, settings.averages))):  # or the best would be deleted
+        yield f"{label} would rank the highest {by} first. Add mode: min, or mode: max."
+
+
+def _has_benchmark(settings: Settings, name: str) -> bool:
+    try:
+        catalogue = Catalogue(settings.catalogue)
+        return any(entry.name == name for given in settings.benchmarks for entry in catalogue.expand(given))
+    except OnsaveError:
+        return True  # the check of the benchmarks reports it
+
+
+def _ranking_problems(settings: Settings) -> Iterator[Problem]:
+    for key, ranking in settings.rankings.items():
+        messages = score_problems(key, str(ranking.by), "mode" in ranking.model_fields_set, settings)
+        yield from (Problem(message, ("onsave", key, "by")) for message in messages)
+    if settings.averages and _has_benchmark(settings, AVERAGES):
+        yield Problem(f'a benchmark is named "{AVERAGES}", as the averages are. Rename it.', ("benchmarks",))
+    for name, parts in settings.averages.items():
+        for benchmark in dict.fromkeys(part.partition("/")[0] for part in parts):
+            if not _has_benchmark(settings, benchmark):
+                message = f'averages.{name} names "{benchmark}", which is not in benchmarks. Add it there.'
+                yield Problem(message, ("onsave", AVERAGES, name))
+
+
+def _notify_problems(settings: Settings) -> Iterator[Problem]:
+    if settings.notify and not shutil.which(program := settings.notify[0]):
+        remedy = (
+            "Make it executable: chmod +x." if Path(program).is_file() else "Write it as a list: [program, argument]."
+        )
+        yield Problem(
+            f'notify: "{program}" is not a program that can be run from {Path.cwd()}. {remedy}', ("onsave", "notify")
+        )
 
 
 def _folder_problems(output_dir: Path) -> Iterator[Problem]:

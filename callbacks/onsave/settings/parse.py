@@ -75,13 +75,17 @@ def _message(details: ErrorDetails, model: type[BaseModel]) -> str:
         return _with_key_name(
             key[:-1], unknown("key", str(key[-1]), _section_at(model, key[:-1]).model_fields.keys() - {"resolved"})
         )
+    return _with_key_name(key, what_is_wrong(details))
+
+
+def what_is_wrong(details: ErrorDetails) -> str:
     if details["type"] == "value_error":
-        return _with_key_name(key, str(details["ctx"]["error"]))
+        return str(details["ctx"]["error"])
     if details["type"] == "missing":
-        return _with_key_name(key, "this key is required. Add it.")
+        return "this key is required. Add it."
     wanted = "Input should be a block of keys" if details["type"] == "model_type" else details["msg"]
-    given = "" if "hub_token" in key else f", not {repr(details['input'])[:60]}"
-    return _with_key_name(key, f"{wanted.replace('Input should', 'must').split(', unable')[0]}{given}.")
+    given = "" if "hub_token" in details["loc"] else f", not {repr(details['input'])[:60]}"
+    return f"{wanted.replace('Input should', 'must').split(', unable')[0]}{given}."
 
 
 def _with_key_name(key: KeyPath, message: str) -> str:

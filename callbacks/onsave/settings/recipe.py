@@ -13,7 +13,7 @@ from onsave.settings.document import place, read_document
 from onsave.settings.parse import parse_settings
 from onsave.settings.run import PUSH, TOP_LEVEL_KEYS, TRAINER_KEYS, Settings
 from onsave.settings.scalars import as_text, parse_bool
-from onsave.settings.types import canonical
+from onsave.settings.types import as_list, canonical
 
 OUR_KEYS = (*TOP_LEVEL_KEYS, "onsave", PUSH)  # open-r1 also accepts `push_to_hub_revision: true`
 DEFAULT_OUTPUT_DIR = "trainer_output"  # the Trainer's default
@@ -82,10 +82,10 @@ def our_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
     for index, entry in enumerate(ours["benchmarks"] if isinstance(ours.get("benchmarks"), list) else []):
         if isinstance(entry, dict) and "resolved" in entry:
             raise Problems([Problem("resolved is for onsave's own records. Remove it.", ("benchmarks", index))])
-    listed = ours.get("callbacks", [])
-    listed = listed if isinstance(listed, list) else [listed]
-    if push and PUSH not in map(canonical, listed):
-        ours["callbacks"] = [*listed, PUSH]
+    given = keys.get("callbacks") or []  # not as text: only a callback knows the types of its options
+    listed = [entry if isinstance(entry, dict) else as_text(entry) for entry in as_list(given)]
+    if listed or push:
+        ours["callbacks"] = [*listed, PUSH] if push and PUSH not in map(canonical, listed) else listed
     return ours
 
 

@@ -1,6 +1,7 @@
 """All settings of a run: the recipe's top-level keys, and those of its `onsave:` block."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -39,6 +40,15 @@ Dtype = Annotated[
     BeforeValidator(lambda given: _SHORT_DTYPES.get(name := str(given).lower().removeprefix("torch."), name)),
 ]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+def name_and_options(entry: Any) -> tuple[Any, dict[str, Any]]:
+    """An entry of `callbacks` is a name, or a name with a block. Options may hold secrets, so they are not stored."""
+    if not isinstance(entry, Mapping):
+        return canonical(entry), {}
+    if len(entry) != 1 or not isinstance(options := next(iter(entry.values())) or {}, Mapping):
+        raise ValueError("write a name, or a name and its options, such as stop_on_plateau: {patience: 3}.")
+    return canonical(next(iter(entry))), dict(options)
 
 
 def _valid_branch_prefix(prefix: str) -> str:
@@ -105,7 +115,7 @@ class DiskSettings(Section):
 
 
 class Settings(Section):
-    callbacks: Many[Annotated[str, BeforeValidator(canonical)]] = []
+    callbacks: Many[Annotated[str, BeforeValidator(lambda entry: name_and_options(entry)[0])]] = []  # not their options
     hub_model_revision: Annotated[str, AfterValidator(_valid_branch_prefix)] | None = None
     overwrite_hub_revision: bool = False
     system_prompt: str | None = None
@@ -158,6 +168,12 @@ class Settings(Section):
     @property
     def publishes(self) -> bool:
         return PUSH in self.callbacks
+
+    @property
+    def rankings(self) -> dict[str, Ranking]:
+        """The policies that rank by a score, by their keys."""
+        policies = {"keep": self.keep, "keep_revisions": self.keep_revisions, "best_branch": self.best_branch}
+        return {key: policy for key, policy in policies.items() if policy and policy.by}
 
     @property
     def prefix(self) -> str:

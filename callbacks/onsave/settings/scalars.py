@@ -69,6 +69,16 @@ def as_trainer_options(value: Any) -> Any:
     return _convert_scalars(value, convert)
 
 
+def as_callback_options(value: Any) -> Any:
+    """Like `as_yaml`, but `1e-4` is a number too."""
+
+    def convert(text: str, key: KeyPath) -> Any:
+        number = parse_number(text) if isinstance(text, Unquoted) else None
+        return as_yaml(text) if number is None else number
+
+    return _convert_scalars(value, convert)
+
+
 def as_harness_options(value: Any) -> Any:
     """Convert a block that is passed on to a harness, such as `model_args`.
 

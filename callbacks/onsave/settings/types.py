@@ -86,11 +86,11 @@ def _absolute_path(given: Any) -> Any:
     return str(absolute(given)) if isinstance(given, str | os.PathLike) else given
 
 
-def _as_list(given: Any) -> Any:
+def as_list(given: Any) -> Any:
     return given if isinstance(given, list | tuple) else [given]
 
 
 Duration = Annotated[str, AfterValidator(_normalised_duration)]  # normalised to H:MM:SS
 AbsolutePath = Annotated[str, BeforeValidator(_absolute_path)]
-Many = Annotated[list[T], BeforeValidator(_as_list)]  # a list; a single item is read as a list of one
+Many = Annotated[list[T], BeforeValidator(as_list)]  # a list; a single item is read as a list of one
 HarnessOptions = Annotated[dict[str, Any], BeforeValidator(as_harness_options)]

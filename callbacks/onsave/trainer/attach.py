@@ -1,6 +1,6 @@
 """Adds callbacks to a trainer that is already built."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from transformers import Trainer
@@ -14,20 +14,25 @@ from onsave.trainer.registry import make_callbacks
 
 
 def attach(
-    trainer: Trainer, callbacks: str | Iterable[str] = (PUSH,), *, model_config: Any = None, **keys: Any
+    trainer: Trainer,
+    callbacks: str | Iterable[str | Mapping[str, Any]] = (PUSH,),
+    *,
+    model_config: Any = None,
+    **keys: Any,
 ) -> CheckpointManager:
     """Add the named callbacks to any `Trainer`, on every rank, and return its run's manager.
 
-    `**keys` are the recipe's keys, with those of the `onsave:` block beside them. What is not given is read from the
-    training arguments. A callback that the trainer has already is not added again.
+    A callback with options is given as `{name: options}`. `**keys` are the recipe's keys, with those of the
+    `onsave:` block beside them. What is not given is read from the training arguments. A callback that the trainer
+    has already is not added again.
     """
     if not isinstance(trainer, Trainer):
         raise BadInput(f"attach needs a Trainer, not {type(trainer).__name__}. Other loops use CheckpointManager.")
-    names = parse_settings(
-        {**keys, "callbacks": callbacks if isinstance(callbacks, str) else list(callbacks)}
-    ).callbacks
-    callbacks_to_add = make_callbacks(names, model_config, keys)
-    SharedCallback.of(trainer).configure([], keys)
+    entries = [callbacks] if isinstance(callbacks, str | Mapping) else list(callbacks)
+    names = parse_settings({**keys, "callbacks": entries}).callbacks
+    (shared := SharedCallback.of(trainer)).configure([], keys)
+    settings = shared.settings.model_copy(update={"callbacks": [*shared.settings.callbacks, *names]})
+    callbacks_to_add = make_callbacks(entries, model_config, keys, settings)
     present = {type(callback) for callback in trainer.callback_handler.callbacks}
     for callback in callbacks_to_add:
         if type(callback) not in present:
@@ -36,4 +41,4 @@ def attach(
                 callback.connect(trainer)
             else:
                 callback.on_init_end(trainer.args, trainer.state, trainer.control, model=trainer.model)
-    return SharedCallback.of(trainer).manager
+    return shared.manager

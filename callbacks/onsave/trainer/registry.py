@@ -1,14 +1,15 @@
 """Callbacks by name: ours, those that users register, and those that other packages install."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from onsave.base.errors import BadInput, Problem, unknown, warn_or_raise
 from onsave.settings.parse import parse_settings
-from onsave.settings.run import PUSH, TOP_LEVEL_KEYS, TRAINER_KEYS
-from onsave.settings.types import canonical
+from onsave.settings.run import PUSH, TOP_LEVEL_KEYS, TRAINER_KEYS, Settings, name_and_options
+from onsave.settings.types import as_list, canonical
+from onsave.trainer.options import MODEL_CONFIG, checked_options
 
 if TYPE_CHECKING:
     from transformers import TrainerCallback
@@ -17,6 +18,8 @@ Factory = Callable[..., "TrainerCallback"]
 F = TypeVar("F", bound=Factory)
 
 _GROUP = "onsave.callbacks"
+_PLATEAU = "stop_on_plateau"  # users could take this name before onsave had it, so they still can
+_OUR_PLATEAU = (f"onsave.trainer.{_PLATEAU}", "StopOnPlateau")
 _BUILT_IN = {
     PUSH: "PushToHubRevisionCallback",
     "auto_resume": "AutoResumeCallback",
@@ -29,7 +32,8 @@ class _Registry(MutableMapping[str, Factory]):
     """A callback is imported when it is first asked for, so a broken plugin harms only the recipes that name it."""
 
     def __init__(self) -> None:
-        targets = {canonical(plugin.name): plugin.value for plugin in entry_points(group=_GROUP)}
+        targets = {_PLATEAU: ":".join(_OUR_PLATEAU)}
+        targets |= {canonical(plugin.name): plugin.value for plugin in entry_points(group=_GROUP)}
         targets |= {name: f"onsave.trainer.{name}:{cls}" for name, cls in _BUILT_IN.items()}
         # New objects: once the importlib_metadata backport is imported, `entry_points` returns its own class.
         self._known: dict[str, Factory | EntryPoint] = {
@@ -76,7 +80,7 @@ def register_callback(name: str) -> Callable[[F], F]:
         raise BadInput('register_callback needs a name. Write @onsave.register_callback("my_callback").')
 
     def register(factory: F) -> F:
-        if _registry.origin_of(name) not in (None, _origin(factory)):
+        if _registry.origin_of(name) not in (None, _origin(factory), _OUR_PLATEAU):
             raise BadInput(f'there is a callback named "{name}" already. Choose another name.')
         CALLBACKS[name] = factory
         return factory
@@ -88,32 +92,76 @@ def get_callbacks(train_config: Any, model_config: Any = None) -> list["TrainerC
     """The callbacks that `train_config.callbacks` names, with the keys that `train_config` has as attributes."""
     names = ("onsave", *TOP_LEVEL_KEYS, *TRAINER_KEYS)
     keys = {name: value for name in names if (value := getattr(train_config, name, None)) is not None}
-    wanted = [*parse_settings(keys).callbacks, *([PUSH] if getattr(train_config, PUSH, False) else [])]
-    keys.pop("callbacks", None)
-    return make_callbacks(wanted, model_config, keys)
+    entries = [*as_list(keys.pop("callbacks", [])), *([PUSH] if getattr(train_config, PUSH, False) else [])]
+    return make_callbacks(entries, model_config, keys, parse_settings({**keys, "callbacks": entries}))
 
 
-def make_callbacks(names: Iterable[str], model_config: Any, keys: dict[str, Any]) -> list["TrainerCallback"]:
-    names = list(dict.fromkeys(names))
-    warn_or_raise(callback_problems(names))
-    return [_make(CALLBACKS[name], model_config, keys) for name in names]
+def make_callbacks(
+    entries: Sequence[Any], model_config: Any, keys: dict[str, Any], settings: Settings
+) -> list["TrainerCallback"]:
+    """`entries` are as in a recipe's `callbacks`, and `settings` are those of the whole run."""
+    warn_or_raise(callback_problems(entries, settings))
+    return [_make(name, options, model_config, keys) for name, options in dict(map(name_and_options, entries)).items()]
 
 
-def callback_problems(names: Iterable[str]) -> list[Problem]:
-    return [
-        Problem(unknown("callback", name, CALLBACKS), ("callbacks", place))
-        for place, name in enumerate(names)
-        if name not in CALLBACKS
-    ]
+def callback_problems(entries: Sequence[Any], settings: Settings, *, construct: bool = False) -> list[Problem]:
+    """With `construct`, a callback that has options is also made once, so that its own checks run."""
+    problems, seen = [], dict[str, object]()
+    for place, (name, options) in enumerate(map(name_and_options, entries)):
+        try:
+            if name not in CALLBACKS:
+                raise BadInput(unknown("callback", name, CALLBACKS))
+            if seen.setdefault(name, options) != options:
+                raise BadInput(f"{name} is listed twice, with different options. Keep one.")
+            checked = _options_of(name, options)
+            if construct and options and not _takes_model_config(CALLBACKS[name]):
+                _make(name, options, None, {})
+            messages = _plateau_problems(checked, settings) if _registry.origin_of(name) == _OUR_PLATEAU else []
+        except BadInput as error:
+            messages = [str(error)]
+        problems += [Problem(message, ("callbacks", place)) for message in messages]
+    return problems
 
 
-def _make(factory: Factory, model_config: Any, keys: dict[str, Any]) -> "TrainerCallback":
+def _options_of(name: str, given: dict[str, Any]) -> dict[str, Any]:
+    if _takes_our_keys(factory := CALLBACKS[name]) and not given:
+        return {}
+    if name in _BUILT_IN:
+        raise BadInput(f"{name} has no options of its own. Put {next(iter(given))} in the onsave block.")
+    try:
+        return checked_options(factory, given)
+    except ValueError as error:
+        raise BadInput(f"{name}: {error}") from None
+
+
+def _plateau_problems(options: dict[str, Any], settings: Settings) -> list[str]:
+    from onsave.run.preflight import score_problems
+
+    if not settings.publishes:
+        return [f"{_PLATEAU} needs scores. Add {PUSH} to callbacks, and a benchmark."]
+    return list(score_problems(_PLATEAU, options["by"], "mode" in options, settings))
+
+
+def _make(name: str, given: dict[str, Any], model_config: Any, keys: dict[str, Any]) -> "TrainerCallback":
+    factory, options = CALLBACKS[name], _options_of(name, given)
+    if _takes_our_keys(factory):
+        return factory(model_config, **keys | options)
+    try:
+        return factory(**options, **{MODEL_CONFIG: model_config} if _takes_model_config(factory) else {})
+    except Exception as error:
+        if not given:
+            raise
+        raise BadInput(f"{name}: {error}") from error
+
+
+def _takes_our_keys(factory: Factory) -> bool:
     from onsave.trainer.callback import OnsaveCallback
 
-    if isinstance(factory, type) and issubclass(factory, OnsaveCallback):
-        return factory(model_config, **keys)
-    asks = "model_config" in inspect.signature(factory).parameters
-    return factory(**{"model_config": model_config} if asks else {})
+    return isinstance(factory, type) and issubclass(factory, OnsaveCallback)
+
+
+def _takes_model_config(factory: Factory) -> bool:
+    return MODEL_CONFIG in inspect.signature(factory).parameters
 
 
 def _origin(factory: Factory) -> tuple[object, object]:

@@ -14,7 +14,7 @@ from onsave.settings.types import canonical
 
 _FLAG = re.compile(r"--([\w.-]+)(?:=(.*))?", re.DOTALL)
 # Only these flags take YAML. Others do not, because a prompt or a template may also begin with "{".
-_YAML_FLAGS = ("onsave", "benchmarks", "dataset_mixture")
+_YAML_FLAGS = ("onsave", "callbacks", "benchmarks", "dataset_mixture")
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,8 @@ def parse_recipe(parser: Any, recipe: Recipe, flags: Sequence[Flag], *, others_a
     _read_our_keys(parsed)
     if not others_allowed:
         parsed.add(_unknown_key_problems(parsed))
-    parsed.add(_callback_problems(parsed.settings.callbacks))
+    if parsed.settings.callbacks:  # so their form is right
+        parsed.add(registry.callback_problems(parsed.keys["callbacks"], parsed.settings, construct=True))
     parsed.add(argument_problems(parsed.settings, parsed.values))
     return parsed
 
@@ -120,7 +121,9 @@ def _read_our_keys(parsed: ParsedRecipe) -> None:
     # If the script declares one of onsave's keys, use the script's value, and skip callbacks that only it knows.
     given = parsed.recipe.keys | {key: values[key] for key in OUR_KEYS if key in values}
     if "callbacks" in values:
-        given["callbacks"] = [name for name in values["callbacks"] or [] if canonical(name) in registry.CALLBACKS]
+        given["callbacks"] = [
+            entry for entry in values["callbacks"] or [] if isinstance(entry, dict) or entry in registry.CALLBACKS
+        ]
     try:
         parsed.keys = our_keys(given)
     except Problems as error:
@@ -150,16 +153,6 @@ def _without_wrong_keys(keys: Mapping[str, Any], problems: list[Problem]) -> Set
         return parse_settings(kept)
     except Problems:
         return Settings()
-
-
-def _callback_problems(names: list[str]) -> list[Problem]:
-    problems = registry.callback_problems(names)
-    for index, name in enumerate(names):
-        try:
-            registry.CALLBACKS.get(name)  # a plugin that cannot be imported would fail only after the model has loaded
-        except BadInput as error:
-            problems.append(Problem(str(error), ("callbacks", index)))
-    return problems
 
 
 def _unknown_key_problems(parsed: ParsedRecipe) -> list[Problem]:

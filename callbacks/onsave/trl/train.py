@@ -102,8 +102,8 @@ class TrainingSetup:
         template = self.parsed.translation.chat_template
         if template and getattr(trainer.processing_class, "chat_template", None) != template:
             raise BadInput("chat_template did not reach this script's tokenizer. Set it there, and remove the key.")
-        if self.parsed.settings.callbacks or self.parsed.settings.keep:
-            keys = self.parsed.keys | {"callbacks": self.parsed.settings.callbacks}
+        if self.parsed.settings.callbacks or self.parsed.settings.keep or self.parsed.settings.save_every:
+            keys: dict[str, Any] = {"callbacks": []} | self.parsed.keys
             attach(trainer, model_config=self._argument(ModelConfig), **keys)
         self.attached = True
 
