@@ -3,66 +3,44 @@
 import site
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
-from onsave.ledger.ledger import Ledger
-from onsave.ledger.records import JobRecord, PushRecord, RunRecord, SaveRecord
-from onsave.ledger.view import Entry
-from onsave.pipeline.reconcile import lanes_of
-from perf.measure import ROUNDS, Row, interleave, process_cost, seconds
+from perf.measure import ROUNDS, Row, interleave, process_cost
+from tests.support.worker_load import watched_worker
 
-BENCHMARKS = [f"benchmark{number}" for number in range(5)]
+BENCHMARKS = 5
 _READ_PATH_FILE = "import site, sys, time; t = time.perf_counter(); site.addpackage(*sys.argv[1:], set()); " + (
     "print(1000 * (time.perf_counter() - t))"
 )
 
 
 def measure(scratch: Path, scale: int) -> list[Row]:
-    size = 200 * scale
-    long, short = _finished_run(scratch / "long", size), _finished_run(scratch / "short", size // 10)
-    status = interleave({"long": lambda: _status(long), "short": lambda: _status(short)}, 3 * ROUNDS)
-    idle = interleave({"long": lambda: _idle_pass(long), "short": lambda: _idle_pass(short)}, 3 * ROUNDS)
-    sizes, peer, target = (
-        f"{size:,} checkpoints with 5 benchmarks",
-        f"the same at {size // 10}",
-        "at most 10, under 2 s",
-    )
+    size, small = 200 * scale, 20
+    with (
+        watched_worker(scratch / "long", size, BENCHMARKS) as long,
+        watched_worker(scratch / "short", small, BENCHMARKS) as short,
+    ):
+        save = interleave(
+            {"long": lambda: len(long.paths_for_a_new_save()), "short": lambda: len(short.paths_for_a_new_save())}
+        )
+        time.sleep(1)
+        with ThreadPoolExecutor() as pool:
+            idle = list(pool.map(lambda worker: [len(worker.paths_when_idle(60))], (long, short)))
+    status = interleave({name: partial(_status, scratch / name) for name in ("long", "short")}, 3 * ROUNDS)
+    sizes, peer = f"{size:,} checkpoints with {BENCHMARKS} benchmarks", f"the same at {small}"
     rows = [
-        Row(f"`onsave status`, whole process, {sizes}", "s", status["long"], peer, status["short"], target),
-        Row(f"Idle reconcile pass, {sizes}", "s", idle["long"], peer, idle["short"], target),
+        Row(f"`onsave status`, whole process, {sizes}", "s", status["long"], peer, status["short"], "under 2 s"),
+        Row(f"The worker, for one new save, {sizes}", "calls", save["long"], peer, save["short"], "at most 2"),
+        Row(f"The worker, in an idle minute, {sizes}", "calls", idle[0], peer, idle[1], "under 600 calls"),
     ]
     return [*rows, _hook(scratch)] if scale == 1 else rows
 
 
-def _finished_run(folder: Path, checkpoints: int) -> Ledger:
-    ledger = Ledger(folder)
-    ledger.write_run(RunRecord(run_id="0" * 32, settings={"callbacks": ["push_to_hub_revision"]}, cwd=str(folder)))
-    for step in range(1, checkpoints + 1):
-        branch, files = f"main-step-{step:09d}", {f"file{number}": [1, 2, 3] for number in range(6)}
-        plans = dict.fromkeys(BENCHMARKS, "0" * 16)
-        ledger.write_save(
-            save := SaveRecord(step=step, save_id="0", saved_at=step, revision=branch, files=files, plans=plans)
-        )
-        entry = Entry(ledger.folder_of(step, save.save_id), save)
-        ledger.write_push(entry, PushRecord(state="published", repo="acme/model", revision=branch, commit="0" * 40))
-        for name in BENCHMARKS:
-            ledger.write_job(entry, JobRecord(benchmark=name, name=f"{name}-{step}", state="done", scores={"acc": 0.5}))
-    return ledger
-
-
-def _status(ledger: Ledger) -> float:
-    return process_cost([Path(sys.executable).with_name("onsave"), "status", ledger.output_dir])[0]
-
-
-def _idle_pass(ledger: Ledger) -> float:
-    lanes = lanes_of(ledger)
-
-    def one_pass() -> None:
-        for lane in lanes:
-            lane.advance(ledger.read(), last_pass=False)
-
-    one_pass()  # the first also clears away working files
-    return seconds(one_pass)
+def _status(output_dir: Path) -> float:
+    return process_cost([Path(sys.executable).with_name("onsave"), "status", output_dir])[0]
 
 
 def _hook(scratch: Path) -> Row:

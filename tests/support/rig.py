@@ -15,9 +15,11 @@ from onsave.benchmarks.resolve import resolve_benchmarks
 from onsave.checkpoints.pin import prepare_rewrite
 from onsave.checkpoints.stamp import write_stamp
 from onsave.jobs.folder import JobStatus
+from onsave.ledger.events import EventLog
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import RunRecord
 from onsave.pipeline.dispatch import DispatchLane
+from onsave.pipeline.events import EventLane
 from onsave.pipeline.intake import Intake
 from onsave.pipeline.maintenance import MaintenanceLane
 from onsave.pipeline.publish import PublishLane
@@ -124,13 +126,18 @@ class Rig:
     def maintain(self):
         MaintenanceLane(self.ledger, self.settings).advance(self.ledger.read(), True)
 
-    def score(self, scores):
+    def log_events(self):
+        """Returns all that are in the log."""
+        EventLane(self.ledger, self.settings).advance(self.ledger.read(), True)
+        return [event for event, _ in EventLog(self.ledger).read_new()]
+
+    def score(self, scores, **more):
         """Publish, and have the jobs of these steps end with these values of the metric `m`."""
         self.upload()
         self.dispatch()
         for job in self.queue.active():
             if (step := int(job.env["ONSAVE_STEP"])) in scores:
-                self.queue.end(job, m=scores[step])
+                self.queue.end(job, m=scores[step], **more)
         self.dispatch()
 
     def entry(self, step):

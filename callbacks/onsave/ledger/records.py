@@ -171,6 +171,7 @@ class WorkerNote:
     owner: str | None = None  # a random id; a worker that was started with another one exits
     pid: int | None = None
     draining: bool = False  # no more checkpoints will come
+    all_jobs: bool = False  # training waits for every job, also for those that run elsewhere
     stays: bool = False  # set by the worker: training need not wait, and it submits the jobs over `max_jobs` later
 
 
@@ -189,3 +190,11 @@ class FrontPageNote:
 
     best: str | None = None  # the commit that the best branch points at
     card: str | None = None  # a digest of the score table
+
+
+@dataclass(frozen=True, kw_only=True)
+class NotifyNote:
+    """How far the `notify` command has come in the log of events."""
+
+    last: str = ""  # the id of the last event that it was run for
+    failures: dict[str, int] = field(default_factory=dict)  # id -> attempts, of the events to be tried again

@@ -29,6 +29,7 @@ class Entry:
     job_records: dict[str, JobRecord] = field(default_factory=dict)  # by benchmark
     superseded: bool = False  # the step was saved again later
     abandoned: bool = False  # training went back to an earlier step, so this save is not on the curve
+    may_have_state_pin: bool = True  # if not, `unsent_states` need not look
     benchmarks: Mapping[str, CurrentBenchmark] = field(default_factory=dict)  # the run's, by name
     averages: Mapping[str, list[str]] = field(default_factory=dict)  # the run's: the scores that each is the mean of
 
@@ -83,6 +84,10 @@ class Entry:
     @property
     def state_pin(self) -> Path:
         return self.folder / "state"
+
+    @property
+    def has_state_pin(self) -> bool:
+        return self.may_have_state_pin and bool(self.save.state_files) and self.state_pin.exists()
 
     @property
     def template(self) -> Path:
@@ -221,7 +226,7 @@ class RunView:
     @property
     def unsent_states(self) -> list[Entry]:
         """Saves whose training state is pinned for `resume_from_hub`, oldest first."""
-        pinned = [entry for entry in self.entries if entry.save.state_files and entry.state_pin.exists()]
+        pinned = [entry for entry in self.entries if entry.has_state_pin]
         return sorted(pinned, key=lambda entry: entry.save.saved_at)
 
     def in_state(self, *states: CheckpointState) -> list[Entry]:

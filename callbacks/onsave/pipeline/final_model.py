@@ -17,8 +17,8 @@ _LOADED_FIRST = (layout.WEIGHTS, layout.WEIGHTS_INDEX, layout.ADAPTER_WEIGHTS)
 
 def request(ledger: Ledger, checkpoint: Path) -> None:
     """The request is held until the script has ended, because its `save_model` could overwrite the model."""
-    ledger.changes.beat()  # to read the time by the file system's own clock
-    ledger.final_model.write(FinalModelRequest(checkpoint=checkpoint.name, after=ledger.changes.read(), held=True))
+    ledger.progress.beat()  # to read the time by the file system's own clock
+    ledger.final_model.write(FinalModelRequest(checkpoint=checkpoint.name, after=ledger.progress.read(), held=True))
 
 
 def make_ready(ledger: Ledger) -> None:

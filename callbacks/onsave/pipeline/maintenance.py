@@ -9,9 +9,10 @@ from typing import Any
 from onsave.base.errors import OnsaveError
 from onsave.base.files import remove_folder
 from onsave.base.logging import logger
+from onsave.ledger.events import scored_event
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import UNFINISHED, StateUpload
-from onsave.ledger.view import RunView
+from onsave.ledger.view import Entry, RunView
 from onsave.pipeline import final_model
 from onsave.pipeline.retention import prune_checkpoints
 from onsave.settings.run import Settings
@@ -60,10 +61,10 @@ class MaintenanceLane:
         delivered = self._ledger.read_delivered()
         known = set(delivered.get(tracker, []))
         fresh = {
-            job.name: Scores(entry.step, job.benchmark, job.scores)
+            key: Scores(entry.step, benchmark, scores)
             for entry in view.curve
-            for job in entry.job_records.values()
-            if job.name not in known and entry.current_scores(job.benchmark)
+            for benchmark, scores in entry.all_scores().items()
+            if (key := _delivery_key(entry, benchmark)) not in known
         }
         if not fresh:
             return
@@ -86,3 +87,9 @@ class MaintenanceLane:
             key: inside.sub(lambda match: (match[1] or "") + here, value) if isinstance(value, str) else value
             for key, value in address.items()
         }
+
+
+def _delivery_key(entry: Entry, benchmark: str) -> str:
+    """An average has no job."""
+    job = entry.job_records.get(benchmark)
+    return job.name if job and job.name else scored_event(entry, benchmark)["id"]

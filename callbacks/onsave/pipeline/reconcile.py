@@ -1,6 +1,6 @@
 """Does the work that a run's records show as pending. The worker, the follow-up job and `onsave sync` all use this.
 
-The work is split into three lanes. Each has its own thread and lease, so that a long upload delays no score.
+The work is split into four lanes. Each has its own thread and lease, so that a long upload delays no score.
 A lease only avoids double work: parent commits, job names and the way records are written keep the results right.
 """
 
@@ -21,6 +21,7 @@ from onsave.ledger.view import RunView
 from onsave.pipeline import final_model
 from onsave.pipeline.collect import next_attempt
 from onsave.pipeline.dispatch import DispatchLane
+from onsave.pipeline.events import EventLane
 from onsave.pipeline.intake import Intake
 from onsave.pipeline.maintenance import MaintenanceLane
 from onsave.pipeline.publish import PublishLane, mark_pending
@@ -28,7 +29,9 @@ from onsave.pipeline.summary import progress_bar, summarize
 from onsave.settings.parse import stored_settings
 from onsave.stores.registry import open_store
 
-_TICK = 0.05
+_TICK = 0.03
+_IDLE_PAUSE = 30  # seconds between the passes of a lane that has nothing to wait for
+_LANES_THAT_CANNOT_HANG = (MaintenanceLane.name, EventLane.name)  # the others may, in a network call
 
 
 class Lane(Protocol):
@@ -46,6 +49,7 @@ def lanes_of(ledger: Ledger) -> list[Lane]:
         DispatchLane(ledger, open_scheduler),
         PublishLane(ledger, settings, store),
         MaintenanceLane(ledger, settings),
+        EventLane(ledger, settings),
     ]
 
 
@@ -55,7 +59,7 @@ def reconcile(
     timeout: float,
     *,
     is_training: Callable[[], bool] = lambda: False,
-    show: Callable[[Backlog], None] = lambda backlog: None,
+    show: Callable[[Backlog], object] = lambda backlog: None,
 ) -> bool:
     """Work until the goal is reached, and return True. Return False after `timeout` seconds without progress."""
     lanes = [_LaneThread(ledger, lane) for lane in lanes_of(ledger)]
@@ -67,11 +71,11 @@ def reconcile(
     with _running(ledger, lanes):
         while is_training():
             _require_alive(lanes)
-            time.sleep(4 * _TICK)
+            ledger.cache.poll()
         final_model.make_ready(ledger)
         reached = _wait_for(ledger, goal, timeout, on_tick)
         for each in lanes:
-            if reached or each.lane.name == MaintenanceLane.name:  # the others may hang in a network call
+            if reached or each.lane.name in _LANES_THAT_CANNOT_HANG:
                 each.finish()
     return reached
 
@@ -88,7 +92,10 @@ def _wait_for(ledger: Ledger, goal: Goal, timeout: float, show: Callable[[Backlo
     for backlog in watch_backlog(ledger):
         show(backlog)
         if backlog.has_reached(goal):
-            break
+            # A process that was killed may not have logged its last change.
+            if Backlog(ledger, ledger.cache.read(everything=True)).has_reached(goal):
+                break
+            continue
         if (progress := ledger.progress.read()) != last_progress or backlog.waits_for_jobs(goal):
             last_progress, deadline = progress, time.monotonic() + timeout
         elif time.monotonic() > deadline:
@@ -97,13 +104,13 @@ def _wait_for(ledger: Ledger, goal: Goal, timeout: float, show: Callable[[Backlo
 
 
 def watch_backlog(ledger: Ledger) -> Iterator[Backlog]:
-    """The backlog, several times a second. The records are read again only when they may have changed."""
+    """The backlog, several times a second. It is computed again only when the records may have changed."""
     while True:
-        seen, backlog, read_at = ledger.changes.read(), Backlog(ledger), time.monotonic()
+        seen, read_at = ledger.cache.version, time.monotonic()
+        backlog = Backlog(ledger, ledger.cache.read())
         while True:
             yield backlog
-            time.sleep(_TICK)
-            if ledger.changes.read() != seen or time.monotonic() - read_at > 5:
+            if ledger.cache.poll() != seen or time.monotonic() - read_at > 5:
                 break
 
 
@@ -114,6 +121,7 @@ class _LaneThread:
         self.stop = threading.Event()
         self.thread = threading.Thread(target=self._loop, name=lane.name, daemon=True)
         self._ledger = ledger
+        self._settings = ledger.read_run().settings
         self._last_error = ""
 
     def finish(self) -> None:
@@ -122,22 +130,26 @@ class _LaneThread:
         self._advance(last_pass=True)
 
     def _loop(self) -> None:
-        changed_at = time.monotonic()
+        cache, changed_at = self._ledger.cache, time.monotonic()
         while not self.stop.is_set():
-            seen = self._ledger.changes.read()
-            self._advance(last_pass=False)
+            seen = cache.version
+            is_idle = self._advance(last_pass=False)
             # Nothing signals a finished job or the end of an outage, so poll, with backoff.
-            again_at = time.monotonic() + min(max(0.2, (time.monotonic() - changed_at) / 20), 30)
-            while not self.stop.wait(_TICK) and time.monotonic() < again_at:
-                if self._ledger.changes.read() != seen:
-                    changed_at = time.monotonic()
-                    break
+            pause = _IDLE_PAUSE if is_idle else min(max(0.2, (time.monotonic() - changed_at) / 20), _IDLE_PAUSE)
+            again_at = time.monotonic() + pause
+            while cache.version == seen and time.monotonic() < again_at and not self.stop.wait(_TICK):
+                pass
+            if cache.version != seen:
+                changed_at = time.monotonic()
 
-    def _advance(self, last_pass: bool) -> None:
+    def _advance(self, last_pass: bool) -> bool:
+        """One pass. Returns whether the lane has nothing to wait for."""
         try:
             if self._ledger.exists() and self.lease.acquire(timeout=LEASE_SECONDS + 5 if last_pass else 0):
                 try:
-                    self.lane.advance(self._ledger.read(), last_pass)
+                    self._take_up_new_settings(view := self._ledger.cache.read())
+                    self.lane.advance(view, last_pass)
+                    return not _is_waiting(self.lane, Backlog(self._ledger, view))
                 finally:
                     self.lease.release()
         except RecordChanged:
@@ -147,6 +159,20 @@ class _LaneThread:
                 message = f"{self.lane.label} failed, and will be tried again: {error!r}"
                 logger.warning(message, exc_info=True)
             self._last_error = repr(error)
+        return False
+
+    def _take_up_new_settings(self, view: RunView) -> None:
+        """`onsave bench --config` can change a run's policies while this process works on it."""
+        if view.run.settings != self._settings:
+            self.lane = next(lane for lane in lanes_of(self._ledger) if lane.name == self.lane.name)
+            self._settings = view.run.settings
+
+
+def _is_waiting(lane: Lane, backlog: Backlog) -> bool:
+    """Whether the lane may get work without any change to the records."""
+    if lane.name == DispatchLane.name:
+        return bool(backlog.unsubmitted or backlog.in_flight)
+    return lane.name == PublishLane.name and bool(backlog.pending or backlog.state)
 
 
 @contextmanager

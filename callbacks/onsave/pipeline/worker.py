@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -10,6 +11,9 @@ import psutil
 from onsave.base.logging import logger, logging_to
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import WorkerNote
+
+WAKE_UP = signal.SIGURG  # training sends it after a save. Without a handler it is ignored
+_SECONDS_BETWEEN_CHECKS = 2
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -24,21 +28,32 @@ def work(ledger: Ledger, trainer: psutil.Process, owner: str) -> None:
     from onsave.pipeline.reconcile import reconcile
     from onsave.settings.parse import stored_settings
 
-    def exit_if_replaced(*_: object) -> None:
-        """The worker of an earlier start may hold an old token or hang in a call, so the new worker takes over."""
-        if not ledger.exists() or ((note := ledger.worker.read()) and note.owner != owner):
-            sys.exit()
+    checked, is_draining = (-1, 0.0), False
 
-    def is_training() -> bool:
-        exit_if_replaced()
-        return is_alive(trainer) and not ((note := ledger.worker.read()) and note.draining)
+    def exit_if_replaced() -> None:
+        """The worker of an earlier start may hold an old token or hang in a call, so the new worker takes over."""
+        nonlocal is_draining
+        note = ledger.worker.read()
+        if not ledger.exists() or (note and note.owner != owner):
+            sys.exit()
+        is_draining = bool(note and note.draining) or not is_alive(trainer)
+
+    def is_training(*_: object) -> bool:
+        """It is called several times a second, so it looks at the files only after a change, and now and then."""
+        nonlocal checked
+        if ledger.cache.version != checked[0] or time.monotonic() - checked[1] > _SECONDS_BETWEEN_CHECKS:
+            checked = ledger.cache.version, time.monotonic()
+            exit_if_replaced()
+        return not is_draining
 
     timeout = stored_settings(ledger.read_run().settings).drain_timeout
-    reached = reconcile(ledger, Goal.LOCAL_JOBS_ENDED, timeout, is_training=is_training, show=exit_if_replaced)
+    reached = reconcile(ledger, Goal.LOCAL_JOBS_ENDED, timeout, is_training=is_training, show=is_training)
     exit_if_replaced()
-    if reached and Backlog(ledger).unsubmitted:  # over `max_jobs`: nobody else would submit them
-        ledger.worker.write(WorkerNote(owner=owner, pid=os.getpid(), draining=True, stays=True))
-        reconcile(ledger, Goal.ALL_JOBS_ENDED, timeout, show=exit_if_replaced)
+    is_waited_for = (ledger.worker.read() or WorkerNote()).all_jobs
+    if reached and (is_waited_for or Backlog(ledger, ledger.cache.read()).unsubmitted):
+        if not is_waited_for:  # the jobs are over `max_jobs`, and nobody else would submit them
+            ledger.worker.write(WorkerNote(owner=owner, pid=os.getpid(), draining=True, stays=True))
+        reconcile(ledger, Goal.ALL_JOBS_ENDED, timeout, show=is_training)
         exit_if_replaced()
     ledger.worker.remove()
 
@@ -54,6 +69,7 @@ def main() -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     os.nice(5)
     with logging_to((ledger := Ledger(Path(output_dir))).worker_log, terminal=False):
+        signal.signal(WAKE_UP, lambda *_: ledger.changes.wake())
         logger.debug(f"the worker has started, for the training process {trainer_pid}")
         try:
             work(ledger, trainer, owner)

@@ -1,0 +1,89 @@
+"""The events of a run: which ones its records show, and the log in which the worker keeps those it has seen."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from onsave.base.files import FORMAT, DamagedFile, parse_json
+from onsave.ledger.ledger import Ledger, id_of
+from onsave.ledger.line_file import LineFile
+from onsave.ledger.records import AVERAGES
+from onsave.ledger.view import Entry
+
+Event = dict[str, Any]  # JSON, as `notify` and callbacks get it
+EVENTS = ("published", "scored", "regressed", "failed", "finished")
+
+
+def event_at(entry: Entry, kind: str, identity: object, **fields: Any) -> Event:
+    """Every process computes the same id. It begins with the id of the save."""
+    name = f"{entry.save.save_id}/{entry.step}/{kind}/{id_of({'identity': identity})}"
+    foreign = {} if entry.is_trained_here else {"foreign": True}
+    return {"format": FORMAT, "event": kind, "step": entry.step, **fields, **foreign, "id": name}
+
+
+def is_about(event: Event, saves: set[tuple[str, int]]) -> bool:
+    """`saves` has the id and the step of each."""
+    return (event["id"].partition("/")[0], event["step"]) in saves
+
+
+def events_of(entry: Entry) -> Iterator[Event]:
+    """What has happened to a save on the curve, and still holds."""
+    push = entry.push
+    if entry.state == "failed" or entry.is_lost:
+        yield event_at(entry, "failed", entry.reason, benchmark=None, error=entry.reason)
+    if push.commit:
+        where = {"repo": push.repo, "revision": push.revision, "commit": push.commit}
+        yield event_at(entry, "published", push.commit, **where, benchmarks=_due_benchmarks(entry))
+    for name, job in entry.job_records.items():
+        if job.state == "failed":
+            log = str(entry.job_log(job))
+            yield event_at(entry, "failed", [name, job.attempt], benchmark=name, error=job.error, log=log)
+    for name in entry.all_scores():
+        yield scored_event(entry, name)
+
+
+def scored_event(entry: Entry, benchmark: str) -> Event:
+    scores = entry.current_scores(benchmark)
+    errors = {metric: error for metric in scores if (error := entry.stderr(f"{benchmark}/{metric}")) is not None}
+    if job := entry.job_records.get(benchmark):
+        attempt, definition = job.attempt, job.definition
+    else:
+        defined = {name: entry.benchmarks[name].definition for name in _averaged(entry) if name in entry.benchmarks}
+        attempt, definition = 0, id_of({AVERAGES: entry.averages, "definitions": defined})
+    identity = [benchmark, attempt, definition, scores]
+    return event_at(entry, "scored", identity, benchmark=benchmark, scores=scores, stderr=errors, definition=definition)
+
+
+def _due_benchmarks(entry: Entry) -> list[str]:
+    due = list(entry.jobs)
+    has_average = any(all(part.partition("/")[0] in due for part in parts) for parts in entry.averages.values())
+    return [*due, AVERAGES] if has_average else due
+
+
+def _averaged(entry: Entry) -> set[str]:
+    return {part.partition("/")[0] for parts in entry.averages.values() for part in parts}
+
+
+class EventLog:
+    """One line for each event. Only the holder of the events' lease appends to it."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.ids: set[str] = set()  # of the events that `read_new` has returned
+        self._path = ledger.root / "events.jsonl"
+        self._file = LineFile(self._path)
+
+    def append(self, events: list[Event], *, to_notify: bool) -> None:
+        """The empty first line ends a line that a crash has cut off."""
+        self._file.append("", *(json.dumps(event | {"notify": to_notify}) for event in events))
+
+    def read_new(self) -> list[tuple[Event, bool]]:
+        """Each event once, with whether the run had a `notify` command at the time."""
+        found = []
+        for line in filter(None, self._file.follow()[0]):
+            with suppress(DamagedFile, KeyError):  # the worker then logs that event again
+                event: Event = {"format": FORMAT} | parse_json(line.encode(), str(self._path))
+                if event["id"] not in self.ids:
+                    found.append((event, event.pop("notify")))
+                    self.ids.add(event["id"])
+        return found

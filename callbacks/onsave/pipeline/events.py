@@ -1,0 +1,108 @@
+"""The lane that logs a run's new events, and runs the `notify` command for them."""
+
+from collections.abc import Iterator
+
+from onsave.base.errors import unknown
+from onsave.base.logging import logger
+from onsave.base.ranking import best_first, is_usually_minimised
+from onsave.ledger.backlog import Backlog
+from onsave.ledger.events import Event, EventLog, event_at, events_of, scored_event
+from onsave.ledger.ledger import Ledger
+from onsave.ledger.view import Entry, RunView, parts_of
+from onsave.pipeline.notify import Notifier
+from onsave.settings.run import Settings
+
+
+class EventLane:
+    name = "events"
+    label = "the work on events"
+
+    def __init__(self, ledger: Ledger, settings: Settings) -> None:
+        self._ledger = ledger
+        self._settings = settings
+        self._log = EventLog(ledger)
+        self._notifier = Notifier(ledger, settings.notify)
+        self._logged: dict[str, object] = {}  # by folder: the records whose events are all in the log
+        self._misspelt: set[str] = set()
+
+    def advance(self, view: RunView, last_pass: bool) -> None:
+        self._read_log()
+        changed = [entry for entry in view.curve if self._logged.get(str(entry.folder)) != _records_of(entry)]
+        events = self._unlogged([event for entry in changed for event in events_of(entry)])
+        scored = [event for event in events if event["event"] == "scored"]
+        self._warn_of_missing_parts(scored, view)
+        if events := self._unlogged([*events, *self._regressions(scored, view), *_finished(self._ledger, view)]):
+            self._log.append(events, to_notify=bool(self._settings.notify))
+            self._read_log()
+        self._logged |= {str(entry.folder): _records_of(entry) for entry in changed}
+        self._notifier.run(view.run.cwd, last_pass)
+
+    def _read_log(self) -> None:
+        self._notifier.add([event for event, to_notify in self._log.read_new() if to_notify])
+
+    def _unlogged(self, events: list[Event]) -> list[Event]:
+        return [event for event in events if event["id"] not in self._log.ids]
+
+    def _regressions(self, scored: list[Event], view: RunView) -> Iterator[Event]:
+        """A step is compared with the best one before it. That one's score may be the one to arrive last."""
+        for benchmark in dict.fromkeys(event["benchmark"] for event in scored):
+            new_steps = {event["step"] for event in scored if event["benchmark"] == benchmark}
+            curve = [entry for entry in view.curve if entry.current_scores(benchmark)]
+            curve = [entry for entry in curve if entry.is_trained_here] or curve
+            for index in range(1, len(curve)):
+                if curve[index].step >= min(new_steps):
+                    yield from self._regression(curve[index], curve[:index], benchmark, new_steps)
+
+    def _regression(self, entry: Entry, earlier: list[Entry], benchmark: str, new_steps: set[int]) -> Iterator[Event]:
+        from onsave.benchmarks.comparison import worse_than_best
+        from onsave.benchmarks.significance import alpha_among
+
+        names = [f"{benchmark}/{metric}" for metric in entry.current_scores(benchmark)]
+        for by in names:
+            mode = self._mode(by)
+            best_step = best_first({other.step: other.score(by) for other in [*earlier, entry]}, mode)[0]
+            if best_step == entry.step or not new_steps & {best_step, entry.step}:
+                continue
+            if found := worse_than_best(entry, earlier, by, mode):
+                best, comparison = found
+                if comparison.p < alpha_among(len(earlier) + 1) / len(names):  # each metric is one more chance to err
+                    yield event_at(
+                        entry,
+                        "regressed",
+                        scored_event(entry, benchmark)["id"],
+                        benchmark=benchmark,
+                        score=by,
+                        value=comparison.second,
+                        best=comparison.first,
+                        best_step=best.step,
+                        p=comparison.p,
+                    )
+                    return
+
+    def _mode(self, by: str) -> str:
+        stated = (ranking.mode for ranking in self._settings.rankings.values() if ranking.by == by)
+        return next(stated, "min" if all(map(is_usually_minimised, parts_of(by, self._settings.averages))) else "max")
+
+    def _warn_of_missing_parts(self, scored: list[Event], view: RunView) -> None:
+        """A benchmark's metrics are known only from its first result."""
+        for name, parts in view.averages.items():
+            for part in set(parts) - self._misspelt:
+                benchmark, _, metric = part.partition("/")
+                results = [event["scores"] for event in scored if event["benchmark"] == benchmark]
+                if results and not any(metric in result for result in results):
+                    self._misspelt.add(part)
+                    logger.warning(
+                        f"averages/{name} has no value: {benchmark} gives an {unknown('metric', metric, results[0])}"
+                    )
+
+
+def _records_of(entry: Entry) -> object:
+    return entry.save, entry.push, entry.job_records, entry.benchmarks
+
+
+def _finished(ledger: Ledger, view: RunView) -> list[Event]:
+    if not (view.has_ended and (backlog := Backlog(ledger, view)).is_over):
+        return []
+    last = next(entry for entry in reversed(view.curve) if entry.save.last)
+    failures = len(backlog.failed) + len(backlog.lost) + sum(job.state == "failed" for _, job in backlog.failed_jobs)
+    return [event_at(last, "finished", None, scores=last.all_scores(), failures=failures)]

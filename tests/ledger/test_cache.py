@@ -1,0 +1,111 @@
+import errno
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from onsave.ledger import cache, reading
+from onsave.ledger.ledger import Ledger, RecordChanged
+from onsave.ledger.line_file import LineFile
+from tests.support import worker_load
+from tests.support.runs import probe
+
+
+@pytest.fixture
+def steps_read(monkeypatch):
+    read, stock = [], reading.read_step_folder
+    monkeypatch.setattr(
+        reading, "read_step_folder", lambda path, damaged: read.append(int(path[-9:])) or stock(path, damaged)
+    )
+    return read
+
+
+def test_another_process_sees_each_change_and_reads_only_that_step(rig, steps_read):
+    run = rig(benchmarks=[probe()])
+    for step in (1, 2, 3):
+        run.save(step)
+    run.score({1: 0.1, 2: 0.2})
+    other = Ledger(run.out)
+    assert other.cache.read() == other.read()
+    changes = [
+        (lambda: None, set()),
+        (lambda: run.score({3: 0.3}), {3}),
+        (lambda: run.save(4), {4}),
+        (lambda: run.restart(1, benchmarks=[probe(before="1")]), set()),
+        (lambda: run.save(2, value=7), {2}),
+    ]
+    for change, steps in changes:
+        change()
+        steps_read.clear()
+        assert other.cache.read() == other.read() and set(steps_read) == steps
+
+
+def test_a_caller_may_change_its_entries(rig):
+    (run := rig(benchmarks=[probe()])).save(1)
+    run.score({1: 0.5})
+    run.ledger.cache.read().entries[0].job_records.clear()
+    assert run.ledger.cache.read().entries[0].score("probe/m") == 0.5
+
+
+def test_changes_that_were_not_logged_are_found_by_the_sweep(rig, monkeypatch):
+    run = rig(benchmarks=[probe()])
+    for step in range(1, 6):
+        run.save(step)
+    other = Ledger(run.out)
+    other.cache.read()
+
+    def full(*lines):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(LineFile, "append", full)
+    run.ledger.cache.read()
+    run.save(6)
+    run.score({1: 0.5})
+    assert run.ledger.cache.read() == run.ledger.read() != other.cache.read()
+    monkeypatch.setattr(cache, "_SWEEP_SECONDS", 0)
+    for _ in range(3):
+        other.cache.poll()
+    assert other.cache.read() == other.read()
+
+
+def test_a_stale_record_is_never_written_over_and_is_then_read_again(rig):
+    (run := rig(benchmarks=[probe()])).save(1)
+    run.score({})
+    [stale] = run.ledger.cache.read().entries
+    path = stale.folder / "job-probe.json"
+    path.write_text(path.read_text().replace('"submitted"', '"cancelled"'))
+    with pytest.raises(RecordChanged):
+        run.ledger.write_job(stale, replace(stale.jobs["probe"], state="running"))
+    assert run.ledger.cache.read().entries[0].jobs["probe"].state == "cancelled"
+
+
+def test_a_damaged_record_and_a_replaced_folder_are_read_again(rig, tmp_path):
+    (run := rig()).save(1)
+    shutil.copytree(run.ledger.root, tmp_path / "backup")
+    record = run.entry(1).folder / "save.json"
+    whole = record.read_bytes()
+    record.write_text("{")
+    assert run.ledger.cache.read().damaged
+    record.write_bytes(whole)
+    run.save(2)
+    assert [entry.step for entry in run.ledger.cache.read().entries] == [1, 2]
+    shutil.rmtree(run.ledger.root)
+    (tmp_path / "backup").rename(run.ledger.root)
+    assert [entry.step for entry in run.ledger.cache.read().entries] == [1]
+
+
+def test_a_line_is_read_only_once_it_is_whole(tmp_path):
+    (path := tmp_path / "log").write_text("one\ntw")
+    file = LineFile(path)
+    assert file.follow() == (["one"], True)
+    file.append("o", "three")
+    assert file.follow() == (["two", "three"], False) and file.follow() == ([], False)
+
+
+@pytest.mark.slow
+def test_what_the_worker_reads_for_a_new_save_does_not_grow_with_the_run(tmp_path):
+    with worker_load.watched_worker(tmp_path / "run", 40) as worker:
+        paths = worker.paths_for_a_new_save()
+    old_steps = {step for step in range(1, 41) if any(f"/steps/{step:09d}" in path for path in paths)}
+    assert any("/steps/000000042" in path for path in paths)
+    assert len(old_steps) <= 2 * worker.sweeps_since_start(), old_steps
