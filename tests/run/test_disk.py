@@ -1,12 +1,19 @@
+import errno
+import os
 import shutil
+import subprocess
 
 import pytest
 
+import onsave
+from onsave.checkpoints import ranks
 from onsave.jobs import job
 from onsave.jobs.slurm import scheduler
 from onsave.pipeline.follow_up import follow_up_scheduler
-from onsave.run.disk import DiskGuard
+from onsave.run.disk import DiskGuard, make_room
 from tests.support import runs
+from tests.support.needs import missing
+from tests.support.ranks import Ranks
 from tests.support.runs import REPO
 from tests.support.waiting import wait_until
 
@@ -84,3 +91,59 @@ def test_no_follow_up_job_is_trusted_with_a_disk_that_it_could_not_see(rig, monk
     for kind, trusted in [("xfs", False), ("lustre", True)]:
         monkeypatch.setattr(job, "_file_system_type", lambda folder, kind=kind: kind)
         assert bool(follow_up_scheduler(run.ledger, run.settings, "slurm")) == trusted
+
+
+@pytest.mark.parametrize(
+    ("error", "states"),
+    [
+        (OSError(errno.EDQUOT, os.strerror(errno.EDQUOT)), ["pending", "skipped", "pending"]),
+        (RuntimeError("I/O error: Disk quota exceeded (os error 122)"), ["pending", "skipped", "pending"]),
+        (ValueError("a bug"), ["pending"] * 3),
+    ],
+)
+def test_a_save_that_exceeds_a_quota_gets_the_room_of_one_pin_at_a_time(rig, error, states):
+    run = rig()
+    for step in (1, 2, 3):
+        run.save(step, rotate=True)
+    run.entry(1).staging.mkdir()
+    assert make_room(run.ledger, error) == ("skipped" in states)
+    assert [state for _, state in run.states()] == states
+    while make_room(run.ledger, error):
+        pass
+    assert run.entry(3).state == "pending"  # its files are the checkpoint's own
+
+
+@pytest.fixture
+def quota(out):
+    """A disk that is too small for an outage, and whose limit the guard cannot see."""
+    out.mkdir(parents=True)
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", out], check=False).returncode:
+        missing("needs the right to mount a tmpfs")
+    yield
+    subprocess.run(["umount", "--lazy", out], check=True)
+
+
+def train_under_a_quota(out, keys, arguments):
+    usage = shutil.disk_usage
+    shutil.disk_usage = lambda path: usage(path)._replace(free=10**15)
+
+    def leave_room_for_one_save(step):
+        """Then each further save needs the room of a pin."""
+        if step == 4 and ranks.is_main():
+            size = sum(path.stat().st_size for path in (out / "checkpoint-3").rglob("*"))
+            (out / "other data").write_bytes(bytes(usage(out).free - int(1.1 * size)))
+
+    runs.train(out, keys, arguments, events={"on_step_end": leave_room_for_one_save})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("world", "callbacks"), [(None, []), (2, []), (2, ["async_checkpoint"])])
+def test_an_outage_never_ends_training_on_a_quota(out, quota, world, callbacks):
+    keys = {"callbacks": ["push_to_hub_revision", "auto_resume", *callbacks], "hub_model_id": REPO, "worker": False}
+    sharded = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}} if world else {}
+    training = Ranks(train_under_a_quota, out, keys, runs.TEN_SAVES | sharded, world=world)
+    training.results()
+    assert "training's own save needed the room" in training.output
+    states = dict(runs.states(out))
+    assert list(states) == list(range(1, 11)) and (states[1], states[10]) == ("skipped", "pending")
+    assert onsave.CheckpointManager(out).latest().step == 10

@@ -1,9 +1,16 @@
 """Keeps pinned checkpoints from filling the disk that training saves to."""
 
+import errno
+import os
 import shutil
+import traceback
+from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryFile
 
+from onsave.base.errors import OnsaveError
 from onsave.base.files import files_in, remove_folder
 from onsave.base.logging import logger
 from onsave.ledger.ledger import Ledger
@@ -11,7 +18,7 @@ from onsave.ledger.records import SaveRecord, Skip, SkipKind
 from onsave.ledger.view import Entry
 from onsave.settings.run import DiskSettings
 
-_WEIGHT_SUFFIXES = (".safetensors", ".distcp", ".pt")
+_WEIGHT_SUFFIXES = (".safetensors", ".distcp", ".pt", ".bin")
 
 
 class DiskGuard:
@@ -77,19 +84,62 @@ class DiskGuard:
         return any(now.state == "pending" or now.push.blocked for now in self._ledger.read_step(entry.step)[-1:])
 
     def _skip(self, entry: Entry, reason: str) -> None:
-        self._ledger.write_save(replace(entry.save, skipped=Skip(SkipKind.ERROR, reason)))
-        remove_folder(entry.pin)
+        _skip(self._ledger, entry, reason, "Make room, or have training wait for uploads with disk: {when_full: wait}.")
         self._pinned.remove(entry)
-        logger.warning(
-            f"step {entry.step} is skipped and will not be published: {reason}.\n"
-            "Make room, or have training wait for uploads with disk: {when_full: wait}."
-        )
 
 
-def _holds_space(folder: Path) -> bool:
+def make_room(ledger: Ledger, error: BaseException) -> bool:
+    """On any rank, when a write of training's own save has failed. Returns whether to repeat the write.
+
+    The guard cannot see a quota. So if the write had no room, this gives up the least valuable files that onsave holds.
+    """
+    with suppress(OSError, OnsaveError):
+        if not (ledger.exists() and _is_disk_full(error, ledger.root)):
+            return False
+        entries = sorted(ledger.read().entries, key=lambda entry: entry.save.saved_at)
+        for folder in (folder for entry in entries for folder in (entry.export, entry.state_pin)):
+            if _holds_space(folder):
+                remove_folder(folder)
+                logger.warning(f"the disk or the quota is full, so {folder} is removed. No revision is lost.")
+                return True
+        for entry in sorted(entries, key=lambda entry: entry.staging.exists()):  # the one in transit goes last
+            if _holds_space(entry.pin, entry.staging, entry.state_pin):
+                remove_folder(entry.state_pin)
+                remedy = "Make room. Under a quota, set disk: {budget: SIZE, when_full: wait} to lose no step."
+                _skip(ledger, entry, "the disk or the quota was full, and training's own save needed the room", remedy)
+                return True
+    return False
+
+
+def _is_disk_full(error: BaseException, folder: Path) -> bool:
+    """safetensors gives the cause only as text, and torch not at all. But torch leaves its file, and the disk full."""
+    text = "".join(traceback.format_exception(error))
+    try:
+        with TemporaryFile(dir=folder) as probe:
+            probe.write(os.urandom(2**20))
+            probe.flush()
+            os.fsync(probe.fileno())  # NFS reports a full quota only now
+    except OSError as failure:
+        text += str(failure)
+    return any(os.strerror(number) in text for number in (errno.EDQUOT, errno.ENOSPC))
+
+
+def _skip(ledger: Ledger, entry: Entry, reason: str, remedy: str) -> None:
+    """The files go first, because the record needs room too."""
+    for folder in (entry.pin, entry.staging):
+        remove_folder(folder)
+    if entry.state in ("pending", "failed"):
+        logger.warning(f"step {entry.step} is skipped and will not be published: {reason}.\n{remedy}")
+        with suppress(OSError):  # then the worker finds its files gone, and records that
+            ledger.write_save(replace(entry.save, skipped=Skip(SkipKind.ERROR, reason)))
+
+
+def _holds_space(*folders: Path) -> bool:
     """While the checkpoint's own folder shares the weights, removing a pin or an export frees next to nothing."""
     try:
-        stats = [path.stat() for path in files_in(folder).values() if path.suffix in _WEIGHT_SUFFIXES]
+        files = [path for folder in folders for path in files_in(folder).values()]
+        stats = [path.stat() for path in files if path.suffix in _WEIGHT_SUFFIXES]
     except FileNotFoundError:
         return False
-    return any(stat.st_nlink == 1 for stat in stats)
+    links = Counter(stat.st_ino for stat in stats)
+    return any(stat.st_nlink == links[stat.st_ino] for stat in stats)

@@ -1,0 +1,52 @@
+"""Repeats a write of the Trainer's save that has failed on a full disk or quota, after making room for it.
+
+The whole save cannot be repeated: when one rank fails, the others are already waiting in its next collective.
+"""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed.checkpoint as dcp
+from transformers import Trainer, TrainerState
+
+from onsave.checkpoints import ranks
+from onsave.trainer import internals
+
+MakeRoom = Callable[[BaseException], bool]  # whether the error was for lack of room, and there is more room now
+
+
+def retry_writes(trainer: Trainer, make_room: MakeRoom) -> None:
+    internals.wrap(trainer, "_save", partial(_retrying, make_room))  # also for a `save_model` after training
+    internals.wrap(trainer, internals.SAVE, partial(_save_checkpoint, make_room))
+
+
+def _save_checkpoint(make_room: MakeRoom, original: Any, *args: Any, **kwargs: Any) -> Any:
+    torch_save, save_state = torch.save, TrainerState.save_to_json
+
+    def save_file(value: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        write = partial(_retrying, make_room, torch_save) if isinstance(f, str | os.PathLike) else torch_save
+        write(value, f, *args, **kwargs)
+
+    def make_room_together(error: BaseException) -> bool:
+        """All ranks get this kind of error, whichever of them has failed."""
+        return isinstance(error, dcp.CheckpointException) and ranks.on_main(lambda: make_room(error))
+
+    with (
+        patch.object(torch, "save", save_file),
+        patch.object(dcp, "save", partial(_retrying, make_room_together, dcp.save)),
+        patch.object(TrainerState, "save_to_json", lambda *args: _retrying(make_room, save_state, *args)),
+    ):
+        return original(*args, **kwargs)
+
+
+def _retrying(make_room: MakeRoom, write: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    while True:
+        try:
+            return write(*args, **kwargs)
+        except (Exception, dcp.CheckpointException) as error:
+            if not make_room(error):
+                raise
