@@ -37,7 +37,7 @@ from onsave.pipeline.intake import Intake
 from onsave.pipeline.retention import prune_checkpoints
 from onsave.run import startup
 from onsave.run.changed_settings import describe_training
-from onsave.run.disk import DiskGuard
+from onsave.run.disk import DiskGuard, make_room
 from onsave.run.lock import lock, unlock
 from onsave.run.preflight import preflight_unless_just_passed
 from onsave.run.supervisor import WorkerSupervisor
@@ -48,6 +48,7 @@ from onsave.settings.run import PUSH, Settings
 _ASYNC = "async_checkpoint"
 _NEED_A_TRAINER = {
     "auto_resume": "Call manager.load() instead.",
+    "stop_on_plateau": "Read manager.scores() in the loop.",
     "save_on_preemption": "Handle the signal in the loop, and call manager.save().",
 }
 
@@ -167,12 +168,15 @@ class CheckpointManager:
         """The complete checkpoint that contains a file or folder."""
         return listing.checkpoint_containing(self._output_dir, expanded(path))
 
-    def wait(self) -> None:
-        """Wait for the save in flight, and then for uploads and local benchmarks. Prints a summary."""
+    def wait(self, *, jobs: bool = False) -> None:
+        """Wait for the save in flight, and then for uploads and local benchmarks. Prints a summary.
+
+        With `jobs`, it also waits for the benchmarks that run on Slurm or Ray.
+        """
         if self._writer:
             self._writer.wait()
         if self._worker:
-            self._worker.wait()
+            self._worker.wait(jobs=jobs)
 
     # The life of a run. The methods above and the Trainer's callbacks both call these. They are not public.
     # After `_begin`, none of them calls the network or a scheduler.
@@ -224,6 +228,7 @@ class CheckpointManager:
                 )
                 self._disk = DiskGuard(ledger, settings.disk)
                 self._worker = WorkerSupervisor(ledger, settings, before_exit=self._catch_up)
+                self._worker.events.begin(step)
                 self._worker.start()
 
                 def restore_records() -> Intake:
@@ -274,6 +279,10 @@ class CheckpointManager:
                     self._intake.retry_skipped(entries[-1])
                     self._intake.add(folder, step, last=entries[-1].save.last)
                     del self._incomplete[folder]
+
+    def _make_room(self, error: BaseException) -> bool:
+        """On any rank, when a write of a save has failed. Returns whether there is now room to repeat it."""
+        return self._settings.publishes and make_room(Ledger(self._output_dir), error)
 
     def _wait_for_disk_space(self, is_preempted: Callable[[], bool] = lambda: False) -> None:
         """On every rank, after a save. All ranks wait here, so that none times out in the next step's collectives."""
@@ -326,6 +335,7 @@ class CheckpointManager:
         elif self._intake and self._worker:
             self._intake.claim_existing(up_to=step)
             self._intake.continue_from(step)
+            self._worker.events.begin(step)
             self._worker.ensure_running()
         self._step = step
         if self._writer:
@@ -348,6 +358,8 @@ def _settings_for_a_loop(keys: Mapping[str, Any]) -> Settings:
             raise BadInput(f"the callback {name} needs a Trainer. {_NEED_A_TRAINER[name]}")
         if name not in (PUSH, _ASYNC):
             raise BadInput(unknown("callback", name, (PUSH, _ASYNC)))
+    if settings.save_every:
+        raise BadInput("save_every needs a Trainer. Keep the time in the loop, and call manager.save().")
     if settings.baseline:
         raise BadInput("baseline needs a Trainer. Call manager.save(0) before the first step instead.")
     if not settings.publishes and (settings.hub_model_id or settings.hub_model_revision or settings.benchmarks):

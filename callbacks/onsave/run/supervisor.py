@@ -5,6 +5,7 @@ import math
 import os
 import secrets
 import shlex
+import signal
 import subprocess
 import sys
 import threading
@@ -20,13 +21,14 @@ from onsave.base.logging import logger, repeat_warnings
 from onsave.base.processes import module_command
 from onsave.jobs.processes import without_parent_job
 from onsave.jobs.schedulers import current_allocation
-from onsave.ledger.backlog import Backlog
+from onsave.ledger.backlog import Backlog, Goal
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import WorkerNote
 from onsave.pipeline import final_model, worker
 from onsave.pipeline.follow_up import FollowUp, follow_up_this_job
 from onsave.pipeline.reconcile import watch_backlog
 from onsave.pipeline.summary import command_line, is_destination_empty, progress_bar, summarize
+from onsave.run.event_feed import EventFeed
 from onsave.settings.run import Settings
 from onsave.stores.registry import open_store
 
@@ -37,6 +39,7 @@ _supervisors: dict[Path, tuple[int, "WorkerSupervisor"]] = {}  # by run, with th
 
 class WorkerSupervisor:
     def __init__(self, ledger: Ledger, settings: Settings, before_exit: Callable[[], None]) -> None:
+        self.events = EventFeed(ledger)
         self.preempted = self.finished = False  # how training has ended
         self._before_exit = before_exit
         self._ledger = ledger
@@ -64,34 +67,44 @@ class WorkerSupervisor:
         _supervisors[self._ledger.root] = (os.getpid(), self)
 
     def ensure_running(self) -> None:
+        self.events.start()
         if self._settings.worker and (self._worker is None or self._worker.draining.is_set()):
             self._worker = _Worker(self._ledger, self._settings)
+        elif self._worker:
+            self._worker.send_signal(worker.WAKE_UP)
 
     def drain(self) -> None:
         """Tell the worker that no more checkpoints will come. It exits when its work is done."""
+        self.events.stop()
         if self._worker:
             self._worker.drain()
 
-    def wait(self) -> None:
-        """Wait for uploads and local jobs, then print a summary."""
-        self.drain()
-        if not self._settings.worker:
-            final_model.make_ready(self._ledger)
-            summarize(Backlog(self._ledger), is_worked_on=self._ledger.is_worked_on())
-        if (running := self._worker) is None:
+    def wait(self, *, jobs: bool = False) -> None:
+        """Wait for uploads and local jobs, or for all jobs. Then print a summary."""
+        if jobs:
+            self.ensure_running()
+        if running := self._worker:
+            running.drain(all_jobs=jobs)
+        elif self._settings.worker:
             return
+        else:
+            final_model.make_ready(self._ledger)
         try:
             with progress_bar() as show:
                 for backlog in watch_backlog(self._ledger):
                     show(backlog)
-                    if not running.poll():
+                    if not (running.poll() if running else jobs and not backlog.has_reached(Goal.ALL_JOBS_ENDED)):
                         break
         except KeyboardInterrupt:
-            running.terminate()
+            if running:
+                running.send_signal(signal.SIGTERM)
             raise
         finally:
             self._worker = None
-            if self._ledger.exists():
+            self.events.finish()
+            if not running:
+                summarize(Backlog(self._ledger), is_worked_on=self._ledger.is_worked_on())
+            elif self._ledger.exists():
                 stays = running.stays and not current_allocation()  # a batch job ends all its processes
                 summarize(Backlog(self._ledger), worker_stays=stays)
 
@@ -120,6 +133,7 @@ class WorkerSupervisor:
                 break
         if self._follow_up and not self.preempted and not self._follow_up.take_over():
             return False
+        self.events.finish()
         summarize(backlog := Backlog(self._ledger))
         if self._follow_up:
             will = "is queued to do the rest when this job has ended" if self.preempted else "will do the rest"
@@ -146,7 +160,7 @@ class _Worker:
         self.draining = threading.Event()
         self._ledger = ledger
         self._token, self._timeout = settings.token, settings.drain_timeout
-        self._is_told, self._give_up_at = False, math.inf
+        self._is_told, self._all_jobs, self._give_up_at = False, False, math.inf
         self._owner = secrets.token_hex(8)
         self._lock = threading.Lock()
         self._child: subprocess.Popen[bytes] | None = None
@@ -158,8 +172,9 @@ class _Worker:
         self._spawn()
         threading.Thread(target=self._poll_until_draining, name="onsave-supervisor", daemon=True).start()
 
-    def drain(self) -> None:
+    def drain(self, *, all_jobs: bool = False) -> None:
         with self._lock:
+            self._all_jobs |= all_jobs
             self.draining.set()
             self._tell_to_drain()
 
@@ -187,10 +202,10 @@ class _Worker:
     def stays(self) -> bool:
         return self._is_current() and (self._ledger.worker.read() or WorkerNote()).stays
 
-    def terminate(self) -> None:
+    def send_signal(self, number: int) -> None:
         if self._process:
             with suppress(psutil.Error):
-                self._process.terminate()
+                self._process.send_signal(number)
 
     def _tell_to_drain(self) -> None:
         """While the disk is full, each poll tries again, and raises once it has been full for too long."""
@@ -199,6 +214,7 @@ class _Worker:
         try:
             self._write_note()
             self._is_told = True
+            self.send_signal(worker.WAKE_UP)
         except OSError:
             self._give_up_at = min(self._give_up_at, time.monotonic() + self._timeout)
             if time.monotonic() > self._give_up_at:
@@ -215,7 +231,8 @@ class _Worker:
 
     def _write_note(self) -> None:
         pid = self._process.pid if self._process else None
-        self._ledger.worker.write(WorkerNote(owner=self._owner, pid=pid, draining=self.draining.is_set()))
+        note = WorkerNote(owner=self._owner, pid=pid, draining=self.draining.is_set(), all_jobs=self._all_jobs)
+        self._ledger.worker.write(note)
 
     def _spawn(self) -> None:
         argv = module_command(worker.__name__, str(self._ledger.output_dir), str(os.getpid()), self._owner)

@@ -25,6 +25,7 @@ def argument_problems(settings: Settings, args: Any, *, only_shards: bool | None
 def _saving_problems(settings: Settings, given: Any, only_shards: bool) -> Iterator[Problem]:
     names = settings.callbacks
     needs_saves = settings.publishes or ("auto_resume" in names and "save_on_preemption" not in names)
+    needs_saves = needs_saves and not settings.save_every
     strategy, every, steps = given("save_strategy", "steps"), given("save_steps", 500), given("max_steps", -1)
     if needs_saves and strategy == "no":
         yield Problem('save_strategy is "no", so no checkpoint is ever saved. Use steps or epoch.', ("save_strategy",))

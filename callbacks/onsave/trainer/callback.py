@@ -21,10 +21,12 @@ from onsave.run.manager import CheckpointManager
 from onsave.run.trials import folder_for, for_trial, tune_trial
 from onsave.settings.parse import flattened, parse_settings
 from onsave.settings.run import TRAINER_KEYS, Settings
+from onsave.settings.types import parse_duration
 from onsave.trainer import internals
 from onsave.trainer.arguments import argument_problems
 from onsave.trainer.exchange import Exchange
 from onsave.trainer.internals.published_weights import allow_saving_tied_weights, saves_own_way
+from onsave.trainer.save_every import SaveClock
 
 
 class SharedCallback(TrainerCallback):
@@ -40,6 +42,7 @@ class SharedCallback(TrainerCallback):
         self.finish_async_save: Callable[[], None] | None = None
         self.is_preempted: Callable[[], bool] = lambda: False
         self._keys: dict[str, Any] = {}
+        self._clock: SaveClock | None = None
         self._cwd = Path.cwd()  # Ray Tune runs trials in a directory of its own
         self._dtypes = loaded_dtypes(trainer.model) if trainer.model is not None else None
         self._saved_step = 0
@@ -111,6 +114,9 @@ class SharedCallback(TrainerCallback):
         )
         if self.settings.baseline and step == 0:
             self._publish_baseline()
+        if self.settings.save_every:
+            self._clock = self._clock or SaveClock(trainer, self.exchange)
+            self._clock.start(parse_duration(self.settings.save_every))
         self.exchange.open()
 
     def on_optimizer_step(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:

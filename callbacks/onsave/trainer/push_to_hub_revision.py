@@ -16,7 +16,9 @@ from onsave.checkpoints.progress import Progress
 from onsave.settings.run import PUSH
 from onsave.trainer import internals
 from onsave.trainer.callback import OnsaveCallback
+from onsave.trainer.events import EventRelay
 from onsave.trainer.internals import published_weights
+from onsave.trainer.internals.full_disk import retry_writes
 
 
 class PushToHubRevisionCallback(OnsaveCallback):
@@ -35,6 +37,8 @@ class PushToHubRevisionCallback(OnsaveCallback):
             publisher._shared, self.shared.publisher = self.shared, publisher
             self.shared.place_publisher()
             internals.wrap(trainer, internals.FINALIZE, publisher._save_last_step)
+            retry_writes(trainer, self.shared.manager._make_room)
+            EventRelay(self.shared)
             published_weights.save_averaged_weights_too(trainer)
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:

@@ -1,0 +1,91 @@
+"""Gives a run's events to the Trainer's callbacks: on the training thread, between steps, on all ranks alike."""
+
+import copy
+import inspect
+from functools import partial
+from typing import Any
+
+from onsave.base.logging import logger
+from onsave.checkpoints import ranks
+from onsave.ledger.events import EVENTS, Event
+from onsave.run.event_feed import EventFeed
+from onsave.trainer import internals
+from onsave.trainer.callback import SharedCallback
+
+
+class EventRelay:
+    def __init__(self, shared: SharedCallback) -> None:
+        self._shared = shared
+        self._is_subscribed = False
+        self._received: list[Event] = []
+        # After all callbacks have had the Trainer's event, so that their order does not matter.
+        handler = shared.trainer.callback_handler
+        internals.wrap(handler, "on_train_begin", self._begin)
+        internals.wrap(handler, "on_step_end", self._then_deliver)
+        internals.wrap(handler, "on_train_end", self._then_deliver)
+
+    @property
+    def _feed(self) -> EventFeed | None:
+        """On rank 0."""
+        return worker.events if (worker := self._shared.manager._worker) else None
+
+    def _begin(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """A callback may have lost its state with the process, so it first gets the earlier events of the curve."""
+        control = original(*args, **kwargs)
+        if any(ranks.gather(any(self._listeners(kind) for kind in EVENTS))):
+            if not self._is_subscribed:
+                self._shared.exchange.subscribe(self._offer, self._receive)
+                self._is_subscribed = True
+            self._received = [event | {"replayed": True} for event in ranks.on_main(self._listen)]
+        return self._deliver(control)
+
+    def _listen(self) -> list[Event]:
+        if (feed := self._feed) is None:
+            return []
+        feed.after_training = self._deliver_after_training
+        return feed.earlier
+
+    def _offer(self) -> list[Event] | None:
+        return (self._feed and self._feed.take()) or None
+
+    def _receive(self, offers: list[list[Event]]) -> None:
+        self._received += [event for events in offers for event in events]
+
+    def _then_deliver(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._deliver(original(*args, **kwargs))
+
+    def _deliver(self, control: Any) -> Any:
+        """Through the Trainer's handler, so that each method gets the usual keyword arguments."""
+        trainer = self._shared.trainer
+        handler = trainer.callback_handler
+        events, self._received = self._received, []
+        for event in events:
+            method = f"on_{event['event']}"
+            for callback in self._listeners(event["event"]):
+                with_event = {method: partial(getattr(callback, method), event=copy.deepcopy(event))}
+                with internals.replaced(callback, **with_event), internals.replaced(handler, callbacks=[callback]):
+                    control = handler.call_event(method, trainer.args, trainer.state, control)
+        return control
+
+    def _deliver_after_training(self) -> None:
+        """On rank 0 alone: the other ranks may have exited."""
+        if self._shared.trainer.is_in_train:
+            return
+        self._received = self._offer() or []
+        try:
+            self._deliver(self._shared.trainer.control)
+        except Exception as error:  # the run's summary and exit status must still follow
+            logger.warning(f"a callback failed on an event after training: {error!r}")
+
+    def _listeners(self, kind: str) -> list[Any]:
+        callbacks = self._shared.trainer.callback_handler.callbacks
+        return [callback for callback in callbacks if _takes_an_event(getattr(callback, f"on_{kind}", None))]
+
+
+def _takes_an_event(method: Any) -> bool:
+    """A callback may have a method of the same name for a purpose of its own."""
+    try:
+        inspect.signature(method).bind_partial("args", "state", "control", event={})
+    except TypeError:
+        return False
+    return True
