@@ -17,6 +17,8 @@ from onsave.checkpoints.layout import DCP_OPTIMIZER, DCP_WEIGHTS, step_of
 
 STAMP = "onsave-checkpoint.json"
 
+FileStats = dict[str, os.stat_result]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Stamp:
@@ -31,16 +33,20 @@ class Stamp:
     abandons: list[str] = field(default_factory=list)
 
 
-def make_stamp(folder: Path, step: int, **fields: Any) -> Stamp:
+def make_stamp(folder: Path, step: int, *, stats: FileStats | None = None, **fields: Any) -> Stamp:
     """The save id is a hash of the files' names, sizes and times, so every process computes the same one."""
-    stats = {name: stat for name, stat in _stats_in(folder) if not name.endswith(STAMP)}
+    stats = stats or file_stats(folder)
     signature = repr([(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()])
     save_id = hashlib.sha256(signature.encode()).hexdigest()[:12]
     return Stamp(step=step, save_id=save_id, files={name: stat.st_size for name, stat in stats.items()}, **fields)
 
 
+def file_stats(folder: Path) -> FileStats:
+    """For the files of `files_in`, and in its order. Several times faster, for the thousand files of 256 ranks."""
+    return {name: stat for name, stat in _stats_in(folder) if not name.endswith(STAMP)}
+
+
 def _stats_in(folder: Path | str, prefix: str = "") -> Iterator[tuple[str, os.stat_result]]:
-    """Like `files_in`, and in its order. Several times faster, for the thousand files of 256 ranks."""
     listed = []
     with suppress(FileNotFoundError), os.scandir(folder) as entries:
         listed = sorted(entries, key=lambda entry: entry.name)
@@ -74,29 +80,22 @@ def sizes_of_rank(folder: Path, rank: int, world_size: int) -> dict[str, int]:
         names += takewhile(lambda name: (folder / name).exists(), numbered)
     partitions = f"global_step{step_of(folder)}"  # DeepSpeed's names vary with its settings
     names += (f"{partitions}/{path.name}" for path in (folder / partitions).glob(f"*zero_pp_rank_{rank}_*"))
-    return {name: size for name in names if (size := _size(folder / name)) is not None}
+    return {name: size for name in names if (size := _current_size(folder / name)) is not None}
 
 
 def wait_for_files(folder: Path, sizes: Mapping[str, int]) -> str | None:
     """Wait until this host sees files that other hosts wrote. Returns the name of one that did not arrive in time."""
     deadline = time.monotonic() + NFS_PATIENCE
     for name, size in sizes.items():
-        while _size(path := f"{folder}/{name}") != size and _size_on_server(path) != size:
+        while _current_size(folder / name) != size:
             if time.monotonic() > deadline:
                 return name
             time.sleep(0.2)
     return None
 
 
-def _size(path: Path | str) -> int | None:
-    try:
-        return os.stat(path).st_size  # noqa: PTH116 (making a Path takes longer than the call)
-    except OSError:
-        return None
-
-
-def _size_on_server(path: str) -> int | None:
-    with suppress(FileNotFoundError), Path(path).open("rb") as file:  # unlike `stat`, `open` makes NFS ask the server
+def _current_size(path: Path) -> int | None:
+    with suppress(FileNotFoundError), path.open("rb") as file:  # unlike `stat`, `open` makes NFS ask the server
         return os.fstat(file.fileno()).st_size
     return None
 

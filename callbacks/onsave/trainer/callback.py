@@ -13,7 +13,7 @@ from onsave.checkpoints import layout, ranks
 from onsave.checkpoints.export.generation_config import allow_saving_generation_config
 from onsave.checkpoints.export.template import loaded_dtypes
 from onsave.checkpoints.pin import prepare_rewrite
-from onsave.checkpoints.stamp import STAMP, read_stamp, sizes_of_rank, wait_for_files, write_stamp
+from onsave.checkpoints.stamp import STAMP, file_stats, read_stamp, sizes_of_rank, wait_for_files, write_stamp
 from onsave.checkpoints.state.pending import prepare_output_dir
 from onsave.ledger.ledger import Ledger
 from onsave.run.lock import unlock
@@ -153,15 +153,18 @@ class SharedCallback(TrainerCallback):
         return {name: size for sizes in ranks.gather(own) for name, size in sizes.items()}
 
     def _stamp(self, folder: Path, step: int, sizes: dict[str, int]) -> None:
+        stats = file_stats(folder)
+        unseen = {name: size for name, size in sizes.items() if name not in stats or stats[name].st_size != size}
         if not internals.saves_only_shards(self.trainer):  # then the hosts need not share a disk
-            sizes = {name: size for name, size in sizes.items() if (folder / name).exists() or "/" in name}
-        elif missing := wait_for_files(folder, sizes):
+            unseen = {name: size for name, size in unseen.items() if (folder / name).exists() or "/" in name}
+        elif missing := wait_for_files(folder, unseen):
             self.manager._incomplete[folder] = reason = f"{missing}, which another rank wrote, has not arrived"
             logger.warning(f"{folder} is incomplete on this host: {reason}. Older checkpoints are kept.")
             return
         batch = self.trainer.get_total_train_batch_size(self.trainer.args)
         try:
-            write_stamp(folder, step, sizes=sizes, world_size=ranks.world_size(), global_batch=batch)
+            fields: dict[str, Any] = {"world_size": ranks.world_size(), "global_batch": batch}
+            write_stamp(folder, step, sizes=unseen, stats=None if unseen else stats, **fields)
         except OSError as error:  # the checkpoint can be used without it
             logger.warning(f"{folder / STAMP} could not be written: {error}")
 

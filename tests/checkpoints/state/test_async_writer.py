@@ -1,11 +1,18 @@
 """The copy of the state that async_checkpoint writes."""
 
+import errno
+import sys
+import threading
+from pathlib import Path
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from onsave import CheckpointManager, OnsaveError
+from onsave.checkpoints.ranks import RankGroup
 from onsave.checkpoints.state import async_writer
+from onsave.checkpoints.state.pending import PendingCheckpoint
 from tests.support.fake_cuda import FakeCuda
 from tests.support.resuming import assert_same, contents, late_copies, make_loop, run_loop, take_step, whole
 
@@ -74,3 +81,34 @@ def test_state_on_a_gpu_is_copied_on_a_side_stream_of_that_gpu(where, tmp_path, 
     if cuda:
         assert cuda.contexts == {3} and not cuda.pinned
         assert [stream.calls for stream in cuda.streams] == [[("event", cuda.gpu), "synchronize"]] * 4
+
+
+def test_training_waits_only_briefly_for_the_gil_and_the_settings_are_restored(tmp_path, monkeypatch):
+    def settings():
+        return sys.getswitchinterval(), int(Path(f"/proc/{threading.get_native_id()}/timerslack_ns").read_text())
+
+    before, in_writer = settings(), []
+    monkeypatch.setattr(PendingCheckpoint, "complete", lambda *_: in_writer.extend(settings()))
+    with CheckpointManager(tmp_path, **make_loop(), callbacks=ASYNC) as manager:
+        manager.save(0)
+        training_slack = settings()[1]
+    interval, writer_slack = in_writer
+    assert interval + training_slack / 1e9 < 1e-5 < writer_slack / 1e9
+    assert settings() == pytest.approx(before)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_write_is_repeated_when_room_has_been_made(sharded, tmp_path, monkeypatch):
+    save, errors = torch.save, []
+
+    def fail_once(*args):
+        monkeypatch.setattr(torch, "save", save)
+        raise OSError(errno.EDQUOT, "Disk quota exceeded")
+
+    checkpoint = PendingCheckpoint(tmp_path, 1)
+    checkpoint.make_room = lambda error: not errors.append(error.errno)
+    (checkpoint.add_shards if sharded else checkpoint.add_file)("state.pt", {"weight": torch.ones(3)})
+    monkeypatch.setattr(torch, "save", fail_once)
+    checkpoint.complete(RankGroup(), lambda: None)
+    assert errors == [errno.EDQUOT]
+    assert_same(contents(checkpoint.destination)["state.pt"], {"weight": torch.ones(3)})

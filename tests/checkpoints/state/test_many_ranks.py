@@ -30,7 +30,7 @@ def file_calls():
 
 
 @pytest.mark.slow
-def test_on_save_of_256_ranks_opens_no_index_and_no_shard(tmp_path):
+def test_on_save_of_256_ranks_opens_no_index_and_no_other_ranks_file(tmp_path):
     def main():
         for on_save in saves_of_many_ranks(tmp_path, ONE_LAYER, 256):
             with file_calls() as calls:
@@ -38,7 +38,9 @@ def test_on_save_of_256_ranks_opens_no_index_and_no_shard(tmp_path):
         return calls
 
     (calls,) = ranks.run(main)
-    assert not [path for path in calls["open"] if path.endswith((".metadata", ".distcp", ".pth", ".pt"))]
+    opened = [path.split("checkpoint-1/")[-1] for path in calls["open"]]
+    assert {layout.rank_of_file(name) for name in opened} == {None, 0}
+    assert not [name for name in opened if name.endswith(".metadata")]
     stamp = read_stamp(folder := tmp_path / "checkpoint-1")
     assert len(stamp.files) == 4 * 256 + 3 and stamp.save_id == make_stamp(folder, 1).save_id
 

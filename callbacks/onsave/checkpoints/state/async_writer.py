@@ -4,7 +4,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from itertools import chain
 from typing import Any
 
@@ -15,13 +15,11 @@ from onsave.base.errors import BadInput
 from onsave.base.logging import logger
 from onsave.checkpoints import ranks
 from onsave.checkpoints.ranks import RankGroup
-from onsave.checkpoints.state import live
+from onsave.checkpoints.state import gil, live
 from onsave.checkpoints.state.buffers import BufferPool, available_bytes, local_tensor
 from onsave.checkpoints.state.pending import PendingCheckpoint
 from onsave.checkpoints.state.snapshot import Snapshot, fits_a_buffer, full_tensor, map_tensors
 from onsave.checkpoints.state.store_group import StoreGroup
-
-_SWITCH_INTERVAL = 2e-5  # seconds
 
 
 def unsupported_error(what: str, remedy: str = "") -> BadInput:
@@ -46,8 +44,8 @@ class AsyncWriter:
         self._reserve = reserve and (self._sharded or ranks.is_main())
         self._buffers = BufferPool(gpu := _gpu_of(model))
         self._group = StoreGroup() if ranks.world_size() > 1 else None
-        # Python waits for this thread at exit. A new thread starts on GPU 0, and would open a context there.
-        self._thread = ThreadPoolExecutor(1, "onsave-writer", torch.cuda.set_device if gpu else None, (gpu,))
+        self._thread = ThreadPoolExecutor(1, "onsave-writer", _set_up_thread, (gpu,))  # Python waits for it at exit
+        self._former_slack = gil.set_timer_slack(gil.TRAINING_SLACK)
         self._reserving: Future[None] | None = None
         self._saving: Future[None] | None = None
         self._copied = threading.Event()
@@ -91,6 +89,7 @@ class AsyncWriter:
             self._group.training_has_failed = sys.exception() is not None  # then other ranks may be dead
         self._thread.shutdown()
         self._buffers.close()
+        gil.set_timer_slack(self._former_slack)
 
     def _snapshot(self, checkpoint: PendingCheckpoint) -> Snapshot | None:
         """None if a copy does not fit in memory. Then the original tensors are written, and training has to wait."""
@@ -111,7 +110,7 @@ class AsyncWriter:
 
     def _write(self, checkpoint: PendingCheckpoint, snapshot: Snapshot | None, then: Callable[[], object]) -> None:
         try:
-            with _short_gil_switch_interval(), self._group.heartbeat() if self._group else nullcontext():
+            with gil.short_switch_interval(), self._group.heartbeat() if self._group else nullcontext():
                 with checkpoint.defer_errors():
                     if snapshot:
                         snapshot.finish()
@@ -141,15 +140,10 @@ class AsyncWriter:
                 self._reserving = self._thread.submit(self._buffers.reserve, tensors)
 
 
-@contextmanager
-def _short_gil_switch_interval() -> Iterator[None]:
-    """Training releases the GIL in every torch call. By default it would wait up to 5 ms each time to get it back."""
-    previous = sys.getswitchinterval()
-    sys.setswitchinterval(min(previous, _SWITCH_INTERVAL))
-    try:
-        yield
-    finally:
-        sys.setswitchinterval(previous)
+def _set_up_thread(gpu: torch.device | None) -> None:
+    gil.set_timer_slack(gil.WRITER_SLACK)
+    if gpu is not None:
+        torch.cuda.set_device(gpu)  # a new thread starts on GPU 0, and would open a context there
 
 
 def _gpu_of(model: torch.nn.Module) -> torch.device | None:

@@ -1,10 +1,12 @@
 """A checkpoint that is being written. It gets its final name only when it is complete and flushed to disk."""
 
+import copy
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -64,6 +66,8 @@ class PendingCheckpoint:
         self.destination = layout.folder_of(output_dir, step)
         self.folder = layout.folder_of(output_dir / _TEMPORARY, step)
         self.writes: list[DeferredWrite] = []
+        # Called with the error of a failed write. If it frees disk space and returns true, the write is repeated.
+        self.make_room: Callable[[BaseException], bool] = lambda error: False
         self._merge = merge  # if the destination exists, keep its other files, as the Trainer does
         self._stamp_fields = {"world_size": ranks.world_size(), **stamp_fields}
         self._deferred_error: Exception | None = None
@@ -90,7 +94,7 @@ class PendingCheckpoint:
             _run_stage(group, self._write_files)
             for deferred in self.writes:
                 if deferred.shard_folder:
-                    _write_shards(group, ShardWriter(self.folder / deferred.shard_folder, deferred.state))
+                    self._write_shards(group, ShardWriter(self.folder / deferred.shard_folder, deferred.state))
             sizes = group.to_main(_run_stage(group, self._flush_own_files))
             _run_stage(group, lambda: self._commit(sizes) if ranks.is_main() else None)
         except OnsaveError as error:
@@ -108,7 +112,22 @@ class PendingCheckpoint:
             raise self._deferred_error
         for deferred in self.writes:
             if deferred.write and (ranks.is_main() or not deferred.gather):
-                deferred.write(deferred.state)
+                # A copy of the dict for each attempt, because `save_pretrained` empties it.
+                self._retrying(lambda write, state: write(copy.copy(state)), deferred.write, deferred.state)
+
+    def _write_shards(self, group: RankGroup, writer: ShardWriter) -> None:
+        plans = group.to_main(_run_stage(group, writer.plan))
+        plan = group.from_main(_run_stage(group, lambda: writer.combine_plans(plans) if plans else []))
+        results = group.to_main(_run_stage(group, partial(self._retrying, writer.write, plan)))
+        _run_stage(group, lambda: self._retrying(writer.write_index, results) if results else None)
+
+    def _retrying(self, write: Callable[..., T], *args: Any) -> T:
+        while True:
+            try:
+                return write(*args)
+            except Exception as error:
+                if not self.make_room(error):
+                    raise
 
     def _flush_own_files(self) -> dict[str, int]:
         """Returns their sizes, so that rank 0 can wait until it sees them."""
@@ -136,13 +155,6 @@ class PendingCheckpoint:
                 and not (target := self.folder / path.name).exists()
             ):
                 (shutil.copytree if path.is_dir() else shutil.copy2)(path, target)
-
-
-def _write_shards(group: RankGroup, writer: ShardWriter) -> None:
-    plans = group.to_main(_run_stage(group, writer.plan))
-    plan = group.from_main(_run_stage(group, lambda: writer.combine_plans(plans) if plans else []))
-    results = group.to_main(_run_stage(group, lambda: writer.write(plan)))
-    _run_stage(group, lambda: writer.write_index(results) if results else None)
 
 
 def _run_stage(group: RankGroup, stage: Callable[[], T]) -> T:
