@@ -64,7 +64,7 @@ class ShardReader(DcpReader):
         group = RankGroup()
         wanted = group.to_main({name: _local_rows(target) for name, target in targets.items()})
         parts = group.on_all(lambda: _split_index(self._index, wanted) if wanted else [])
-        self._reader = _ReaderOfPart(self._folder, group.from_main(parts))  # type: ignore[assignment]
+        self._reader = _ReaderOfPart(self._folder, group.from_main(parts))
         super().read_into(targets)
 
 
