@@ -8,6 +8,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from onsave import CheckpointManager
 from onsave.checkpoints import layout
 from onsave.checkpoints.formats.with_torch import load_file
 from onsave.checkpoints.stamp import make_stamp, read_stamp, sizes_of_rank
@@ -15,7 +16,7 @@ from onsave.checkpoints.state import shards
 from tests.support import ranks
 from tests.support.many_ranks import LLAMA_70B, index_of, one_rank_of, saves_of_many_ranks, write_checkpoint
 from tests.support.reads import counting_reads, reads_at_resume
-from tests.support.resuming import run_loop
+from tests.support.resuming import make_loop
 
 ONE_LAYER = {name: shape for name, shape in LLAMA_70B.items() if name.startswith("layers.0.")}
 
@@ -57,14 +58,20 @@ def test_a_rank_finds_its_own_files(tmp_path):
 
 @pytest.mark.slow
 def test_only_rank_0_lists_a_checkpoint_and_reads_its_index(tmp_path):
-    def main(steps):
-        with file_calls() as calls:
-            start = run_loop(tmp_path, "dense", "fsdp2", steps=steps, callbacks=["async_checkpoint"])["start"]
+    def main(saves):
+        loop = make_loop("dense", "fsdp2")
+        weight = loop["model"].lm_head.weight.detach().to_local()
+        with file_calls() as calls, CheckpointManager(tmp_path, **loop, callbacks=["async_checkpoint"]) as manager:
+            if saves:
+                weight.fill_(7)
+                manager.save(1)
+            else:
+                manager.load()
         listed = [path for path in calls["os.scandir"] + calls["os.listdir"] if "_saving/checkpoint-" in path]
-        return start, bool(listed), sum(path.endswith(".metadata") for path in calls["open"])
+        return weight.unique().tolist(), bool(listed), sum(path.endswith(".metadata") for path in calls["open"])
 
-    assert ranks.run(main, 2, world=2) == [(0, True, 2), (0, False, 0)]  # rank 0 opens them to flush them
-    assert ranks.run(main, 3, world=2) == [(2, False, 2), (2, False, 0)]
+    assert ranks.run(main, True, world=2) == [([7], True, 2), ([7], False, 0)]  # rank 0 opens them to flush them
+    assert ranks.run(main, False, world=2) == [([7], False, 2), ([7], False, 0)]
 
 
 @pytest.mark.parametrize(("world", "blocks"), [(256, 1), (512, 1), (64, 4), (3, 87)])

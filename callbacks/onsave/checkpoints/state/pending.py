@@ -116,7 +116,7 @@ class PendingCheckpoint:
                 self._retrying(lambda write, state: write(copy.copy(state)), deferred.write, deferred.state)
 
     def _write_shards(self, group: RankGroup, writer: ShardWriter) -> None:
-        plans = group.to_main(_run_stage(group, writer.plan))
+        plans = group.to_main(_run_stage(group, partial(self._retrying, writer.plan)))
         plan = group.from_main(_run_stage(group, lambda: writer.combine_plans(plans) if plans else []))
         results = group.to_main(_run_stage(group, partial(self._retrying, writer.write, plan)))
         _run_stage(group, lambda: self._retrying(writer.write_index, results) if results else None)
@@ -141,7 +141,8 @@ class PendingCheckpoint:
         _require_files(self.folder, written)
         if self._merge and self.destination.is_dir():
             self._copy_existing_files()
-        write_stamp(self.folder, self.step, output_dir=self.destination.parent, sizes=written, **self._stamp_fields)
+        stamp = partial(write_stamp, output_dir=self.destination.parent, sizes=written, **self._stamp_fields)
+        self._retrying(stamp, self.folder, self.step)
         for path in (*self.folder.rglob("*"), self.folder):
             if path.relative_to(self.folder).as_posix() not in written:
                 fsync(path)
