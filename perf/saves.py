@@ -39,6 +39,7 @@ def _rows(runs: dict[str, Figures], case: str) -> list[Row]:
             if peer in runs
         ),
         Row(f"Of that, in the save's own call, {case}", "ms", ours["call"], _PEERS["stock"], runs["stock"]["call"]),
+        Row(f"Of that, waiting for a free core, {case}", "ms", ours["queued"], "all of it", ours["blocked"]),
         Row(f"A step beside the write, {case}", "ms", ours["beside"], "a step with no write", ours["quiet"]),
     ]
 

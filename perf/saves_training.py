@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -36,12 +36,17 @@ def train(folder: Path, scale: int, method: str, sharded: bool, saves: int) -> d
     trainer.add_callback(clock)
     trainer.train()
     assert sharded == isinstance(next(trainer.model.parameters()), DTensor)
-    usual = statistics.median(idle for _, idle in clock.quiet)
+
+    def added_by_each_save(part: str) -> list[float]:
+        usual = statistics.median(getattr(step, part) for step in clock.quiet)
+        return [1000 * sum(getattr(step, part) - usual for step in steps) for steps in clock.after_saves]
+
     return {
-        "blocked": [1000 * sum(idle - usual for _, idle in steps) for steps in clock.after_saves],
+        "blocked": added_by_each_save("idle"),
+        "queued": added_by_each_save("queued"),
         "call": [1000 * call for call in clock.calls],
-        "beside": [1000 * wall for steps in clock.after_saves for wall, _ in steps],
-        "quiet": [1000 * wall for wall, _ in clock.quiet],
+        "beside": [1000 * step.wall for steps in clock.after_saves for step in steps],
+        "quiet": [1000 * step.wall for step in clock.quiet],
         "bytes": [3 * 4 * trainer.model.num_parameters()],
     }
 
@@ -82,6 +87,16 @@ def _save_with_dcp(trainer: Trainer, folder: Path) -> Callable[[], bool]:
     return lambda: any(gather(any(not save.done() for save in in_flight)))
 
 
+class _Step(NamedTuple):
+    wall: float
+    idle: float  # the part of it in which the training thread did not compute
+    queued: float  # the part of that in which it waited for a free core
+
+
+def _seconds_queued() -> float:
+    return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+
+
 class _Clock(TrainerCallback):
     """Counts the time in which the training thread is not computing a step.
 
@@ -92,12 +107,12 @@ class _Clock(TrainerCallback):
     """
 
     def __init__(self, trainer: Trainer, saves: int) -> None:
-        self.quiet: list[tuple[float, float]] = []  # each step's wall time, and the part of it without computing
-        self.after_saves: list[list[tuple[float, float]]] = []  # the same, for the steps until each save was done
+        self.quiet: list[_Step] = []
+        self.after_saves: list[list[_Step]] = []  # for each save, the steps until it was done
         self.calls: list[float] = []
         self.is_writing = lambda: self._saved < len(self.after_saves)
         self._trainer, self._saves, self._saved, self._was_writing = trainer, saves, 0, False
-        self._began, self._computing = time.perf_counter(), 0.0
+        self._began, self._computing, self._queued = time.perf_counter(), 0.0, _seconds_queued()
         self._count(trainer, "training_step")
         self._count(trainer, "_clip_grad_norm")
 
@@ -112,15 +127,16 @@ class _Clock(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         wall = time.perf_counter() - self._began
+        step = _Step(wall, wall - self._computing, _seconds_queued() - self._queued)
         if self._was_writing:
-            self.after_saves[-1].append((wall, wall - self._computing))
+            self.after_saves[-1].append(step)
             self._was_writing = self.is_writing()
             control.should_training_stop = not self._was_writing and len(self.after_saves) == self._saves
         elif state.global_step > WARM_UP_STEPS:
-            self.quiet.append((wall, wall - self._computing))
+            self.quiet.append(step)
             self.after_saves.append([])
             control.should_save = self._was_writing = True
-        self._began, self._computing = time.perf_counter(), 0.0
+        self._began, self._computing, self._queued = time.perf_counter(), 0.0, _seconds_queued()
 
     def _count(self, owner: Any, name: str) -> None:
         original = getattr(owner, name)
