@@ -1,10 +1,11 @@
-"""`onsave export`: any checkpoint to a folder that `from_pretrained` loads."""
+"""`onsave export`: any checkpoint, or the average of several, to a folder that `from_pretrained` loads."""
 
 import gc
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,26 +14,105 @@ from onsave.base.files import expanded
 from onsave.base.logging import logger
 from onsave.ledger.ledger import Ledger
 
+if TYPE_CHECKING:
+    from onsave.checkpoints.export.combine import Source
+
+_HUB_REVISION = re.compile(r"\w[\w.-]*/\w[\w.-]*@.+")
+_STEP_FOLDER = re.compile(r"(checkpoint-|.*-step-)[0-9]+")
+_GIVE_DEST = "The last argument is the folder to write: add a new name after the checkpoints."
+
 
 def export(
-    checkpoint: Annotated[Path, typer.Argument(help="A checkpoint folder, or a folder of weight shards.")],
-    dest: Annotated[Path, typer.Argument(help="The folder to write. It must be new or empty.")],
+    checkpoints: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="CHECKPOINT...",
+            help="A folder of a checkpoint, a revision or weight shards, or REPO@REVISION. Several give their average.",
+        ),
+    ],
+    dest: Annotated[str, typer.Argument(help="The folder to write. It must be new or empty.")],
     base: Annotated[
-        str | None, typer.Option(help="A model folder or Hub id with the config and tokenizer that the shards lack.")
+        str | None,
+        typer.Option(
+            help="A model folder or Hub id with the config and tokenizer that the shards lack. "
+            "With --merge-adapter, also the model to merge into."
+        ),
     ] = None,
     dtype: Annotated[str, typer.Option(help="float32, bfloat16, float16, or auto: as the model was loaded.")] = "auto",
+    merge_adapter: Annotated[
+        bool, typer.Option("--merge-adapter", help="Merge an adapter into its base model, and write the full model.")
+    ] = False,
 ) -> None:
-    """Turn a plain, FSDP or DeepSpeed checkpoint into a folder that from_pretrained loads."""
+    """Turn a plain, FSDP or DeepSpeed checkpoint into a folder that from_pretrained loads, or average several."""
     from onsave.checkpoints import export as exporter
 
-    checkpoint, dest = expanded(checkpoint).resolve(), expanded(dest).resolve()
-    if not checkpoint.is_dir():
-        raise BadInput(f"{checkpoint} is not a folder. Give a checkpoint folder, such as runs/sft/checkpoint-500.")
+    dtype, target = _dtype(dtype), expanded(dest).resolve()
+    local = {name: _local_folder(name) for name in checkpoints}
+    _check_dest(dest, target, local)
+    folders = {name: folder or _download(name) for name, folder in local.items()}
+    if len(checkpoints) == 1 and not merge_adapter:
+        (folder,) = folders.values()
+        with _no_garbage_collection():
+            exporter.export(folder, target, base=base or _template_near(folder), dtype=dtype, hashes=False)
+    else:
+        from onsave.checkpoints.export.combine import combine
+
+        sources = [_source(name, folders[name], is_on_hub=not local[name]) for name in checkpoints]
+        combine(sources, target, base=base, dtype=dtype, merge_adapters=merge_adapter)
+    what = f"the average of {len(checkpoints)} checkpoints" if len(checkpoints) > 1 else local[checkpoints[0]]
+    logger.info(f"exported {what or checkpoints[0]} to {target}")
+
+
+def _local_folder(name: str) -> Path | None:
+    """None for a revision on the Hub."""
+    if (path := expanded(name).resolve()).is_dir():
+        return path
+    if _is_hub_revision(name):
+        return None
+    raise BadInput(
+        f"{path} is not a folder. Give a checkpoint folder, such as runs/sft/checkpoint-500, or a revision on the Hub, "
+        "such as acme/my-model@main-step-000000500."
+    )
+
+
+def _is_hub_revision(name: str) -> bool:
+    return bool(_HUB_REVISION.fullmatch(name)) and not Path(name.partition("@")[0]).exists()
+
+
+def _download(name: str) -> Path:
+    from onsave.checkpoints.export.model_files import download
+
+    return download(name, name, weights=True)
+
+
+def _check_dest(given: str, dest: Path, sources: Mapping[str, Path | None]) -> None:
+    """If DEST is forgotten, the last checkpoint takes its place. That may be on the Hub, or be deleted already."""
+    from onsave.checkpoints.layout import WEIGHTS, WEIGHTS_INDEX
+
+    if dest in sources.values():
+        raise BadInput(f"{dest} is one of the checkpoints, and is not overwritten. {_GIVE_DEST}")
+    is_step = _STEP_FOLDER.fullmatch(dest.name)
     if dest.exists() and (not dest.is_dir() or any(dest.iterdir())):
-        raise BadInput(f"{dest} exists and is not an empty folder. Give a new name.")
-    with _no_garbage_collection():
-        exporter.export(checkpoint, dest, base=base or _template_near(checkpoint), dtype=_dtype(dtype), hashes=False)
-    logger.info(f"exported {checkpoint} to {dest}")
+        is_model = is_step or (dest / WEIGHTS).exists() or (dest / WEIGHTS_INDEX).exists()
+        raise BadInput(f"{dest} exists and is not an empty folder. {_GIVE_DEST if is_model else 'Give a new name.'}")
+    steps_are_in = {folder.parent for folder in sources.values() if folder and _STEP_FOLDER.fullmatch(folder.name)}
+    is_on_hub = None in sources.values() and _is_hub_revision(given)
+    if is_on_hub or (is_step and dest.parent in steps_are_in):
+        raise BadInput(f"{given} looks like one more checkpoint. {_GIVE_DEST}")
+
+
+def _source(name: str, folder: Path, is_on_hub: bool) -> "Source":
+    from onsave.checkpoints.export.combine import Source
+    from onsave.checkpoints.layout import step_of
+    from onsave.checkpoints.stamp import read_stamp
+    from onsave.stores.manifest import read_manifest
+
+    saved = read_manifest(folder) or read_stamp(folder)
+    identity = {key: getattr(saved, key, None) for key in ("run_id", "save_id")}
+    identity |= {"step": saved.step if saved else step_of(folder), "commit": folder.name if is_on_hub else None}
+    return Source(
+        name, folder, _template_near(folder), {key: value for key, value in identity.items() if value is not None}
+    )
 
 
 @contextmanager

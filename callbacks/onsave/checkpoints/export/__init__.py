@@ -1,8 +1,8 @@
 """Turns a checkpoint of any layout into a folder that `from_pretrained` loads.
 
 Weights are never gathered in memory. Each is a list of byte ranges in the checkpoint's files, and is streamed to the
-output. torch is imported only for a cast or for shards that are not blocks of rows. transformers is imported only for
-shards without a template, or for a conversion that is more than renaming and slicing.
+output. torch is imported only for a cast or for compressed shards. transformers is imported only for shards without a
+template, or for a conversion that is more than renaming and slicing.
 """
 
 import json
@@ -10,12 +10,16 @@ import math
 import shutil
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from onsave.base.errors import BadInput
 from onsave.base.files import link_or_copy, whole_folder
 from onsave.base.logging import logger
+from onsave.checkpoints.export.early_copy import EarlyCopy, guess_saved_form, is_worthwhile
 from onsave.checkpoints.export.mapping import TensorMapping, to_saved_form
 from onsave.checkpoints.export.model_files import (
     CONFIG,
@@ -26,13 +30,13 @@ from onsave.checkpoints.export.model_files import (
     base_folder,
     collect_model_files,
     for_inference,
-    is_tokenizer_or_processor,
     module_files_in,
     read_config,
     trained_adapter,
 )
 from onsave.checkpoints.formats import dcp, safetensors, zero
 from onsave.checkpoints.formats.lazy_tensor import FLOATS, FROM_TORCH, ITEM_SIZE, TO_TORCH, LazyTensor
+from onsave.checkpoints.formats.writer import write_files
 from onsave.checkpoints.layout import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -45,6 +49,7 @@ from onsave.checkpoints.layout import (
 # In a checkpoint, the weights that a schedule-free optimizer gives for evaluation. It is two levels deep, because the
 # Trainer resumes every subfolder that holds an adapter.
 AVERAGED_WEIGHTS = "averaged/model"
+MAX_SHARD_SIZE = 5 * 10**9
 
 _LOOP_STATE_FILES = "extra_state*.pt"  # only a CheckpointManager in a loop without a Trainer writes these
 _FORMATS = {WeightsFormat.PLAIN: safetensors, WeightsFormat.DCP: dcp, WeightsFormat.ZERO: zero}
@@ -67,7 +72,7 @@ def export(
     *,
     base: str | Path | None = None,
     dtype: str = "auto",
-    max_shard_size: int = 5 * 10**9,
+    max_shard_size: int = MAX_SHARD_SIZE,
     link: bool = False,
     hashes: bool = True,
 ) -> dict[str, str]:
@@ -76,35 +81,103 @@ def export(
     `base` is a template folder, a model folder or a Hub id. With `link`, weight files that need no change become hard
     links, which keep the mode of their source and have no hash.
     """
-    root = _model_roots(checkpoint)[-1]
-    if _has_only_modules(root):
+    if _has_only_modules(root := _model_roots(checkpoint)[-1]):
         with whole_folder(dest) as folder:
-            _copy_files(allowed_files_in(root) | module_files_in(root), folder)
+            copy_files(allowed_files_in(root) | module_files_in(root), folder)
         return {}
+    stored = read_model(checkpoint, base)
+    with whole_folder(dest) as folder, ExitStack() as cleanup:
+        if early := None if hashes else _start_early_copy(stored, dtype, folder, max_shard_size):
+            cleanup.callback(early.stop)
+        plan = plan_export(stored, dtype)
+        warn_without_tokenizer(plan.model, dest)
+        plan.write_model_files(folder)
+        if early and early.has_written(plan.weights, plan.casts):
+            return {}
+        is_unchanged = plan.weights == stored.weights and not plan.casts
+        if link and is_unchanged and _link_weights(stored.originals, folder, plan.size_limit(max_shard_size)):
+            return {}
+        return plan.write_weights(folder, max_shard_size, hashes)
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """A checkpoint's model, with its tensors as training stored them."""
+
+    checkpoint: Path
+    layout: WeightsFormat
+    weights: dict[str, LazyTensor]
+    model: ModelFiles
+    modules: dict[str, Path]  # the files of sentence-transformers
+    originals: list[Path]  # its safetensors files, if it has any
+
+
+@dataclass(frozen=True)
+class ExportPlan:
+    """What an export writes."""
+
+    weights: dict[str, LazyTensor]  # by saved name, and not cast yet
+    casts: dict[str, str]  # the new dtype of each tensor that gets one
+    model: ModelFiles
+    modules: dict[str, Path] = field(default_factory=dict)
+    metadata: dict[str, str] = field(default_factory=dict)  # for the header of each weights file
+
+    def dtype_of(self, name: str) -> str:
+        return self.casts.get(name, self.weights[name].dtype)
+
+    def size_limit(self, max_shard_size: int) -> float:
+        return math.inf if self.model.is_adapter else max_shard_size  # PEFT reads one file
+
+    def write_model_files(self, folder: Path) -> None:
+        copy_files(self.model.files | self.modules, folder)
+        _write_configs(folder, self.model, _main_dtype(self._cast_weights()))
+
+    def write_weights(self, folder: Path, max_shard_size: int = MAX_SHARD_SIZE, hashes: bool = False) -> dict[str, str]:
+        name = ADAPTER_WEIGHTS if self.model.is_adapter else WEIGHTS
+        shards = safetensors.split_into_shards(self._cast_weights(), name, self.size_limit(max_shard_size))
+        if len(shards) > 1:
+            _write_plain_json(folder / WEIGHTS_INDEX, safetensors.shard_index(shards))
+        return write_files(folder, shards, self.metadata, hashes)
+
+    def _cast_weights(self) -> dict[str, LazyTensor]:
+        return self.weights | {name: self.weights[name].cast(dtype) for name, dtype in self.casts.items()}
+
+
+def read_model(checkpoint: Path, base: str | Path | None) -> StoredModel:
+    root = _model_roots(checkpoint)[-1]
     layout, base = weights_format_of(root), None if base is None else base_folder(base)
     source = _plain_weights_folder(root, trained_adapter(base).name) if layout is WeightsFormat.PLAIN else root
-    stored = _FORMATS[layout].read_weights(source)
+    weights = _FORMATS[layout].read_weights(source)
     model = collect_model_files(allowed_files_in(checkpoint) | allowed_files_in(source), base)
     if not model.config and any(checkpoint.glob(_LOOP_STATE_FILES)):
         model.complete = True  # a CheckpointManager saves the config of any model that has one
-    weights, mapping = to_saved_form(stored, model, layout)
+    originals = list(safetensors.files_to_load(source)) if layout is WeightsFormat.PLAIN else []
+    return StoredModel(checkpoint, layout, weights, model, module_files_in(root), originals)
+
+
+def plan_export(stored: StoredModel, dtype: str) -> ExportPlan:
+    weights, mapping = to_saved_form(stored.weights, stored.model, stored.layout)
     if not weights:
-        raise BadInput(f"{checkpoint} holds no tensors.")
-    casts = _choose_casts(weights, dtype, mapping, model.config)
-    weights |= {name: weights[name].cast(target) for name, target in casts.items()}
-    has_tokenizer = any(map(is_tokenizer_or_processor, model.files))
-    if (model.config or model.is_adapter) and not model.complete and not has_tokenizer:
+        raise BadInput(f"{stored.checkpoint} holds no tensors.")
+    casts = _choose_casts(weights, dtype, mapping, stored.model.config)
+    metadata = {key: text for path in stored.originals for key, text in safetensors.read_metadata(path).items()}
+    return ExportPlan(weights, casts, stored.model, stored.modules, metadata)
+
+
+def warn_without_tokenizer(model: ModelFiles, dest: Path) -> None:
+    if (model.config or model.is_adapter) and not model.complete and not model.has_tokenizer:
         logger.warning(f"{dest} gets no tokenizer: neither the checkpoint nor --base has one.")
 
-    originals = list(safetensors.files_to_load(source)) if layout is WeightsFormat.PLAIN else []
-    name, limit = (ADAPTER_WEIGHTS, math.inf) if model.is_adapter else (WEIGHTS, max_shard_size)  # PEFT reads one file
-    with whole_folder(dest) as folder:
-        _copy_files(model.files | module_files_in(root), folder)
-        _write_configs(folder, model, _main_dtype(weights))
-        if link and weights == stored and _link_weights(originals, folder, limit):
-            return {}
-        metadata = {key: text for path in originals for key, text in safetensors.read_metadata(path).items()}
-        return _write_weights(folder, safetensors.split_into_shards(weights, name, limit), metadata, hashes)
+
+def _start_early_copy(stored: StoredModel, dtype: str, folder: Path, max_shard_size: int) -> EarlyCopy | None:
+    """If `plan_export` has to import transformers, use that time."""
+    model = stored.model
+    needs_class = stored.layout is not WeightsFormat.PLAIN and model.config and not model.template
+    if not needs_class or model.config.get("quantization_config") or not is_worthwhile(stored.weights):
+        return None
+    weights = guess_saved_form(stored.weights, stored.layout)
+    guess = ExportPlan(weights, _choose_casts(weights, dtype, None, model.config), model)
+    return EarlyCopy(folder, guess.weights, guess.casts, partial(guess.write_weights, folder, max_shard_size))
 
 
 # Finding the trained model in a checkpoint
@@ -187,7 +260,7 @@ def _config_dtype(config: dict[str, Any]) -> str | None:
 # Writing the folder
 
 
-def _copy_files(files: Mapping[str, Path], folder: Path) -> None:
+def copy_files(files: Mapping[str, Path], folder: Path) -> None:
     for name, path in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, folder / name)
@@ -212,21 +285,6 @@ def _link_weights(originals: list[Path], folder: Path, limit: float) -> bool:
     if originals[0].name not in (WEIGHTS, ADAPTER_WEIGHTS):
         shutil.copyfile(originals[0].with_name(WEIGHTS_INDEX), folder / WEIGHTS_INDEX)
     return True
-
-
-def _write_weights(
-    folder: Path, shards: dict[str, dict[str, LazyTensor]], metadata: dict[str, str], hashes: bool
-) -> dict[str, str]:
-    if len(shards) > 1:
-        _write_plain_json(folder / WEIGHTS_INDEX, safetensors.shard_index(shards))
-    digests = {}
-    for name, shard in shards.items():
-        content = safetensors.serialize(shard, metadata)
-        if hashes:
-            digests[name] = safetensors.write_and_hash(folder / name, content)
-        else:
-            safetensors.write(folder / name, content)
-    return digests
 
 
 def _write_plain_json(path: Path, content: dict[str, Any]) -> None:

@@ -59,6 +59,7 @@ _DOWNLOAD_PATTERNS = [
     f"{_CHAT_TEMPLATES}/*.jinja",
     *(f"*{end}/{name}" for end in _SUBFOLDER_SUFFIXES for name in _TOKENIZER_AND_PROCESSOR),
 ]
+_WEIGHTS_PATTERNS = ["*model*.safetensors", "*.json"]  # the index, the manifest and the settings of modules
 _ALLOWED = re.compile("|".join(map(translate, _TOP_LEVEL)))
 
 
@@ -98,6 +99,10 @@ class ModelFiles:
     @property
     def is_adapter(self) -> bool:
         return ADAPTER_CONFIG in self.files
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any(map(is_tokenizer_or_processor, self.files))
 
 
 def collect_model_files(own: dict[str, Path], folder: Path | None) -> ModelFiles:
@@ -210,13 +215,20 @@ def base_folder(base: str | Path) -> Path:
         return path
     if isinstance(base, Path) or path.exists() or base.startswith(("/", ".", "~")):
         raise BadInput(f"the base {base} is not a folder. Give a model folder, a template folder or a Hub id.")
+    return download(base, f"the base {base}")
+
+
+def download(model: str, label: str, weights: bool = False) -> Path:
+    """The folder of `REPO` or `REPO@REVISION` in the Hugging Face cache. The folder's name is the commit."""
     from huggingface_hub import snapshot_download
 
+    repo, _, revision = model.partition("@")
+    patterns = [*_DOWNLOAD_PATTERNS, *(_WEIGHTS_PATTERNS if weights else ())]
     try:
-        return Path(snapshot_download(base, allow_patterns=_DOWNLOAD_PATTERNS))
+        return Path(snapshot_download(repo, revision=revision or None, allow_patterns=patterns))
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
-        raise BadInput(f"the base {base} is not a folder, and could not be downloaded from the Hub: {reason}") from None
+        raise BadInput(f"{label} is not a folder, and could not be downloaded from the Hub: {reason}") from None
 
 
 def _without_unused_code(files: Mapping[str, Path], config: dict[str, Any]) -> dict[str, Path]:

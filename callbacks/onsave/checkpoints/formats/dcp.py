@@ -1,35 +1,34 @@
 """Reads a torch.distributed.checkpoint (DCP) folder, as FSDP saves it: an index called `.metadata`, and shard files.
 
-The index is a pickle, and only this module loads it. A tensor that is split by rows is streamed from the shard files
-without torch. Other blocks are put together in memory, and compressed ones are read by `with_torch`.
+The index is a pickle, and only this module loads it. Tensors are streamed from the shard files without torch, however
+they are split. Only compressed ones are read by `with_torch`.
 """
 
 import io
 import math
 import pickle
 import zipfile
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from operator import add, lt, sub
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from onsave.base.errors import BadInput
 from onsave.checkpoints.formats import DamagedCheckpoint, check_size, parsing
 from onsave.checkpoints.formats.lazy_tensor import (
+    BLOCK_SIZE,
     FROM_TORCH,
+    ITEM_SIZE,
     LazyTensor,
     Span,
-    from_function,
     from_spans,
-    torch_dtype,
+    read_blocks,
     torch_name,
 )
 from onsave.checkpoints.formats.torch_save import Archive, DataUnpickler, NeedsTorch, UnknownTensorClass
 from onsave.checkpoints.layout import DCP_WEIGHTS
-
-if TYPE_CHECKING:
-    import torch
 
 _INDEX_FILE = ".metadata"
 
@@ -149,10 +148,9 @@ def read_weights(checkpoint: Path) -> dict[str, LazyTensor]:
     folder = _weights_folder(checkpoint)
     index = read_index(folder)
     weights, for_torch = {}, []
-    assemble = lru_cache(maxsize=1)(_assemble)  # a tensor of fused experts is read once for each expert
     for key, tensor in index.tensors.items():
         try:
-            weights[key] = _lazy_tensor(folder, tensor, assemble)
+            weights[key] = _lazy_tensor(folder, tensor)
         except UnknownTensorClass as error:
             raise BadInput(
                 f"{folder} holds {key} as a {error}, which export cannot read. Save full state dicts during training."
@@ -172,7 +170,7 @@ def _weights_folder(checkpoint: Path) -> Path:
     return checkpoint / DCP_WEIGHTS if (checkpoint / DCP_WEIGHTS).is_dir() else checkpoint
 
 
-def _lazy_tensor(folder: Path, tensor: ShardedTensor, assemble: Callable[..., Any]) -> LazyTensor:
+def _lazy_tensor(folder: Path, tensor: ShardedTensor) -> LazyTensor:
     """Raises `NeedsTorch` unless every chunk is stored as plain bytes."""
     chunks = sorted(tensor.chunks, key=lambda chunk: chunk.offsets)
     if any(chunk.encoded for chunk in chunks):
@@ -182,7 +180,9 @@ def _lazy_tensor(folder: Path, tensor: ShardedTensor, assemble: Callable[..., An
         raise ValueError("chunks are missing")
     if _are_consecutive_rows(chunks, tensor.shape):
         return from_spans(tensor.dtype, tensor.shape, spans)
-    return from_function(tensor.dtype, tensor.shape, partial(assemble, replace(tensor, chunks=tuple(chunks)), spans))
+    return LazyTensor(
+        tensor.dtype, tensor.shape, partial(_read_interleaved, tensor, list(zip(chunks, spans, strict=True)))
+    )
 
 
 def _are_consecutive_rows(chunks: list[Chunk], shape: tuple[int, ...]) -> bool:
@@ -194,14 +194,36 @@ def _are_consecutive_rows(chunks: list[Chunk], shape: tuple[int, ...]) -> bool:
     return True
 
 
-def _assemble(tensor: ShardedTensor, spans: tuple[Span, ...]) -> "torch.Tensor":
-    import torch
+def _read_interleaved(
+    whole: ShardedTensor, parts: Sequence[tuple[Chunk, Span]], start: int, end: int
+) -> Iterator[memoryview]:
+    """Stream a tensor that is not split by rows alone, as under tensor parallelism.
 
-    whole = torch.empty(tensor.shape, dtype=torch_dtype(tensor.dtype))
-    for chunk, span in zip(tensor.chunks, spans, strict=True):
-        block = tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
-        whole[block] = from_spans(tensor.dtype, chunk.sizes, [span]).to_torch()
-    return whole
+    It is put together in small blocks: one index on the leading axes, a range on the next, and all of the others.
+    What a chunk has of such a block is contiguous in its file.
+    """
+    import numpy as np
+
+    shape, item = whole.shape, ITEM_SIZE[whole.dtype]
+    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) * item <= BLOCK_SIZE)
+    row_size = math.prod(shape[axis + 1 :]) * item
+    while start < end:
+        *leading, first = map(int, np.unravel_index(start // row_size, shape[: axis + 1]))
+        skipped = start % row_size
+        rows = min(BLOCK_SIZE // row_size, shape[axis] - first, math.ceil((end - start + skipped) / row_size))
+        corner = (*leading, first, *[0] * len(shape[axis + 1 :]))
+        block = np.zeros((*[1] * axis, rows, *shape[axis + 1 :]), f"V{item}")
+        for chunk, span in parts:
+            low = tuple(map(max, corner, chunk.offsets))
+            high = tuple(map(min, map(add, corner, block.shape), map(add, chunk.offsets, chunk.sizes)))
+            if all(map(lt, low, high)):
+                target = block[tuple(map(slice, map(sub, low, corner), map(sub, high, corner)))]
+                position = int(np.ravel_multi_index(tuple(map(sub, low, chunk.offsets)), chunk.sizes)) * item
+                (content,) = read_blocks([Span(span.path, span.start + position, target.nbytes)])
+                target[...] = np.frombuffer(content, block.dtype).reshape(target.shape)
+        piece = block.reshape(-1).view(np.uint8).data[skipped : skipped + end - start]
+        start += len(piece)
+        yield piece
 
 
 def _chunk_span(path: Path, chunk: Chunk, dtype: str) -> Span:

@@ -6,7 +6,7 @@ torch is imported inside the functions that need it, so that a plain copy of ten
 import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle
 from pathlib import Path
@@ -76,6 +76,8 @@ class LazyTensor:
     dtype: str  # as safetensors names it, such as "BF16"
     shape: tuple[int, ...]
     read: Callable[[int, int], Iterator[Piece]]  # takes a start and an end in bytes, at element boundaries
+    is_unchanged: bool = False  # all its pieces are spans, so listing them reads nothing
+    in_memory: bool = False  # any read loads a whole tensor
 
     @property
     def nbytes(self) -> int:
@@ -87,7 +89,12 @@ class LazyTensor:
     def part(self, first_element: int, shape: tuple[int, ...]) -> "LazyTensor":
         """A contiguous range of elements as a tensor, such as one expert of a fused MoE weight."""
         shift = first_element * ITEM_SIZE[self.dtype]
-        return LazyTensor(self.dtype, shape, lambda start, end: self.read(start + shift, end + shift))
+        return replace(self, shape=shape, read=lambda start, end: self.read(start + shift, end + shift))
+
+    def slices(self, elements: int) -> Iterator["LazyTensor"]:
+        """All its elements, as flat tensors of at most this size."""
+        total = math.prod(self.shape)
+        return (self.part(first, (min(elements, total - first),)) for first in range(0, total, elements))
 
     def cast(self, dtype: str) -> "LazyTensor":
         """The same values in another dtype. Each block is converted when it is read."""
@@ -95,22 +102,17 @@ class LazyTensor:
 
         def read(start: int, end: int) -> Iterator[memoryview]:
             start, end = (offset // ITEM_SIZE[dtype] * ITEM_SIZE[self.dtype] for offset in (start, end))
-            threads = torch.get_num_threads()
-            torch.set_num_threads(1)  # a block is too small to gain from threads, and training needs the other cores
-            try:
-                for block in read_blocks(self.read(start, end)):
-                    yield _bytes_of(torch.frombuffer(block, dtype=torch_dtype(self.dtype)).to(torch_dtype(dtype)))
-            finally:
-                torch.set_num_threads(threads)
+            for block in read_blocks(self.read(start, end)):
+                yield bytes_of(torch.frombuffer(block, dtype=torch_dtype(self.dtype)).to(torch_dtype(dtype)))
 
-        return LazyTensor(dtype, self.shape, read)
+        return LazyTensor(dtype, self.shape, read, in_memory=self.in_memory)
 
     def to_torch(self) -> "torch.Tensor":
         """Load the whole tensor into memory."""
         import torch
 
         tensor = torch.empty(self.shape, dtype=torch_dtype(self.dtype))
-        target, position = _bytes_of(tensor), 0
+        target, position = bytes_of(tensor), 0
         for block in read_blocks(self.pieces()):
             target[position : position + len(block)] = block
             position += len(block)
@@ -119,7 +121,7 @@ class LazyTensor:
 
 def from_spans(dtype: str, shape: Sequence[int], spans: Sequence[Span]) -> LazyTensor:
     """The tensor whose row-major bytes are the spans, one after another. Bytes beyond its end are padding."""
-    tensor = LazyTensor(dtype, tuple(shape), partial(_slice_spans, spans))
+    tensor = LazyTensor(dtype, tuple(shape), partial(_slice_spans, spans), is_unchanged=True)
     if sum(span.length for span in spans) < tensor.nbytes:
         raise ValueError(f"it has too few values for a tensor of shape {list(shape)}")
     return tensor
@@ -137,14 +139,14 @@ def from_function(dtype: str, shape: tuple[int, ...], compute: Callable[[], "tor
     """The tensor that `compute` returns. It is called on each read, and the whole result is in memory meanwhile."""
 
     def read(start: int, end: int) -> Iterator[memoryview]:
-        content = _bytes_of(compute().to(torch_dtype(dtype)))
+        content = bytes_of(compute().to(torch_dtype(dtype)))
         for position in range(start, end, BLOCK_SIZE):
             yield content[position : min(position + BLOCK_SIZE, end)]
 
-    return LazyTensor(dtype, shape, read)
+    return LazyTensor(dtype, shape, read, in_memory=True)
 
 
-def _bytes_of(tensor: "torch.Tensor") -> memoryview:
+def bytes_of(tensor: "torch.Tensor") -> memoryview:
     import torch
 
     return memoryview(tensor.contiguous().view(-1).view(torch.uint8).numpy())

@@ -1,28 +1,23 @@
-"""Reads and writes safetensors files, and folders of them as `save_pretrained` writes them, without torch.
+"""The layout of safetensors files, and of folders of them as `save_pretrained` writes them. Needs no torch.
 
 The safetensors library works on whole tensors in memory. This module works on byte ranges, so it can stream.
 """
 
-import hashlib
 import json
 import math
-import os
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from onsave.base.errors import BadInput
 from onsave.checkpoints.formats import DamagedCheckpoint, check_size, parsing
-from onsave.checkpoints.formats.lazy_tensor import ITEM_SIZE, LazyTensor, Piece, Span, from_spans, read_blocks
+from onsave.checkpoints.formats.lazy_tensor import ITEM_SIZE, LazyTensor, Span, from_spans
 from onsave.checkpoints.layout import ADAPTER_WEIGHTS, WEIGHTS, WEIGHTS_INDEX, is_weights_file
 
 _METADATA_KEY = "__metadata__"
 _LENGTH_BYTES = 8  # a file begins with the length of its JSON header
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_HASH_BACKLOG = 8  # blocks that may wait for the hashing thread
 
 
 # Reading a header
@@ -126,7 +121,7 @@ def read_weights(checkpoint: Path) -> dict[str, LazyTensor]:
     return weights
 
 
-# Writing
+# Laying out new files, which `writer` writes
 
 
 def split_into_shards(
@@ -155,8 +150,8 @@ def shard_index(shards: Mapping[str, Mapping[str, LazyTensor]]) -> dict[str, obj
     }
 
 
-def serialize(weights: Mapping[str, LazyTensor], metadata: Mapping[str, str]) -> Iterator[Piece]:
-    """The content of one file, for `write` or `write_and_hash`."""
+def file_layout(weights: Mapping[str, LazyTensor], metadata: Mapping[str, str]) -> tuple[bytes, list[LazyTensor]]:
+    """The bytes that a file begins with, and the tensors in the order in which their data follows."""
     # Widest elements first, so that every tensor is aligned when the file is mapped into memory.
     ordered = sorted(weights.items(), key=lambda item: -ITEM_SIZE[item[1].dtype])
     entries: dict[str, object] = {_METADATA_KEY: {"format": "pt", **metadata}}
@@ -167,38 +162,4 @@ def serialize(weights: Mapping[str, LazyTensor], metadata: Mapping[str, str]) ->
         position += weight.nbytes
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % _LENGTH_BYTES)
-    yield memoryview(len(header).to_bytes(_LENGTH_BYTES, "little") + header)
-    for _, weight in ordered:
-        yield from weight.pieces()
-
-
-def write(path: Path, pieces: Iterable[Piece]) -> None:
-    with path.open("wb") as file:
-        for piece in pieces:
-            if isinstance(piece, Span):
-                file.flush()
-                piece = _copy_in_kernel(piece, file.fileno())
-            file.writelines(read_blocks([piece]))
-
-
-def _copy_in_kernel(span: Span, target: int) -> Span:
-    """Copy as `cp` does. Return the part that was not copied: all of it, if the file system has no support."""
-    path, start, length = span
-    if hasattr(os, "copy_file_range"):
-        with suppress(OSError), path.open("rb", buffering=0) as source:
-            while length and (copied := os.copy_file_range(source.fileno(), target, length, start)):
-                start, length = start + copied, length - copied
-    return Span(path, start, length)
-
-
-def write_and_hash(path: Path, pieces: Iterable[Piece]) -> str:
-    """Return the file's sha256. Hashing takes about as long as writing, so it runs in a second thread."""
-    digest = hashlib.sha256()
-    waiting: list[Future[None]] = []
-    with ThreadPoolExecutor(1) as hasher, path.open("wb") as file:
-        for block in read_blocks(pieces, buffers=_HASH_BACKLOG + 1):
-            waiting.append(hasher.submit(digest.update, block))
-            file.write(block)
-            if len(waiting) > _HASH_BACKLOG:
-                waiting.pop(0).result()
-    return digest.hexdigest()
+    return len(header).to_bytes(_LENGTH_BYTES, "little") + header, [weight for _, weight in ordered]
