@@ -1,4 +1,4 @@
-"""Export of FSDP shards, compared with `accelerate merge-weights` and `cp`."""
+"""Export of FSDP shards, compared with `accelerate merge-weights` and `cp`, and the memory that an average takes."""
 
 import json
 import shutil
@@ -14,6 +14,7 @@ T = TypeVar("T")
 RANKS = 2
 _SCRIPTS = Path(sys.executable).parent
 _SIZES = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8, "vocab_size": 8192}
+_ONLY_BASE = "whole process, only a --base config"
 _LAYER_BYTES = 4 * 16 * 1024**2
 
 
@@ -48,9 +49,10 @@ def measure(scratch: Path, scale: int) -> list[Row]:
     whole = interleave(
         {
             "whole process": process(*onsave),
-            "whole process, only a --base config": process(*onsave, "--base", run / "base"),
+            _ONLY_BASE: process(*onsave, "--base", run / "base"),
             "whole process, cast to bfloat16": process(*onsave, "--dtype", "bfloat16"),
             peer: process(_SCRIPTS / "accelerate", "merge-weights", shards, dest),
+            "cp": process("cp", "-r", shards, dest),
         }
     )
     work = interleave(
@@ -58,18 +60,42 @@ def measure(scratch: Path, scale: int) -> list[Row]:
             "imports excluded": call(hashes=False),
             "imports excluded, with sha256": call(),
             "imports excluded, cast to bfloat16": call(hashes=False, dtype="bfloat16"),
-            "cp": with_cleanup(lambda: seconds(lambda: subprocess.run(["cp", "-r", shards, dest], check=True))),
         }
+    )
+    one_tensor = [run / name for name in ("a", "b")]
+    subprocess.run([sys.executable, "-m", "perf.export", "write-one-tensor", str(scale), *one_tensor], check=True)
+    averages = interleave(
+        {
+            f"Average of 2 x {size} of shards": process(*onsave[:2], checkpoint, checkpoint, dest),
+            f"Average of 2 x {scale / 10:.1f} GB in one tensor": process(*onsave[:2], *one_tensor, dest),
+            "torch": process(sys.executable, "-m", "perf.export", "average-in-memory", dest, *one_tensor),
+        },
+        rounds=1,  # only the memory is measured
     )
     shutil.rmtree(run)
 
+    def times(name: str) -> list[float]:
+        return [time for time, _ in whole[name]]
+
+    def peaks(name: str) -> list[float]:
+        return [peak for _, peak in (whole | averages)[name]]
+
+    def at_4_gb(target: str) -> str:
+        return target if scale > 1 else ""
+
     rows = []
-    (peer_times, peer_peaks), copy_times = zip(*whole.pop(peer), strict=True), work.pop("cp")
-    for name, samples in whole.items():
-        times, peaks = zip(*samples, strict=True)
-        rows.append(Row(f"Export of {size}, {name}", "s", times, peer, peer_times, "at most 0.5" if scale > 1 else ""))
-        rows.append(Row(f"Export of {size}, {name}: peak memory", "MiB", peaks, peer, peer_peaks, "under 800 MiB"))
-    return rows + [Row(f"Export of {size}, {name}", "s", work[name], "cp", copy_times, "at most 2") for name in work]
+    for name in [name for name in whole if name not in (peer, "cp")]:
+        title, limit = f"Export of {size}, {name}", 0.4 if name == _ONLY_BASE else 0.5
+        rows.append(Row(title, "s", times(name), peer, times(peer), at_4_gb(f"at most {limit}")))
+        if name == _ONLY_BASE:
+            rows.append(Row(title, "s", times(name), "cp", times("cp"), at_4_gb("at most 1.5")))
+        rows.append(Row(f"{title}: peak memory", "MiB", peaks(name), peer, peaks(peer), "under 800 MiB"))
+    rows += [Row(f"Export of {size}, {name}", "s", work[name], "cp", times("cp"), "at most 2") for name in work]
+    peers = [(f"{peer}, of one", peaks(peer)), ("load_file and torch.mean", peaks("torch"))]
+    return rows + [
+        Row(f"{name}: peak memory", "MiB", peaks(name), *other, "under 800 MiB")
+        for name, other in zip(averages, peers, strict=False)
+    ]
 
 
 def _write_checkpoint(run: str, scale: str) -> None:
@@ -96,6 +122,25 @@ def _write_checkpoint(run: str, scale: str) -> None:
     torch.distributed.destroy_process_group()
 
 
+def _write_one_tensor(scale: str, *folders: str) -> None:
+    import numpy as np
+    from safetensors.numpy import save_file
+
+    for value, folder in enumerate(map(Path, folders)):
+        folder.mkdir()
+        (folder / "config.json").write_text('{"dtype": "float32"}')
+        save_file({"weight": np.full(int(scale) * 25_000_000, value, np.float32)}, folder / "model.safetensors")
+
+
+def _average_in_memory(dest: str, *folders: str) -> None:
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    Path(dest).mkdir()
+    tensors = [load_file(Path(folder, "model.safetensors"))["weight"] for folder in folders]
+    save_file({"weight": torch.stack(tensors).mean(0)}, Path(dest, "model.safetensors"))
+
+
 def _time_export(checkpoint: str, dest: str, template: str, options: str) -> None:
     from onsave.checkpoints.export import export
 
@@ -106,4 +151,9 @@ def _time_export(checkpoint: str, dest: str, template: str, options: str) -> Non
 
 
 if __name__ == "__main__":
-    {"write": _write_checkpoint, "time": _time_export}[sys.argv[1]](*sys.argv[2:])
+    {
+        "write": _write_checkpoint,
+        "write-one-tensor": _write_one_tensor,
+        "average-in-memory": _average_in_memory,
+        "time": _time_export,
+    }[sys.argv[1]](*sys.argv[2:])

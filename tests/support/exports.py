@@ -49,3 +49,12 @@ def sharded_run(root, model, processing_class=None):
     checkpoint = save_shards(root / "run/checkpoint-1", model.state_dict())
     model.save_pretrained(root / "reference")
     return checkpoint, template, root / "reference"
+
+
+def trained(model, seed=0):
+    """The model, with other values in all its trainable parameters."""
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.1 * torch.randn(parameter.shape, generator=generator).to(parameter.dtype)
+    return model

@@ -12,7 +12,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from onsave.base.errors import OnsaveError
 from onsave.checkpoints.export import export
 from onsave.checkpoints.formats.dcp import read_index, read_weights
-from onsave.checkpoints.formats.lazy_tensor import BLOCK_SIZE, Span
+from onsave.checkpoints.formats.lazy_tensor import BLOCK_SIZE, Span, same_bytes
 from onsave.checkpoints.formats.with_torch import DcpReader
 from tests.support import ranks, tiny
 from tests.support.exports import MakesAFolder, assert_same_weights, save_shards
@@ -60,13 +60,20 @@ def save_by_rows_and_columns(root):
 
 
 @pytest.mark.slow
-def test_shards_of_rows_and_of_columns_give_the_same_model(tmp_path):
+def test_shards_of_rows_and_of_columns_give_the_same_model(tmp_path, monkeypatch):
     ranks.run(save_by_rows_and_columns, tmp_path, world=3)
     reference = tiny.save_model(tmp_path / "reference", "moe")
 
     for name in ("rows", "columns"):
         export(tmp_path / name, tmp_path / f"from-{name}", base=reference)
         assert_same_weights(tmp_path / f"from-{name}", reference)
+
+    rows, columns = (read_weights(tmp_path / name) for name in ("rows", "columns"))
+    for block_size in (24, 200, 2500):  # a part of a row, several rows, and several experts
+        monkeypatch.setattr("onsave.checkpoints.formats.dcp.BLOCK_SIZE", block_size)
+        for name, tensor in columns.items():
+            assert all(map(same_bytes, tensor.slices(101), rows[name].slices(101))), name
+            assert all(len(piece) <= block_size for piece in tensor.pieces())
 
 
 def test_the_index_lists_only_tensors(tmp_path):

@@ -158,7 +158,7 @@ def _differences(one: Mapping[str, Any], other: Mapping[str, Any]) -> Iterator[t
         if first == second or _HARMLESS_KEYS.fullmatch(str(key)):
             continue
         if isinstance(first, dict) and isinstance(second, dict):
-            yield from ((f"{key}.{inner}", *values) for inner, *values in _differences(first, second))
+            yield from ((f"{key}.{inner}", a, b) for inner, a, b in _differences(first, second))
         else:
             yield key, first, second
 

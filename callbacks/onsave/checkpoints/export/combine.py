@@ -30,10 +30,14 @@ def combine(sources: Sequence[Source], dest: Path, *, base: str | None, dtype: s
     base_files = None if base is None else base_folder(base)
     describes_adapter = base_files and any((base_files / name).exists() for name in (ADAPTER_CONFIG, TEMPLATE_FILE))
     base_model = base if merge_adapters and not describes_adapter else None
-    models = [
-        read_model(source.folder, (source.template or base_files) if base_model else (base_files or source.template))
-        for source in sources
-    ]
+
+    def read(source: Source) -> StoredModel:
+        if not base_model:
+            return read_model(source.folder, base_files or source.template)
+        is_adapter = (source.folder / ADAPTER_CONFIG).exists()  # it gets the base's files later, at the right commit
+        return read_model(source.folder, source.template or (None if is_adapter else base_files))
+
+    models = [read(source) for source in sources]
     adapters = [source.name for source, stored in zip(sources, models, strict=True) if stored.model.is_adapter]
     if adapters and not merge_adapters:
         raise BadInput(

@@ -2,6 +2,7 @@
 
 Only the model's class knows the names to save under, and importing it takes as long as copying several GB. Most models
 keep their names, so a child process starts on that guess. Its files are used only if the guess proves to be exact.
+A thread would gain little, because an import holds the GIL.
 """
 
 import os
@@ -20,9 +21,10 @@ _HEAD = "lm_head.weight"
 
 
 def is_worthwhile(stored: Mapping[str, LazyTensor]) -> bool:
-    """A fork is safe only without other threads. A thread would not do: an import holds the GIL."""
-    is_safe = threading.active_count() == 1 and "torch" not in sys.modules
-    return is_safe and all(tensor.is_unchanged for tensor in stored.values())
+    """A fork is safe only if no other thread holds a lock that the child needs. The child never uses tqdm's."""
+    threads = [thread for thread in threading.enumerate() if not type(thread).__module__.startswith("tqdm.")]
+    is_safe = len(threads) == 1 and "torch" not in sys.modules
+    return is_safe and all(tensor.only_spans for tensor in stored.values())
 
 
 def guess_saved_form(stored: Mapping[str, LazyTensor], layout: WeightsFormat) -> dict[str, LazyTensor]:
@@ -49,7 +51,7 @@ class EarlyCopy:
             self._child = os.fork()
         if self._child == 0:
             try:
-                os.nice(10)  # the import is what the export waits for
+                os.nice(5)  # the import is what the export waits for
                 write()
                 os._exit(0)
             finally:
@@ -82,5 +84,5 @@ def _are_the_same_ranges(one: Mapping[str, LazyTensor], other: Mapping[str, Lazy
         return tensor.dtype, tensor.shape, list(tensor.pieces())
 
     return list(one) == list(other) and all(
-        tensor.is_unchanged and origin(tensor) == origin(other[name]) for name, tensor in one.items()
+        tensor.only_spans and origin(tensor) == origin(other[name]) for name, tensor in one.items()
     )

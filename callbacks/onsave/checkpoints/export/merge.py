@@ -19,6 +19,7 @@ from onsave.base.errors import BadInput, OnsaveError
 from onsave.base.files import expanded
 from onsave.base.logging import logger
 from onsave.checkpoints.export import MAX_SHARD_SIZE, copy_files
+from onsave.checkpoints.export.generation_config import allow_saving_generation_config
 from onsave.checkpoints.export.model_files import CONFIG, allowed_files_in, module_files_in, read_config
 from onsave.checkpoints.formats.safetensors import read_weights
 from onsave.checkpoints.layout import ADAPTER_CONFIG
@@ -32,6 +33,8 @@ _CLASS_OF_TASK = {
     "FEATURE_EXTRACTION": "AutoModel",
 }
 _CLASSIFIER = re.compile(r".*\.(score|classifier)(\.out_proj)?\.weight")
+# PEFT saves resized embeddings that are in `modules_to_save` under these names too, and never loads them.
+_EXTRA_COPY = re.compile(r"\.(modules_to_save|original_module)\.")
 _SET_FOR_TRAINING = ("id2label", "label2id", "problem_type", "pad_token_id")  # a run's template has these config keys
 _GIVE_BASE = "Give --base with the model that the adapter was trained on."
 
@@ -112,11 +115,8 @@ def merge_adapter(
     except Exception as error:  # PEFT refuses with many types of error
         logger.debug("the merge failed", exc_info=True)
         raise BadInput(f"{label} cannot be merged into {base}: {_first_line(error)}") from None
-    if merged.can_generate():  # the base's may have settings that transformers refuses to save
-        generation, merged.generation_config = merged.generation_config, transformers.GenerationConfig()
+    allow_saving_generation_config(merged)
     merged.save_pretrained(dest, max_shard_size=MAX_SHARD_SIZE)
-    if merged.can_generate():
-        generation.to_json_file(dest / "generation_config.json")
     for path in dest.glob("*.safetensors"):  # safetensors ignores the umask
         shutil.copymode(dest / CONFIG, path)
     own = allowed_files_in(adapter) | module_files_in(adapter)
@@ -188,8 +188,8 @@ def _attach(peft: Any, model: Any, adapter: Path) -> Any:
         warnings.filterwarnings("ignore", ".*(adapter keys|tie_word_embeddings)")  # both are dealt with here
         wrapped = peft.PeftModel.from_pretrained(model, str(adapter), torch_device="cpu")
         result = wrapped.load_adapter(str(adapter), "default", torch_device="cpu")  # only this call reports the names
-    if result.unexpected_keys:
-        raise _DoesNotFit(f"the model has no place for its {result.unexpected_keys[0]}. {_GIVE_BASE}")
+    if unexpected := [name for name in result.unexpected_keys if not _EXTRA_COPY.search(name)]:
+        raise _DoesNotFit(f"the model has no place for its {unexpected[0]}. {_GIVE_BASE}")
     if result.missing_keys:
         raise _DoesNotFit(f"it has no {result.missing_keys[0]}, which the model needs. {_GIVE_BASE}")
     return wrapped

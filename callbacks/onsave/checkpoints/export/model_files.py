@@ -60,6 +60,7 @@ _DOWNLOAD_PATTERNS = [
     *(f"*{end}/{name}" for end in _SUBFOLDER_SUFFIXES for name in _TOKENIZER_AND_PROCESSOR),
 ]
 _WEIGHTS_PATTERNS = ["*model*.safetensors", "*.json"]  # the index, the manifest and the settings of modules
+_OTHER_MODELS = ["*checkpoint*/*", "original/*"]  # a repo may hold these too, and "*" also matches "/"
 _ALLOWED = re.compile("|".join(map(translate, _TOP_LEVEL)))
 
 
@@ -225,7 +226,9 @@ def download(model: str, label: str, weights: bool = False) -> Path:
     repo, _, revision = model.partition("@")
     patterns = [*_DOWNLOAD_PATTERNS, *(_WEIGHTS_PATTERNS if weights else ())]
     try:
-        return Path(snapshot_download(repo, revision=revision or None, allow_patterns=patterns))
+        return Path(
+            snapshot_download(repo, revision=revision or None, allow_patterns=patterns, ignore_patterns=_OTHER_MODELS)
+        )
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise BadInput(f"{label} is not a folder, and could not be downloaded from the Hub: {reason}") from None

@@ -76,7 +76,7 @@ class LazyTensor:
     dtype: str  # as safetensors names it, such as "BF16"
     shape: tuple[int, ...]
     read: Callable[[int, int], Iterator[Piece]]  # takes a start and an end in bytes, at element boundaries
-    is_unchanged: bool = False  # all its pieces are spans, so listing them reads nothing
+    only_spans: bool = False  # no piece is computed, so listing the pieces reads nothing
     in_memory: bool = False  # any read loads a whole tensor
 
     @property
@@ -121,7 +121,7 @@ class LazyTensor:
 
 def from_spans(dtype: str, shape: Sequence[int], spans: Sequence[Span]) -> LazyTensor:
     """The tensor whose row-major bytes are the spans, one after another. Bytes beyond its end are padding."""
-    tensor = LazyTensor(dtype, tuple(shape), partial(_slice_spans, spans), is_unchanged=True)
+    tensor = LazyTensor(dtype, tuple(shape), partial(_slice_spans, spans), only_spans=True)
     if sum(span.length for span in spans) < tensor.nbytes:
         raise ValueError(f"it has too few values for a tensor of shape {list(shape)}")
     return tensor
