@@ -1,8 +1,12 @@
 import os
+import shutil
 
 import pytest
 
+from onsave.ledger.lease import Lease
 from onsave.pipeline import final_model
+from onsave.pipeline.maintenance import MaintenanceLane
+from onsave.run import supervisor
 from tests.support.rig import value_in
 
 
@@ -33,3 +37,44 @@ def test_a_model_that_the_script_saved_itself_is_left_alone(ended):
     ended.maintain()
     assert (ended.out / "model.safetensors").read_bytes() == b"merged"
     assert ended.ledger.final_model.read() is None
+
+
+def test_it_outlives_its_checkpoint_and_a_killed_export_and_leaves_no_working_files(ended):
+    shutil.rmtree(ended.out / "checkpoint-7")
+    (ended.ledger.root / "_tmp-0123abcd-final-model").mkdir()
+    final_model.make_ready(ended.ledger)
+    ended.maintain()
+    assert value_in((ended.out / "model.safetensors").read_bytes()) == 7
+    assert not list(ended.ledger.root.glob("*final*"))
+
+
+def test_a_new_start_releases_the_pinned_files(ended):
+    ended.restart(7)
+    assert not list(ended.ledger.root.glob("*final*"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_earlier_model", [False, True])
+def test_a_slurm_job_leaves_it_to_the_follow_up_unless_another_model_is_in_its_place(
+    ended, slurm, monkeypatch, capsys, has_earlier_model
+):
+    monkeypatch.setenv("SLURM_JOB_ID", job := slurm.run("sbatch", "--parsable", "--hold", "--wrap=true").strip())
+    weights = ended.out / "model.safetensors"
+    lease = Lease(ended.ledger.root / f"{MaintenanceLane.name}.lease")
+    if not has_earlier_model:
+        weights.unlink()
+        assert lease.acquire()  # as if the export took hours
+    training = supervisor.WorkerSupervisor(ended.ledger, ended.settings, before_exit=lambda: None)
+    monkeypatch.setattr(supervisor, "_supervisors", {})
+    training.start()
+
+    training.on_exit()
+
+    assert weights.exists() == has_earlier_model
+    assert ("writes the final model" in capsys.readouterr().err) != has_earlier_model
+    if not has_earlier_model:
+        training._worker.terminate()  # the allocation ends
+        slurm.run("scancel", job)
+        lease.release()
+        slurm.wait_until_idle()
+    assert value_in(weights.read_bytes()) == 7

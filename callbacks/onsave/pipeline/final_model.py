@@ -1,24 +1,50 @@
-"""Leaves a loadable model in the output folder of a sharded run, where `save_model` writes none."""
+"""Leaves a loadable model in the output folder of a sharded run, where `save_model` writes none.
 
+The export may be left to the follow-up job or to `onsave sync`, so that no GPU waits for it.
+"""
+
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from onsave.base.files import files_in, remove_folder
+from onsave.base.errors import OnsaveError
+from onsave.base.files import files_in, remove_folder, remove_temporary_folders
 from onsave.base.logging import logger
 from onsave.checkpoints import layout
-from onsave.checkpoints.export import export
+from onsave.checkpoints.export import export, source_files
+from onsave.checkpoints.pin import pin
 from onsave.ledger.heartbeat import keep_beating
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import FinalModelRequest
 from onsave.settings.run import Settings
 
 _LOADED_FIRST = (layout.WEIGHTS, layout.WEIGHTS_INDEX, layout.ADAPTER_WEIGHTS)
+_STAGING, _PINS = "final-model", "final-pin"  # folders in the ledger
 
 
 def request(ledger: Ledger, checkpoint: Path) -> None:
     """The request is held until the script has ended, because its `save_model` could overwrite the model."""
     ledger.changes.beat()  # to read the time by the file system's own clock
-    ledger.final_model.write(FinalModelRequest(checkpoint=checkpoint.name, after=ledger.changes.read(), held=True))
+    wanted = FinalModelRequest(checkpoint=checkpoint.name, after=ledger.changes.read(), held=True)
+    ledger.final_model.write(wanted)
+    with suppress(OSError, OnsaveError):  # the export then reads the checkpoint, and reports what is wrong with it
+        pin(checkpoint, source_files(checkpoint), _pin_of(ledger, wanted))
+
+
+def can_come_later(ledger: Ledger) -> bool:
+    """Not while the output folder holds another model, which the job script's next command would load in its place."""
+    return not any((ledger.output_dir / name).exists() for name in _LOADED_FIRST)
+
+
+def close_request(ledger: Ledger) -> None:
+    """The final model is in place, or training has started again."""
+    remove_folder(ledger.root / _PINS)
+    ledger.final_model.remove()
+
+
+def _pin_of(ledger: Ledger, wanted: FinalModelRequest) -> Path:
+    """A job script may delete the checkpoints before the export has run. The name ties the pin to one request."""
+    return ledger.root / _PINS / str(wanted.after)
 
 
 def make_ready(ledger: Ledger) -> None:
@@ -31,13 +57,15 @@ def export_if_ready(ledger: Ledger, settings: Settings) -> None:
     wanted = ledger.final_model.read()
     if wanted is None or wanted.state != "ready":
         return
-    output_dir, staging = ledger.output_dir, ledger.root / "final-model"
+    output_dir, staging = ledger.output_dir, ledger.root / _STAGING
     try:
+        remove_temporary_folders(ledger.root, of=_STAGING)  # the worker is killed when the training job ends
         remove_folder(staging)
         if not any(_was_saved_by_script(output_dir / name, wanted.after) for name in _LOADED_FIRST):
+            pinned = _pin_of(ledger, wanted)
             with keep_beating(ledger.progress.beat):
                 export(
-                    output_dir / wanted.checkpoint,
+                    pinned if pinned.is_dir() else output_dir / wanted.checkpoint,
                     staging,
                     base=ledger.template,
                     dtype=settings.dtype,
@@ -50,7 +78,7 @@ def export_if_ready(ledger: Ledger, settings: Settings) -> None:
         logger.debug("the final model could not be exported", exc_info=True)
         ledger.final_model.write(replace(wanted, error=str(error) or repr(error)))
     else:
-        ledger.final_model.remove()
+        close_request(ledger)
     finally:
         remove_folder(staging)
 
