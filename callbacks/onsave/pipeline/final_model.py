@@ -24,8 +24,8 @@ _STAGING, _PINS = "final-model", "final-pin"  # folders in the ledger
 
 def request(ledger: Ledger, checkpoint: Path) -> None:
     """The request is held until the script has ended, because its `save_model` could overwrite the model."""
-    ledger.changes.beat()  # to read the time by the file system's own clock
-    wanted = FinalModelRequest(checkpoint=checkpoint.name, after=ledger.changes.read(), held=True)
+    ledger.progress.beat()  # to read the time by the file system's own clock
+    wanted = FinalModelRequest(checkpoint=checkpoint.name, after=ledger.progress.read(), held=True)
     ledger.final_model.write(wanted)
     with suppress(OSError, OnsaveError):  # the export then reads the checkpoint, and reports what is wrong with it
         pin(checkpoint, source_files(checkpoint), _pin_of(ledger, wanted))
