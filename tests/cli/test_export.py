@@ -137,6 +137,7 @@ def test_a_missing_or_short_shard_is_named_and_nothing_is_left(cli, shards, tmp_
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        (["old run/checkpoint-1"], "DEST is missing"),
         (["absent", "dest"], "is not a folder"),
         (["old run", "dest"], "holds no weights"),
         (["old run/checkpoint-1", "dest"], "Give --base"),

@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 
 import pytest
 
@@ -73,7 +74,7 @@ def test_a_slurm_job_leaves_it_to_the_follow_up_unless_another_model_is_in_its_p
     assert weights.exists() == has_earlier_model
     assert ("writes the final model" in capsys.readouterr().err) != has_earlier_model
     if not has_earlier_model:
-        training._worker.terminate()  # the allocation ends
+        training._worker.send_signal(signal.SIGTERM)  # the allocation ends
         slurm.run("scancel", job)
         lease.release()
         slurm.wait_until_idle()

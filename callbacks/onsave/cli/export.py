@@ -23,14 +23,14 @@ _GIVE_DEST = "The last argument is the folder to write: add a new name after the
 
 
 def export(
-    checkpoints: Annotated[
+    paths: Annotated[
         list[str],
         typer.Argument(
-            metavar="CHECKPOINT...",
-            help="A folder of a checkpoint, a revision or weight shards, or REPO@REVISION. Several give their average.",
+            metavar="CHECKPOINT... DEST",
+            help="Each CHECKPOINT is the folder of a checkpoint, a revision or weight shards, or REPO@REVISION. "
+            "Several give their average. DEST is the folder to write, and must be new or empty.",
         ),
     ],
-    dest: Annotated[str, typer.Argument(help="The folder to write. It must be new or empty.")],
     base: Annotated[
         str | None,
         typer.Option(
@@ -46,6 +46,9 @@ def export(
     """Turn a plain, FSDP or DeepSpeed checkpoint into a folder that from_pretrained loads, or average several."""
     from onsave.checkpoints import export as exporter
 
+    *checkpoints, dest = paths
+    if not checkpoints:
+        raise BadInput(f"DEST is missing. {_GIVE_DEST}")
     dtype, target = _dtype(dtype), expanded(dest).resolve()
     local = {name: _local_folder(name) for name in checkpoints}
     _check_dest(dest, target, local)
