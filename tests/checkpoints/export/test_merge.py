@@ -78,6 +78,7 @@ def test_it_equals_merge_and_unload(cli, tmp_path, kind, options):
     [
         ({"target_modules": ["embed_tokens"]}, False),
         ({"target_modules": ["lm_head"]}, False),
+        ({"modules_to_save": ["embed_tokens"]}, False),
         ({"trainable_token_indices": [3, 4]}, True),
     ],
     ids=str,
@@ -175,7 +176,7 @@ def quantized(base):
         ),
         (lambda base: tiny.save_model(base, num_hidden_layers=3), "it has no base_model.model.model.layers.2"),
         (lambda base: tiny.save_model(base, hidden_size=32), "size mismatch"),
-        (without_head, "neither of them has all the values of lm_head.weight"),
+        (without_head, "neither the adapter nor its base has all the values of lm_head.weight"),
         (quantized, "is quantized"),
     ],
 )
@@ -203,3 +204,44 @@ def test_adapters_that_no_plain_model_equals_are_refused(cli, tmp_path, config, 
     status, _, err = cli("export", "adapter", "full", "--merge-adapter")
 
     assert status == 2 and message in err
+
+
+def t5(tied):
+    sizes = {"vocab_size": 39, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, tie_word_embeddings=tied))
+    if not tied:  # as in Flan-T5, whose config transformers 5 calls tied
+        model.lm_head.weight = torch.nn.Parameter(torch.randn(39, 8))
+    model.save_pretrained("base")
+    return type(model).from_pretrained("base")
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_an_encoder_decoder(cli, tied):
+    (model := lora(t5(tied), target_modules=["q", "v"], task_type="SEQ_2_SEQ_LM")).save_pretrained("adapter")
+
+    status, _, err = cli("export", "adapter", "full", "--merge-adapter")
+
+    assert status == 0, err
+    inputs = dict.fromkeys(["input_ids", "decoder_input_ids"], torch.arange(2, 30).view(2, -1))
+    loaded = transformers.AutoModelForSeq2SeqLM.from_pretrained("full")
+    torch.testing.assert_close(loaded(**inputs).logits, model(**inputs).logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("target", ["lm_head", "embed_tokens"])
+def test_an_encoder_decoder_is_not_untied(cli, target):
+    lora(t5(tied=True), target_modules=[target], task_type="SEQ_2_SEQ_LM").save_pretrained("adapter")
+
+    status, _, err = cli("export", "adapter", "full", "--merge-adapter")
+
+    assert status == 2 and "cannot be untied" in err
+
+
+def test_a_processor_that_the_adapter_lacks_comes_from_the_base(cli, tmp_path):
+    (tiny.save_model(tmp_path / "base") / "preprocessor_config.json").write_text("{}")
+    (tokenizer := tiny.tokenizer()).chat_template = "trained"
+    tokenizer.save_pretrained("adapter")
+
+    full = assert_merges(cli, tmp_path, lora("base"))
+
+    assert (full / "preprocessor_config.json").exists()
+    assert (full / "chat_template.jinja").read_text() == "trained"

@@ -80,7 +80,4 @@ def _merged(
     plan.write_weights(adapter)
     merged = scratch / "merged"
     merge_adapter(adapter, base, merged, source.name, in_float32=dtype == "float32", template=stored.model.template)
-    return read_model(merged, None if plan.model.has_tokenizer else str(base)), {
-        "model": base.name,
-        "commit": base.commit,
-    }
+    return read_model(merged, str(base)), {"model": base.name, "commit": base.commit}

@@ -6,7 +6,7 @@ PEFT only warns where a merge would not give the model that was trained. Those c
 import re
 import shutil
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,6 +35,7 @@ _CLASS_OF_TASK = {
 _CLASSIFIER = re.compile(r".*\.(score|classifier)(\.out_proj)?\.weight")
 # PEFT saves resized embeddings that are in `modules_to_save` under these names too, and never loads them.
 _EXTRA_COPY = re.compile(r"\.(modules_to_save|original_module)\.")
+_WRAPPER = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")  # in a name only until the merge
 _SET_FOR_TRAINING = ("id2label", "label2id", "problem_type", "pad_token_id")  # a run's template has these config keys
 _GIVE_BASE = "Give --base with the model that the adapter was trained on."
 
@@ -109,13 +110,12 @@ def merge_adapter(
         raise OnsaveError("--merge-adapter needs PEFT. Install it with: pip install peft") from None
     try:
         with torch.no_grad():
-            merged = _merge(_load(peft, adapter, base, in_float32, template))
+            merged = merged_model(_load(peft, adapter, base, in_float32, template))
     except (OSError, MemoryError):
         raise
     except Exception as error:  # PEFT refuses with many types of error
         logger.debug("the merge failed", exc_info=True)
         raise BadInput(f"{label} cannot be merged into {base}: {_first_line(error)}") from None
-    allow_saving_generation_config(merged)
     merged.save_pretrained(dest, max_shard_size=MAX_SHARD_SIZE)
     for path in dest.glob("*.safetensors"):  # safetensors ignores the umask
         shutil.copymode(dest / CONFIG, path)
@@ -198,19 +198,32 @@ def _attach(peft: Any, model: Any, adapter: Path) -> Any:
 # Merging
 
 
-def _merge(wrapped: Any) -> Any:
+def merged_model(wrapped: Any) -> Any:
+    """The plain model that computes what this PEFT model does, ready to be saved. Benchmark jobs use it too."""
     model = wrapped.get_base_model()
-    was_tied = bool(getattr(model.config, "tie_word_embeddings", False))
+    tied = _tied_names(model)
     _copy_shared_weights(model)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*tie_word_embeddings")
         merged = wrapped.merge_and_unload()
-    if was_tied and (head := merged.get_output_embeddings()) is not None:
-        _tie_if_equal(merged, head)
     for name, parameter in merged.named_parameters():
         if parameter.isnan().any():
-            raise BadInput(f"neither of them has all the values of {name}, or training has made some of them NaN.")
+            raise BadInput(
+                f"neither the adapter nor its base has all the values of {name}, or training has made some of them NaN."
+            )
+    parameters = dict(merged.named_parameters(remove_duplicate=False))
+    for names in tied:
+        _tie_if_equal(merged, {name: parameters[name] for name in names if name in parameters})
+    allow_saving_generation_config(merged)
     return merged
+
+
+def _tied_names(model: Any) -> list[list[str]]:
+    """The names of each parameter that has several. The config may call weights tied that are not, as in Flan-T5."""
+    names = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names[id(parameter)].append(_WRAPPER.sub("", name))
+    return [group for group in names.values() if len(set(group)) > 1]
 
 
 def _copy_shared_weights(model: Any) -> None:
@@ -224,16 +237,23 @@ def _copy_shared_weights(model: Any) -> None:
                 setattr(layer, name, torch.nn.Parameter(parameter.clone(), requires_grad=False))
 
 
-def _tie_if_equal(model: Any, head: Any) -> None:
-    embeddings = model.get_input_embeddings().weight
-    is_tied = torch.equal(head.weight, embeddings)
+def _tie_if_equal(model: Any, group: Mapping[str, Any]) -> None:
+    """`group` has weights that were one before the merge. A config can untie only the head from the embeddings."""
+    if not group:  # the adapter's own
+        return
+    first, head = next(iter(group.values())), model.get_output_embeddings()
+    has_head = any(weight is getattr(head, "weight", None) for weight in group.values())
+    is_tied = all(torch.equal(weight, first) for weight in group.values())
     if is_tied:
-        head.weight = embeddings
-    elif model.config.is_encoder_decoder:  # T5 scales its output only while they are tied
-        raise BadInput("it changes only one of the tied embeddings, and an encoder-decoder model cannot be untied.")
-    else:
+        for name in group:
+            module, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(module), attribute, first)
+    elif has_head and not model.config.is_encoder_decoder:  # T5 scales its output only while they are tied
         logger.info("the adapter changes the embeddings and the head in different ways, so they are no longer tied.")
-    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = is_tied
+    else:
+        raise BadInput(f"the adapter changes {', '.join(group)} in different ways, and they cannot be untied.")
+    if has_head:
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = is_tied
 
 
 def _first_line(error: Exception) -> str:
