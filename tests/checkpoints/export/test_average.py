@@ -134,6 +134,7 @@ def edit(name, change):
         (lambda folder: tiny.save_model(folder, "tied"), "a has the tensor lm_head.weight, and b does not"),
         (lambda folder: tiny.save_model(folder, vocab_size=50), "is [39, 16] in a and [50, 16] in b"),
         (lambda folder: tiny.save_model(folder, rope_theta=5.0), "rope_theta: 10000.0 in a, and 5.0 in b"),
+        (edit("config.json", lambda content: content.update(output_multiplier=2)), "output_multiplier: null in a"),
         (lambda folder: tiny.save_model(folder, "lora"), "Give --merge-adapter"),
         (edit("tokenizer.json", lambda content: content["model"]["vocab"].update(a=4, b=3)), "different tokens"),
         (edit("config.json", lambda content: content.update(quantization_config={"bits": 4})), "b is quantized"),

@@ -33,7 +33,7 @@ from onsave.checkpoints.formats.lazy_tensor import (
 # Config keys that do not change what the weights compute in evaluation.
 _HARMLESS_KEYS = re.compile(
     r"_.*|(torch_)?dtype|transformers_version|use_cache|(bos|eos|pad)_token_id|.*(dropout|pdrop).*|initializer_range"
-    r"|gradient_checkpointing|output_\w+|router_aux_loss_coef"
+    r"|gradient_checkpointing|output_(attentions|hidden_states|past|router_logits|scores)|router_aux_loss_coef"
 )
 _VOCABULARY_FILES = re.compile(r".*(vocab.*|merges\.txt|\.model.*|\.tiktoken|\.spm|tekken\.json)")
 _COUNTERS = ("I64", "I32", "I16", "BOOL")  # any other type that is not in FLOATS holds quantized or complex values
