@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from onsave.checkpoints.export import export
 from onsave.ledger.lease import Lease
 from onsave.pipeline import final_model
 from onsave.pipeline.maintenance import MaintenanceLane
@@ -52,6 +53,25 @@ def test_it_outlives_its_checkpoint_and_a_killed_export_and_leaves_no_working_fi
 def test_a_new_start_releases_the_pinned_files(ended):
     ended.restart(7)
     assert not list(ended.ledger.root.glob("*final*"))
+
+
+@pytest.mark.parametrize("has_read_all", [False, True])
+def test_an_export_that_a_later_training_overtakes_does_not_give_the_final_model(ended, monkeypatch, has_read_all):
+    def overtaken(*given, **options):
+        monkeypatch.setattr(final_model, "export", export)
+        if has_read_all:
+            export(*given, **options)
+        final_model.close_request(ended.ledger)
+        ended.save(9)
+        final_model.request(ended.ledger, ended.out / "checkpoint-9")
+        if not has_read_all:
+            export(*given, **options)
+
+    monkeypatch.setattr(final_model, "export", overtaken)
+    for _ in range(2):
+        final_model.make_ready(ended.ledger)
+        ended.maintain()
+    assert value_in((ended.out / "model.safetensors").read_bytes()) == 9
 
 
 @pytest.mark.slow

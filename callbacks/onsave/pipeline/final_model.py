@@ -72,15 +72,25 @@ def export_if_ready(ledger: Ledger, settings: Settings) -> None:
                     max_shard_size=settings.max_shard_size,
                     hashes=False,
                 )
+            if not _is_current(ledger, wanted):
+                return
             _move_in(staging, output_dir, wanted.after)
             logger.debug(f"exported {wanted.checkpoint} as the final model")
     except Exception as error:
         logger.debug("the final model could not be exported", exc_info=True)
-        ledger.final_model.write(replace(wanted, error=str(error) or repr(error)))
+        if _is_current(ledger, wanted):
+            ledger.final_model.write(replace(wanted, error=str(error) or repr(error)))
     else:
-        close_request(ledger)
+        if _is_current(ledger, wanted):
+            close_request(ledger)
     finally:
         remove_folder(staging)
+
+
+def _is_current(ledger: Ledger, wanted: FinalModelRequest) -> bool:
+    """Training may have started again, or even ended again, while the follow-up job was exporting."""
+    now = ledger.final_model.read()
+    return now is not None and (now.checkpoint, now.after) == (wanted.checkpoint, wanted.after)
 
 
 def _move_in(staging: Path, output_dir: Path, training_ended: int) -> None:
