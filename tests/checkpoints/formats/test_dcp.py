@@ -142,3 +142,9 @@ class OwnTensor(torch.Tensor):
 def test_another_class_of_tensor_is_named_and_not_called_damage(tmp_path):
     with pytest.raises(OnsaveError, match=r"holds model\.w as a .*OwnTensor, which export cannot read"):
         read_weights(save_shards(tmp_path, {"w": torch.ones(2).as_subclass(OwnTensor)}))
+
+
+def test_the_tensors_of_a_file_share_one_path_in_memory(tmp_path):
+    weights = read_weights(save_shards(tmp_path / "checkpoint", {"a": torch.ones(2), "b": torch.ones(2)}))
+    (one,), (other,) = (weight.pieces() for weight in weights.values())
+    assert one.path is other.path

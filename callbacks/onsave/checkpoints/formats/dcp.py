@@ -8,9 +8,9 @@ import io
 import math
 import pickle
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from operator import add, lt, sub
 from pathlib import Path
 from typing import Any
@@ -148,9 +148,10 @@ def read_weights(checkpoint: Path) -> dict[str, LazyTensor]:
     folder = _weights_folder(checkpoint)
     index = read_index(folder)
     weights, for_torch = {}, []
+    path_of = cache(folder.joinpath)  # a path for each tensor and rank would take most of the memory
     for key, tensor in index.tensors.items():
         try:
-            weights[key] = _lazy_tensor(folder, tensor)
+            weights[key] = _lazy_tensor(path_of, tensor)
         except UnknownTensorClass as error:
             raise BadInput(
                 f"{folder} holds {key} as a {error}, which export cannot read. Save full state dicts during training."
@@ -170,12 +171,12 @@ def _weights_folder(checkpoint: Path) -> Path:
     return checkpoint / DCP_WEIGHTS if (checkpoint / DCP_WEIGHTS).is_dir() else checkpoint
 
 
-def _lazy_tensor(folder: Path, tensor: ShardedTensor) -> LazyTensor:
+def _lazy_tensor(path_of: Callable[[str], Path], tensor: ShardedTensor) -> LazyTensor:
     """Raises `NeedsTorch` unless every chunk is stored as plain bytes."""
     chunks = sorted(tensor.chunks, key=lambda chunk: chunk.offsets)
     if any(chunk.encoded for chunk in chunks):
         raise NeedsTorch
-    spans = tuple(_chunk_span(folder / chunk.file, chunk, tensor.dtype) for chunk in chunks)
+    spans = tuple(_chunk_span(path_of(chunk.file), chunk, tensor.dtype) for chunk in chunks)
     if sum(math.prod(chunk.sizes) for chunk in chunks) < math.prod(tensor.shape):
         raise ValueError("chunks are missing")
     if _are_consecutive_rows(chunks, tensor.shape):
