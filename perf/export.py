@@ -1,6 +1,5 @@
 """Export of FSDP shards, compared with `accelerate merge-weights` and `cp`, and the memory that an average takes."""
 
-import json
 import shutil
 import subprocess
 import sys
@@ -40,10 +39,7 @@ def measure(scratch: Path, scale: int) -> list[Row]:
     def process(*argv: str | Path) -> Callable[[], tuple[float, float]]:
         return with_cleanup(lambda: process_cost(argv))
 
-    def call(**options: object) -> Callable[[], float]:
-        argv = [sys.executable, "-m", "perf.export", "time", checkpoint, dest, template, json.dumps(options)]
-        return with_cleanup(lambda: float(subprocess.check_output(argv)))
-
+    timed = [sys.executable, "-m", "perf.export", "time", checkpoint, dest, template]
     onsave = (_SCRIPTS / "onsave", "export", checkpoint, dest)
     peer = "accelerate merge-weights"
     whole = interleave(
@@ -55,13 +51,7 @@ def measure(scratch: Path, scale: int) -> list[Row]:
             "cp": process("cp", "-r", shards, dest),
         }
     )
-    work = interleave(
-        {
-            "imports excluded": call(hashes=False),
-            "imports excluded, with sha256": call(),
-            "imports excluded, cast to bfloat16": call(hashes=False, dtype="bfloat16"),
-        }
-    )
+    work = interleave({"imports excluded, with sha256": with_cleanup(lambda: float(subprocess.check_output(timed)))})
     one_tensor = [run / name for name in ("a", "b")]
     subprocess.run([sys.executable, "-m", "perf.export", "write-one-tensor", str(scale), *one_tensor], check=True)
     averages = interleave(
@@ -87,6 +77,8 @@ def measure(scratch: Path, scale: int) -> list[Row]:
     for name in [name for name in whole if name not in (peer, "cp")]:
         title, limit = f"Export of {size}, {name}", 0.4 if name == _ONLY_BASE else 0.5
         rows.append(Row(title, "s", times(name), peer, times(peer), at_4_gb(f"at most {limit}")))
+        if name == "whole process":
+            rows.append(Row(title, "s", times(name), "cp", times("cp"), at_4_gb("at most 2")))
         if name == _ONLY_BASE:
             rows.append(Row(title, "s", times(name), "cp", times("cp"), at_4_gb("at most 1.5")))
         rows.append(Row(f"{title}: peak memory", "MiB", peaks(name), peer, peaks(peer), "under 800 MiB"))
@@ -141,13 +133,10 @@ def _average_in_memory(dest: str, *folders: str) -> None:
     save_file({"weight": torch.stack(tensors).mean(0)}, Path(dest, "model.safetensors"))
 
 
-def _time_export(checkpoint: str, dest: str, template: str, options: str) -> None:
+def _time_export(checkpoint: str, dest: str, template: str) -> None:
     from onsave.checkpoints.export import export
 
-    if "dtype" in options:
-        import torch  # noqa: F401 (a cast needs it, and its import is not timed)
-
-    print(seconds(lambda: export(Path(checkpoint), Path(dest), base=Path(template), **json.loads(options))))
+    print(seconds(lambda: export(Path(checkpoint), Path(dest), base=Path(template))))
 
 
 if __name__ == "__main__":
