@@ -39,6 +39,8 @@ class Hub:
         self.commits_left = math.inf  # in this hour
         self.commit_wait = "about 1 hour"
         self.storage_left = math.inf  # bytes of large files
+        self.bytes_per_second = math.inf  # that each connection can upload
+        self.downloads = []  # the paths of the files that were read
         self.repos = {}
         self.contents = {}  # by sha256
         self.xorbs = {}  # the chunks of Xet uploads, by the name of their xorb
@@ -47,7 +49,7 @@ class Hub:
         self._faults = []
         self._recovered = threading.Event()
         self._lock = threading.RLock()
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.hub = self
         self._server.handle_error = lambda *_: None  # clients get killed here on purpose
         self.url = f"http://127.0.0.1:{self._server.server_port}"
@@ -111,6 +113,10 @@ class Hub:
         return None if fault.drop else reply if isinstance(reply, Reply) else Reply(reply)
 
 
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 128  # with the default of 5, parallel uploads would wait a second to connect
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -118,7 +124,8 @@ class _Handler(BaseHTTPRequestHandler):
     def serve(self):
         self.method, self.route = self.command, unquote(urlsplit(self.path).path)
         self.token = self.headers.get("Authorization", "").removeprefix("Bearer ")
-        self.body = self._read_body()
+        started, self.body = time.monotonic(), self._read_body()
+        time.sleep(max(0, started + len(self.body) / self.server.hub.bytes_per_second - time.monotonic()))
         if (reply := self.server.hub.answer(self)) is None:
             self.close_connection = True
             return

@@ -6,6 +6,7 @@ import json
 import re
 import time
 from dataclasses import dataclass, field
+from urllib.parse import parse_qs
 
 import yaml
 
@@ -105,14 +106,24 @@ def create_repo(hub, request):
     return {"url": f"{hub.url}/{name}"}
 
 
+def problems_of_card(card):
+    front_matter = re.match(r"(?s)\s*---\s*?\n(.*?\n)??---", card)
+    try:
+        keys = yaml.safe_load(front_matter[1] or "") if front_matter else None
+    except yaml.YAMLError as error:
+        return [str(error)]
+    parents = (keys or {}).get("base_model") or []
+    return [
+        f'"base_model" with value "{name}" is not valid. Use a model id from https://hf.co/models.'
+        for name in (parents if isinstance(parents, list) else [parents])
+        if not re.fullmatch(r"([^\W_][\w.-]*/)?[^\W_][\w.-]*", name, re.ASCII) or re.search(r"--|\.\.|[.-]$", name)
+    ]
+
+
 @route("POST", "/api/validate-yaml")
 def validate_yaml(hub, request):
-    content = request.json["content"]
-    try:
-        yaml.safe_load(content.split("---")[1] if content.startswith("---") else "")
-    except yaml.YAMLError as error:
-        return Reply({"errors": [{"message": str(error)}]}, 400)
-    return {}
+    problems = problems_of_card(request.json["content"])
+    return Reply({"errors": [{"message": problem} for problem in problems]}, 400) if problems else {}
 
 
 @route("GET", f"{API}/auth-check(?P<write>/write)?")
@@ -144,6 +155,14 @@ def tree(hub, request, name, revision, folder):
     return found
 
 
+@route("POST", f"{API}/paths-info/(?P<revision>[^/]+)")
+def paths_info(hub, request, name, revision):
+    files, paths = find_commit(hub, request, name, revision).files, parse_qs(request.body.decode()).get("paths", [])
+    if len(paths) > 1000:
+        raise refusal(413, "Too many paths")
+    return [files[path].describe(path) for path in paths if path in files]
+
+
 @route("POST DELETE", f"{API}/branch/(?P<branch>.+)")
 def branch(hub, request, name, branch):
     repo = find_repo(hub, request, name, write=True)
@@ -166,13 +185,18 @@ def squash(hub, request, name, branch):
 
 @route("POST", f"{API}/preupload/(?P<revision>.+)")
 def preupload(hub, request, name, revision):
-    find_commit(hub, request, name, revision, write=True)
+    there = find_commit(hub, request, name, revision, write=True).files
 
     def mode(file):
         binary = b"\0" in base64.b64decode(file["sample"])
         return "lfs" if binary or file["size"] > 10**7 or file["path"].endswith(".safetensors") else "regular"
 
-    return {"files": [{"path": f["path"], "uploadMode": mode(f), "shouldIgnore": False} for f in request.json["files"]]}
+    def describe(file):
+        old = there.get(file["path"])  # by its id, the client leaves an unchanged file out of the commit
+        oid = {"oid": old.sha256 if old.lfs else old.git_oid} if old else {}
+        return {"path": file["path"], "uploadMode": mode(file), "shouldIgnore": False, **oid}
+
+    return {"files": [describe(file) for file in request.json["files"]]}
 
 
 @route("POST", f"{API}/commit/(?P<branch>.+)")
@@ -186,19 +210,29 @@ def commit(hub, request, name, branch):
     if header["value"].get("parentCommit", head.sha) != head.sha:
         raise refusal(412, "A commit has happened since. Please refresh and try again.")
     files = dict(head.files)
+    held = {file for commit in hub.repos[name].commits.values() for file in commit.files.values()}
     for kind, change in ((line["key"], line["value"]) for line in changes):
         if kind == "file":
-            files[change["path"]] = hub.keep(base64.b64decode(change["content"]))
+            content = base64.b64decode(change["content"])
+            if change["path"] == "README.md" and (problems := problems_of_card(content.decode())):
+                raise refusal(400, f"Invalid metadata in README.md: {problems[0]}")
+            files[change["path"]] = hub.keep(content)
         elif kind == "deletedFile":
             if files.pop(change["path"], None) is None:
                 raise refusal(404, "A file with this name doesn't exist", "EntryNotFound")
         elif change["oid"] not in hub.contents:
             raise refusal(400, "Your push was rejected because an LFS pointer pointed to a file that does not exist")
+        elif "size" not in change:  # a copy, which the Hub makes only within one repo
+            if (original := next((file for file in held if file.lfs and file.sha256 == change["oid"]), None)) is None:
+                raise refusal(
+                    400, "Your push was rejected because an LFS pointer pointed to a file that does not exist"
+                )
+            files[change["path"]] = original
         elif change["size"] != len(hub.contents[change["oid"]]):
             raise refusal(400, "Your push was rejected because an LFS pointer has the wrong size")
         else:
             files[change["path"]] = File(change["oid"], change["size"], change["oid"][:40], lfs=True)
-    added = sum(file.size for file in {*files.values()} - {*head.files.values()} if file.lfs)
+    added = sum(file.size for file in {*files.values()} - held if file.lfs)
     require_storage(hub, added)
     hub.storage_left -= added
     sha = hub.repos[name].commit(branch, header["value"]["summary"], files).sha
@@ -269,6 +303,8 @@ def resolve(hub, request, name, revision, path):
         raise refusal(404, "Entry not found", "EntryNotFound", **{"X-Repo-Commit": head.sha})
     headers = {"X-Repo-Commit": head.sha, "ETag": f'"{file.sha256 if file.lfs else file.git_oid}"'}
     content = hub.contents[file.sha256]
+    if request.method == "GET":
+        hub.downloads.append(path)
     if span := re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers.get("Range", "")):
         start, end = int(span[1]), min(int(span[2] or file.size), file.size - 1)
         return Reply(content[start : end + 1], 206, {**headers, "Content-Range": f"bytes {start}-{end}/{file.size}"})

@@ -1,106 +1,127 @@
-"""What visitors of the repo see: a short card in each revision, and optionally a score table and a best branch."""
+"""The text of model cards: each revision's own, and the parts of the card on `main` that onsave writes."""
 
 import html
 import json
-import math
 import re
-import time
-from dataclasses import replace
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from onsave.base.logging import logger
+import yaml
+
+from onsave.checkpoints.export.model_files import read_config
 from onsave.checkpoints.layout import ADAPTER_CONFIG
-from onsave.ledger.ledger import Ledger, id_of
-from onsave.ledger.records import FrontPageNote, SaveRecord
-from onsave.ledger.view import RunView
-from onsave.pipeline.ownership import writable_head
-from onsave.pipeline.retention import best_revision
-from onsave.settings.run import Settings
-from onsave.stores.store import Store
+from onsave.ledger.records import RunRecord, SaveRecord
+from onsave.ledger.view import Entry, RunView
+
+_HUB_ID = re.compile(r"(?!.*(--|\.\.))([A-Za-z0-9]([\w.-]{0,94}\w)?/)?[A-Za-z0-9]([\w.-]{0,94}\w)?", re.ASCII)
+_IN_HUB_CACHE = re.compile(r".*/models--([^/]+)/snapshots/[0-9a-f]+/?")
+_FRONT_MATTER = re.compile(r"\ufeff?\s*---[ \t]*\r?\n(.*?)^---[ \t]*\r?$", re.DOTALL | re.MULTILINE)
+_OUR_KEY = "  # set by onsave promote"
+_SCORES_START = "<!-- onsave scores: "
 
 
-def revision_card(folder: Path, save: SaveRecord, run_id: str) -> str:
+def parent_name(run: RunRecord, *folders: Path | None) -> str | None:
+    """The name of the model that training began from, if it can be a Hub id. `folders` may hold an adapter's config."""
+    configs = [folder / ADAPTER_CONFIG for folder in folders if folder and (folder / ADAPTER_CONFIG).exists()]
+    names = [read_config(path).get("base_model_name_or_path") for path in configs]
+    name = str(next(filter(None, names), None) or run.arguments.get("model") or "")
+    if cached := _IN_HUB_CACHE.fullmatch(name):
+        name = cached[1].replace("--", "/")
+    return name if _HUB_ID.fullmatch(name) and (cached or not Path(run.cwd, name).exists()) else None
+
+
+def revision_card(folder: Path, save: SaveRecord, run_id: str, parent: str | None) -> str:
     is_adapter = (folder / ADAPTER_CONFIG).exists()
-    # JSON is valid YAML, and invalid front matter would make the Hub refuse the whole commit.
-    front_matter = {"library_name": "peft" if is_adapter else "transformers", "tags": ["onsave"]}
+    front_matter: dict[str, Any] = {"library_name": "peft" if is_adapter else "transformers", "tags": ["onsave"]}
+    if parent:
+        front_matter["base_model"] = parent
     return (
-        "---\n"
-        + "".join(f"{key}: {json.dumps(value)}\n" for key, value in front_matter.items())
-        + f"---\n\n# {save.revision}\n\n"
+        f"---\n{_yaml_lines(front_matter)}---\n\n# {save.revision}\n\n"
         f"The {'adapter' if is_adapter else 'model'} after {save.step:,} steps of the training run `{run_id}`.\n"
-        "`onsave.json` lists the size and sha256 of each file.\n"
+        + (f"Its parent model is `{parent}`.\n" if parent else "")
+        + "`onsave.json` lists the size and sha256 of each file.\n"
     )
+
+
+def score_names(entry: Entry) -> list[str]:
+    return [f"{benchmark}/{metric}" for benchmark, scores in entry.all_scores().items() for metric in scores]
 
 
 def score_table(view: RunView) -> str:
     """Markdown, or nothing while there is no score."""
-    scored = [entry for entry in view.curve if any(map(entry.current_scores, entry.job_records))]
-    columns = sorted(
-        {f"{name}/{metric}" for e in scored for name in e.job_records for metric in e.current_scores(name)}
-    )
-    rows = [["Step", "Revision", *columns], ["---:", "---", *["---:"] * len(columns)]]
-    rows[0] = [_escaped(cell) for cell in rows[0]]
+    scored = [entry for entry in view.curve if entry.all_scores()]
+    names = {name for entry in scored for name in score_names(entry)}
+    columns = sorted(names, key=lambda name: (not name.startswith("averages/"), name))
+    rows = [["Step", "Revision", *map(_escaped, columns)], ["---:", "---", *["---:"] * len(columns)]]
     for entry in scored:
-        scores = ["" if (score := entry.score(column)) is None else f"{score:.4g}" for column in columns]
-        rows.append(
-            [str(entry.step), _escaped(entry.push.revision or "") if entry.state == "published" else "", *scores]
-        )
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows) if scored else ""
+        revision = _escaped(entry.push.revision or "") if entry.state == "published" else ""
+        rows.append([str(entry.step), revision, *(_number(entry.score(column)) for column in columns)])
+    return _table(rows) + _definitions_of_averages(view, columns) if scored else ""
 
 
 def with_table(card: str, prefix: str, table: str) -> str:
     """The card with this prefix's table replaced or added. What people wrote around it stays."""
-    start, end = f"<!-- onsave scores: {prefix} -->", f"<!-- end of onsave scores: {prefix} -->"
-    section = f"{start}\n## Scores of {_escaped(prefix)}\n\n{table}{end}"
-    before, started, rest = card.partition(start)
-    _, ended, after = rest.partition(end)
-    return before + section + after if started and ended else f"{card.rstrip()}\n\n{section}\n".lstrip()
+    return _with_section(card, f"scores: {prefix}", f"## Scores of {_escaped(prefix)}\n\n{table}", len(card))
+
+
+def with_promoted(card: str, view: RunView, entry: Entry, card_of_revision: str) -> str:
+    """The card of `main`, which now holds this revision. What people wrote stays, in the front matter too."""
+    text = (
+        f"## This model\n\n`main` holds step {entry.step:,} of the training run `{view.run.run_id}`: "
+        f"the revision `{entry.push.revision}`, commit `{entry.push.commit}`.\n"
+    )
+    if names := score_names(entry):
+        rows = [[_escaped(name), _number(entry.score(name)), _number(entry.stderr(name))] for name in names]
+        text += "\n" + _table([["Score", "Value", "Standard error"], ["---", "---:", "---:"], *rows])
+        text += _definitions_of_averages(view, names)
+    card = _with_section(card, "model", text, len(card.partition(_SCORES_START)[0]))
+    found = _FRONT_MATTER.match(card_of_revision)
+    return _with_front_matter(card, yaml.safe_load(found[1]) if found else {})
+
+
+def _with_section(card: str, name: str, text: str, position: int) -> str:
+    """Replace the section of this name, or add it at the position."""
+    start, end = f"<!-- onsave {name} -->", f"<!-- end of onsave {name} -->"
+    head, ended, after = card.rpartition(end)
+    before, started, _ = head.rpartition(start)  # the last one: an earlier one may have lost its end
+    if started and ended:
+        return f"{before}{start}\n{text}{end}{after}"
+    parts = (card[:position].rstrip("\r\n"), f"{start}\n{text}{end}", card[position:].rstrip("\r\n"))
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _with_front_matter(card: str, keys: dict[str, Any]) -> str:
+    """Replace the keys that an earlier promotion set, and add those that the user has not set."""
+    if (found := _FRONT_MATTER.match(card)) is None:
+        return f"---\n{_yaml_lines(keys, _OUR_KEY)}---\n\n{card}"
+    own = "".join(line for line in found[1].splitlines(keepends=True) if not line.rstrip().endswith(_OUR_KEY))
+    with suppress(yaml.YAMLError):  # YAML in a style that lines cannot be added to stays as it is
+        if isinstance(given := yaml.safe_load(own) or {}, dict):
+            lines = own + _yaml_lines({key: value for key, value in keys.items() if key not in given}, _OUR_KEY)
+            if yaml.safe_load(lines) == keys | given:
+                return card[: found.start(1)] + lines + card[found.end(1) :]
+    return card
+
+
+def _yaml_lines(keys: dict[str, Any], comment: str = "") -> str:
+    """JSON is valid YAML, and invalid front matter would make the Hub refuse the whole commit."""
+    return "".join(f"{key}: {json.dumps(value)}{comment}\n" for key, value in keys.items())
+
+
+def _definitions_of_averages(view: RunView, shown: Sequence[str]) -> str:
+    means = {f"averages/{name}": ", ".join(parts) for name, parts in view.averages.items()}
+    return "".join(f"\n{_escaped(f'{name} is the mean of {means[name]}')}.\n" for name in shown if name in means)
+
+
+def _table(rows: list[list[str]]) -> str:
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.4g}"
 
 
 def _escaped(name: str) -> str:
     return re.sub(r"[\\`*\[\]|$~]", lambda match: f"&#{ord(match[0])};", html.escape(name))
-
-
-_SECONDS_BETWEEN_CARDS = 300  # the Hub limits commits by the hour, and checkpoints come first
-
-
-class FrontPage:
-    """Updates the score table in the store's README (`score_card`) and the best branch (`best_branch`)."""
-
-    def __init__(self, ledger: Ledger, settings: Settings, store: Store) -> None:
-        self._ledger = ledger
-        self._settings = settings
-        self._store = store
-        self._card_written = -math.inf
-
-    def update(self, view: RunView, last_pass: bool) -> None:
-        if self._settings.best_branch:
-            self._point_at_best(view)
-        if self._settings.score_card and (last_pass or time.monotonic() - self._card_written > _SECONDS_BETWEEN_CARDS):
-            self._write_card(view)
-
-    def _point_at_best(self, view: RunView) -> None:
-        best, written = (
-            best_revision(view, self._settings, self._store),
-            self._ledger.front_page.read() or FrontPageNote(),
-        )
-        branch = f"{self._settings.prefix}-best"
-        if best is None and written.best:  # its step was abandoned, or its benchmark was changed
-            if (head := self._store.head(branch)) and head.commit == written.best:
-                self._store.delete(branch)
-                logger.debug(f"deleted {branch}, because no step has a current score")
-            self._ledger.front_page.write(replace(written, best=None))
-        elif best and best.push.commit and best.push.commit != written.best:
-            writable_head(self._store, branch, self._ledger, self._settings, view.run.run_id)
-            self._store.point(branch, best.save.revision, best.push.commit)
-            self._ledger.front_page.write(replace(written, best=best.push.commit))
-            logger.debug(f"pointed {branch} at step {best.step}")
-
-    def _write_card(self, view: RunView) -> None:
-        table, written = score_table(view), self._ledger.front_page.read() or FrontPageNote()
-        if not table and written.card:
-            table = "There are no current scores yet.\n"
-        if table and (digest := id_of({"table": table})) != written.card:
-            self._store.edit_card(lambda card: with_table(card, self._settings.prefix, table))
-            self._ledger.front_page.write(replace(written, card=digest))
-            self._card_written = time.monotonic()

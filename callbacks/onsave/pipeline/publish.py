@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -32,13 +33,14 @@ from onsave.ledger.heartbeat import keep_beating
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import PushRecord, StateUpload
 from onsave.ledger.view import Entry, RunView
-from onsave.pipeline.model_card import FrontPage, revision_card
+from onsave.pipeline.front_page import FrontPage
+from onsave.pipeline.model_card import parent_name, revision_card
 from onsave.pipeline.ownership import origin_of, original_of, writable_head
 from onsave.pipeline.retention import prune_revisions
 from onsave.settings.run import Settings
 from onsave.stores.manifest import Digest, Manifest, write_manifest
 from onsave.stores.model_facts import describe_model
-from onsave.stores.store import Head, Store, StoreRefused, StoreUnavailable, Upload
+from onsave.stores.store import CARD, Head, Store, StoreRefused, StoreUnavailable, Upload
 
 _EXPORTED = "exported.json"
 _LONGEST_BACKOFF = 60
@@ -53,6 +55,7 @@ class Publisher:
         self._settings = settings
         self._store = store
         self._run_id = run_id
+        self._hub_id_of = cache(store.hub_id_of)
         self._exported: Path | None = None  # the entry that this process exported last
 
     def publish(self, entry: Entry, on_progress: Callable[[], None]) -> PushRecord:
@@ -61,7 +64,7 @@ class Publisher:
         if head and head.manifest and head.manifest.run_id == self._run_id:
             # An earlier attempt may have made the commit, although its reply was lost or its process was killed.
             is_this_save = head.manifest.save_id == entry.save.save_id
-            if is_this_save and not self._differences(branch, head.commit, head.manifest):
+            if is_this_save and not self._differences(branch, head.commit, head.manifest, on_progress):
                 return self._published(entry, head.commit, head.manifest, self._store.model_facts(branch, head.commit))
             if head.manifest.saved_at > entry.save.saved_at:
                 raise OnsaveError(f"{branch} already holds a later save of step {entry.step}.")
@@ -121,7 +124,7 @@ class Publisher:
 
         upload = Upload(files=files, sha256=sha256, make_manifest=make_manifest, on_progress=on_progress)
         commit = self._store.commit(branch, upload, parent)
-        if differences := self._differences(branch, commit, manifests[-1]):
+        if differences := self._differences(branch, commit, manifests[-1], on_progress):
             self._exported = None
             raise StoreUnavailable(f"commit {commit[:8]} is not what was sent: {', '.join(differences)}")
         size = sum(digest.size for digest in manifests[-1].files.values())
@@ -137,6 +140,8 @@ class Publisher:
     def _export(self, entry: Entry, on_progress: Callable[[], None]) -> tuple[Path, dict[str, str]]:
         """Returns the model folder, and the checksums that are known. An earlier attempt's export is used again."""
         _require_unchanged(entry.pin, entry.save.files)
+        model = parent_name(self._ledger.read_run(), entry.pin, self._template(entry))
+        parent = self._hub_id_of(model) if model else None
         with keep_beating(on_progress):
             if (sha256 := self._earlier_export(entry)) is None:
                 with whole_folder(entry.staging) as staging:
@@ -148,7 +153,7 @@ class Publisher:
                         max_shard_size=self._settings.max_shard_size,
                         link=not self._store.keeps_files,
                     )
-                    write_text(folder / "README.md", revision_card(folder, entry.save, self._run_id))
+                    write_text(folder / CARD, revision_card(folder, entry.save, self._run_id, parent))
                     for name, path in files_in(folder).items():
                         if name not in sha256 and path.stat().st_nlink == 1:  # a link is checked through its pin
                             sha256[name] = sha256_of(path)
@@ -168,8 +173,8 @@ class Publisher:
     def _template(self, entry: Entry) -> Path | None:
         return next((path for path in (entry.template, self._ledger.template) if path.is_dir()), None)
 
-    def _differences(self, branch: str, commit: str, manifest: Manifest) -> list[str]:
-        return manifest.differences(self._store.digests(branch, commit))
+    def _differences(self, branch: str, commit: str, manifest: Manifest, on_progress: Callable[[], None]) -> list[str]:
+        return manifest.differences(self._store.digests(branch, commit, on_progress=on_progress))
 
 
 def _require_unchanged(pin: Path, pinned: PinnedFiles) -> None:
@@ -194,6 +199,7 @@ class PublishLane:
         self._moved_bytes = False
         self._is_copy = store.is_remote and original_of(ledger) is not None
         self._cleaned: set[Path] = set()
+        self._is_first_pass = True
 
     def advance(self, view: RunView, last_pass: bool) -> None:
         if time.monotonic() < self._not_before or time.time() < Backlog(self._ledger, view).not_before:
@@ -223,7 +229,9 @@ class PublishLane:
             if entry.folder not in self._cleaned:
                 _unpin(entry)
                 self._cleaned.add(entry.folder)
-        remove_temporary_folders(self._ledger.revisions)
+        if self._is_first_pass or view.in_state("pending"):  # a commit that was cut short leaves its save pending
+            remove_temporary_folders(self._ledger.revisions)
+        self._is_first_pass = False
 
     def _keep_only_export_of(self, entry: Entry, pending: list[Entry]) -> None:
         """Each export may be a full copy of the weights."""

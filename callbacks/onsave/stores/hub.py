@@ -1,32 +1,40 @@
 """Revisions as branches of a model repo on the Hugging Face Hub."""
 
 import hashlib
-import io
 import shutil
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile, get_session, hf_hub_url
+from huggingface_hub import (
+    CommitOperationAdd,
+    CommitOperationCopy,
+    CommitOperationDelete,
+    HfApi,
+    RepoFile,
+    get_session,
+    hf_hub_url,
+)
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
-from onsave.base.files import UnreadableFile
+from onsave.base.files import DamagedFile, UnreadableFile
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import PushRecord
 from onsave.settings.run import Settings
 from onsave.stores.hub_access import is_read_only, why_cannot_create
 from onsave.stores.hub_errors import HubNotFound, set_timeout_for_all_calls, translate_hub_errors, xet_status
+from onsave.stores.hub_transfer import LARGEST_IN_GIT, send_files
 from onsave.stores.manifest import MANIFEST, Digest, Manifest
 from onsave.stores.model_facts import describe_hub_model
-from onsave.stores.store import Head, StoreRefused, StoreUnavailable, Upload
+from onsave.stores.store import MAIN, Head, Promotion, StoreRefused, StoreUnavailable, Upload, on_head_of_main
 
 _GITATTRIBUTES = ".gitattributes"  # the Hub adds it to every repo
-_CARD = "README.md"
-_LARGEST_IN_GIT = 10 * 2**20
+_LARGEST_TO_READ = 256 * 2**20
 _MOST_404S = 8  # in a row; with the pauses between attempts, that is about a minute
 
 
@@ -85,13 +93,31 @@ class HubStore:
             return Head(commit, names, manifest, blank=not names or (not manifest and commit == self._first_commit))
         return None
 
-    def digests(self, branch: str, commit: str) -> dict[str, Digest]:
+    def digests(
+        self,
+        branch: str,
+        commit: str,
+        *,
+        only: Collection[str] | None = None,
+        on_progress: Callable[[], None] = lambda: None,
+    ) -> dict[str, Digest]:
         with self._expecting_to_find():
             tree = self._api.list_repo_tree(self.repo, recursive=True, revision=commit)
             files = [file for file in tree if isinstance(file, RepoFile) and file.path != _GITATTRIBUTES]
-            digests = {file.path: self._digest(commit, file) for file in files}
+            digests = {
+                file.path: self._digest(commit, file, on_progress)
+                for file in files
+                if only is None or file.path in only
+            }
         self._404s = 0  # every upload ends with this check
         return digests
+
+    def read(self, branch: str, commit: str, name: str) -> bytes:
+        with translate_hub_errors(self._name):
+            for file in self._api.get_paths_info(self.repo, [name], revision=commit):
+                if isinstance(file, RepoFile) and file.size > _LARGEST_TO_READ:
+                    raise DamagedFile(f"{name} in {self._name} is too large to read: {file.size:,} bytes")
+            return self._read(commit, name)
 
     def model_facts(self, branch: str, commit: str) -> dict[str, Any]:
         with self._expecting_to_find():
@@ -104,11 +130,14 @@ class HubStore:
         shutil.rmtree(folder / ".cache", ignore_errors=True)  # the client's own record of what it downloaded
 
     def commit(self, branch: str, upload: Upload, parent: Head | None) -> str:
-        with self._expecting_to_find(), ExitStack() as open_files:
+        with self._expecting_to_find():
             parent = parent or self._create_branch(branch)
-            additions = [self._addition(name, upload, open_files) for name in upload.files]
-            self._send_large_files(branch, additions)
-            # The client hashed the files as it sent them, which saves a pass over the weights.
+            # The Hub names a small file by git's id. With this, `digests` need not download it.
+            small = {name: path for name, path in upload.files.items() if path.stat().st_size <= LARGEST_IN_GIT}
+            sha256 = {name: self._cache_digest(path.read_bytes()).sha256 for name, path in small.items()}
+            additions = send_files(
+                replace(upload, sha256={**upload.sha256, **sha256}), partial(self._preupload, branch)
+            )
             sent = {add.path_in_repo: Digest(add.upload_info.size, add.upload_info.sha256.hex()) for add in additions}
             manifest = upload.make_manifest(sent)
             self._cache_digest(manifest.encode())
@@ -121,6 +150,17 @@ class HubStore:
                 parent_commit=parent.commit,
             ).oid
 
+    def promote(self, promotion: Promotion, parent: Head | None) -> str:
+        operations = [
+            *map(CommitOperationDelete, promotion.delete),
+            *(CommitOperationCopy(name, name, src_revision=promotion.commit) for name in promotion.copy),
+            *(CommitOperationAdd(name, content) for name, content in promotion.write.items()),
+        ]
+        with translate_hub_errors(self._name):
+            return self._api.create_commit(
+                self.repo, operations, commit_message=promotion.message, parent_commit=parent.commit if parent else None
+            ).oid
+
     def point(self, branch: str, source: str, commit: str) -> None:
         self.delete(branch)  # the Hub cannot move a branch
         with translate_hub_errors(self._name):
@@ -130,13 +170,24 @@ class HubStore:
         with translate_hub_errors(self._name), _ignore_not_found():
             self._api.delete_branch(self.repo, branch=branch)
 
-    def edit_card(self, edit: Callable[[str], str]) -> None:
-        if (main := self.head("main")) is None:
-            return
-        with translate_hub_errors(self._name):
-            card = self._read(main.commit, _CARD).decode() if _CARD in main.names else ""
-            change = CommitOperationAdd(_CARD, edit(card).encode())
-            self._api.create_commit(self.repo, [change], commit_message="Update the scores", parent_commit=main.commit)
+    def edit_front_page(self, names: Collection[str], edit: Callable[[dict[str, bytes]], dict[str, bytes]]) -> None:
+        def commit_on(main: Head | None) -> None:
+            if main is None:
+                return
+            old = {name: self.read(MAIN, main.commit, name) for name in names if name in main.names}
+            if changes := [CommitOperationAdd(name, new) for name, new in edit(old).items() if new != old.get(name)]:
+                with translate_hub_errors(self._name):
+                    self._api.create_commit(
+                        self.repo, changes, commit_message="Update the scores", parent_commit=main.commit
+                    )
+
+        on_head_of_main(self, commit_on)
+
+    def hub_id_of(self, model: str) -> str | None:
+        with suppress(StoreRefused), translate_hub_errors(model), _ignore_not_found():
+            found = self._api.model_info(model).id  # a repo that was renamed has its new name here
+            return None if found.lower() == self.repo.lower() else found
+        return None
 
     def forget_history(self, branch: str) -> None:
         with translate_hub_errors(self._name):
@@ -170,7 +221,7 @@ class HubStore:
                 "Check hub_model_id, and that the token may read and write that repo."
             ) from None
 
-    def _send_large_files(self, branch: str, additions: list[CommitOperationAdd]) -> None:
+    def _preupload(self, branch: str, additions: list[CommitOperationAdd]) -> None:
         try:
             self._api.preupload_lfs_files(self.repo, additions, revision=branch, free_memory=False)
         except Exception as error:
@@ -200,20 +251,13 @@ class HubStore:
     def _first_names(self) -> frozenset[str]:
         return frozenset(self._api.list_repo_files(self.repo, revision=self._first_commit)) - {_GITATTRIBUTES}
 
-    def _addition(self, name: str, upload: Upload, open_files: ExitStack) -> CommitOperationAdd:
-        path = upload.files[name]
-        addition = CommitOperationAdd(name, path)
-        if addition.upload_info.size <= _LARGEST_IN_GIT:
-            addition.upload_info.sha256 = bytes.fromhex(self._cache_digest(path.read_bytes()).sha256)
-        elif name in upload.sha256:
-            addition.upload_info.sha256 = bytes.fromhex(upload.sha256[name])
-        addition.path_or_fileobj = open_files.enter_context(_ProgressFile(path, upload.on_progress))
-        return addition
-
-    def _digest(self, commit: str, file: RepoFile) -> Digest:
+    def _digest(self, commit: str, file: RepoFile, on_progress: Callable[[], None]) -> Digest:
         if file.lfs:
             return Digest(file.lfs.size, file.lfs.sha256)
-        return self._small_files.get(file.blob_id) or self._cache_digest(self._read(commit, file.path))
+        if (digest := self._small_files.get(file.blob_id)) is None:
+            digest = self._cache_digest(self._read(commit, file.path))
+            on_progress()
+        return digest
 
     def _cache_digest(self, content: bytes) -> Digest:
         git_id = hashlib.sha1(b"blob %d\0" % len(content) + content, usedforsecurity=False).hexdigest()
@@ -226,18 +270,6 @@ class HubStore:
         response = get_session().get(url, headers=build_hf_headers(token=self._api.token))
         hf_raise_for_status(response)
         return response.content
-
-
-class _ProgressFile(io.BufferedReader):
-    """Reports each read, so that a slow upload is not taken for a stalled one."""
-
-    def __init__(self, path: Path, on_read: Callable[[], None]) -> None:
-        super().__init__(io.FileIO(path))
-        self._on_read = on_read
-
-    def read(self, size: int | None = -1, /) -> bytes:
-        self._on_read()
-        return super().read(size)
 
 
 @contextmanager

@@ -2,25 +2,20 @@
 
 import errno
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from onsave.base.files import (
-    atomic_file,
-    files_in,
-    link_or_copy,
-    remove_folder,
-    whole_folder,
-    write_text,
-)
+from onsave.base.files import atomic_file, files_in, remove_folder, remove_temporary_folders, whole_folder
+from onsave.checkpoints.layout import is_weights_file
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import PushRecord
 from onsave.settings.run import Settings
-from onsave.stores.manifest import Digest, Manifest, read_manifest, write_manifest
+from onsave.stores.manifest import MANIFEST, Digest, Manifest, read_manifest, write_manifest
 from onsave.stores.model_facts import describe_model
-from onsave.stores.store import Head, StoreUnavailable, Upload
+from onsave.stores.progress import BLOCK, ProgressFile, sha256_with_progress
+from onsave.stores.store import MAIN, Head, Promotion, StoreUnavailable, Upload
 
 
 class LocalStore:
@@ -52,8 +47,19 @@ class LocalStore:
         manifest = read_manifest(folder)
         return Head(_commit_of(manifest) if manifest else "", frozenset(files_in(folder)), manifest)
 
-    def digests(self, branch: str, commit: str) -> dict[str, Digest]:
-        return {name: Digest.of_file(path) for name, path in files_in(self._root / branch).items()}
+    def digests(
+        self,
+        branch: str,
+        commit: str,
+        *,
+        only: Collection[str] | None = None,
+        on_progress: Callable[[], None] = lambda: None,
+    ) -> dict[str, Digest]:
+        files = {name: path for name, path in files_in(self._root / branch).items() if only is None or name in only}
+        return {name: Digest.of_file(path, sha256_with_progress(path, on_progress)) for name, path in files.items()}
+
+    def read(self, branch: str, commit: str, name: str) -> bytes:
+        return (self._root / branch / name).read_bytes()
 
     def model_facts(self, branch: str, commit: str) -> dict[str, Any]:
         return describe_model(self._root / branch, self._ledger.template)
@@ -67,12 +73,31 @@ class LocalStore:
         digests = {}
         with whole_folder(self._root / branch, move=partial(self._move_in, parent=parent)) as folder:
             for name, path in upload.files.items():
-                link_or_copy(path, folder / name)
-                digests[name] = Digest.of_file(path, upload.sha256.get(name))
+                _link_or_copy(path, folder / name, upload.on_progress)
+                sha256 = upload.sha256.get(name) or sha256_with_progress(path, upload.on_progress)
+                digests[name] = Digest.of_file(path, sha256)
                 upload.on_progress()
             manifest = upload.make_manifest(digests)
             write_manifest(folder, manifest)
         return _commit_of(manifest)
+
+    def promote(self, promotion: Promotion, parent: Head | None) -> str:
+        """`main` is a folder of its own, which stays when `keep_revisions` deletes the revision."""
+        main, source = self._root / MAIN, self._root / promotion.source
+        # Not built among the revisions, where the worker removes temporary folders.
+        remove_temporary_folders(self._ledger.root, of=f"{MAIN}*")
+        with whole_folder(self._ledger.root / MAIN, move=lambda new, _: self._move_in(new, main, parent)) as folder:
+            if parent:  # with the user's own files, links and folders
+                shutil.copytree(main, folder, symlinks=True, copy_function=_link_or_copy, dirs_exist_ok=True)
+            for name in (*promotion.delete, *promotion.copy, *promotion.write):
+                (folder / name).unlink(missing_ok=True)
+            for name in promotion.copy:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                # Only weights are linked, so that editing a config on `main` does not change the revision.
+                (_link_or_copy if is_weights_file(name) else shutil.copyfile)(source / name, folder / name)
+            for name, content in promotion.write.items():
+                (folder / name).write_bytes(content)
+        return _commit_of(Manifest.parse(promotion.write[MANIFEST], MANIFEST))
 
     def _move_in(self, new: Path, branch: Path, parent: Head | None) -> None:
         """Replace the branch's folder, unless another process has changed it since `parent` was read."""
@@ -105,9 +130,17 @@ class LocalStore:
     def forget_history(self, branch: str) -> None:
         """A folder holds only its last commit."""
 
-    def edit_card(self, edit: Callable[[str], str]) -> None:
-        card = self._root / "README.md"
-        write_text(card, edit(card.read_text("utf-8") if card.exists() else ""))
+    def edit_front_page(self, names: Collection[str], edit: Callable[[dict[str, bytes]], dict[str, bytes]]) -> None:
+        old = {name: path.read_bytes() for name in names if (path := self._root / name).exists()}
+        for name, content in edit(old).items():
+            with atomic_file(self._root / name) as temporary:
+                temporary.write_bytes(content)
+
+    def hub_id_of(self, model: str) -> str | None:
+        """This store makes no network call. A model that was loaded from the Hub is in the client's cache."""
+        from huggingface_hub import constants
+
+        return model if Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}").is_dir() else None
 
     def record_of(self, branch: str, commit: str) -> PushRecord:
         path = (self._root / branch).relative_to(self._ledger.root)
@@ -118,6 +151,15 @@ class LocalStore:
 
     def pretrained_name(self, push: PushRecord) -> tuple[str, str]:
         return str(self._ledger.root / str(push.path)), ""
+
+
+def _link_or_copy(source: str | Path, target: str | Path, on_progress: Callable[[], None] = lambda: None) -> None:
+    Path(target).parent.mkdir(parents=True, exist_ok=True)
+    try:
+        Path(target).hardlink_to(source)
+    except OSError:
+        with ProgressFile(Path(source), on_progress) as original, Path(target).open("wb") as copy:
+            shutil.copyfileobj(original, copy, BLOCK)
 
 
 def _commit_of(manifest: Manifest) -> str:

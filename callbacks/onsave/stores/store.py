@@ -1,6 +1,6 @@
 """What the pipeline needs from a place that holds revisions."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -11,6 +11,10 @@ from onsave.ledger.records import PushRecord
 from onsave.stores.manifest import Digest, Manifest
 
 T = TypeVar("T")
+
+MAIN = "main"
+CARD = "README.md"
+_ATTEMPTS_ON_MAIN = 5
 
 
 class StoreUnavailable(OnsaveError):
@@ -46,6 +50,18 @@ class Upload:
     on_progress: Callable[[], None]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Promotion:
+    """One commit on `main`, which takes files from a revision. Files that it does not name stay."""
+
+    message: str
+    source: str  # the revision's branch
+    commit: str
+    copy: Collection[str]
+    write: Mapping[str, bytes]
+    delete: Collection[str]
+
+
 class Store(Protocol):
     """Its constructor takes the run's `Settings` and `Ledger`."""
 
@@ -66,8 +82,13 @@ class Store(Protocol):
 
     def head(self, branch: str) -> Head | None: ...
 
-    def digests(self, branch: str, commit: str) -> dict[str, Digest]:
+    def digests(
+        self, branch: str, commit: str, *, only: Collection[str] | None = None, on_progress: Callable[[], None] = ...
+    ) -> dict[str, Digest]:
         """The files that the store itself says are there. No weights are downloaded."""
+
+    def read(self, branch: str, commit: str, name: str) -> bytes:
+        """The content of a file that fits in memory."""
 
     def model_facts(self, branch: str, commit: str) -> dict[str, Any]:
         """The model's size, dtype and so on. No weights are downloaded."""
@@ -77,6 +98,9 @@ class Store(Protocol):
     def commit(self, branch: str, upload: Upload, parent: Head | None) -> str:
         """Make the branch hold exactly these files and their manifest, unless it has moved since `parent`."""
 
+    def promote(self, promotion: Promotion, parent: Head | None) -> str:
+        """Change `main`, unless it has moved since `parent`. No weights are downloaded."""
+
     def point(self, branch: str, source: str, commit: str) -> None:
         """Make `branch` show the commit of the branch `source`."""
 
@@ -85,8 +109,11 @@ class Store(Protocol):
     def forget_history(self, branch: str) -> None:
         """Keep only the head of a branch, so that the files of earlier commits can be freed."""
 
-    def edit_card(self, edit: Callable[[str], str]) -> None:
-        """Rewrite the store's own README."""
+    def edit_front_page(self, names: Collection[str], edit: Callable[[dict[str, bytes]], dict[str, bytes]]) -> None:
+        """Rewrite the store's own files, such as its card. `edit` gets those that exist, and may be called again."""
+
+    def hub_id_of(self, model: str) -> str | None:
+        """The id of the model with this name on the Hub. None if none is known there, or if it is this store."""
 
     def record_of(self, branch: str, commit: str) -> PushRecord:
         """The record which says that this commit is published, and where."""
@@ -96,6 +123,19 @@ class Store(Protocol):
 
     def pretrained_name(self, push: PushRecord) -> tuple[str, str]:
         """The name and the revision that `from_pretrained` takes. The revision is empty for a folder."""
+
+
+def on_head_of_main(store: Store, work: Callable[[Head | None], T]) -> T:
+    """Call `work` with the head of `main`, and again if it fails while `main` moves. Several runs may write there."""
+    head = store.head(MAIN)
+    for _ in range(_ATTEMPTS_ON_MAIN - 1):
+        try:
+            return work(head)
+        except StoreUnavailable as error:
+            if error.retry_after or (now := store.head(MAIN)) == head:
+                raise
+            head = now
+    return work(head)
 
 
 def with_timeout(seconds: float, call: Callable[[], T]) -> T:

@@ -1,0 +1,36 @@
+from typing import Annotated, Literal
+
+import typer
+
+from onsave.base.errors import BadInput
+from onsave.cli.options import Out
+from onsave.ledger.ledger import Ledger
+
+
+def promote(
+    out: Out,
+    step: Annotated[int | None, typer.Option(metavar="N", help="The step. By default the best one.")] = None,
+    by: Annotated[str | None, typer.Option(metavar="BENCHMARK/METRIC", help="The score that picks the best.")] = None,
+    mode: Annotated[Literal["max", "min"] | None, typer.Option(help="Whether higher or lower is better.")] = None,
+) -> None:
+    """Put a revision on main, in one verified commit. Your own card text and files stay."""
+    from onsave.pipeline import promote as promotion
+    from onsave.pipeline.collect import read_with_results
+
+    if step is not None and (by or mode):
+        raise BadInput("--by and --mode choose the best step. Leave them out, or leave out --step.")
+    view = read_with_results(out)
+    if step is None:
+        entry, why = promotion.best_entry(view, by, mode)
+        print(f"Step {entry.step} has {why}.", flush=True)
+    else:
+        entry = promotion.entry_at(view, step)
+    done = promotion.promote(Ledger(out), view, entry)
+    if done.deleted:
+        print(f"Deleted these files of the earlier model from main: {', '.join(map(repr, done.deleted))}")
+    state = (
+        f"now holds step {entry.step}, verified at commit {done.commit[:8]}"
+        if done.commit
+        else f"already holds step {entry.step}"
+    )
+    print(f"main {state}. Load it with from_pretrained({done.where!r}).")

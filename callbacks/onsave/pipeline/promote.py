@@ -1,0 +1,121 @@
+"""`onsave promote`: chooses a revision, and puts it on `main` in one verified commit."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import partial
+
+from onsave.base.errors import BadInput, OnsaveError, unknown
+from onsave.base.logging import logger
+from onsave.base.ranking import best_first, is_usually_minimised
+from onsave.ledger.ledger import Ledger
+from onsave.ledger.view import Entry, RunView
+from onsave.pipeline.model_card import score_names, with_promoted
+from onsave.settings.parse import stored_settings
+from onsave.stores.manifest import MANIFEST, Digest, Manifest, read_manifest
+from onsave.stores.registry import open_store_of
+from onsave.stores.store import CARD, MAIN, Head, Promotion, Store, on_head_of_main
+
+# `from_pretrained` finds these by their names, so one of an earlier model would change what it loads.
+_MODEL_FILES = re.compile(
+    r"(adapter_|pytorch_|tf_|flax_)?model(\.[bf]\w*[0-9])?(-[0-9]+-of-[0-9]+)?\.(safetensors|bin|h5|msgpack)"
+    r"(\.index(\.\w+)?\.json)?|(adapter_|generation_)?config\.json|modules\.json"
+)
+_TOKENIZER_FILES = re.compile(
+    r"(tokenizer|special_tokens_map|added_tokens|vocab|chat_template)\.json|tokenizer\.model|(vocab|merges)\.txt"
+    r"|chat_template\.jinja|additional_chat_templates/.+\.jinja"
+)
+
+
+@dataclass(frozen=True)
+class Promoted:
+    where: str  # what `from_pretrained` takes
+    commit: str | None  # None if `main` held all of it already
+    deleted: Collection[str]
+
+
+def entry_at(view: RunView, step: int) -> Entry:
+    entry = next((entry for entry in view.current if entry.step == step), None)
+    if entry is None or entry.push.foreign:
+        steps = ", ".join(str(entry.step) for entry in view.curve if entry.is_ours) or "none"
+        raise BadInput(f"--step: the run has not saved step {step}. Its published steps are: {steps}.")
+    if entry.state == "pruned":
+        raise BadInput(f"--step: keep_revisions has deleted the revision of step {step}. Choose another step.")
+    if entry.state != "published":
+        reason = f": {entry.reason.rstrip('.')}" if entry.reason else ""
+        raise BadInput(f"--step: step {step} is {entry.state}, and not published{reason}. See `onsave status`.")
+    if entry.abandoned:
+        logger.warning(f"step {step} is from a training that was abandoned, so the card gives no scores for it.")
+    return entry
+
+
+def best_entry(view: RunView, by: str | None, mode: str | None) -> tuple[Entry, str]:
+    """The published step with the best current score, and the name of that score."""
+    curve = {entry.step: entry for entry in view.curve if not entry.push.foreign}
+    names = list(dict.fromkeys(name for entry in curve.values() for name in score_names(entry)))
+    if not names:
+        raise BadInput("the run has no current scores to find the best step by. Name a step with --step.")
+    settings = stored_settings(view.run.settings)
+    rankings = [each for each in (settings.best_branch, settings.keep, settings.keep_revisions) if each and each.by]
+    by = by or (rankings[0].by if rankings else names[0] if len(names) == 1 else None)
+    if by is None:
+        raise BadInput(f"the run has several scores: {', '.join(names)}. Choose one with --by, or a step with --step.")
+    if by not in names:
+        raise BadInput(f"no step has a current score to rank by: {unknown('score', by, names)}")
+    mode = mode or next((each.mode for each in rankings if each.by == by), "min" if is_usually_minimised(by) else "max")
+    order = best_first({step: entry.score(by) for step, entry in curve.items()}, mode)
+    if (best := next((curve[step] for step in order if curve[step].is_ours), None)) is None:
+        raise BadInput(f"keep_revisions has deleted each revision that has {by}. Name a step with --step.")
+    if best.step != order[0]:
+        logger.warning(f"step {order[0]} has the best {by}, but its revision was deleted.")
+    if unscored := [str(step) for step, entry in curve.items() if entry.score(by) is None and entry.jobs]:
+        logger.warning(f"these steps have no current {by}, and were not compared: {', '.join(unscored)}.")
+    return best, f"the {'lowest' if mode == 'min' else 'highest'} {by}, {best.score(by):.4g}"
+
+
+def promote(ledger: Ledger, view: RunView, entry: Entry) -> Promoted:
+    (store := open_store_of(entry.push, stored_settings(view.run.settings), ledger)).set_timeouts()
+    branch, commit = entry.save.revision, str(entry.push.commit)
+    if (head := store.head(branch)) is None:
+        raise OnsaveError(f"{branch} is no longer in {store.description}. Choose another step with --step.")
+    manifest = read_manifest(entry.folder) or head.manifest
+    if manifest is None or manifest.save_id != entry.save.save_id:
+        raise OnsaveError(f"{branch} has no manifest of step {entry.step}. Choose another step with --step.")
+    if differences := manifest.differences(store.digests(branch, commit, only=manifest.files)):
+        raise OnsaveError(f"{branch} is not what was published, so it is not promoted: {', '.join(differences)}.")
+    return on_head_of_main(store, partial(_promote_onto, store, view, entry, manifest))
+
+
+def _promote_onto(store: Store, view: RunView, entry: Entry, manifest: Manifest, main: Head | None) -> Promoted:
+    branch, commit = entry.save.revision, str(entry.push.commit)
+    card = store.read(MAIN, main.commit, CARD).decode() if main and CARD in main.names else ""
+    card = with_promoted(card, view, entry, store.read(branch, commit, CARD).decode())
+    # The manifest on `main` leaves out the card, which people and `score_card` edit.
+    manifest = replace(manifest, files={name: digest for name, digest in manifest.files.items() if name != CARD})
+    write = {CARD: card.encode(), MANIFEST: manifest.encode()}
+    stale = _stale_files(main, manifest) if main else []
+    expected = replace(manifest, files=manifest.files | {name: Digest.of(content) for name, content in write.items()})
+
+    def differences(at: str) -> list[str]:
+        return expected.differences(store.digests(MAIN, at, only={*expected.files, *stale}))
+
+    where = store.pretrained_name(store.record_of(MAIN, ""))[0]
+    if main and main.manifest == manifest and not differences(main.commit):
+        return Promoted(where, None, [])
+    message = f"Promote step {entry.step} ({branch}, {commit[:8]})"
+    promotion = Promotion(message=message, source=branch, commit=commit, copy=manifest.files, write=write, delete=stale)
+    new = store.promote(promotion, main)
+    if found := differences(new):
+        raise OnsaveError(
+            f"{MAIN} is not what was sent, at commit {new[:8]}: {', '.join(found)}. Run the command again."
+        )
+    return Promoted(where, new, stale)
+
+
+def _stale_files(main: Head, new: Manifest) -> list[str]:
+    """The files of the model that `main` holds now. A tokenizer stays if the new model comes without one."""
+    patterns = [_MODEL_FILES, _TOKENIZER_FILES] if "tokenizer_config.json" in new.files else [_MODEL_FILES]
+    old = {name for name in main.names if any(pattern.fullmatch(name) for pattern in patterns)}
+    if main.manifest:
+        old |= main.names & main.manifest.files.keys()
+    return sorted(old - {*new.files, CARD, MANIFEST})

@@ -1,0 +1,181 @@
+"""With `score_card`, the repo holds the scores as data: for a colleague's report, and for a resume on an empty disk."""
+
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from onsave.base.errors import BadInput
+from onsave.base.files import UnreadableFile
+from onsave.pipeline import backfill
+from onsave.run.startup import fetch_state
+from onsave.stores.stored_scores import views_of_repo
+from tests.support.hub import TOKEN
+from tests.support.rig import Rig
+from tests.support.runs import REPO, branch, probe
+
+FILE = "onsave-scores/main.json"
+KEYS = {"hub_model_id": REPO, "score_card": True, "benchmarks": [probe(), probe("other")]}
+RESUMING = {"resume_from_hub": True, "callbacks": ["push_to_hub_revision", "auto_resume"]}
+SCORES = {1: 0.25, 2: 0.75, 3: 0.5}
+
+
+def train(run, scores=SCORES):
+    for step in scores:
+        run.ledger.write_save(replace(run.save(step), tokens=100 * step, epoch=step / 2, loss=1 / step))
+        run.upload()
+        run.dispatch()
+        for job in run.queue.active():
+            run.queue.end(job, m=scores[step], m_stderr=0.125)
+        run.dispatch()
+    run.upload()
+    return run
+
+
+def curve(view, by="probe/m"):
+    return {entry.step: entry.score(by) for entry in view.curve}
+
+
+def stored_curve(by="probe/m"):
+    (view,) = views_of_repo(REPO)
+    return curve(view, by)
+
+
+def on_an_empty_disk(run, step=3, **changes):
+    shutil.rmtree(run.out)
+    fetch_state(run.ledger, run.settings)
+    return run.restart(step, **changes)
+
+
+def missing(run):
+    view = run.ledger.read()
+    tasks = backfill.missing_tasks(view.in_state("published"), backfill.plans_of_run(run.ledger, view))
+    return sorted((task.entry.step, task.benchmark) for task in tasks)
+
+
+def test_a_colleague_gets_each_run_of_the_repo(rig, hub, tmp_path):
+    averages = {"both": ["probe/m", "other/m"]}
+    run = train(rig(**KEYS, averages=averages, keep_revisions={"best": 1, "by": "averages/both"}))
+    train(Rig(tmp_path / "b", run_id="b" * 32, **KEYS, hub_model_revision="lr2"), {1: 0.1})
+    lr2, main = views_of_repo(REPO)
+    assert (lr2.run.settings["hub_model_revision"], curve(lr2)) == ("lr2", {1: 0.1})
+    assert main.averages == averages and main.run.settings["keep_revisions"]["by"] == "averages/both"
+    assert curve(main, "averages/both") == SCORES
+    for theirs, ours in zip(main.entries, run.ledger.read().entries, strict=True):
+        assert theirs.save == replace(ours.save, files={}, plans={})
+        assert (theirs.state, theirs.push.commit) == (ours.state, ours.push.commit)
+        assert theirs.jobs["probe"].definition == ours.jobs["probe"].definition
+        assert theirs.stderr("probe/m") == 0.125
+    files = hub.read(REPO, "main")
+    assert not any(word.encode() in files[FILE] for word in (str(tmp_path), sys.executable, TOKEN))
+    card = files["README.md"].decode()
+    assert "| Step | Revision | averages/both | other/m | probe/m |" in card and "## Scores of lr2" in card
+    assert f"| 2 | {branch(2)} | 0.75 | 0.75 | 0.75 |" in card and "is the mean of probe/m, other/m" in card
+
+
+@pytest.mark.slow
+def test_reading_a_public_repo_needs_no_token_and_no_torch(rig, hub, monkeypatch):
+    train(rig(**KEYS, hub_private_repo=False), {1: 0.1})
+    monkeypatch.delenv("HF_TOKEN")
+    code = f"import sys, onsave.stores.stored_scores as s; s.views_of_repo({REPO!r}); assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_repo_without_scores_says_what_to_do(rig, hub, monkeypatch):
+    with pytest.raises(BadInput, match=f"has no repo {REPO}"):
+        views_of_repo(REPO)
+    train(rig(hub_model_id=REPO, benchmarks=[probe()]), {1: 0.1})
+    with pytest.raises(BadInput, match=r"holds no scores.*score_card"):
+        views_of_repo(REPO)
+    monkeypatch.delenv("HF_TOKEN")
+    with pytest.raises(BadInput, match=r"private.*hf auth login"):
+        views_of_repo(REPO)
+
+
+def test_an_edited_file_is_refused_and_hides_no_other_run(rig, hub, capsys):
+    train(rig(**KEYS, averages={"a": ["probe/m"]}), {1: 0.25})
+    good = hub.read(REPO, "main")[FILE]
+    for old, new in [
+        (good, b"[]"),
+        (b'"format": 1', b'"format": 2'),
+        (b'"save_id":"', b'"save_id":"../'),
+        (b'"step":1', b'"step":-1'),
+        (b"0.25", b"NaN"),
+        (b"0.25", b'"0.25"'),
+        (b'"m"', b'"\\u001b[2J"'),
+        (b'"other"', b'"../other"'),
+        (b"probe/m", b"averages/a"),
+        (b"probe/m", b"probe/\\u001b[2J"),
+    ]:
+        assert old in good
+        hub.write(REPO, "main", {FILE: good.replace(old, new)})
+        with pytest.raises(UnreadableFile, match=FILE) as raised:
+            views_of_repo(REPO)
+        assert str(raised.value).isprintable()
+    hub.write(REPO, "main", {"onsave-scores/good.json": good})
+    assert stored_curve() == {1: 0.25} and FILE in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("content", "is_replaced"), [(b"{", True), (b'{"format": 2}', False)])
+def test_a_damaged_file_is_written_again_and_one_of_a_later_version_is_not(rig, hub, content, is_replaced):
+    hub.write(REPO, "main", {FILE: content})
+    train(rig(**KEYS), {1: 0.1})
+    assert (hub.read(REPO, "main")[FILE] != content) == is_replaced
+
+
+def test_another_runs_commit_to_main_loses_nothing(rig, hub):
+    def answer(request, stock=hub.answer):
+        if request.route.endswith("commit/main") and "README.md" not in hub.read(REPO, "main"):
+            hub.write(REPO, "main", {"README.md": b"# Theirs\n"})
+        return stock(request)
+
+    hub.answer = answer
+    train(rig(**KEYS), {1: 0.1})
+    assert stored_curve() == {1: 0.1} and hub.read(REPO, "main")["README.md"].startswith(b"# Theirs\n")
+
+
+def test_a_resume_on_an_empty_disk_has_the_whole_curve_and_measures_nothing_again(rig, hub):
+    run = on_an_empty_disk(train(rig(**KEYS, **RESUMING, keep_revisions={"last": 2})))
+    assert run.states() == [(1, "pruned"), (2, "published"), (3, "published")]
+    assert [entry.save.tokens for entry in run.ledger.read().entries] == [100, 200, 300]
+    assert curve(run.ledger.read()) == SCORES and missing(run) == []
+    train(run, {4: 0.6})
+    assert len(run.queue.submitted) == 8 and stored_curve() == SCORES | {4: 0.6}
+
+
+def test_a_score_of_another_commit_or_definition_is_measured_again(rig, hub):
+    run = train(rig(**KEYS, **RESUMING))
+    hub.write(REPO, branch(1), {"config.json": b"{}"})
+    on_an_empty_disk(run, benchmarks=[probe(), probe("other", before="import os")])
+    assert missing(run) == [(1, "other"), (1, "probe"), (2, "other"), (3, "other")]
+    assert curve(run.ledger.read()) == SCORES | {1: None}
+    run.upload()
+    assert stored_curve() == SCORES and stored_curve("other/m") == dict.fromkeys(SCORES)
+
+
+def test_a_benchmark_that_left_the_recipe_keeps_its_scores(rig, hub):
+    run = on_an_empty_disk(train(rig(**KEYS, **RESUMING)), benchmarks=[probe()])
+    assert curve(run.ledger.read(), "other/m") == SCORES and missing(run) == []
+
+
+def test_a_disk_that_lacks_scores_never_removes_them_from_the_repo(rig, hub, tmp_path, capsys):
+    run = train(rig(**KEYS, **RESUMING))
+    hub.fail("paths_info", status=500)
+    on_an_empty_disk(run)
+    hub.recover()
+    assert "could not be read" in capsys.readouterr().err and curve(run.ledger.read()) == dict.fromkeys(SCORES)
+    train(run, {4: 0.6})
+    assert stored_curve() == SCORES | {4: 0.6}
+    assert json.loads(hub.read(REPO, "main")[FILE])["steps"][0]["tokens"] == 100
+    assert f"| 2 | {branch(2)} | 0.75 |".encode() in hub.read(REPO, "main")["README.md"]
+
+
+def test_a_rollback_takes_steps_off_the_stored_curve(rig, hub):
+    run = train(rig(**KEYS)).restart(1)
+    run.upload()
+    assert stored_curve() == {1: 0.25}
+    train(run, {2: 0.1})
+    assert stored_curve() == {1: 0.25, 2: 0.1}
