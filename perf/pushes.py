@@ -3,60 +3,81 @@
 The Hub is the tests' loopback server, in this process. The contenders run in processes of their own.
 """
 
+import json
 import os
 import shutil
-import statistics
 import time
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from safetensors.numpy import save_file
 
 from perf.measure import Row, interleave, seconds
 from tests.support import ranks, tiny
 from tests.support.hub import TOKEN, Hub
 
 _SAVES = 3
+_SHARDS, _SHARD_BYTES, _BYTES_PER_SECOND = 8, 32 * 10**6, 16 * 10**6  # for the link that limits each connection
 
 
 def measure(scratch: Path, scale: int) -> list[Row]:
     os.environ.update(HF_TOKEN=TOKEN, HF_HOME=str(scratch / "hf"), HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
-    size = f"{scale / 10:g} GB"
-
-    def contender(function: Any, *args: Any, xet: bool = False) -> Any:
-        def run() -> float:
-            hub = Hub()  # a new one, or the second upload of the same bytes would be skipped
-            try:
-                env = {"HF_ENDPOINT": hub.url, "HF_HUB_DISABLE_XET": str(int(not xet))}
-                return ranks.run(
-                    function, scratch / "out", scale, *args, env=env | {"HF_XET_CACHE": str(scratch / "out/_xet")}
-                )[0]
-            finally:
-                hub.close()
-                shutil.rmtree(scratch / "out")
-
-        return run
-
-    added = interleave({"ours": contender(_added_to_a_save, True), "stock": contender(_added_to_a_save, False)})
-    rows = [
-        Row(
-            f"Time added to a save of {size}", "ms", added["ours"], "stock `push_to_hub`", added["stock"], "under 20 ms"
-        )
-    ]
-    for transport, xet in (("LFS", False), ("Xet", True)):
-        took = interleave({"ours": contender(_to_revision, xet=xet), "bare": contender(_upload_folder, xet=xet)})
-        label = f"Save to verified revision, {size}, {transport}"
-        rows.append(Row(label, "s", took["ours"], "`upload_folder`", took["bare"], "at most 1.2 at 1 GB"))
+    size, out = f"{scale / 10:g} GB", scratch / "out"
+    ours, stock = (_with_a_hub(out, _added_to_saves, scale, is_ours) for is_ours in (True, False))
+    rows = [Row(f"Time added to a save of {size}", "ms", ours, "stock `push_to_hub`", stock, "under 20 ms")]
+    rows += _publishing(out, _checkpoint(scratch / "one", 1, scale * 10**8), size, "at most 1.2 at 1 GB")
+    if scale == 1:  # the link decides this figure, and not the size
+        label = f"{_SHARDS} shards of {_SHARD_BYTES / 1e6:g} MB, {_BYTES_PER_SECOND / 1e6:g} MB/s for each connection"
+        shards = _checkpoint(scratch / "many", _SHARDS, _SHARD_BYTES)
+        rows += _publishing(out, shards, label, "under 1", bytes_per_second=_BYTES_PER_SECOND)
     return rows
 
 
-def _trainer(out: Path, scale: int, **arguments: Any) -> Any:
-    from huggingface_hub import constants
-    from transformers import Trainer
+def _publishing(out: Path, checkpoint: Path, label: str, target: str, **link: float) -> list[Row]:
+    def row(transport: str) -> Row:
+        def contender(function: Callable[..., float]) -> Callable[[], float]:
+            return lambda: _with_a_hub(out, function, checkpoint, xet=transport == "Xet", **link)
 
-    constants.HF_HUB_DISABLE_XET = os.environ["HF_HUB_DISABLE_XET"] == "1"
-    model = tiny.model(hidden_size=1024, intermediate_size=3072, num_hidden_layers=2 * scale)
-    args = tiny.arguments(out, save_steps=1, save_only_model=True, optim="sgd", hub_model_id=_repo(), **arguments)
-    return Trainer(model, args, train_dataset=tiny.dataset(), processing_class=tiny.tokenizer())
+        took = interleave({"ours": contender(_to_revision), "bare": contender(_upload_folder)})
+        measured = f"Save to verified revision, {label}, {transport}"
+        return Row(measured, "s", took["ours"], "`upload_folder`", took["bare"], target)
+
+    return [row("LFS"), row("Xet")]
+
+
+def _with_a_hub(out: Path, function: Callable[..., Any], *args: Any, xet: bool = False, **link: float) -> Any:
+    """Each run has a new Hub and Xet cache, or the second upload of the same bytes would be skipped."""
+
+    def run() -> Any:
+        from huggingface_hub import constants
+
+        constants.HF_HUB_DISABLE_XET = not xet  # the client was imported before this process got its environment
+        return function(out, *args)
+
+    hub = Hub(**link)
+    try:
+        env = {"HF_ENDPOINT": hub.url, "HF_HUB_DISABLE_XET": str(int(not xet)), "HF_XET_CACHE": str(out / "_xet")}
+        return ranks.run(run, env=env)[0]
+    finally:
+        hub.close()
+        shutil.rmtree(out, ignore_errors=True)
+
+
+def _checkpoint(folder: Path, shards: int, shard_bytes: int) -> Path:
+    """Written once, with random float32 weights. A Trainer would take longer to make it than it takes to send."""
+    folder.mkdir()
+    names = {f"w{n}": f"model-{n + 1:05}-of-{shards:05}.safetensors" for n in range(shards)}
+    for seed, (tensor, name) in enumerate(names.items()):
+        weights = np.random.default_rng(seed).standard_normal(shard_bytes // 4, np.float32)
+        save_file({tensor: weights}, folder / (name if shards > 1 else "model.safetensors"), {"format": "pt"})
+    if shards > 1:
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": names}))
+    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "dtype": "float32"}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
 
 
 def _repo() -> str:
@@ -76,11 +97,16 @@ def _timed(owner: Any, name: str, into: list[float]) -> None:
     setattr(owner, name, timed)
 
 
-def _added_to_a_save(out: Path, scale: int, ours: bool) -> float:
-    """The median over a run's saves of the time that the training thread spends on pushing."""
+def _added_to_saves(out: Path, scale: int, ours: bool) -> list[float]:
+    """For each save of a run, the milliseconds that the training thread spends on pushing."""
+    from transformers import Trainer
+
     import onsave
 
-    trainer = _trainer(out, scale, max_steps=_SAVES, push_to_hub=not ours, hub_always_push=True, save_total_limit=1)
+    model = tiny.model(hidden_size=1024, intermediate_size=3072, num_hidden_layers=2 * scale)
+    saving = {"max_steps": _SAVES, "save_steps": 1, "save_only_model": True, "save_total_limit": 1}
+    args = tiny.arguments(out, **saving, optim="sgd", hub_model_id=_repo(), push_to_hub=not ours, hub_always_push=True)
+    trainer = Trainer(model, args, train_dataset=tiny.dataset(), processing_class=tiny.tokenizer())
     pushing: list[float] = []
     bare_save: list[float] = []
     whole_save: list[float] = []
@@ -92,39 +118,33 @@ def _added_to_a_save(out: Path, scale: int, ours: bool) -> float:
         _timed(trainer, "_push_from_checkpoint", pushing)
     _timed(trainer, "_save_checkpoint", whole_save)
     trainer.train()
-    return 1000 * statistics.median(a + b - c for a, b, c in zip(pushing, whole_save, bare_save, strict=True))
+    return [1000 * (a + b - c) for a, b, c in zip(pushing, whole_save, bare_save, strict=True)]
 
 
-def _to_revision(out: Path, scale: int) -> float:
-    """From the end of the Trainer's save until the record says published."""
-    from transformers import TrainerCallback
+def _to_revision(out: Path, checkpoint: Path) -> float:
+    """From the end of a save until its record says published. The worker's loop runs in a thread of this process."""
+    from onsave.base.processes import in_background
+    from onsave.ledger.backlog import Goal
+    from onsave.pipeline.reconcile import reconcile
+    from tests.support.rig import Rig
 
-    import onsave
-    from onsave.ledger.ledger import Ledger
-
-    class Clock(TrainerCallback):
-        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-            time.sleep(3)  # in a real run the worker has started long before the first save
-
-        def on_save(self, *args: Any, **kwargs: Any) -> None:
-            os.sync()
-            self.saved_at = time.perf_counter()
-
-    trainer = _trainer(out, scale, max_steps=1)
-    trainer.add_callback(clock := Clock())
-    onsave.attach(trainer)
-    trainer.train()
-    while (entry := Ledger(out).read_step(1)[-1]).state == "pending":
+    run = Rig(out, hub_model_id=_repo())
+    shutil.copytree(checkpoint, out / "checkpoint-1", copy_function=os.link)
+    is_training = True
+    worker = in_background(lambda: reconcile(run.ledger, Goal.SUBMITTED, 60, is_training=lambda: is_training))
+    time.sleep(0.5)  # in a real run the worker has started long before the first save
+    saved_at = time.perf_counter()
+    run.record(1)
+    while (entry := run.entry(1)).state == "pending":
         time.sleep(0.02)
-    assert entry.state == "published", entry.reason
-    return time.perf_counter() - clock.saved_at
+    took, is_training = time.perf_counter() - saved_at, False
+    assert worker.result() and entry.state == "published", entry.reason
+    return took
 
 
-def _upload_folder(out: Path, scale: int) -> float:
+def _upload_folder(out: Path, checkpoint: Path) -> float:
     from huggingface_hub import HfApi
 
-    _trainer(out, scale, max_steps=1).train()
-    os.sync()
     api = HfApi()
     repo = api.create_repo(_repo()).repo_id
-    return seconds(lambda: api.upload_folder(repo_id=repo, folder_path=out / "checkpoint-1"))
+    return seconds(lambda: api.upload_folder(repo_id=repo, folder_path=checkpoint))

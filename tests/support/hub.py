@@ -33,13 +33,13 @@ class Fault:
 
 
 class Hub:
-    def __init__(self):
+    def __init__(self, bytes_per_second=math.inf):
         self.tokens = {TOKEN: "write"}  # "read", "write" or, if fine-grained, {user, org or repo: permissions}
         self.roles = {ORGANIZATION: "write"}  # the user's role in each organization
         self.commits_left = math.inf  # in this hour
         self.commit_wait = "about 1 hour"
         self.storage_left = math.inf  # bytes of large files
-        self.bytes_per_second = math.inf  # that each connection can upload
+        self.bytes_per_second = bytes_per_second  # that each connection can upload
         self.downloads = []  # the paths of the files that were read
         self.repos = {}
         self.contents = {}  # by sha256

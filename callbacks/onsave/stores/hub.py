@@ -15,11 +15,11 @@ from huggingface_hub import (
     CommitOperationCopy,
     CommitOperationDelete,
     HfApi,
-    RepoFile,
     get_session,
     hf_hub_url,
 )
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from onsave.base.files import DamagedFile, UnreadableFile
@@ -28,7 +28,7 @@ from onsave.ledger.records import PushRecord
 from onsave.settings.run import Settings
 from onsave.stores.hub_access import is_read_only, why_cannot_create
 from onsave.stores.hub_errors import HubNotFound, set_timeout_for_all_calls, translate_hub_errors, xet_status
-from onsave.stores.hub_transfer import LARGEST_IN_GIT, send_files
+from onsave.stores.hub_transfer import LARGEST_IN_GIT, send_files, start_xet_with_more_connections
 from onsave.stores.manifest import MANIFEST, Digest, Manifest
 from onsave.stores.model_facts import describe_hub_model
 from onsave.stores.store import MAIN, Head, Promotion, StoreRefused, StoreUnavailable, Upload, on_head_of_main
@@ -60,6 +60,7 @@ class HubStore:
 
     def set_timeouts(self) -> None:
         set_timeout_for_all_calls(self._timeout)
+        start_xet_with_more_connections()
 
     def check_access(self) -> None:
         with translate_hub_errors(self._name):

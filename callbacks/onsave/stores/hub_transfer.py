@@ -5,6 +5,8 @@ in several threads.
 """
 
 import math
+import os
+import re
 from collections.abc import Callable
 from concurrent.futures import wait
 from contextlib import ExitStack
@@ -23,8 +25,15 @@ LARGEST_IN_GIT = 10 * 2**20
 _THREADS = 8
 _MOST_IN_A_BATCH = 32  # its files are open together
 _SAMPLE = 512  # the first bytes, by which the Hub tells text from binary files
+_XET_TUNING = re.compile(r"HF_XET_(HIGH_PERFORMANCE|HP|\w*UPLOAD_CONCURRENCY|\w*CONCURRENT_UPLOADS)")
 
 Preupload = Callable[[list[CommitOperationAdd]], None]
+
+
+def start_xet_with_more_connections() -> None:
+    """Xet begins with two connections for the whole process, and adds more only slowly. The user's own choice stays."""
+    if not any(_XET_TUNING.fullmatch(name) for name in os.environ):
+        os.environ["HF_XET_CLIENT_AC_INITIAL_UPLOAD_CONCURRENCY"] = str(_THREADS)
 
 
 def send_files(upload: Upload, preupload: Preupload) -> list[CommitOperationAdd]:

@@ -72,7 +72,7 @@ class Store(Protocol):
     description: str  # such as "the Hub repo acme/model"
 
     def set_timeouts(self) -> None:
-        """Give every call a time limit. This may change the whole process, so training uses `with_timeout` instead."""
+        """Give every call a time limit, and tune transfers. This changes the process: training uses `with_timeout`."""
 
     def check_access(self) -> None:
         """Raise `StoreRefused` if this run could not write here. Creates nothing."""
