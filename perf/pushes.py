@@ -20,7 +20,7 @@ from tests.support import ranks, tiny
 from tests.support.hub import TOKEN, Hub
 
 _SAVES = 3
-_SHARDS, _SHARD_BYTES, _BYTES_PER_SECOND = 8, 32 * 10**6, 16 * 10**6  # for the link that limits each connection
+_SHARDS, _SHARD_BYTES, _BYTES_PER_SECOND = 8, 40 * 10**6, 16 * 10**6  # for the link that limits each connection
 
 
 def measure(scratch: Path, scale: int) -> list[Row]:
@@ -28,10 +28,12 @@ def measure(scratch: Path, scale: int) -> list[Row]:
     size, out = f"{scale / 10:g} GB", scratch / "out"
     ours, stock = (_with_a_hub(out, _added_to_saves, scale, is_ours) for is_ours in (True, False))
     rows = [Row(f"Time added to a save of {size}", "ms", ours, "stock `push_to_hub`", stock, "under 20 ms")]
-    rows += _publishing(out, _checkpoint(scratch / "one", 1, scale * 10**8), size, "at most 1.2 at 1 GB")
+    rows += _publishing(out, _checkpoint(scratch / "one", [_weights(scale * 10**8)]), size, "at most 1.2 at 1 GB")
     if scale == 1:  # the link decides this figure, and not the size
         label = f"{_SHARDS} shards of {_SHARD_BYTES / 1e6:g} MB, {_BYTES_PER_SECOND / 1e6:g} MB/s for each connection"
-        shards = _checkpoint(scratch / "many", _SHARDS, _SHARD_BYTES)
+        # Bytes that Xet cannot compress, or this Hub's work to unpack them would count for more than the link.
+        noise = [np.frombuffer(os.urandom(_SHARD_BYTES), np.float32) for _ in range(_SHARDS)]
+        shards = _checkpoint(scratch / "many", noise)
         rows += _publishing(out, shards, label, "under 1", bytes_per_second=_BYTES_PER_SECOND)
     return rows
 
@@ -66,14 +68,17 @@ def _with_a_hub(out: Path, function: Callable[..., Any], *args: Any, xet: bool =
         shutil.rmtree(out, ignore_errors=True)
 
 
-def _checkpoint(folder: Path, shards: int, shard_bytes: int) -> Path:
-    """Written once, with random float32 weights. A Trainer would take longer to make it than it takes to send."""
+def _weights(size: int) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal(size // 4, np.float32)
+
+
+def _checkpoint(folder: Path, shards: list[np.ndarray]) -> Path:
+    """Written once for all rounds. A Trainer would take longer to make it than it takes to send."""
     folder.mkdir()
-    names = {f"w{n}": f"model-{n + 1:05}-of-{shards:05}.safetensors" for n in range(shards)}
-    for seed, (tensor, name) in enumerate(names.items()):
-        weights = np.random.default_rng(seed).standard_normal(shard_bytes // 4, np.float32)
-        save_file({tensor: weights}, folder / (name if shards > 1 else "model.safetensors"), {"format": "pt"})
-    if shards > 1:
+    names = {f"w{n}": f"model-{n + 1:05}-of-{len(shards):05}.safetensors" for n in range(len(shards))}
+    for (tensor, name), weights in zip(names.items(), shards, strict=True):
+        save_file({tensor: weights}, folder / (name if len(shards) > 1 else "model.safetensors"), {"format": "pt"})
+    if len(shards) > 1:
         (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": names}))
     config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "dtype": "float32"}
     (folder / "config.json").write_text(json.dumps(config))

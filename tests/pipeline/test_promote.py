@@ -204,6 +204,7 @@ def test_trouble_with_the_commit(rig, hub, cli):
         ("./base", None),
         ("acme/local", None),  # a folder, although the Hub has that name too
         ("models/gone", None),
+        ("acme/base.git", None),
         (REPO, None),
         (None, None),
     ],

@@ -1,8 +1,11 @@
 import errno
+import io
+import os
 import time
 
 import pytest
 
+from onsave.pipeline import publish
 from onsave.stores.hub import HubStore
 from tests.support.rig import value_in
 from tests.support.runs import REPO, branch, probe
@@ -97,6 +100,27 @@ def test_finished_work_costs_no_hub_call_and_the_rest_one_query(rig, hub):
     assert (len(hub.calls), run.queue.queries) == (calls, queries + 1)
 
 
+def test_finished_work_costs_no_file_system_call(rig, monkeypatch):
+    run = rig(benchmarks=[probe()], score_card=True, best_branch={"by": "probe/m"}, keep_revisions={"every": 1})
+    lane = publish.PublishLane(run.ledger, run.settings, run.store)
+
+    def calls_of_a_pass(steps):
+        for step in steps:
+            run.save(step)
+        run.score(dict.fromkeys(steps, 0.5))
+        lane.advance(run.ledger.read(), last_pass=True)
+        view, calls = run.ledger.read(), []
+        with monkeypatch.context() as patch:
+            for module, name in [(os, "stat"), (os, "scandir"), (os, "listdir"), (os, "rename"), (io, "open")]:
+                stock = getattr(module, name)
+                patch.setattr(module, name, lambda *a, stock=stock, **k: (calls.append(a[0]), stock(*a, **k))[1])
+            lane.advance(view, last_pass=True)
+        return [str(path) for path in calls]
+
+    few = calls_of_a_pass([1])
+    assert calls_of_a_pass(range(2, 6)) == few and str(run.ledger.revisions) not in few
+
+
 def test_a_branch_starts_empty_even_if_the_history_of_main_was_squashed(rig, hub):
     hub.write(REPO, "main", {"model.safetensors": b"another model"}, squash=True)
     (run := rig(hub_model_id=REPO)).save(1)
@@ -117,8 +141,6 @@ def test_a_training_state_that_keeps_failing_holds_up_no_revision(rig, hub):
 
 @pytest.mark.slow
 def test_slow_uploads_whose_commits_keep_failing_are_not_progress(rig, hub, monkeypatch):
-    from onsave.pipeline import publish
-
     stock = HubStore.commit
     monkeypatch.setattr(HubStore, "commit", lambda *args: (time.sleep(0.7), stock(*args))[1])
     monkeypatch.setattr(publish, "_LONGEST_BACKOFF", 0)

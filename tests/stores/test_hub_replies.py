@@ -218,7 +218,8 @@ def test_one_404_for_a_new_commit_gives_no_second_commit(run, hub):
         return stock(request)
 
     hub.answer = answer
-    assert [upload(run)[0] for _ in range(2)] == ["pending", "pending"]
+    assert [upload(run)[0] for _ in range(2)] == ["pending", "published"]  # the client finds that no file is new
+    assert hub.count("commit") == 1 and run.entry(1).push.commit == hub.repos[REPO].find(branch(1)).sha
     assert_sync_publishes_it(run, hub)
 
 

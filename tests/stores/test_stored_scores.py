@@ -14,6 +14,7 @@ from onsave.pipeline import backfill
 from onsave.run.startup import fetch_state
 from onsave.stores.stored_scores import views_of_repo
 from tests.support.hub import TOKEN
+from tests.support.recipes import fenced
 from tests.support.rig import Rig
 from tests.support.runs import REPO, branch, probe
 
@@ -82,6 +83,11 @@ def test_reading_a_public_repo_needs_no_token_and_no_torch(rig, hub, monkeypatch
     monkeypatch.delenv("HF_TOKEN")
     code = f"import sys, onsave.stores.stored_scores as s; s.views_of_repo({REPO!r}); assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_example_in_the_manual_can_be_read(hub):
+    hub.write(REPO, "main", {FILE: fenced("hub.md", "json")[0].encode()})
+    assert stored_curve("gsm8k/exact_match") == {500: 0.61}
 
 
 def test_a_repo_without_scores_says_what_to_do(rig, hub, monkeypatch):

@@ -10,6 +10,7 @@ import io
 import struct
 
 import lz4.frame
+import numpy as np
 
 _UNCOMPRESSED, _LZ4, _GROUPED_LZ4 = range(3)
 _HAS_RANGE_HASHES, _HAS_SHA256 = 1 << 31, 1 << 30
@@ -69,10 +70,10 @@ def _decompress(stored, scheme):
     if scheme == _LZ4:
         return data
     # The first bytes of all 4-byte words are stored together, then the second bytes, and so on.
-    groups, chunk = io.BytesIO(data), bytearray(len(data))
+    groups, chunk = io.BytesIO(data), np.empty(len(data), np.uint8)
     for position in range(4):
-        chunk[position::4] = groups.read(len(range(position, len(data), 4)))
-    return bytes(chunk)
+        chunk[position::4] = np.frombuffer(groups.read(len(range(position, len(data), 4))), np.uint8)
+    return chunk.tobytes()
 
 
 def _read(stream, layout):

@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import quote
 
 from huggingface_hub import (
+    CommitOperation,
     CommitOperationAdd,
     CommitOperationCopy,
     CommitOperationDelete,
@@ -18,10 +19,11 @@ from huggingface_hub import (
     get_session,
     hf_hub_url,
 )
-from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
+from onsave.base.errors import OnsaveError
 from onsave.base.files import DamagedFile, UnreadableFile
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import PushRecord
@@ -133,12 +135,8 @@ class HubStore:
     def commit(self, branch: str, upload: Upload, parent: Head | None) -> str:
         with self._expecting_to_find():
             parent = parent or self._create_branch(branch)
-            # The Hub names a small file by git's id. With this, `digests` need not download it.
-            small = {name: path for name, path in upload.files.items() if path.stat().st_size <= LARGEST_IN_GIT}
-            sha256 = {name: self._cache_digest(path.read_bytes()).sha256 for name, path in small.items()}
-            additions = send_files(
-                replace(upload, sha256={**upload.sha256, **sha256}), partial(self._preupload, branch)
-            )
+            upload = replace(upload, sha256={**upload.sha256, **self._hash_small_files(upload)})
+            additions = send_files(upload, partial(self._preupload, branch))
             sent = {add.path_in_repo: Digest(add.upload_info.size, add.upload_info.sha256.hex()) for add in additions}
             manifest = upload.make_manifest(sent)
             self._cache_digest(manifest.encode())
@@ -152,7 +150,7 @@ class HubStore:
             ).oid
 
     def promote(self, promotion: Promotion, parent: Head | None) -> str:
-        operations = [
+        operations: list[CommitOperation] = [
             *map(CommitOperationDelete, promotion.delete),
             *(CommitOperationCopy(name, name, src_revision=promotion.commit) for name in promotion.copy),
             *(CommitOperationAdd(name, content) for name, content in promotion.write.items()),
@@ -185,10 +183,14 @@ class HubStore:
         on_head_of_main(self, commit_on)
 
     def hub_id_of(self, model: str) -> str | None:
-        with suppress(StoreRefused), translate_hub_errors(model), _ignore_not_found():
-            found = self._api.model_info(model).id  # a repo that was renamed has its new name here
-            return None if found.lower() == self.repo.lower() else found
-        return None
+        try:
+            with translate_hub_errors(model):
+                found = self._api.model_info(model).id  # a repo that was renamed has its new name here
+        except StoreUnavailable:
+            raise
+        except (OnsaveError, HFValidationError):
+            return None
+        return None if found.lower() == self.repo.lower() else found
 
     def forget_history(self, branch: str) -> None:
         with translate_hub_errors(self._name):
@@ -251,6 +253,15 @@ class HubStore:
     @cached_property
     def _first_names(self) -> frozenset[str]:
         return frozenset(self._api.list_repo_files(self.repo, revision=self._first_commit)) - {_GITATTRIBUTES}
+
+    def _hash_small_files(self, upload: Upload) -> dict[str, str]:
+        """The Hub names a small file by git's id. Once that is cached, `digests` need not download the file."""
+        sha256 = {}
+        for name, path in upload.files.items():
+            if path.stat().st_size <= LARGEST_IN_GIT:
+                sha256[name] = self._cache_digest(path.read_bytes()).sha256
+                upload.on_progress()
+        return sha256
 
     def _digest(self, commit: str, file: RepoFile, on_progress: Callable[[], None]) -> Digest:
         if file.lfs:
