@@ -15,6 +15,7 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd
 from huggingface_hub.lfs import UploadInfo
+from huggingface_hub.utils import tqdm
 from huggingface_hub.utils._runtime import is_xet_available
 
 from onsave.base.processes import in_background
@@ -48,6 +49,7 @@ def send_files(upload: Upload, preupload: Preupload) -> list[CommitOperationAdd]
     def send(share: list[list[str]]) -> list[CommitOperationAdd]:
         return [addition for batch in share for addition in _send_batch(batch, upload, preupload)]
 
+    tqdm.get_lock()  # otherwise the client's first thread makes this lock, and deletes it while the others use it
     threads = [in_background(partial(send, batches[index::_THREADS])) for index in range(min(count, _THREADS))]
     wait(threads)  # also after a failure: what the other threads send, the next attempt need not send
     additions = {addition.path_in_repo: addition for thread in threads for addition in thread.result()}
