@@ -123,7 +123,7 @@ def test_main_in_the_local_store_outlives_its_revision_and_does_not_change_it(ri
 
 
 def test_which_score_decides(rig, hub, cli):
-    run = rig(benchmarks=[probe(), probe("b")], averages={"mean": ["probe/m", "b/loss"]})
+    run = rig(benchmarks=[probe(), probe("b")], averages={"mean": ["probe/m", "b/loss"], "low": ["b/loss"]})
     assert "no current scores" in refusal(run, cli)
     for step in SCORES:
         run.save(step)
@@ -137,6 +137,7 @@ def test_which_score_decides(rig, hub, cli):
     assert "Leave them out" in refusal(run, cli, "--by", "probe/m", "--step", 1)
     assert promoted(run, hub, cli, "--by", "probe/m") == 2
     assert promoted(run, hub, cli, "--by", "b/loss") == 1
+    assert promoted(run, hub, cli, "--by", "averages/low") == 1
     assert promoted(run, hub, cli, "--by", "averages/mean") == 3
     assert b"averages/mean is the mean of probe/m, b/loss" in on_main(run, hub)["README.md"]
     run.restart(3, best_branch={"by": "probe/m", "mode": "min"})

@@ -9,7 +9,7 @@ from onsave.base.errors import BadInput, OnsaveError, unknown
 from onsave.base.logging import logger
 from onsave.base.ranking import best_first, is_usually_minimised
 from onsave.ledger.ledger import Ledger
-from onsave.ledger.view import Entry, RunView
+from onsave.ledger.view import Entry, RunView, parts_of
 from onsave.pipeline.model_card import score_names, with_promoted
 from onsave.settings.parse import stored_settings
 from onsave.stores.manifest import MANIFEST, Digest, Manifest, read_manifest
@@ -50,7 +50,7 @@ def entry_at(view: RunView, step: int) -> Entry:
 
 
 def best_entry(view: RunView, by: str | None, mode: str | None) -> tuple[Entry, str]:
-    """The published step with the best current score, and the name of that score."""
+    """The published step with the best current score, and why it is the best."""
     curve = {entry.step: entry for entry in view.curve if not entry.push.foreign}
     names = list(dict.fromkeys(name for entry in curve.values() for name in score_names(entry)))
     if not names:
@@ -62,7 +62,8 @@ def best_entry(view: RunView, by: str | None, mode: str | None) -> tuple[Entry, 
         raise BadInput(f"the run has several scores: {', '.join(names)}. Choose one with --by, or a step with --step.")
     if by not in names:
         raise BadInput(f"no step has a current score to rank by: {unknown('score', by, names)}")
-    mode = mode or next((each.mode for each in rankings if each.by == by), "min" if is_usually_minimised(by) else "max")
+    usual = "min" if all(map(is_usually_minimised, parts_of(by, view.averages))) else "max"
+    mode = mode or next((each.mode for each in rankings if each.by == by), usual)
     order = best_first({step: entry.score(by) for step, entry in curve.items()}, mode)
     if (best := next((curve[step] for step in order if curve[step].is_ours), None)) is None:
         raise BadInput(f"keep_revisions has deleted each revision that has {by}. Name a step with --step.")

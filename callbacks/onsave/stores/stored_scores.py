@@ -117,8 +117,7 @@ class StoredScores(_Stored):
             settings = stored_settings({key: given[key] for key in _SETTINGS if key in given})
         except UnreadableFile:
             raise ValueError("they are not valid") from None
-        rankings = filter(None, (settings.best_branch, settings.keep, settings.keep_revisions))
-        for names in (*settings.averages.values(), [str(ranking.by) for ranking in rankings]):
+        for names in (*settings.averages.values(), [str(ranking.by) for ranking in settings.rankings.values()]):
             _printable("".join(names))
         return settings.stored()
 
