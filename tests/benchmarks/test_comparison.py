@@ -82,7 +82,7 @@ def test_tasks_that_count_equally_and_averages_are_stratified(tmp_path):
     stderr = math.sqrt(12.4 / (40 * 39) + 2 / (400 * 399)) / 2
     for found in (average, group):
         assert (found.items, found.difference, found.high) == pytest.approx((440, 0.1, 0.1 + 2.0225 * stderr), abs=1e-4)
-    assert (average.lost, group.lost) == (["small/0", "small/1"], ["s/0", "s/1"])
+    assert (average.lost, group.lost) == (["small/acc/0", "small/acc/1"], ["s/0", "s/1"])
     assert (twice.items, twice.high) == (40, pytest.approx(small.high))  # the same items again are no new evidence
 
 

@@ -9,7 +9,7 @@ from onsave.benchmarks.harnesses import HARNESSES
 from onsave.benchmarks.harnesses.harness import Evaluation
 from onsave.benchmarks.job import GpuLayout
 from onsave.benchmarks.revision import Revision
-from onsave.benchmarks.run_harness import command_for, flatten_scores
+from onsave.benchmarks.run_harness import command_for, flatten_scores, named_answers
 from tests.support.benchmarks import resolved
 
 SAMPLED = {"name": "gsm8k", "generation": {"temperature": 0.5, "stop": "Q:"}}
@@ -81,6 +81,19 @@ def test_a_group_replaces_its_members_only_if_it_has_a_score():
     members = {"g:a|0": {"acc": 1}, "g:b|0": {"acc": 0}, "g:_average|0": {"acc": 0.5}, "all": {"acc": 0.5}}
     assert scores("lighteval", ["g"], members) == {"acc": 0.5}
     assert scores("lighteval", ["g:a", "g:b"], members) == {"g:a/acc": 1, "g:b/acc": 0}
+
+
+def test_the_answers_of_a_lighteval_group_count_for_the_group(tmp_path):
+    results = {"g:a|0": {"acc": 1}, "g:b|0": {"acc": 0}, "g:_average|0": {"acc": 0.5}, "t|0": {"acc": 1}}
+    (benchmark,) = resolved({"name": "b", "harness": "lighteval", "tasks": ["g", "t"]})
+    lines = [json.dumps({"id": 7, "task": task, "scores": results[task]}) for task in ("g:a|0", "g:b|0", "t|0")]
+    (file := tmp_path / "items.jsonl").write_text("\n".join(lines))
+    answers = named_answers([file], HARNESSES["lighteval"].sources(benchmark, {"results": results}))
+    assert {answer["id"]: answer["scores"] for answer in answers} == {
+        "g:a|0/7": {"g/acc": 1},
+        "g:b|0/7": {"g/acc": 0},
+        "t|0/7": {"t/acc": 1},
+    }
 
 
 def test_one_lighteval_task_at_two_few_shot_counts_keeps_both():

@@ -6,14 +6,16 @@ import zlib
 
 import pytest
 import torch
+import yaml
 from transformers import GenerationConfig
 
+from onsave.benchmarks.items import read_items
 from onsave.benchmarks.model_folder import whole_model
 from onsave.benchmarks.result import read_result
 from onsave.benchmarks.revision import Revision
 from onsave.stores.model_facts import describe_model
 from tests.support import tiny
-from tests.support.benchmarks import job_for, run, upload
+from tests.support.benchmarks import job_for, kept_answers, run, upload
 
 pytestmark = pytest.mark.slow
 LARGE_WEIGHTS = {"initializer_range": 0.5}  # so that the answers depend on the prompt
@@ -67,6 +69,41 @@ def test_lm_eval_scores_an_adapter_at_its_commit(tmp_path, adapter, rows):
     assert read_result(job.folder).scores == {"perplexity": pytest.approx(perplexity(model, rows[:4], "x y"), rel=1e-4)}
 
 
+def test_lm_eval_keeps_the_answers_of_a_group_with_samples_filters_and_choices(tmp_path, tasks, rows):
+    spell = yaml.safe_load((tasks / "spell.yaml").read_text().replace("!function ", ""))
+    shared = {key: spell[key] for key in ("dataset_path", "test_split", "doc_to_text")}
+    filters = [{"name": "all", "filter": [{"function": "take_first"}]}]
+    filters += [{"name": "up", "filter": [{"function": "uppercase"}, {"function": "take_first"}]}]
+    (tasks / "spell.yaml").write_text((tasks / "spell.yaml").read_text() + yaml.safe_dump({"filter_list": filters}))
+    for name, target in {"left": 0, "right": 1}.items():
+        choice = {"output_type": "multiple_choice", "doc_to_choice": ["a", "b"], "doc_to_target": target}
+        choice |= {"task": name, "metric_list": [{"metric": "acc"}]}
+        (tasks / f"{name}.yaml").write_text(yaml.safe_dump(shared | choice))
+    group = {"group": "sides", "task": ["left", "right"], "aggregate_metric_list": [{"metric": "acc"}]}
+    (tasks / "sides.yaml").write_text(yaml.safe_dump(group))
+    folder = tiny.save_model(tmp_path / "model", **LARGE_WEIGHTS)
+    entry = {"name": "b", "harness": "lm-eval", "tasks": ["spell", "sides"], "task_files": "tasks"}
+    entry |= {"samples": 2, "generation": {"temperature": 1}}
+    run(job := job_for(entry, tmp_path, Revision(str(folder), "", 1, describe_model(folder, None))))
+
+    scores, items = read_result(job.folder).scores, read_items(job.folder)
+    assert scores == pytest.approx({metric: items.scores(metric).means.mean() for metric in items.metrics})
+    assert {metric: items.count(metric) for metric in scores} == {
+        "spell/checksum": 6,
+        "spell/checksum.up": 6,
+        "sides/acc": 12,
+    }
+    answers = {(answer["id"], answer["sample"]): answer for answer in kept_answers(job.folder)}
+    assert len(answers) == 6 * 2 + 12
+    for (name, _), answer in answers.items():
+        assert rows[int(name.partition("/")[2])]["question"] in answer["input"]
+        if answer["task"] == "spell":
+            assert answer["scores"]["spell/checksum"] == zlib.crc32(answer["output"].encode()) % 1000
+        else:
+            assert answer["scores"] == {"sides/acc": answer["output"] == answer["target"]}
+    assert not list(job.folder.rglob("*.jsonl"))
+
+
 def test_lighteval_scores_an_adapter_at_its_commit(tmp_path, adapter, rows, lighteval):
     model, revision = adapter
     entry = {"name": "b", "harness": "lighteval", "tasks": "letters", "task_files": "tasks/letters.py", "limit": 6}
@@ -75,6 +112,9 @@ def test_lighteval_scores_an_adapter_at_its_commit(tmp_path, adapter, rows, ligh
     with model.disable_adapter():
         assert checksum(model, rows, "x y") != read_result(job.folder).scores["checksum"]
     assert not list(job.folder.rglob("*.safetensors"))
+    answers = sorted(kept_answers(job.folder), key=lambda answer: answer["id"])
+    assert [(answer["input"], answer["target"]) for answer in answers] == [(r["question"], r["answer"]) for r in rows]
+    assert all(answer["scores"] == {"checksum": zlib.crc32(answer["output"].encode()) % 1000} for answer in answers)
 
 
 def test_lighteval_leaves_a_local_revision_as_it_was(tmp_path, rows, lighteval):

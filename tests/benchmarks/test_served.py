@@ -5,6 +5,7 @@ import json
 import os
 import random
 from collections import defaultdict
+from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,7 +19,7 @@ from onsave.benchmarks.result import read_result
 from onsave.benchmarks.revision import Revision
 from onsave.stores.model_facts import describe_model
 from tests.support import tiny
-from tests.support.benchmarks import job_for, run
+from tests.support.benchmarks import job_for, kept_answers, run
 from tests.support.serving import SCRIPTED, TRANSFORMERS, requests_received, scripted_model
 
 pytestmark = pytest.mark.slow
@@ -84,6 +85,7 @@ def test_samples_differ_from_each_other_and_are_the_same_on_a_rerun(tmp_path, ta
     run(job)
     first = take_answers()
     assert [len(set(answers)) for answers in first.values()] == [3] * 6
+    assert sorted(answer["output"] for answer in kept_answers(job.folder)) == sorted(chain(*first.values()))
     run(job)
     assert take_answers() == first
 
@@ -117,7 +119,10 @@ def test_reasoning_in_special_tags_is_not_graded_in_process(tmp_path, tasks, lig
     if harness == "lm-eval":  # a stop string inside the reasoning
         entry["generation"] = {"stop": ["a"]}
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # a Hub revision that is on the shared disk needs no network
-    run(job_for(entry, tmp_path, Revision("acme/model", "c" * 40, 1, describe_model(folder, None), path=folder)))
+    revision = Revision("acme/model", "c" * 40, 1, describe_model(folder, None), path=folder)
+    run(job := job_for(entry, tmp_path, revision))
+    (kept,) = [answer["output"] for answer in kept_answers(job.folder) if "v t k" in answer["input"]]
+    assert kept.split() == ["<think>", "a", "</think>", "b"]
     assert take_answers()["v t k"] == ["b"]
     assert {file: file.read_bytes() for file in folder.iterdir()} == before
 
@@ -144,6 +149,7 @@ def test_likelihood_tasks_of_both_harnesses_use_the_server(tmp_path, tasks, ligh
     )
     run(job := job_for({"name": "b", "server": SCRIPTED, **HARNESSES["lighteval"]}, tmp_path, revision))
     assert read_result(job.folder).scores == {"acc": pytest.approx(2 / 6)}  # the two items whose answer is g
+    assert [answer["output"] == answer["target"] for answer in kept_answers(job.folder)].count(True) == 2
 
     task = (tasks / "letters.yaml").read_text().replace("loglikelihood", "loglikelihood_rolling")
     (tasks / "letters.yaml").write_text(task.replace(" {{answer}}", "g" * 20).replace("metric: ", "metric: byte_"))

@@ -1,5 +1,7 @@
 """Builds benchmark jobs as the pipeline does, and runs them without a scheduler."""
 
+import gzip
+import json
 import os
 import subprocess
 from pathlib import Path
@@ -38,6 +40,10 @@ def run(job, status=0):
     done = subprocess.run(job.command, cwd=job.cwd, env={**os.environ, **job.env}, **output)
     assert done.returncode == status, done.stdout
     return done.stdout
+
+
+def kept_answers(folder):
+    return [json.loads(line) for line in gzip.decompress((folder / "items.jsonl.gz").read_bytes()).splitlines()]
 
 
 def upload(hub, repo, folder, branch="main"):

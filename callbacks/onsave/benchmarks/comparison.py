@@ -1,7 +1,7 @@
 """Whether one checkpoint's score is really better than another's: paired over items, or from the standard errors."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal
@@ -55,7 +55,7 @@ class Comparison:
 class _Pairs:
     """One metric on the same items, at two checkpoints."""
 
-    benchmark: str
+    by: str
     first: ItemScores
     second: ItemScores
     strata: list[slice]  # the score is the mean of the means of these
@@ -67,7 +67,7 @@ def compare_scores(first: Entry, second: Entry, by: str, mode: str | None = None
     if before is None or after is None or not math.isfinite(after - before):
         raise CannotCompare("one of the two steps has no finite score")
     parts = _shared_parts(first, second, by)
-    lower_is_better = mode == "min" if mode else all(map(is_usually_minimised, parts))
+    lower_is_better = mode == "min" if mode else is_minimised(by, first.averages)
     pairs, why_unpaired = [], None
     for part in parts:  # all of them, because any may have different items
         try:
@@ -112,6 +112,11 @@ def worse_than_best(entry: Entry, curve: Iterable[Entry], by: str, mode: str) ->
     except CannotCompare:
         return None
     return (best, comparison) if comparison.verdict(significance.alpha_among(len(scored))) == "worse" else None
+
+
+def is_minimised(by: str, averages: Mapping[str, list[str]]) -> bool:
+    """Whether the name of a score, or those of all parts of an average, say that lower is better."""
+    return all(map(is_usually_minimised, parts_of(by, averages)))
 
 
 def items_of(entry: Entry, benchmark: str) -> Items:
@@ -187,7 +192,7 @@ def _pairs(first: Entry, second: Entry, by: str) -> _Pairs:
         raise NoItems(f"{by} is not the mean of its items") from None
     if any(len(sides[0].means[stratum]) < 2 for stratum in strata):
         raise NoItems(f"{by} has too few items")
-    return _Pairs(benchmark, sides[0], sides[1], strata)
+    return _Pairs(by, sides[0], sides[1], strata)
 
 
 def _require_same_items(benchmark: str, first: ItemScores, second: ItemScores) -> None:
@@ -217,7 +222,7 @@ def _from_items(pairs: list[_Pairs]) -> Uncertainty:
             ids, before, after = pair.first.ids[stratum], pair.first.means[stratum], pair.second.means[stratum]
             spread = float(np.ptp(before)) or abs(float(before[0]))
             term = (weight * (after - before), weight * _is_right_or_wrong(pair), weight * spread)
-            terms.setdefault((pair.benchmark, *ids), []).append(term)
+            terms.setdefault((pair.by.partition("/")[0], *ids), []).append(term)
     strata = []
     for same_items in terms.values():
         differences, flips, spreads = zip(*same_items, strict=True)
@@ -235,14 +240,13 @@ def _from_standard_errors(first: Entry, second: Entry, by: str, why_unpaired: st
 
 
 def _changed_items(pairs: list[_Pairs], lower_is_better: bool) -> tuple[list[str], list[str]]:
-    """Those gained and those lost. In an average, an item is named `benchmark/id`."""
-    changes: dict[str, float] = {}
-    for pair in pairs:
-        prefix = f"{pair.benchmark}/" if len(pairs) > 1 else ""
-        gains = (pair.second.means - pair.first.means) * (-1 if lower_is_better else 1)
-        changed = np.flatnonzero(~np.isclose(pair.second.means, pair.first.means, rtol=1e-12, atol=0))
-        for index, gain in zip(changed.tolist(), gains[changed].tolist(), strict=True):
-            name = prefix + pair.first.ids[index]
-            changes[name] = changes.get(name, 0) + gain
-    names = sorted(changes, key=lambda name: -abs(changes[name]))
-    return [name for name in names if changes[name] > 0], [name for name in names if changes[name] < 0]
+    """Those gained and those lost. In an average, an item's id follows the name of its score."""
+    if not pairs:
+        return [], []
+    ids = pairs[0].first.ids if len(pairs) == 1 else [f"{pair.by}/{name}" for pair in pairs for name in pair.first.ids]
+    before = np.concatenate([pair.first.means for pair in pairs])
+    after = np.concatenate([pair.second.means for pair in pairs])
+    gains = (before - after if lower_is_better else after - before) * ~np.isclose(before, after, rtol=1e-12, atol=0)
+    order = np.argsort(-np.abs(gains), kind="stable")
+    gained, lost = order[gains[order] > 0].tolist(), order[gains[order] < 0].tolist()
+    return [ids[index] for index in gained], [ids[index] for index in lost]

@@ -109,7 +109,8 @@ def read_items(folder: Path) -> Items:
     try:
         for name in (_SCORES, WRITTEN_ITEMS, _SCORES):  # the worker may replace one with the other meanwhile
             if (folder / name).is_file():
-                return _load(folder / name, (folder / name).stat().st_mtime_ns)
+                status = (folder / name).stat()
+                return _load(folder / name, (status.st_mtime_ns, status.st_size))
     except _READ_ERRORS as error:
         raise InvalidItems(f"the items in {folder} cannot be read: {error}") from None
     raise NoItems("it has no items")
@@ -211,7 +212,7 @@ def _checksum(target: Any) -> int:
 
 
 @lru_cache(maxsize=24)
-def _load(path: Path, modified: int) -> Items:
+def _load(path: Path, version: tuple[int, int]) -> Items:
     header: Mapping[str, Any]
     if path.name == WRITTEN_ITEMS:
         header, arrays = _compress(read_lines(path), texts := BytesIO())

@@ -8,6 +8,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,9 @@ from onsave.base.errors import OnsaveError
 from onsave.base.files import read_json, write_json, write_text
 from onsave.base.logging import logger
 from onsave.benchmarks.harnesses import HARNESSES
-from onsave.benchmarks.harnesses.harness import Evaluation
+from onsave.benchmarks.harnesses.harness import Evaluation, Source
 from onsave.benchmarks.interpreters import gpus_seen_by
+from onsave.benchmarks.items import Answer, keep_items, read_lines
 from onsave.benchmarks.job import JobInput, choose_layout
 from onsave.benchmarks.model_folder import linked_for_harness, on_disk, scratch_folder, whole_model
 from onsave.benchmarks.result import STDERR, TRUNCATED, is_finite, validate_scores
@@ -29,6 +31,7 @@ from onsave.benchmarks.vllm import INSTALL, engine_options, find_vllm, vllm_comm
 _CONFIG = "config.yaml"
 _OPTIONS = "onsave.json"
 _ANSWER_COUNTS = "answers.json"
+_ITEMS = "items-*.jsonl"
 
 _REQUESTS_PER_COPY = 256
 _REQUESTS_ON_CPU = 4
@@ -41,8 +44,8 @@ def run(job_input: JobInput) -> None:
     is_served = bool(benchmark.server or vllm)
     gpus = job_input.gpus if is_served else _usable_gpus(benchmark.python, job_input.gpus)
     output = folder / benchmark.harness
-    for earlier in [*output.rglob("results_*.json"), output / _ANSWER_COUNTS]:  # from before the job was requeued
-        earlier.unlink(missing_ok=True)
+    for earlier in [*output.rglob("results_*.json"), *output.glob(_ITEMS), output / _ANSWER_COUNTS]:
+        earlier.unlink(missing_ok=True)  # from before the job was requeued
     with scratch_folder(folder) as scratch:
         local = on_disk(job_input.revision, scratch)
         if is_served or not harness.loads_adapters:
@@ -61,8 +64,14 @@ def run(job_input: JobInput) -> None:
         raise OnsaveError(f"the harness ended with status {status}. See its output above.")
     if not (reports := sorted(output.rglob("results_*.json"))):
         raise OnsaveError(f"the harness wrote no results under {output}. See its output above.")
-    scores = flatten_scores(harness.scores(benchmark, json.loads(reports[-1].read_bytes())))
+    report = json.loads(reports[-1].read_bytes())
+    scores = flatten_scores(harness.scores(benchmark, report))
     write_text(job_input.result, json.dumps(validate_scores(scores | _truncated_share(output))))
+    if files := sorted(output.glob(_ITEMS)):
+        if warning := keep_items(folder, named_answers(files, harness.sources(benchmark, report))):
+            logger.warning(warning)
+        for file in files:
+            file.unlink()
 
 
 def _vllm_for(job_input: JobInput) -> str | None:
@@ -136,6 +145,23 @@ def flatten_scores(tasks: dict[str, dict[str, Any]]) -> dict[str, Any]:
         for name, value in metrics.items()
         if is_finite(value) or not name.endswith(STDERR)  # with one item, the standard error is "N/A" or NaN
     }
+
+
+def named_answers(files: list[Path], sources: dict[str, Source]) -> Iterator[Answer]:
+    """The answers that the harness's script recorded, with the names of `flatten_scores`.
+
+    With several tasks, an item's id is `task/number`.
+    """
+    names: dict[str, list[tuple[str, str]]] = {}  # by task. One metric may count for the task and for its group
+    for label, source in sources.items():
+        prefix = f"{label}/" if len(sources) > 1 else ""
+        for task in source.tasks:
+            names.setdefault(task, []).extend((key, prefix + name) for key, name in source.metrics.items())
+    for file in files:
+        for answer in read_lines(file):
+            task, given = answer["task"], answer["scores"]
+            scores = {name: given[key] for key, name in names.get(task, []) if key in given}
+            yield {**answer, "id": f"{task}/{answer['id']}" if len(names) > 1 else answer["id"], "scores": scores}
 
 
 def _truncated_share(output: Path) -> dict[str, float]:

@@ -51,6 +51,14 @@ class Evaluation:
         return min(context, answer + 2 * _PROMPT_TOKENS) if context and answer else context
 
 
+@dataclass(frozen=True)
+class Source:
+    """A task or a group of tasks, in the names under which the harness's script records its answers."""
+
+    tasks: list[str]
+    metrics: dict[str, str]  # the script's name -> the name in the scores
+
+
 class Harness(Protocol):
     module: str  # the name that Python imports
     script: Path  # runs it, in its own interpreter
@@ -65,6 +73,9 @@ class Harness(Protocol):
 
     def scores(self, benchmark: BenchmarkSettings, report: dict[str, Any]) -> dict[str, dict[str, Any]]:
         """The metrics of each task, from the harness's results file."""
+
+    def sources(self, benchmark: BenchmarkSettings, report: dict[str, Any]) -> dict[str, Source]:
+        """Where the metrics of each task in `scores` come from."""
 
 
 def without_none(keys: dict[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from onsave.base.errors import Problem
-from onsave.benchmarks.harnesses.harness import SCRIPTS, SHARED_ARGS, Evaluation, rename_keys, without_none
+from onsave.benchmarks.harnesses.harness import SCRIPTS, SHARED_ARGS, Evaluation, Source, rename_keys, without_none
 from onsave.settings.benchmarks import BenchmarkSettings
 
 _AVERAGE = ":_average"  # the row for a group of tasks, such as mmlu:*
@@ -57,12 +57,29 @@ class Lighteval:
         }
 
     def scores(self, benchmark: BenchmarkSettings, report: dict[str, Any]) -> dict[str, dict[str, Any]]:
-        rows = {task: row for task, row in report["results"].items() if task != "all"}
-        asked = {task: re.sub(r"@[^|]*", "", task) for task in tasks_of(benchmark)}  # without its metrics' options
-        found = {task: rows.get(name) or rows.get(name.replace("|", _AVERAGE + "|")) for task, name in asked.items()}
-        rows = found if all(found.values()) else rows
-        names = [task.partition("|")[0] for task in rows]
-        return dict(zip(names, rows.values(), strict=True)) if len(set(names)) == len(rows) else rows
+        return {task: report["results"][row] for task, row in _rows(benchmark, report).items()}
+
+    def sources(self, benchmark: BenchmarkSettings, report: dict[str, Any]) -> dict[str, Source]:
+        results, sources = report["results"], {}
+        for task, row in _rows(benchmark, report).items():
+            members = [name for name in results if _AVERAGE not in name and row in (name, _group_row(name))]
+            sources[task] = Source(members, {metric: metric for metric in results[row]})
+        return sources
+
+
+def _rows(benchmark: BenchmarkSettings, report: dict[str, Any]) -> dict[str, str]:
+    """Each task's name in the scores, and its row in the results file."""
+    rows = {name: name for name, metrics in report["results"].items() if name != "all" and metrics}
+    asked = {task: re.sub(r"@[^|]*", "", task) for task in tasks_of(benchmark)}  # without its metrics' options
+    found = {task: rows.get(name) or rows.get(name.replace("|", _AVERAGE + "|"), "") for task, name in asked.items()}
+    rows = found if all(found.values()) else rows
+    names = [task.partition("|")[0] for task in rows]
+    return dict(zip(names, rows.values(), strict=True)) if len(set(names)) == len(rows) else rows
+
+
+def _group_row(task: str) -> str:
+    name, _, few_shots = task.partition("|")
+    return f"{name.partition(':')[0]}{_AVERAGE}|{few_shots}"
 
 
 def tasks_of(benchmark: BenchmarkSettings) -> list[str]:

@@ -10,6 +10,7 @@ from onsave.benchmarks.harnesses.harness import (
     SCRIPTS,
     SHARED_ARGS,
     Evaluation,
+    Source,
     rename_keys,
     task_files_in,
     without_none,
@@ -75,6 +76,17 @@ class LmEval:
         asked = benchmark.tasks or []
         return {task: tasks[task] for task in asked} if tasks.keys() >= set(asked) else tasks
 
+    def sources(self, benchmark: BenchmarkSettings, report: dict[str, Any]) -> dict[str, Source]:
+        groups = report.get("group_subtasks", {})
+        return {
+            task: Source(_members(task, groups), _metric_names(report["results"][task]))
+            for task in self.scores(benchmark, report)
+        }
+
+
+def _members(task: str, groups: dict[str, list[str]]) -> list[str]:
+    return [leaf for member in groups.get(task, []) for leaf in _members(member, groups)] or [task]
+
 
 def _task_folder(benchmark: BenchmarkSettings) -> Path | None:
     if not benchmark.task_files:
@@ -100,12 +112,18 @@ def _model_args(revision: Revision) -> dict[str, Any]:
 
 
 def _metrics(row: dict[str, Any]) -> dict[str, Any]:
-    """lm-eval writes `metric,filter`. A metric's first filter gets the plain name, and others `metric.filter`."""
     metrics = {}
-    for key, value in row.items():
+    for key, name in _metric_names(row).items():
+        metrics[name] = row[key]
+        metrics[name + STDERR] = row.get(key.replace(",", f"{STDERR},", 1))
+    return metrics
+
+
+def _metric_names(row: dict[str, Any]) -> dict[str, str]:
+    """lm-eval writes `metric,filter`. A metric's first filter gets the plain name, and others `metric.filter`."""
+    names: dict[str, str] = {}
+    for key in row:
         metric, _, filter_name = key.partition(",")
         if filter_name and not metric.endswith(STDERR):
-            name = f"{metric}.{filter_name}" if metric in metrics else metric
-            metrics[name] = value
-            metrics[name + STDERR] = row.get(f"{metric}{STDERR},{filter_name}")
-    return metrics
+            names[key] = f"{metric}.{filter_name}" if metric in names.values() else metric
+    return names

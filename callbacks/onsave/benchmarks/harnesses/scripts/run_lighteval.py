@@ -5,8 +5,8 @@ The prompts, metrics and standard errors stay lighteval's own.
 
 import logging
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
-from numbers import Real
 from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
@@ -20,7 +20,7 @@ from lighteval.models.transformers.transformers_model import TransformersModelCo
 from lighteval.pipeline import ParallelismManager, Pipeline, PipelineParameters
 from lighteval.tasks.prompt_manager import PromptManager
 from lighteval.tasks.requests import Doc, SamplingMethod
-from onsave_answers import SEED, final_answer, read_input
+from onsave_answers import SEED, final_answer, finite_scores, is_number, likeliest, output_of, read_input, write_items
 from onsave_client import Client, Question
 from transformers import AutoTokenizer
 
@@ -133,6 +133,8 @@ class SampledPipeline(Pipeline):
 
     def _compute_metrics(self, sampling_method_responses: dict[SamplingMethod, list[ModelResponse]]) -> None:
         super()._compute_metrics(sampling_method_responses)
+        details = self.evaluation_tracker.details_logger.details
+        answers = [(one.doc, [one.model_response], [one.metric]) for own in details.values() for one in own]
         for name, task in self.tasks_dict.items():
             items = [
                 item for item in zip(self._generative_docs, self._samples, strict=True) if item[0].task_name == name
@@ -145,12 +147,31 @@ class SampledPipeline(Pipeline):
                 scores = {metric: mean_of(metric, [sample[metric] for sample in own]) for metric in own[0]}
                 self.evaluation_tracker.metrics_logger.log(name, scores)
                 self.evaluation_tracker.details_logger.log(name, doc, samples[0], scores)
+                answers.append((doc, samples, list(own)))
+        write_items(FOLDER, (item for answer in answers for item in items_of(*answer)))
+
+
+def items_of(doc: Doc, responses: list[ModelResponse], graded: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    golds = doc.get_golds() if doc.choices and doc.gold_index not in (None, -1) else [None]
+    for sample, (response, metrics) in enumerate(zip(responses, graded, strict=True)):
+        output = (
+            {"output": output_of(response.text)} if response.text else likeliest(doc.choices or [], response.logprobs)
+        )
+        yield {
+            "id": doc.id,
+            "task": doc.task_name,
+            "sample": sample,
+            "input": response.input or doc.query,
+            "target": golds[0] if len(golds) == 1 else golds,
+            **output,
+            "scores": finite_scores(metrics),
+        }
 
 
 def mean_of(metric: str, values: list[Any]) -> Any:
     if len(values) == 1:
         return values[0]
-    if not all(isinstance(value, Real) or getattr(value, "ndim", None) == 0 for value in values):
+    if not all(map(is_number, values)):
         sys.exit(f'error: lighteval\'s metric "{metric}" gives no number for a single answer. Remove samples.')
     return fmean(values)
 

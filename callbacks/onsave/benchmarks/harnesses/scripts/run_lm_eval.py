@@ -6,10 +6,9 @@ The prompts, filters, metrics and standard errors stay lm-eval's own.
 import runpy
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from copy import copy
 from functools import partial, partialmethod
-from numbers import Real
 from statistics import fmean
 from typing import Any
 
@@ -18,7 +17,19 @@ from lm_eval import evaluator, tasks, utils
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
-from onsave_answers import SEED, THINK_END, final_answer, has_reasoning, may_have_stopped_too_early, read_input
+from onsave_answers import (
+    SEED,
+    THINK_END,
+    final_answer,
+    finite_scores,
+    has_reasoning,
+    is_number,
+    likeliest,
+    may_have_stopped_too_early,
+    output_of,
+    read_input,
+    write_items,
+)
 from onsave_client import Client, Question
 
 
@@ -163,9 +174,13 @@ def must_repeat_without_stops(request: Any, text: str) -> bool:
 class SampledTask:
     """Makes a task grade each sample alone. An item's score is their mean, so standard errors are over items."""
 
-    def __init__(self, task: Any) -> None:
+    def __init__(self, name: str, task: Any) -> None:
+        self._name = name
         self._task, self._filter, self._grade = task, task.apply_filters, task.process_results
         self._aggregations: dict[str, Any] = {}  # the task's own, of the metrics for which they are replaced
+        self._answers: list[list[Any]] = []
+        self._origins: dict[int, tuple[int, str]] = {}  # the id() of a filtered answer -> its item and its filter
+        self._scores: dict[int, list[dict[str, Any]]] = {}  # by item and sample
         task.apply_filters, task.process_results = self.apply_filters, self.process_results
 
     def apply_filters(self) -> None:
@@ -182,16 +197,22 @@ class SampledTask:
                     by_filter.setdefault(name, []).append(answer)
         for request, by_filter in zip(requests, filtered, strict=True):
             request.filtered_resps = by_filter
+            self._origins |= {id(samples): (request.doc_id, name) for name, samples in by_filter.items()}
+        self._answers = answers
 
     def process_results(self, doc: Any, results: list[list[Any]]) -> dict[str, Any]:
         graded = [self._grade(doc, list(answers)) for answers in zip(*results, strict=True)]
+        if results and id(results[0]) in self._origins:
+            item, filter_name = self._origins[id(results[0])]  # lm-eval passes neither
+            for scores, metrics in zip(self._scores.setdefault(item, [{} for _ in graded]), graded, strict=True):
+                scores |= {f"{name},{filter_name}": value for name, value in metrics.items()}
         names = dict.fromkeys(name for metrics in graded for name in metrics)
         return {name: self._combine(name, [metrics[name] for metrics in graded if name in metrics]) for name in names}
 
     def _combine(self, metric: str, values: list[Any]) -> Any:
         if len(values) == 1:
             return values[0]
-        if all(isinstance(value, Real) or getattr(value, "ndim", None) == 0 for value in values):
+        if all(map(is_number, values)):
             return fmean(values)
         # A metric such as BLEU has no number for one answer. Compute it over all items, once for each sample.
         aggregate = self._aggregations.setdefault(metric, self._task.aggregation()[metric])
@@ -199,13 +220,36 @@ class SampledTask:
         self._task.aggregation = lambda: combined
         return values
 
+    def items(self) -> Iterator[dict[str, Any]]:
+        by_item: dict[int, list[tuple[Any, list[Any]]]] = {}
+        for request, repeats in zip(self._task.instances, self._answers, strict=True):
+            # lm-eval repeats a rank's last request, so that all ranks have equally many.
+            by_item.setdefault(request.doc_id, []).append((request, repeats[: request.repeats]))
+        for item, samples in self._scores.items():
+            first, given = by_item[item][0][0], [answer for _, repeats in by_item[item] for answer in repeats]
+            shared = {"id": item, "task": self._name, "input": first.args[0], **self._about(first.doc, given)}
+            generated = [answers for answers in given if isinstance(answers, list)]
+            for sample, scores in enumerate(samples):
+                output = {"output": output_of([answers[sample] for answers in generated])} if generated else {}
+                yield {**shared, **output, "sample": sample, "scores": finite_scores(scores)}
+
+    def _about(self, doc: Any, given: list[Any]) -> dict[str, Any]:
+        """The target, and the choice that the model made by likelihood."""
+        target = self._task.doc_to_target(doc)
+        if self._task.OUTPUT_TYPE != "multiple_choice":
+            return {"target": target}
+        choices = self._task.doc_to_choice(doc)
+        target = choices[target] if isinstance(target, int) and 0 <= target < len(choices) else target
+        return {"target": target, **likeliest(choices, [loglikelihood for loglikelihood, _ in given])}
+
 
 def evaluate(original: Callable[..., Any], lm: Any, task_dict: Any, **arguments: Any) -> Any:
     if not isinstance(lm, Served):
         lm.generate_until = partial(sample_in_process, lm, lm.generate_until)
-    for task in task_dict["tasks"].values():
-        SampledTask(task)
-    return original(lm=lm, task_dict=task_dict, **arguments)
+    sampled = [SampledTask(name, task) for name, task in task_dict["tasks"].items()]
+    results = original(lm=lm, task_dict=task_dict, **arguments)
+    write_items(FOLDER, (item for task in sampled for item in task.items()))
+    return results
 
 
 def skip_index_of_built_in_tasks() -> None:
