@@ -5,6 +5,8 @@ import pytest
 from onsave.base.errors import BadInput
 from onsave.ledger.records import NOT_OURS, off_cadence
 from onsave.report.curves import report_of
+from onsave.report.overlay import overlay_of
+from onsave.report.runs import NamedRun
 from tests.support.reports import Run
 
 VALUES = {1: 0.5, 2: 0.9, 3: 0.1}
@@ -68,7 +70,7 @@ def test_no_other_score_replaces_the_one_in_the_recipe(tmp_path):
 
 def test_a_misspelt_score_gets_a_suggestion(tmp_path):
     with pytest.raises(BadInput, match='Did you mean "dates/acc"'):
-        report(Run(tmp_path, "dates").curve("dates", "acc", VALUES), by="date/acc")
+        overlay_of([NamedRun("a", Run(tmp_path, "dates").curve("dates", "acc", VALUES).ledger.read())], by="date/acc")
 
 
 def test_a_superseded_or_abandoned_save_does_not_count_and_a_pruned_one_does(tmp_path):

@@ -9,9 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from lxml import html
 
-from onsave.report.chart import Chart
-from onsave.report.curves import Curve, Point, Slot, report_of
+from onsave.report.chart import Chart, Series
+from onsave.report.curves import Curve, Point, Slot
+from onsave.report.overlay import overlay_of
 from onsave.report.page import as_html
+from onsave.report.runs import open_runs
 from tests.support.needs import missing
 from tests.support.reports import Run, long_run
 
@@ -19,7 +21,7 @@ MARKUP = "\"'><script>document.title='ran'</script><img src=x>{{7*7}}"
 
 
 def source(run, folder=None):
-    return as_html(report_of(run.ledger.read()), folder or run.folder)
+    return as_html(overlay_of(open_runs([str(run.folder)])), folder or run.folder)
 
 
 def page(run, folder=None):
@@ -119,8 +121,10 @@ numbers = st.floats(allow_nan=False, allow_infinity=False)
 def test_any_finite_scores_are_drawn_inside_the_plot(scores):
     slot = Slot(None, None, None)
     points = {step: Point(slot, step, *scores[step]) for step in sorted(scores)}
-    chart = Chart(Curve("b", "m", dict.fromkeys(points, slot), points, False), list(points))
-    drawn = [float(number) for number in re.findall(r"-?[\d.]+", chart.dots + chart.line + chart.whiskers)]
+    curve = Curve("b", "m", dict.fromkeys(points, slot), points, False)
+    chart = Chart([Series(curve, {step: step for step in points})], list(points))
+    (line,) = chart.lines
+    drawn = [float(number) for number in re.findall(r"-?[\d.]+", line.dots + line.line + line.whiskers)]
     assert all(0 <= number <= 100 for number in [*drawn, *chart.x_ticks, *chart.y_ticks])
     assert chart.x_ticks
     assert len(chart.y_ticks) > 1

@@ -52,6 +52,9 @@ class ItemScores:
     targets: NDArray[np.uint32]  # checksums, or 0 for an item without a target
     is_right_or_wrong: bool  # every answer has the score 0 or 1
 
+    def of(self, item: str) -> float:
+        return float(self.means[self.ids.index(item)])
+
 
 @dataclass(frozen=True, eq=False)
 class Items:

@@ -7,42 +7,42 @@ import typer
 from onsave.base.errors import BadInput
 from onsave.base.files import expanded
 from onsave.base.logging import logger
-from onsave.cli.options import Out
 
 _STANDARD_OUTPUT = Path("-")
 
 
 def report(
-    out: Out,
+    runs: Annotated[
+        list[str], typer.Argument(metavar="RUN...", help="An output_dir, or a Hub repo.", show_default=False)
+    ],
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write every score and gap as CSV.")] = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one page with every curve.")] = None,
     by: Annotated[str | None, typer.Option(metavar="BENCHMARK/METRIC", help="The score that picks the best.")] = None,
     mode: Annotated[Literal["max", "min"] | None, typer.Option(help="Whether higher or lower is better.")] = None,
+    x: Annotated[Literal["step", "tokens"], typer.Option("--x", help="What the curves are drawn against.")] = "step",
 ) -> None:
-    """Show each step's scores and the best step. A FILE of "-" is standard output."""
+    """Show each step's scores and the best step, of one run or of several. A FILE of "-" is standard output."""
     from rich.console import Console
 
-    from onsave.pipeline.collect import read_with_results
-    from onsave.report import printable, terminal
-    from onsave.report.curves import report_of
+    from onsave.report import terminal
+    from onsave.report.overlay import overlay_of
+    from onsave.report.runs import open_runs
     from onsave.report.spreadsheet import as_csv
 
     csv, html = _target("--csv", csv), _target("--html", html)
     if csv and html and csv.resolve() == html.resolve():
         raise BadInput(f"--csv and --html both name {csv}. Give each its own file.")
-    curves = report_of(read_with_results(out), by, mode)
-    for message in curves.view.damaged:
-        logger.warning(printable(message))
+    overlay = overlay_of(open_runs(runs), by, mode, x)
     # The files come first: a pager that is closed early ends the command.
     if csv:
-        _write(csv, as_csv(curves))
+        _write(csv, as_csv(overlay.reports))
     if html:
         from onsave.report.page import as_html
 
-        _write(html, as_html(curves, html.resolve().parent))
+        _write(html, as_html(overlay, html.resolve().parent))
     if _STANDARD_OUTPUT not in (csv, html):
         sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # an ASCII locale has no "±"
-        terminal.show(curves, Console())
+        terminal.show(overlay, Console())
 
 
 def _target(flag: str, path: Path | None) -> Path | None:

@@ -1,4 +1,7 @@
-"""Shows a run's records: `status` step by step, and `curves` as a `terminal` table, a `spreadsheet` or a `page`."""
+"""Shows the records of `runs`: `status` step by step, and `curves` as a `terminal` table, a `spreadsheet` or a `page`.
+
+An `overlay` holds the curves of one or more runs. `differences` compares two steps, and `answers` picks items to show.
+"""
 
 
 def printable(text: str) -> str:
@@ -6,3 +9,11 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def abbreviated(number: int) -> str:
+    """Such as 950, 12k or 1.25B."""
+    for unit, size in (("T", 10**12), ("B", 10**9), ("M", 10**6), ("k", 10**3)):
+        if number >= size:
+            return f"{number / size:.4g}{unit}"
+    return str(number)

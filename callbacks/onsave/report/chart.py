@@ -1,16 +1,28 @@
-"""The geometry of one curve. Positions are percentages of the plot, so a chart fits any width without a script."""
+"""The geometry of a chart. Positions are percentages of the plot, so a chart fits any width without a script."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 
+from onsave.report import abbreviated
 from onsave.report.curves import Curve, Gap, Point
 
 _MAX_ERROR_BARS = 48  # more would overlap, so they are drawn as a band
+_MAX_TOOLTIPS = 50  # for each of several lines
 _MAX_STEP_LABELS = 7
 _MARGIN = 0.03  # before the first step and after the last
 _CAP = 0.55  # half the width of an error bar's cap
 _MAX_VALUE = 1e300  # keeps differences finite
+
+
+@dataclass(frozen=True)
+class Series:
+    """One run's part of a chart."""
+
+    curve: Curve
+    positions: Mapping[int, int]  # step -> its value on the x axis. A step without one is not drawn
+    run: int = 0  # decides the colour
 
 
 @dataclass(frozen=True)
@@ -25,27 +37,35 @@ class Strip:
 
 
 class Chart:
-    def __init__(self, curve: Curve, steps: list[int], *, small: bool = False) -> None:
-        """`steps` are those of the whole run, so that all its charts share one axis."""
-        self.curve = curve
-        margin = (steps[-1] - steps[0]) * _MARGIN or 1
-        self._left, self._right = steps[0] - margin, steps[-1] + margin
-        ends = [end for point in curve.points.values() for end in _error_range(point)]
+    def __init__(self, series: Sequence[Series], span: list[int], *, small: bool = False) -> None:
+        """`span` has the x values of all checkpoints in order, so that all charts share one axis."""
+        margin = (span[-1] - span[0]) * _MARGIN or 1
+        self._left, self._right = span[0] - margin, span[-1] + margin
+        ends = [end for one in series for point in one.curve.points.values() for end in _error_range(point)]
         intervals = 3 if small else 5
         y_values = _nice_ticks(min(ends), max(ends), intervals)
         self._bottom, self._top = y_values[0], y_values[-1]
-        self._is_dense = len(curve.slots) > (_MAX_ERROR_BARS // 3 if small else _MAX_ERROR_BARS)
-        self.x_ticks = {self.x(step): label for step, label in _step_labels(_step_ticks(steps, intervals)).items()}
+        self.x_ticks = {self.x(value): label for value, label in _x_labels(_x_ticks(span, intervals)).items()}
         self.y_ticks = {self.y(y_value): label for y_value, label in _y_labels(y_values).items()}
-        # The line breaks at each gap: a line across it would show scores that do not exist.
-        scored = groupby(curve.slots, key=curve.points.__contains__)
-        self._segments = [[curve.points[step] for step in segment] for is_scored, segment in scored if is_scored]
+        is_dense = sum(len(one.curve.slots) for one in series) > (_MAX_ERROR_BARS // 3 if small else _MAX_ERROR_BARS)
+        self.lines = [Line(self, one, is_dense=is_dense) for one in series]
 
-    def x(self, step: float) -> float:
-        return round(100 * (step - self._left) / (self._right - self._left), 2)
+    def x(self, value: float) -> float:
+        return round(100 * (value - self._left) / (self._right - self._left), 2)
 
     def y(self, value: float) -> float:
         return round(100 * (self._top - _clamp(value)) / (self._top - self._bottom), 2)
+
+
+class Line:
+    """One curve in a chart."""
+
+    def __init__(self, chart: Chart, series: Series, *, is_dense: bool) -> None:
+        self.curve, self.run, self._y, self._is_dense = series.curve, series.run, chart.y, is_dense
+        self.x = {step: chart.x(series.positions[step]) for step in self.curve.slots if step in series.positions}
+        # The line breaks at each gap: a line across it would show scores that do not exist.
+        scored = groupby(self.x, key=self.curve.points.__contains__)
+        self._segments = [[self.curve.points[step] for step in steps] for is_scored, steps in scored if is_scored]
 
     @property
     def line(self) -> str:
@@ -59,11 +79,16 @@ class Chart:
         return "".join(f"M{self._coordinates(point)}h0" for point in self._marked_points)
 
     @property
+    def ties(self) -> str:
+        points = (point for segment in self._segments for point in segment if point.step in self.curve.tied_steps)
+        return "".join(f"M{self._coordinates(point)}h0" for point in points)
+
+    @property
     def whiskers(self) -> str:
         parts = []
         for point in self._marked_points:
             if point.stderr:
-                x, (low, high) = self.x(point.step), map(self.y, _error_range(point))
+                x, (low, high) = self.x[point.step], map(self._y, _error_range(point))
                 parts.append(f"M{x:g} {low:g}V{high:g}")
                 parts += [f"M{x - _CAP:g} {end:g}h{2 * _CAP:g}" for end in (low, high)]
         return "".join(parts)
@@ -73,19 +98,18 @@ class Chart:
         outlines = []
         for segment in self._segments if self._is_dense else []:
             if len(segment) > 1 and any(point.stderr for point in segment):
-                low = [f"{self.x(point.step):g} {self.y(_error_range(point)[0]):g}" for point in segment]
-                high = [f"{self.x(point.step):g} {self.y(_error_range(point)[1]):g}" for point in reversed(segment)]
+                low = [f"{self.x[point.step]:g} {self._y(_error_range(point)[0]):g}" for point in segment]
+                high = [f"{self.x[point.step]:g} {self._y(_error_range(point)[1]):g}" for point in reversed(segment)]
                 outlines.append(f"M{' '.join(low + high)}Z")
         return "".join(outlines)
 
     @property
     def strips(self) -> list[Strip]:
         """One for each step that should have a score."""
-        steps = list(self.curve.slots)
-        edges = [0, *(self.x((before + after) / 2) for before, after in pairwise(steps)), 100]
+        edges = [0, *(round((before + after) / 2, 2) for before, after in pairwise(self.x.values())), 100]
         return [
-            Strip(left, round(right - left, 2), step, step, self.curve.gap_at(step))
-            for step, (left, right) in zip(steps, pairwise(edges), strict=True)
+            Strip(left, max(0, round(right - left, 2)), step, step, self.curve.gap_at(step))
+            for step, (left, right) in zip(self.x, pairwise(edges), strict=False)
         ]
 
     @property
@@ -99,12 +123,18 @@ class Chart:
         return merged
 
     @property
+    def labelled_points(self) -> list[Point]:
+        """Those that get a tooltip where several lines share a chart."""
+        points = [point for segment in self._segments for point in segment]
+        return points[:: -(len(points) // _MAX_TOOLTIPS + 1)]
+
+    @property
     def _marked_points(self) -> list[Point]:
         """The points that get a dot and an error bar. In a dense chart, only isolated points, which have no line."""
         return [point for segment in self._segments if len(segment) == 1 or not self._is_dense for point in segment]
 
     def _coordinates(self, point: Point) -> str:
-        return f"{self.x(point.step):g} {self.y(point.value):g}"
+        return f"{self.x[point.step]:g} {self._y(point.value):g}"
 
 
 def _clamp(value: float) -> float:
@@ -134,7 +164,7 @@ def _y_labels(y_values: list[float]) -> dict[float, str]:
     return plain if max(map(len, plain.values())) <= 7 else {y_value: f"{y_value:.4g}" for y_value in y_values}
 
 
-def _step_ticks(steps: list[int], intervals: int) -> list[int]:
+def _x_ticks(steps: list[int], intervals: int) -> list[int]:
     closest = min((after - before for before, after in pairwise(steps)), default=0)
     if closest * _MAX_STEP_LABELS >= steps[-1] - steps[0] and len(steps) <= intervals + 2:
         return steps
@@ -143,6 +173,6 @@ def _step_ticks(steps: list[int], intervals: int) -> list[int]:
     return [int(tick) for tick in ticks if tick.is_integer() and steps[0] - margin <= tick <= steps[-1] + margin]
 
 
-def _step_labels(steps: list[int]) -> dict[int, str]:
-    in_thousands = all(step % 1000 == 0 for step in steps)
-    return {step: f"{step // 1000}k" if in_thousands and step else str(step) for step in steps}
+def _x_labels(values: list[int]) -> dict[int, str]:
+    is_short = max(values, default=0) < 100_000 and any(value % 1000 for value in values)
+    return {value: str(value) if is_short else abbreviated(value) for value in values}

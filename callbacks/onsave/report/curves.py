@@ -7,10 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from onsave.base.errors import BadInput, unknown
 from onsave.base.logging import counted
-from onsave.base.ranking import best_first, is_usually_minimised
-from onsave.ledger.records import MANY_TRUNCATED, UNFINISHED, JobRecord
+from onsave.base.ranking import best_first
+from onsave.benchmarks.comparison import CannotCompare, NoUncertainty, compare_scores, is_minimised, items_of
+from onsave.benchmarks.items import InvalidItems, NoItems
+from onsave.benchmarks.significance import alpha_among
+from onsave.ledger.records import AVERAGES, MANY_TRUNCATED, UNFINISHED, JobRecord
 from onsave.ledger.view import Entry, RunView
 
 _DEFAULT_REASONS = {  # for a job whose record gives none
@@ -21,6 +23,7 @@ _DEFAULT_REASONS = {  # for a job whose record gives none
     "cancelled": "the job was cancelled",
 }
 _MAX_MAIN_CURVES = 3  # of a benchmark with more metrics, tables show only one
+_MAX_STEPS_LISTED = 8
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Gap:
 
 @dataclass(frozen=True)
 class Slot:
-    """One benchmark at one step."""
+    """One benchmark at one step. An average has no job."""
 
     entry: Entry
     job: JobRecord | None
@@ -51,6 +54,15 @@ class Slot:
         """The job's log file, if it exists."""
         if self.job and self.job.name and (log := self.entry.job_log(self.job)).exists():
             return log
+        return None
+
+    @cached_property
+    def items_error(self) -> NoItems | None:
+        """Why the job's answers cannot be read."""
+        try:
+            items_of(self.entry, self.job.benchmark if self.job else AVERAGES)
+        except NoItems as error:
+            return error
         return None
 
 
@@ -81,26 +93,48 @@ class Curve:
     @cached_property
     def best(self) -> Point:
         scores = {step: point.value for step, point in self.points.items()}
-        return self.points[best_first(scores, "min" if self.lower_is_better else "max")[0]]
+        return self.points[best_first(scores, self.mode)[0]]
+
+    @property
+    def mode(self) -> str:
+        return "min" if self.lower_is_better else "max"
 
     @property
     def direction(self) -> str:
         return "lower is better" if self.lower_is_better else "higher is better"
 
-    @property
-    def steps_near_best(self) -> int:
-        """How many other steps are within one standard error of the best."""
-        best = self.best
-        if not best.stderr:
-            return 0
-        return sum(abs(point.value - best.value) <= best.stderr for point in self.points.values()) - 1
+    @cached_property
+    def tied_steps(self) -> frozenset[int]:
+        """The other steps that cannot be told from the best."""
+        others = (point for point in self.points.values() if point is not self.best)
+        return frozenset(point.step for point in others if not self._differs_from_best(point))
 
     @property
-    def near_best_note(self) -> str:
-        """Warns that the best step may be the best by chance. Empty if no other step is near it."""
-        if not (count := self.steps_near_best):
+    def has_best(self) -> bool:
+        """False if the best step cannot be told from any other."""
+        return not 0 < len(self.tied_steps) == len(self.points) - 1
+
+    @property
+    def extreme(self) -> str:
+        """What to call the top score, without claiming more than is known."""
+        return "best" if self.has_best else "lowest" if self.lower_is_better else "highest"
+
+    @property
+    def ties_note(self) -> str:
+        if not self.has_best:
+            return f"None of the {len(self.points):,} steps can be told from the {self.extreme}."
+        if not self.tied_steps:
             return ""
-        return f"{counted(count, 'other step')} {'is' if count == 1 else 'are'} within one standard error."
+        return f"{describe_steps(sorted(self.tied_steps)).capitalize()} cannot be told from it."
+
+    def _differs_from_best(self, point: Point) -> bool:
+        if point.value == self.best.value:
+            return False
+        try:
+            comparison = compare_scores(self.best.slot.entry, point.slot.entry, self.name, self.mode)
+        except CannotCompare as error:
+            return isinstance(error, NoUncertainty)  # a score without an error is taken as exact
+        return comparison.p < alpha_among(len(self.points))
 
     def gap_at(self, step: int) -> Gap | None:
         if step in self.points or step not in self.slots:
@@ -124,10 +158,17 @@ class Curve:
 
 @dataclass(frozen=True)
 class BenchmarkCurves:
+    """A benchmark, or one average."""
+
     name: str
     slots: dict[int, Slot]  # by step, without the steps that `every` leaves out
     curves: list[Curve]
     main_curves: list[Curve]  # those that get a table column and a large chart
+    average: str | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}/{self.average}" if self.average else self.name
 
 
 @dataclass(frozen=True)
@@ -136,6 +177,10 @@ class Column:
 
     benchmark: BenchmarkCurves
     curve: Curve | None
+
+    @property
+    def metric(self) -> str:
+        return self.curve.metric if self.curve else self.benchmark.average or ""
 
     def gap_at(self, step: int) -> Gap | None:
         if self.curve:
@@ -154,6 +199,7 @@ class GapGroup:
 
 @dataclass(frozen=True)
 class Report:
+    name: str  # of the run
     view: RunView
     entries: list[Entry]
     benchmarks: list[BenchmarkCurves]
@@ -170,10 +216,13 @@ class Report:
             "has abandoned. See onsave status."
         )
 
-    @property
-    def truncation_notes(self) -> list[str]:
+    @cached_property
+    def warnings(self) -> list[str]:
         notes = []
         for benchmark in self.benchmarks:
+            errors = {step: slot.items_error for step, slot in benchmark.slots.items() if not slot.gap}
+            if invalid := [step for step, error in errors.items() if isinstance(error, InvalidItems)]:
+                notes.append(f"{benchmark.name} at {describe_steps(invalid)}: {errors[invalid[-1]]}")
             shares = {step: slot.job.truncated for step, slot in benchmark.slots.items() if slot.job and not slot.gap}
             if many := [step for step, share in shares.items() if share >= MANY_TRUNCATED]:
                 worst = max(many, key=shares.__getitem__)
@@ -182,6 +231,25 @@ class Report:
                     f"up to {shares[worst]:.0%} at step {worst}. Those scores may be too low."
                 )
         return notes
+
+    @property
+    def main_curves(self) -> dict[str, Curve]:
+        return {curve.name: curve for benchmark in self.benchmarks for curve in benchmark.main_curves}
+
+    @cached_property
+    def curves(self) -> dict[str, Curve]:
+        return {curve.name: curve for benchmark in self.benchmarks for curve in benchmark.curves}
+
+    @cached_property
+    def loss(self) -> Curve | None:
+        """The training loss, at every save that has it."""
+        points = {
+            entry.step: Point(Slot(entry, None, None), entry.step, loss, None)
+            for entry in self.view.curve
+            if (loss := entry.save.loss) is not None and math.isfinite(loss)
+        }
+        slots = {step: point.slot for step, point in points.items()}
+        return Curve("training", "loss", slots, points, lower_is_better=True) if points else None
 
     @property
     def columns(self) -> list[Column]:
@@ -197,7 +265,10 @@ class Report:
             (None, Slot(entry, None, checkpoint_gap(entry))) for entry in self.entries if _is_unpublished(entry)
         ]
         for benchmark in self.benchmarks:
-            found += [(benchmark.name, slot) for slot in benchmark.slots.values() if not _is_unpublished(slot.entry)]
+            slots = [slot for slot in benchmark.slots.values() if not _is_unpublished(slot.entry)]
+            if benchmark.average:  # the gaps of its benchmarks are listed already
+                slots = [slot for slot in slots if slot.gap and slot.gap.state == "missing"]
+            found += [(benchmark.label, slot) for slot in slots]
         groups: dict[tuple[str | None, Gap], GapGroup] = {}
         for name, slot in found:
             if slot.gap:
@@ -218,23 +289,36 @@ class Report:
         return self.view.path_of(entry)
 
 
-def report_of(view: RunView, by: str | None = None, mode: str | None = None) -> Report:
+def report_of(view: RunView, by: str | None = None, mode: str | None = None, name: str | None = None) -> Report:
     """`by` is benchmark/metric and `mode` is max or min. What is not given comes from the run's settings."""
-    settings = view.run.settings
     entries = [entry for entry in view.curve if entry.state != "skipped" or entry.is_lost]
-    slots = {name: _slots(view, entries, name) for name in _benchmark_names(settings, entries)}
+    slots = {name: _slots(view, entries, name) for name in _benchmark_names(view.run.settings, entries)}
     points = {name: _points(by_step) for name, by_step in slots.items()}
     names = [f"{name}/{metric}" for name, metrics in points.items() for metric in metrics]
-    if by is not None and by not in names:
-        raise BadInput(f"--by: {unknown('score', by, names) if names else 'the run has no scores yet.'}")
-
-    modes = _modes(settings)
+    modes = modes_of(view)
     by = by or next(iter([*modes, *names]), None)
     if by and mode:
         modes[by] = mode
     benchmarks = [_benchmark_curves(name, slots[name], points[name], by, modes) for name in slots]
+    benchmarks += [_average_curves(view, entries, name, slots, modes) for name in view.averages]
     ranking_curve = next((curve for benchmark in benchmarks for curve in benchmark.curves if curve.name == by), None)
-    return Report(view, entries, benchmarks, ranking_curve, None if ranking_curve else by)
+    name = name or view.root.parent.resolve().name
+    return Report(name, view, entries, benchmarks, ranking_curve, None if ranking_curve else by)
+
+
+def modes_of(view: RunView) -> dict[str, str]:
+    """The mode of each score that the recipe ranks by. The first one decides the best step."""
+    modes: dict[str, str] = {}
+    for key in ("best_branch", "keep", "keep_revisions"):
+        if by := (ranking := view.run.settings.get(key) or {}).get("by"):
+            modes.setdefault(by, ranking.get("mode", "max"))
+    return modes
+
+
+def describe_steps(steps: list[int]) -> str:
+    if len(steps) > _MAX_STEPS_LISTED:
+        return f"{len(steps)} steps from {steps[0]} to {steps[-1]}"
+    return f"step{'s' if len(steps) > 1 else ''} {', '.join(map(str, steps))}"
 
 
 def checkpoint_gap(entry: Entry) -> Gap | None:
@@ -254,15 +338,6 @@ def _benchmark_names(settings: dict[str, Any], entries: list[Entry]) -> list[str
     names = [benchmark["name"] for benchmark in settings.get("benchmarks", [])]
     names += [name for entry in entries for name in (*entry.save.plans, *entry.jobs)]
     return list(dict.fromkeys(names))
-
-
-def _modes(settings: dict[str, Any]) -> dict[str, str]:
-    """The mode of each score that the recipe ranks by. The first one decides the best step."""
-    modes: dict[str, str] = {}
-    for key in ("best_branch", "keep", "keep_revisions"):
-        if by := (ranking := settings.get(key) or {}).get("by"):
-            modes.setdefault(by, ranking.get("mode", "max"))
-    return modes
 
 
 def _slots(view: RunView, entries: list[Entry], benchmark: str) -> dict[int, Slot]:
@@ -309,9 +384,30 @@ def _benchmark_curves(
 ) -> BenchmarkCurves:
     curves = []
     for metric, scored in points.items():
-        mode = modes.get(f"{name}/{metric}") or ("min" if is_usually_minimised(metric) else "max")
-        curves.append(Curve(name, metric, slots, scored, lower_is_better=mode == "min"))
+        curves.append(Curve(name, metric, slots, scored, _is_lower_better(f"{name}/{metric}", modes, {})))
     main_curves = (
         curves if len(curves) <= _MAX_MAIN_CURVES else [curve for curve in curves if curve.name == by] or curves[:1]
     )
     return BenchmarkCurves(name, slots, curves, main_curves)
+
+
+def _average_curves(
+    view: RunView, entries: list[Entry], name: str, by_benchmark: dict[str, dict[int, Slot]], modes: dict[str, str]
+) -> BenchmarkCurves:
+    """An average is expected at the steps at which all of its benchmarks are."""
+    by, slots, points = f"{AVERAGES}/{name}", {}, {}
+    parts = {part: by_benchmark.get(part.partition("/")[0], {}) for part in view.averages[name]}
+    for entry in entries:
+        if (value := entry.score(by)) is not None and math.isfinite(value):
+            slots[entry.step], stderr = Slot(entry, None, None), entry.stderr(by)
+            points[entry.step] = Point(slots[entry.step], entry.step, value, stderr if _is_number(stderr) else None)
+        elif all(entry.step in own for own in parts.values()):
+            part = next((part for part in parts if not _is_number(entry.score(part))), by)
+            cause = parts[part][entry.step].gap if part in parts else None
+            slots[entry.step] = Slot(entry, None, Gap(cause.state if cause else "missing", f"{part} has no score"))
+    curves = [Curve(AVERAGES, name, slots, points, _is_lower_better(by, modes, view.averages))] if points else []
+    return BenchmarkCurves(AVERAGES, slots, curves, curves, average=name)
+
+
+def _is_lower_better(by: str, modes: dict[str, str], averages: dict[str, list[str]]) -> bool:
+    return modes[by] == "min" if by in modes else is_minimised(by, averages)

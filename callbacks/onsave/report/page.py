@@ -2,22 +2,26 @@
 
 import os
 from collections import Counter
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from onsave.report import printable
-from onsave.report.chart import Chart
+from onsave.report import abbreviated, printable
+from onsave.report.chart import Chart, Series
 from onsave.report.curves import Report, checkpoint_gap
+from onsave.report.overlay import Overlay
+from onsave.report.panels import has_items, panels_of
+
+_MAX_PAGE_BYTES = 4_700_000  # items get what the rest leaves of this
+_MAX_ITEM_BYTES = 3_000_000
 
 
-def as_html(report: Report, folder: Path) -> str:
+def as_html(overlay: Overlay, folder: Path) -> str:
     """`folder` is where the page will be written. Links to local files are relative to it."""
-    view = report.view
-    steps = [entry.step for entry in report.entries]
-    slots = [slot for benchmark in report.benchmarks for slot in benchmark.slots.values()]
+    href = cache(partial(_href, page_folder=folder.resolve()))
     templates = Environment(
         loader=PackageLoader("onsave.report"),
         autoescape=True,
@@ -27,23 +31,44 @@ def as_html(report: Report, folder: Path) -> str:
         lstrip_blocks=True,
     )
     templates.globals.update(
+        overlay=overlay,
+        Series=Series,
+        abbreviated=abbreviated,
         checkpoint_gap=checkpoint_gap,
-        chart_of=lambda curve, small: Chart(curve, steps, small=small),
-        revisions={entry.step: _href(report.revision_location(entry), folder) for entry in report.entries},
-        log_href=lambda slot: _href(slot.log, folder),
+        href=href,
+        chart_of=lambda series, small: Chart(series, overlay.span, small=small),
+        revisions=[
+            {entry.step: href(report.revision_location(entry)) for entry in report.entries}
+            for report in overlay.reports
+        ],
+        checkpoint_states=lambda report: Counter(entry.state for entry in report.entries),
+        job_states=_job_states,
     )
-    return templates.get_template("page.html").render(
-        report=report,
-        title=view.run.settings.get("hub_model_id") or view.root.parent.resolve().name,
-        checkpoints=Counter(entry.state for entry in report.entries),
-        results=Counter(slot.gap.state if slot.gap else "done" for slot in slots),
-    )
+    render = partial(templates.get_template("page.html").render, title=_title(overlay))
+    page = render(panels={})
+    if not has_items(overlay):
+        return page
+    return render(panels=panels_of(overlay, min(_MAX_ITEM_BYTES, _MAX_PAGE_BYTES - len(page.encode()))))
+
+
+def _title(overlay: Overlay) -> str:
+    """Several runs may share a repo, so the repo alone does not name a run."""
+    first = overlay.reports[0]
+    repo = first.view.run.settings.get("hub_model_id")
+    if len(overlay.reports) == 1 and repo and not first.name.startswith(repo):
+        return f"{repo} · {first.name}"
+    return ", ".join(report.name for report in overlay.reports)
+
+
+def _job_states(report: Report) -> Counter[str]:
+    slots = [slot for benchmark in report.benchmarks if not benchmark.average for slot in benchmark.slots.values()]
+    return Counter(slot.gap.state if slot.gap else "done" for slot in slots)
 
 
 def _href(target: str | Path | None, page_folder: Path) -> str | None:
     """Local links are relative, so they still work when the run and its page are moved or served together."""
     if isinstance(target, Path):
-        return quote(os.fsencode(os.path.relpath(target.resolve(), page_folder.resolve())))
+        return quote(os.fsencode(os.path.relpath(target.resolve(), page_folder)))
     return target
 
 

@@ -5,42 +5,61 @@ import io
 from collections.abc import Iterator
 from typing import Any
 
+from onsave.benchmarks.comparison import count_items
+from onsave.ledger.view import RunView
 from onsave.report import printable
-from onsave.report.curves import BenchmarkCurves, Report, Slot
+from onsave.report.curves import BenchmarkCurves, Report, Slot, report_of
 
-_SCORE_COLUMNS = ("step", "benchmark", "metric", "value", "stderr", "best", "state", "reason")
-_SOURCE_COLUMNS = ("revision", "commit", "location", "log")
+_COLUMNS = (
+    *("step", "benchmark", "metric", "value", "stderr", "best", "state", "reason"),
+    *("revision", "commit", "location", "log"),
+    *("run", "tokens", "epoch", "items"),
+)
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # in some locales, the full-width forms too
 
+Row = dict[str, Any]
 
-def as_csv(report: Report) -> str:
+
+def score_rows(view: RunView) -> list[Row]:
+    """The rows of the CSV, with every column. An empty cell is None, and text is not escaped."""
+    return list(_rows(report_of(view)))
+
+
+def as_csv(reports: list[Report]) -> str:
     text = io.StringIO()
     # Quote all text. Otherwise a spreadsheet that splits at semicolons could find a formula inside a name.
-    writer = csv.DictWriter(text, _SCORE_COLUMNS + _SOURCE_COLUMNS, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    writer = csv.DictWriter(text, _COLUMNS, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
     writer.writeheader()
-    for entry in report.entries:
-        for benchmark in report.benchmarks:
-            if slot := benchmark.slots.get(entry.step):
-                shared = _escape_row(_shared_cells(report, benchmark, slot))
-                writer.writerows(shared | _escape_row(row) for row in _score_rows(benchmark, slot))
+    writer.writerows(_escape_row(row) for report in reports for row in _rows(report))
     return text.getvalue()
 
 
-def _shared_cells(report: Report, benchmark: BenchmarkCurves, slot: Slot) -> dict[str, Any]:
+def _rows(report: Report) -> Iterator[Row]:
+    for entry in report.entries:
+        for benchmark in report.benchmarks:
+            if slot := benchmark.slots.get(entry.step):
+                shared = dict.fromkeys(_COLUMNS) | _shared_cells(report, benchmark, slot)
+                yield from (shared | cells for cells in _score_cells(benchmark, slot))
+
+
+def _shared_cells(report: Report, benchmark: BenchmarkCurves, slot: Slot) -> Row:
     entry = slot.entry
     return {
         "step": entry.step,
         "benchmark": benchmark.name,
         "revision": entry.push.revision,
         "commit": entry.push.commit,
-        "location": str(report.revision_location(entry) or ""),
-        "log": str(slot.log or ""),
+        "location": str(report.revision_location(entry) or "") or None,
+        "log": str(slot.log or "") or None,
+        "run": report.name,
+        "tokens": entry.save.tokens,
+        "epoch": entry.save.epoch,
     }
 
 
-def _score_rows(benchmark: BenchmarkCurves, slot: Slot) -> Iterator[dict[str, Any]]:
+def _score_cells(benchmark: BenchmarkCurves, slot: Slot) -> Iterator[Row]:
     if slot.gap:
-        yield {"state": slot.gap.state, "reason": slot.gap.reason}
+        yield {"metric": benchmark.average, "state": slot.gap.state, "reason": slot.gap.reason}
         return
     for curve in benchmark.curves:
         if gap := curve.gap_at(slot.entry.step):
@@ -48,10 +67,11 @@ def _score_rows(benchmark: BenchmarkCurves, slot: Slot) -> Iterator[dict[str, An
         else:
             point = curve.points[slot.entry.step]
             score = {"value": point.value, "stderr": point.stderr, "best": int(point is curve.best)}
-            yield {"metric": curve.metric, "state": "done", **score}
+            items = count_items(slot.entry, curve.name) if benchmark.average or not slot.items_error else None
+            yield {"metric": curve.metric, "state": "done", **score, "items": items}
 
 
-def _escape_row(row: dict[str, Any]) -> dict[str, Any]:
+def _escape_row(row: Row) -> Row:
     return {name: _escape_cell(value) if isinstance(value, str) else value for name, value in row.items()}
 
 

@@ -1,4 +1,6 @@
-"""The report as a table of steps."""
+"""The report as a table of steps for each run, and how the runs differ."""
+
+from collections.abc import Iterator
 
 from rich import box
 from rich.cells import cell_len
@@ -8,39 +10,72 @@ from rich.text import Text
 
 from onsave.base.logging import counted
 from onsave.report import printable
-from onsave.report.curves import Column, Report
+from onsave.report.curves import Column, Curve, Report, describe_steps
+from onsave.report.overlay import Overlay
 
 _COLOURS = {"waiting": "yellow", "failed": "red", "absent": "dim"}
 _BEST_STYLE = "bold green"
 _COLUMN_GAP = 3
 _MAX_TITLE_WIDTH = 32
-_MAX_STEPS_LISTED = 8
+_MAX_CELL_WIDTH = 36  # a longer setting is wrapped
 
 Cells = list[Text]  # a column: its title, then a cell for each step. Not str, in which rich would parse markup.
 
 
-def show(report: Report, console: Console) -> None:
-    columns = report.columns
-    if columns:
-        best = report.ranking_curve.best.step if report.ranking_curve else None
-        steps = [Text("step")]
-        for entry in report.entries:
-            steps.append(Text(f"* {entry.step}", _BEST_STYLE) if entry.step == best else Text(str(entry.step)))
-        for part in _split_to_fit([_cells(report, column) for column in columns], console.width - _width(steps)):
-            console.print(_table([steps, *part]))
-            console.print()
-    for line in _notes(report):
-        console.print(line, soft_wrap=True)
+def show(overlay: Overlay, console: Console) -> None:
+    is_alone = len(overlay.reports) == 1
+    for report in overlay.reports:
+        if not is_alone:
+            console.print(Text(printable(report.name), "bold"), soft_wrap=True)
+        if columns := report.columns:
+            labels = [[Text("step"), *(_step_cell(report.ranking_curve, entry.step) for entry in report.entries)]]
+            if overlay.x == "tokens":
+                counts = [entry.save.tokens for entry in report.entries]
+                labels.append([Text("tokens"), *(Text("" if count is None else f"{count:,}") for count in counts)])
+            _print_tables(console, labels, [_cells(report, column) for column in columns])
+        for line in (*_notes(report), *([] if is_alone else [Text()])):
+            console.print(line, soft_wrap=True)
+    if settings := overlay.differing_settings:
+        columns_of_runs = [
+            [Text(printable(text)) for text in (report.name, *(values[run] for values in settings.values()))]
+            for run, report in enumerate(overlay.reports)
+        ]
+        _print_tables(console, [[Text(printable(key)) for key in ("setting", *settings)]], columns_of_runs)
+    for line in (*_matches(overlay), *overlay.notes):
+        console.print(Text(printable(line)), soft_wrap=True)
+
+
+def _print_tables(console: Console, labels: list[Cells], columns: list[Cells]) -> None:
+    room = console.width - sum(map(_width, labels)) - _COLUMN_GAP * (len(labels) - 1)
+    for part in _split_to_fit(columns, room):
+        console.print(_table([*labels, *part]))
+        console.print()
+
+
+def _step_cell(curve: Curve | None, step: int) -> Text:
+    if curve and step == curve.best.step and curve.has_best:
+        return Text(f"* {step}", _BEST_STYLE)
+    return Text(f"~ {step}" if curve and (step == curve.best.step or step in curve.tied_steps) else str(step))
+
+
+def _matches(overlay: Overlay) -> Iterator[str]:
+    for match in overlay.matches:
+        difference, name = match.difference, overlay.reports[match.run].name
+        sides = f"{name} at {overlay.describe(match.second)} against {overlay.reports[0].name}"
+        unequal = "" if match.is_level else f" (no two checkpoints have equal {overlay.x.removesuffix('s')}s)"
+        yield f"{difference.score}, {sides} at {overlay.describe(match.first)}{unequal}:"
+        numbers = f" (95% interval {difference.interval}, {difference.method})" if difference.comparison else ""
+        yield f"  {'' if difference.is_refused else f'{difference.change}{numbers}. '}{difference.sentence(name)}"
 
 
 def _cells(report: Report, column: Column) -> Cells:
     curve = column.curve
-    cells = [Text(f"{printable(column.benchmark.name)}\n{printable(curve.metric) if curve else ''}")]
+    cells = [Text(f"{printable(column.benchmark.name)}\n{printable(column.metric)}")]
     for entry in report.entries:
         if gap := column.gap_at(entry.step):
             cells.append(Text(gap.state, _COLOURS[gap.kind]))
         elif curve and (point := curve.points.get(entry.step)):
-            cells.append(Text(curve.text(point), _BEST_STYLE if point is curve.best else ""))
+            cells.append(Text(curve.text(point), _BEST_STYLE if point is curve.best and curve.has_best else ""))
         else:
             cells.append(Text())
     return cells
@@ -48,7 +83,7 @@ def _cells(report: Report, column: Column) -> Cells:
 
 def _width(cells: Cells) -> int:
     title = min(_MAX_TITLE_WIDTH, max(map(cell_len, cells[0].plain.split("\n"))))
-    return max([title, *(cell.cell_len for cell in cells[1:])])
+    return min(_MAX_CELL_WIDTH, max([title, *(cell.cell_len for cell in cells[1:])]))
 
 
 def _split_to_fit(columns: list[Cells], max_width: int) -> list[list[Cells]]:
@@ -77,11 +112,11 @@ def _table(columns: list[Cells]) -> Table:
 def _notes(report: Report) -> list[Text]:
     notes = []
     for group in report.gap_groups:
-        steps = _describe_steps([slot.entry.step for slot in group.slots])
+        steps = describe_steps([slot.entry.step for slot in group.slots])
         what = f"{group.benchmark} at {steps}" if group.benchmark else steps
         state = (group.gap.state, _COLOURS[group.gap.kind])
         notes.append(Text.assemble(state, printable(f": {what}: {' '.join(group.gap.reason.split())}")))
-    notes += [Text(printable(note), "yellow") for note in report.truncation_notes]
+    notes += [Text(printable(note), "yellow") for note in report.warnings]
     if report.abandoned_note:
         notes.append(Text(report.abandoned_note, "dim"))
     for benchmark in report.benchmarks:
@@ -90,11 +125,8 @@ def _notes(report: Report) -> list[Text]:
             notes.append(Text(printable(note), "dim"))
     if (curve := report.ranking_curve) is None:
         return [*notes, Text(printable(report.why_no_best))]
-    details = f" with {curve.name} {curve.text(curve.best)} ({curve.direction}). {curve.near_best_note}"
-    return [*notes, Text.assemble((f"* Best: step {curve.best.step}", _BEST_STYLE), printable(details.rstrip()))]
-
-
-def _describe_steps(steps: list[int]) -> str:
-    if len(steps) > _MAX_STEPS_LISTED:
-        return f"{len(steps)} steps from {steps[0]} to {steps[-1]}"
-    return f"step{'s' if len(steps) > 1 else ''} {', '.join(map(str, steps))}"
+    details = printable(f" with {curve.name} {curve.text(curve.best)} ({curve.direction}).")
+    if not curve.has_best:
+        return [*notes, Text(f"~ No clear best. {curve.ties_note} That is step {curve.best.step}{details}")]
+    notes.append(Text.assemble((f"* Best: step {curve.best.step}", _BEST_STYLE), details))
+    return [*notes, Text(f"~ {curve.ties_note}")] if curve.tied_steps else notes

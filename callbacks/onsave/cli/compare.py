@@ -1,0 +1,64 @@
+import json
+import sys
+from typing import Annotated, Literal
+
+import typer
+
+from onsave.base.errors import BadInput, unknown
+from onsave.base.files import FORMAT
+from onsave.base.logging import logger
+
+_RUN = "An output_dir or a Hub repo. Without a step, its last."
+
+
+def compare(
+    first: Annotated[str, typer.Argument(metavar="RUN[@STEP]", help=_RUN, show_default=False)],
+    second: Annotated[str, typer.Argument(metavar="RUN[@STEP]", help="The one to judge.", show_default=False)],
+    by: Annotated[str | None, typer.Option(metavar="BENCHMARK/METRIC", help="Compare only this score.")] = None,
+    mode: Annotated[Literal["max", "min"] | None, typer.Option(help="Whether higher or lower is better.")] = None,
+    show: Annotated[int, typer.Option(min=0, metavar="N", help="Show the outputs of N items gained and N lost.")] = 0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with all items gained and lost.")] = False,
+) -> None:
+    """Tell whether the second step is really better than the first, and on which items."""
+    from rich.console import Console
+    from rich.text import Text
+
+    from onsave.report import differences, printable
+    from onsave.report.curves import modes_of
+    from onsave.report.runs import open_steps
+
+    (run, before), (other_run, after) = sides = open_steps(first, second)
+    if not (names := differences.shared_scores(before, after)):
+        raise BadInput(f"{first} and {second} have no score in common. Add a benchmark to one with: onsave bench")
+    if by is not None and by not in names:
+        raise BadInput(f"--by: {printable(unknown('score', by, names))}")
+    if mode and not by and len(names) > 1:
+        raise BadInput("--mode is the direction of one score. Name that score with --by.")
+    modes = modes_of(other_run.view) | modes_of(run.view)
+    found = [
+        differences.difference_of(before, after, name, mode or modes.get(name)) for name in ([by] if by else names)
+    ]
+    compared = [difference for difference in found if not difference.is_refused]
+    refused = {difference.score: str(difference.error) for difference in found if difference.is_refused}
+    reasons = [printable(reason) for reason in dict.fromkeys(refused.values())]
+    if not compared:
+        raise BadInput("\n".join(reasons))
+    for reason in reasons:
+        logger.warning(f"not compared: {reason}")
+
+    steps = {
+        side: {"run": run.name, "step": entry.step}
+        for side, (run, entry) in zip(("first", "second"), sides, strict=True)
+    }
+    if as_json:
+        comparisons = list(map(differences.as_json, compared))
+        print(json.dumps({"format": FORMAT, **steps, "comparisons": comparisons, "refused": refused}))
+        return
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # for outputs, in an ASCII locale
+    console = Console()
+    for side, step in steps.items():
+        console.print(Text(printable(f"{side + ':':8}{step['run']}, step {step['step']}")), soft_wrap=True)
+    for difference in compared:
+        console.print()
+        for part in differences.as_text(difference, before, after, show):
+            console.print(part, soft_wrap=isinstance(part, Text))

@@ -1,0 +1,184 @@
+"""One or more runs on one axis: their curves, the settings that differ, and each run against the first."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from onsave.base.errors import BadInput, unknown
+from onsave.ledger.view import Entry, RunView, parts_of
+from onsave.report import abbreviated
+from onsave.report.chart import Series
+from onsave.report.curves import Curve, Point, Report, describe_steps, report_of
+from onsave.report.differences import Difference, difference_of
+from onsave.report.runs import NamedRun
+
+_COUNT_TOKENS = (
+    "To count them, train with include_num_input_tokens_seen: true. "
+    'A loop without a Trainer saves with metadata={"tokens": N}.'
+)
+_EQUAL_POSITION = 0.02  # two checkpoints whose steps or tokens differ by less than this share count as level
+
+
+@dataclass(frozen=True)
+class Match:
+    """One score of a run against the first run, where both had trained equally long."""
+
+    run: int
+    first: Entry
+    second: Entry
+    is_level: bool
+    difference: Difference
+
+
+@dataclass(frozen=True)
+class Overlay:
+    reports: list[Report]
+    x: str  # "step" or "tokens"
+
+    @cached_property
+    def positions(self) -> list[dict[int, int]]:
+        """For each run, the value of each step on the x axis."""
+        return [
+            {
+                entry.step: position
+                for entry in report.view.curve
+                if (position := entry.step if self.x == "step" else entry.save.tokens) is not None
+            }
+            for report in self.reports
+        ]
+
+    @cached_property
+    def span(self) -> list[int]:
+        shown = [
+            {entry.step for entry in report.entries} | set(report.loss.points if report.loss else ())
+            for report in self.reports
+        ]
+        return sorted(
+            {own[step] for own, steps in zip(self.positions, shown, strict=True) for step in steps & own.keys()}
+        )
+
+    @cached_property
+    def main_scores(self) -> list[str]:
+        return list(dict.fromkeys(name for report in self.reports for name in report.main_curves))
+
+    def charts(self, name: str) -> list[list[Series]]:
+        """The curves of one score. Different definitions of it never share a chart."""
+        groups: dict[tuple[tuple[str, str], ...], list[Series]] = {}
+        for run, report in enumerate(self.reports):
+            if curve := report.curves.get(name):
+                groups.setdefault(_definition(report.view, name), []).append(Series(curve, self.positions[run], run))
+        return list(groups.values())
+
+    @property
+    def losses(self) -> list[Series]:
+        return [Series(report.loss, self.positions[run], run) for run, report in enumerate(self.reports) if report.loss]
+
+    @cached_property
+    def notes(self) -> list[str]:
+        notes = [
+            f"The runs define {name} differently, so its curves are not laid over each other."
+            for name in self.main_scores
+            if len(self.charts(name)) > 1
+        ]
+        for report, positions in zip(self.reports, self.positions, strict=True):
+            if steps := [entry.step for entry in report.entries if entry.step not in positions]:
+                notes.append(
+                    f"{report.name} has no token count at {describe_steps(steps)}, which the charts leave out."
+                )
+        if len(self.reports) > 1 and (names := [report.name for report in self.reports if _lacks_tokens(report)]):
+            notes.append(f"For --x tokens, tokens were not counted in {', '.join(names)}. {_COUNT_TOKENS}")
+        return notes
+
+    @cached_property
+    def matches(self) -> list[Match]:
+        matches = []
+        for name in self.main_scores:
+            for run, report in enumerate(self.reports[1:], 1):
+                ours, theirs = self.reports[0].curves.get(name), report.curves.get(name)
+                if ours and theirs and (pair := self._last_level_pair(ours, theirs, run)):
+                    first, second, is_level = pair[0].slot.entry, pair[1].slot.entry, pair[2]
+                    matches.append(Match(run, first, second, is_level, difference_of(first, second, name, ours.mode)))
+        return matches
+
+    @cached_property
+    def differing_settings(self) -> dict[str, list[str]]:
+        """Each run's value as text. A run from a Hub repo, or of an earlier onsave, has no training arguments."""
+        rows = {}
+        for kind in (_arguments, _settings):
+            runs = [kind(report.view) for report in self.reports]
+            for key in dict.fromkeys(key for run in runs for key in run or {}):
+                texts = ["not recorded" if run is None else _text(run.get(key)) for run in runs]
+                if len({text for text, run in zip(texts, runs, strict=True) if run is not None}) > 1:
+                    rows[key] = texts
+        return rows
+
+    def describe(self, entry: Entry) -> str:
+        tokens = f" ({abbreviated(entry.save.tokens)} tokens)" if entry.save.tokens and self.x == "tokens" else ""
+        return f"step {entry.step}{tokens}"
+
+    def _last_level_pair(self, ours: Curve, theirs: Curve, run: int) -> tuple[Point, Point, bool] | None:
+        """Failing that, the shorter run's last point and the nearest one of the other."""
+        first, second = (
+            {positions[step]: point for step, point in curve.points.items() if step in positions}
+            for curve, positions in ((ours, self.positions[0]), (theirs, self.positions[run]))
+        )
+        if not (first and second):
+            return None
+        for position in sorted(filter(None, first), reverse=True):
+            nearest = min(second, key=lambda other: abs(other - position))
+            if abs(nearest - position) <= _EQUAL_POSITION * position:
+                return first[min(first, key=lambda own: abs(own - nearest))], second[nearest], True
+        end = min(max(first), max(second))
+        left, right = (min(side, key=lambda position: abs(position - end)) for side in (first, second))
+        return first[left], second[right], left == right
+
+
+def overlay_of(runs: list[NamedRun], by: str | None = None, mode: str | None = None, x: str = "step") -> Overlay:
+    """All runs are ranked by one score: `by`, or else the one that the first run with scores is ranked by."""
+    reports = [report_of(run.view, by, mode, run.name) for run in runs]
+    names = [name for report in reports for name in report.curves]
+    if by is not None and by not in names:
+        raise BadInput(f"--by: {unknown('score', by, set(names)) if names else 'the run has no scores yet.'}")
+    if len(runs) > 1 and (curve := next(filter(None, (report.ranking_curve for report in reports)), None)):
+        reports = [report_of(run.view, curve.name, curve.mode, run.name) for run in runs]
+    if x == "tokens" and (uncounted := [report.name for report in reports if _lacks_tokens(report)]):
+        raise BadInput(f"--x tokens: tokens were not counted in {', '.join(uncounted)}. {_COUNT_TOKENS}")
+    return Overlay(reports, x)
+
+
+def _lacks_tokens(report: Report) -> bool:
+    trained = [entry for entry in report.entries if entry.step]
+    return bool(trained) and all(entry.save.tokens is None for entry in trained)
+
+
+def _definition(view: RunView, name: str) -> tuple[tuple[str, str], ...]:
+    current = {benchmark: record.definition for benchmark, record in view.benchmarks.items()}
+    return tuple((part, current.get(part.partition("/")[0], "")) for part in sorted(parts_of(name, view.averages)))
+
+
+def _arguments(view: RunView) -> dict[str, Any] | None:
+    return dict(_flattened(view.run.arguments)) or None
+
+
+def _settings(view: RunView) -> dict[str, Any] | None:
+    if not view.run.cwd:  # a Hub repo holds only a few of them
+        return None
+    benchmarks = {
+        entry["name"]: {key: value for key, value in entry.items() if key not in ("name", "resolved")}
+        for entry in view.run.settings.get("benchmarks", [])
+    }
+    return dict(_flattened({**view.run.settings, "benchmarks": benchmarks}))
+
+
+def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _text(value: Any) -> str:
+    return "not set" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,148 @@
+"""The panels of the page that show a score's wrong and flipped items. Together they fit a given number of bytes."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+
+from markupsafe import escape
+
+from onsave.benchmarks.items import ANSWERS, NoItems
+from onsave.ledger.view import Entry
+from onsave.report import printable
+from onsave.report.answers import ShownItem, changed_item, wrong_item, wrong_items
+from onsave.report.curves import Curve, Point, Slot
+from onsave.report.differences import Difference, difference_of
+from onsave.report.overlay import Match, Overlay
+
+_TEXT_LENGTH = 400
+_MAX_ROWS = 100  # of one list
+_PANEL_BYTES, _ROW_BYTES = 2000, 200  # of their markup, without the texts
+_MIN_PANEL_BYTES = 8000
+_IMPORTANT = 8  # the best step, the last step and the comparisons of runs get this many times the room
+
+
+@dataclass
+class ItemList:
+    label: str
+    ids: list[str]
+    columns: list[str]  # a title for each output
+    read: Callable[[str], ShownItem]
+    rows: list[ShownItem] = field(default_factory=list)
+
+
+@dataclass
+class Panel:
+    anchor: str
+    title: str
+    slot: Slot | None
+    difference: Difference | None  # from the step before, or from the first run
+    summary: str
+    lists: list[ItemList]
+
+    @property
+    def file(self) -> Path | None:
+        """Holds all of the answers."""
+        log = self.slot.log if self.slot else None
+        return log.with_name(ANSWERS) if log and log.with_name(ANSWERS).exists() else None
+
+
+@dataclass(frozen=True)
+class _Score:
+    run: int
+    curve: Curve
+    point: Point
+    before: Point | None
+
+    @property
+    def weight(self) -> int:
+        is_last = self.point.step == next(reversed(self.curve.points))
+        return _IMPORTANT if is_last or self.point is self.curve.best else 1
+
+
+def has_items(overlay: Overlay) -> bool:
+    return bool(_scores(overlay))
+
+
+def panels_of(overlay: Overlay, budget: int) -> dict[tuple[int, str, int | None], Panel]:
+    """By run, score and step. The comparison of a run with the first has no step."""
+    scores = _scores(overlay)
+    matches = [match for match in overlay.matches if match.difference.comparison and match.difference.comparison.items]
+    room = max(0, budget // _MIN_PANEL_BYTES)
+    matches = matches[:room]
+    important = [score for score in scores if score.weight > 1][: room - len(matches)]
+    others = [score for score in scores if score.weight == 1]
+    room = max(0, room - 2 * (len(matches) + len(important)))
+    others = others[:: -(-len(others) // room)] if room and others else []  # evenly spread, if not all fit
+    # Each panel gets its markup, and a share of the rest.
+    count, weights = len(matches) + len(important) + len(others), _IMPORTANT * (len(matches) + len(important))
+    share = (budget - count * _PANEL_BYTES) // max(1, weights + len(others))
+    panels: dict[tuple[int, str, int | None], Panel] = {}
+    for match in matches:
+        with suppress(NoItems):
+            panel = _match_panel(overlay, match, f"items-{len(panels)}")
+            panels[match.run, match.difference.score, None] = _filled(panel, share * _IMPORTANT)
+    for score in (*important, *others):
+        with suppress(NoItems):  # such as a score that is not the mean of its items
+            panel = _score_panel(overlay, score, f"items-{len(panels)}")
+            panels[score.run, score.curve.name, score.point.step] = _filled(panel, share * score.weight)
+    return panels
+
+
+def _scores(overlay: Overlay) -> list[_Score]:
+    return [
+        _Score(run, curve, point, before)
+        for run, report in enumerate(overlay.reports)
+        for curve in report.main_curves.values()
+        for before, point in pairwise([None, *curve.points.values()])
+        if point and not point.slot.items_error
+    ]
+
+
+def _score_panel(overlay: Overlay, score: _Score, anchor: str) -> Panel:
+    curve, entry, step = score.curve, score.point.slot.entry, score.point.step
+    label, ids = wrong_items(entry, curve.name, lower_is_better=curve.lower_is_better)
+
+    def read(name: str) -> ShownItem:
+        return wrong_item(entry, curve.name, name, _TEXT_LENGTH, lower_is_better=curve.lower_is_better)
+
+    lists, difference, summary = [ItemList(label, ids, ["Output"], read)], None, ""
+    if before := score.before:
+        difference = difference_of(before.slot.entry, entry, curve.name, curve.mode)
+        summary = f"Since step {before.step}: {difference.sentence(f'Step {step}')}"
+        lists += _changes(before.slot.entry, entry, difference, [f"Step {before.step}", f"Step {step}"])
+    title = f"{overlay.reports[score.run].name}, step {step}: {curve.name} {curve.text(score.point)}"
+    return Panel(anchor, title, score.point.slot, difference, summary, lists)
+
+
+def _match_panel(overlay: Overlay, match: Match, anchor: str) -> Panel:
+    names = overlay.reports[0].name, overlay.reports[match.run].name
+    columns = [f"{names[0]}, step {match.first.step}", f"{names[1]}, step {match.second.step}"]
+    difference = match.difference
+    lists = _changes(match.first, match.second, difference, columns)
+    title = f"{names[1]} against {names[0]}: {difference.score}"
+    return Panel(anchor, title, None, difference, difference.sentence(names[1]), lists)
+
+
+def _changes(first: Entry, second: Entry, difference: Difference, columns: list[str]) -> list[ItemList]:
+    if not (found := difference.comparison) or not found.items:
+        return []
+
+    def read(name: str) -> ShownItem:
+        return changed_item(first, second, found.score, name, _TEXT_LENGTH)
+
+    return [ItemList("Lost", found.lost, columns, read), ItemList("Gained", found.gained, columns, read)]
+
+
+def _filled(panel: Panel, budget: int) -> Panel:
+    """The lists take turns, so that each shows something."""
+    for index in range(_MAX_ROWS):
+        for items in panel.lists:
+            if index < len(items.ids):
+                row = items.read(items.ids[index])
+                texts = (row.id, row.input, row.target, *(output for _, output in row.outputs))
+                if (budget := budget - _ROW_BYTES - len(escape(printable("".join(texts))).encode())) < 0:
+                    return panel
+                items.rows.append(row)
+    return panel

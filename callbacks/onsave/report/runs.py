@@ -1,0 +1,90 @@
+"""Finds the runs that a command names: output folders, and Hub repos that hold scores."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from onsave.base.errors import BadInput, OnsaveError, unknown
+from onsave.base.files import expanded
+from onsave.base.logging import logger
+from onsave.ledger.view import Entry, RunView
+from onsave.pipeline.collect import read_with_results
+from onsave.report import printable
+from onsave.report.curves import describe_steps
+
+_HUB_RUN = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class NamedRun:
+    name: str
+    view: RunView
+
+
+def open_runs(arguments: list[str]) -> list[NamedRun]:
+    """A folder's run has the folder's name. Where that is not enough to tell two apart, it has its path."""
+    found = [(argument, run) for argument in dict.fromkeys(arguments) for run in _open(argument)]
+    counts = Counter(run.name for _, run in found)
+    return [NamedRun(argument, run.view) if counts[run.name] > 1 else run for argument, run in found]
+
+
+def open_steps(*arguments: str) -> list[tuple[NamedRun, Entry]]:
+    """Each argument is RUN or RUN@STEP."""
+    split = [_split_step(argument) for argument in arguments]
+    runs = {name: _open_one(name) for name in dict.fromkeys(name for name, _ in split)}
+    return [(runs[name], _entry_at(runs[name], step)) for name, step in split]
+
+
+def _open(argument: str) -> list[NamedRun]:
+    folder = expanded(argument)
+    if folder.exists() or not (match := _HUB_RUN.fullmatch(argument)):
+        view = read_with_results(folder)
+        for message in view.damaged:
+            logger.warning(printable(message))
+        return [NamedRun(folder.resolve().name, view)]
+    from onsave.stores.stored_scores import views_of_repo
+
+    repo, prefix = match.groups()
+    try:
+        views = {view.run.settings.get("hub_model_revision", "main"): view for view in views_of_repo(repo)}
+    except OnsaveError as error:
+        kind = BadInput if isinstance(error, BadInput) or Path(repo).parent.exists() else OnsaveError
+        raise kind(f"there is no folder {argument}, so it was looked up on the Hub: {error}") from None
+    if prefix and prefix not in views:
+        raise BadInput(f"{repo}: {unknown('hub_model_revision', prefix, views)}")
+    return [
+        NamedRun(f"{repo}:{name}" if len(views) > 1 else repo, view)
+        for name, view in views.items()
+        if prefix in (None, name)
+    ]
+
+
+def _open_one(argument: str) -> NamedRun:
+    if len(runs := _open(argument)) > 1:
+        raise BadInput(f"{argument} holds several runs. Name one of: {', '.join(run.name for run in runs)}.")
+    return NamedRun(argument, runs[0].view)
+
+
+def _split_step(argument: str) -> tuple[str, int | None]:
+    name, _, step = argument.rpartition("@")
+    if not name or expanded(argument).exists():
+        return argument, None
+    if re.fullmatch("[0-9]{1,18}", step):
+        return name, int(step)
+    if expanded(name).exists():
+        raise BadInput(f'{argument}: "{step}" is not a step. Write its number, such as {name}@40.')
+    return argument, None
+
+
+def _entry_at(run: NamedRun, step: int | None) -> Entry:
+    scored = {entry.step: entry for entry in run.view.curve if entry.all_scores()}
+    if not scored:
+        raise BadInput(f"{run.name} has no scores yet. See: onsave status")
+    if step is None:
+        step, last = max(scored), run.view.curve[-1].step
+        if step != last:
+            logger.warning(f"the last step of {run.name}, {last}, has no scores, so step {step} is compared.")
+    if step not in scored:
+        raise BadInput(f"{run.name} has no scores at step {step}. It has scores at {describe_steps(list(scored))}.")
+    return scored[step]
