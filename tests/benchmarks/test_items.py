@@ -32,7 +32,7 @@ def test_items_are_compressed_when_the_job_is_collected_and_stay_out_of_the_revi
     for _ in ("before it is collected", "after"):
         items = read_items(folder)
         assert (items.scores("m").ids, items.scores("m").means.tolist()) == (["9", "10"], [0, 1])
-        assert (items.count("m"), items.count("other")) == (2, 1)
+        assert items.counts == {"m": 2, "other": 1}
         assert items.answer("10", "m", highest=True)["output"] == "é?"
         run.dispatch()
     assert run.entry(1).score("b/m") == 0.5

@@ -87,12 +87,8 @@ def test_lm_eval_keeps_the_answers_of_a_group_with_samples_filters_and_choices(t
     run(job := job_for(entry, tmp_path, Revision(str(folder), "", 1, describe_model(folder, None))))
 
     scores, items = read_result(job.folder).scores, read_items(job.folder)
-    assert scores == pytest.approx({metric: items.scores(metric).means.mean() for metric in items.metrics})
-    assert {metric: items.count(metric) for metric in scores} == {
-        "spell/checksum": 6,
-        "spell/checksum.up": 6,
-        "sides/acc": 12,
-    }
+    assert scores == pytest.approx({metric: items.scores(metric).means.mean() for metric in items.counts})
+    assert items.counts == {"spell/checksum": 6, "spell/checksum.up": 6, "sides/acc": 12}
     answers = {(answer["id"], answer["sample"]): answer for answer in kept_answers(job.folder)}
     assert len(answers) == 6 * 2 + 12
     for (name, _), answer in answers.items():

@@ -6,7 +6,7 @@ from scipy.special import expit, logit
 
 from onsave.benchmarks.significance import ALPHA, Uncertainty, alpha_among, of_sum, paired
 
-TRIALS = 1500
+EQUAL = ("none", "other items")
 # How the second model's chance on each item follows from the first's.
 CHANGES = {
     "none": lambda chances, random: chances,
@@ -16,7 +16,7 @@ CHANGES = {
 }
 
 
-def simulate(items, samples, accuracy, similarity, change, trials=TRIALS):
+def simulate(items, samples, accuracy, similarity, change, trials):
     """The shares of trials that call the models different, and in which the interval covers the truth.
 
     With a low `similarity`, most items are nearly always right or nearly always wrong.
@@ -24,7 +24,7 @@ def simulate(items, samples, accuracy, similarity, change, trials=TRIALS):
     random = np.random.default_rng(0)
     first = random.beta(accuracy * similarity, (1 - accuracy) * similarity, (trials, items))
     second = CHANGES[change](first, random)
-    truth = 0 if change in ("none", "other items") else (second - first).mean()
+    truth = 0 if change in EQUAL else (second - first).mean()
     differences = (random.binomial(samples, second) - random.binomial(samples, first)) / samples
     low, high, p = np.array([paired(row, flip=1).test(row.mean()) for row in differences]).T
     assert ((p < ALPHA) == ((low > 0) | (high < 0))).all()
@@ -37,9 +37,11 @@ def simulate(items, samples, accuracy, similarity, change, trials=TRIALS):
 def test_equal_models_are_rarely_called_different_and_the_interval_covers_the_truth(items, samples):
     for accuracy, similarity in [(0.05, 0.3), (0.05, 20), (0.5, 2)]:
         for change in CHANGES:
-            different, covered = simulate(items, samples, accuracy, similarity, change)
+            different, covered = simulate(
+                items, samples, accuracy, similarity, change, 4000 if change in EQUAL else 1500
+            )
             assert covered >= 0.93, (accuracy, similarity, change)
-            assert different <= 0.06 or change not in ("none", "other items"), (accuracy, similarity, change)
+            assert different <= 0.06 or change not in EQUAL, (accuracy, similarity, change)
 
 
 @pytest.mark.parametrize(("items", "samples"), [(30, 16), (200, 1)])

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.reports import Run
+from onsave.report.spreadsheet import score_rows
+from tests.support.reports import Run, ablation
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "report.md").read_text(encoding="utf-8")
 
@@ -37,7 +38,7 @@ def rows(text):
 
 
 def test_the_manual_shows_what_the_commands_do(run, cli):
-    commands, table = re.findall(r"```\w+\n(.*?)```", MANUAL, re.DOTALL)
+    commands, table, *_ = re.findall(r"```\w+\n(.*?)```", MANUAL, re.DOTALL)
     results = [cli(*shlex.split(line, comments=True)[1:]) for line in commands.splitlines()]
     assert [status for status, _, _ in results] == [0] * len(results)
     assert results[0][1].split() == table.split()
@@ -57,6 +58,52 @@ def test_csv_has_a_row_for_each_score_and_each_gap(run, cli):
     ]
     assert Path(dates[2]["log"]).read_text() == "log of step 30\n"
     assert len(rows(out)) == 6
+
+
+def test_several_runs_share_the_csv_and_are_compared_at_equal_tokens(tmp_path, cli):
+    folders = list(ablation(tmp_path, runs=2, checkpoints=2))
+    status, out, _ = cli("report", *folders, "--x", "tokens", "--by", "averages/all", "--csv", tmp_path / "c.csv")
+    found = rows((tmp_path / "c.csv").read_text())
+    assert (status, list(found[0])[-5:]) == (0, ["log", "run", "tokens", "epoch", "items"])
+    assert [[row[name] for name in ("run", "step", "benchmark", "tokens", "epoch", "items")] for row in found[5:7]] == [
+        ["lr-1e-5", "400", "averages", "8000000", "1.0", "400"],
+        ["lr-2e-5", "100", "math", "4000000", "0.5", "200"],
+    ]
+    assert "averages/all, lr-2e-5 at step 200 (8M tokens) against lr-1e-5 at step 400 (8M tokens):" in out
+    assert (out.count("lr-2e-5 is better."), out.count("with averages/all")) == (3, 2)
+    assert re.search(r"learning_rate +1e-05 +2e-05", out)
+
+
+def test_runs_that_end_at_different_steps_are_compared_at_the_last_that_they_share(tmp_path, cli):
+    for name, steps in {"a/out": (2, 4, 6, 8), "b/out": (3, 6, 9), "c": (5, 11)}.items():
+        Run(tmp_path / name, "b").curve("b", "acc", dict.fromkeys(steps, 0.5))
+    out = cli("report", *(tmp_path / name for name in ("a/out", "b/out", "c")))[1]
+    assert f"b/out at step 6 against {tmp_path}/a/out at step 6:" in out
+    assert "a/out at step 8 (no two checkpoints have equal steps):" in out
+
+
+def test_the_rows_for_python_are_those_of_the_csv(run, cli):
+    as_text = [
+        {name: "" if cell is None else str(cell) for name, cell in row.items()} for row in score_rows(run.ledger.read())
+    ]
+    assert as_text == rows(cli("report", run.folder, "--csv", "-")[1])
+
+
+def test_steps_that_are_all_tied_have_no_best(tmp_path, cli):
+    run = Run(tmp_path, "b")
+    for step in (20, 40, 60):
+        run.job(run.save(step), "b", {"acc": 0.0}, stderr={"acc": 0.0})
+    out = cli("report", tmp_path, "--html", tmp_path / "page.html")[1]
+    assert ("Best" in out, "No clear best" in out, re.findall(r"~ (\d+)", out)) == (False, True, ["20", "40", "60"])
+    assert not re.search(r'class="[^"]*(winner|peak|badge best)', (tmp_path / "page.html").read_text(encoding="utf-8"))
+
+
+def test_damaged_items_are_named_and_the_scores_are_shown(tmp_path, cli):
+    run = Run(tmp_path, "b")
+    for step, name in enumerate(("item-scores.npz", "items.jsonl.gz"), 1):
+        (run.answered(run.save(step), "b", [0, 1]) / name).write_bytes(b"")
+    status, out, _ = cli("report", tmp_path, "--html", tmp_path / "page.html", "--csv", tmp_path / "c.csv")
+    assert (status, out.count("0.5000 ± 0.5000"), "b at step 1: the items in" in out) == (0, 3, True)
 
 
 @pytest.mark.parametrize("name", ["=1+1", "+1", "-1", "@SUM(A1)", " =1", '=HYPERLINK("x","y")'])
@@ -116,6 +163,7 @@ def test_a_damaged_record_is_named_and_the_rest_is_shown(run, cli):
         (["runs/sft", "--html", "runs"], "is a folder"),
         (["runs/sft", "--html", "a", "--csv", "./a"], "Give each its own file"),
         (["runs/sft", "--by", "dates"], "dates/exact_match"),
+        (["runs/sft", "--x", "tokens"], "include_num_input_tokens_seen: true"),
         (["runs/sft", "--mode", "lowest"], "lowest"),
     ],
 )
@@ -129,4 +177,4 @@ def test_it_needs_no_torch_and_no_utf8_locale(run):
     command = [sys.executable, "-X", "importtime", "-m", "onsave", "report", "runs/sft", "--html", "page.html"]
     done = subprocess.run(command, env={**os.environ, "PYTHONIOENCODING": "ascii"}, capture_output=True, check=True)
     assert b"Best: step 20" in done.stdout
-    assert not re.search(rb"\| +(torch|transformers)$", done.stderr, re.MULTILINE)
+    assert not re.search(rb"\| +(torch|transformers|scipy\.stats)$", done.stderr, re.MULTILINE)

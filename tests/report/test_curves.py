@@ -4,7 +4,7 @@ import pytest
 
 from onsave.base.errors import BadInput
 from onsave.ledger.records import NOT_OURS, off_cadence
-from onsave.report.curves import report_of
+from onsave.report.curves import Gap, report_of
 from onsave.report.overlay import overlay_of
 from onsave.report.runs import NamedRun
 from tests.support.reports import Run
@@ -61,6 +61,33 @@ def test_flags_then_the_recipe_then_the_first_score_decide(tmp_path, settings, f
 
 def test_of_equal_scores_the_earlier_step_is_best(tmp_path):
     assert report(Run(tmp_path, "b").curve("b", "acc", {1: 0.1, 2: 0.9, 3: 0.9})).ranking_curve.best.step == 2
+
+
+def test_steps_that_cannot_be_told_from_the_best_are_found_over_items(tmp_path):
+    run = Run(tmp_path, "b")
+    for step, right in {1: 100, 2: 120, 3: 112, 4: 120, 5: 60}.items():
+        run.answered(run.save(step), "b", [1] * right + [0] * (200 - right))
+    curve = report(run).ranking_curve
+    # Step 1 is within 1.5 standard errors of the difference, but loses on every item that differs.
+    # Step 3 has p = 0.01, which is not enough among five steps.
+    assert (curve.best.step, curve.tied_steps, curve.has_best) == (2, {3, 4}, True)
+
+
+def test_an_average_is_a_curve_with_a_gap_where_a_part_is_missing(tmp_path):
+    averages = {"mean": ["a/loss", "b/loss"], "typo": ["a/loss", "b/los"]}
+    run = Run(tmp_path, "a", ("b", 2), averages=averages)
+    for step, loss in {1: None, 2: 3.0, 4: None, 6: 2.0}.items():
+        run.job(entry := run.save(step), "a", {"loss": 1.0})
+        if step > 1:
+            run.job(entry, "b", {"loss": loss} if loss else None, "done" if loss else "failed")
+    found = report(run, by="averages/mean")
+    curve = found.ranking_curve
+    assert ({step: point.value for step, point in curve.points.items()}, curve.best.step) == ({2: 2, 6: 1.5}, 6)
+    assert (curve.gap_at(1), curve.gap_at(4)) == (None, Gap("failed", "b/loss has no score"))
+    assert [(group.benchmark, group.gap.reason) for group in found.gap_groups] == [
+        ("b", "the job failed"),
+        ("averages/typo", "b/los has no score"),
+    ]
 
 
 def test_no_other_score_replaces_the_one_in_the_recipe(tmp_path):

@@ -15,9 +15,10 @@ from onsave.report.overlay import overlay_of
 from onsave.report.page import as_html
 from onsave.report.runs import open_runs
 from tests.support.needs import missing
-from tests.support.reports import Run, long_run
+from tests.support.reports import Run, ablation, long_run
 
 MARKUP = "\"'><script>document.title='ran'</script><img src=x>{{7*7}}"
+NAME = MARKUP.replace("/", "")  # of a benchmark
 
 
 def source(run, folder=None):
@@ -26,6 +27,14 @@ def source(run, folder=None):
 
 def page(run, folder=None):
     return html.fromstring(source(run, folder))
+
+
+def overlaid(folders, x="step"):
+    return html.fromstring(as_html(overlay_of(open_runs(list(map(str, folders))), x=x), folders[0]).encode())
+
+
+def table_of(document, kind):
+    return [[cell.text_content() for cell in row] for row in document.xpath(f"//table[@class='{kind}']//tr")]
 
 
 def path_of(document, part):
@@ -73,18 +82,83 @@ def test_only_web_addresses_become_links(tmp_path):
 
 
 def with_markup_everywhere(folder):
-    run = Run(folder, MARKUP, hub_model_id=MARKUP)
-    run.job(run.save(1, revision=MARKUP, url=f"https://hub.example/{MARKUP}"), MARKUP, {MARKUP: 0.5, "\ud800": 1})
-    run.job(run.save(2), MARKUP, state="failed", error=MARKUP)
+    run = Run(folder, NAME, hub_model_id=MARKUP, arguments={MARKUP: f"{MARKUP}{folder.name}"})
+    run.job(run.save(1, revision=MARKUP, url=f"https://hub.example/{MARKUP}"), NAME, {MARKUP: 0.5, "\ud800": 1})
+    run.job(run.save(2), NAME, state="failed", error=MARKUP)
     run.save(3, skipped=MARKUP)
+    for step in (4, 5):
+        texts = dict.fromkeys(("input", "output", "target"), MARKUP)
+        run.answered(run.save(step), NAME, {MARKUP: step - 4, "other": 0}, MARKUP, texts=texts)
     return run
 
 
 def test_names_stay_text_and_nothing_is_fetched(tmp_path):
     document = html.fromstring(source(with_markup_everywhere(tmp_path)).encode())
     assert document.xpath("//script | //img | //link | //*[@src]") == []
-    assert document.xpath("//h3")[0].text_content() == f"{MARKUP} {MARKUP}"
+    assert document.xpath("//h3")[0].text_content() == f"{NAME} {MARKUP}"
     assert "url(" not in document.findtext(".//style")
+    assert f"0{MARKUP}" in [cell.text_content() for cell in document.xpath("//aside//td")]
+
+
+def test_names_stay_text_with_several_runs(tmp_path):
+    document = overlaid([with_markup_everywhere(tmp_path / name).folder for name in ("<img src=x>", "<script>")])
+    assert document.xpath("//script | //img | //link | //*[@src]") == []
+    assert table_of(document, "list settings")[1] == [MARKUP, f"{MARKUP}<img src=x>", f"{MARKUP}<script>"]
+
+
+def test_a_title_names_the_run_also_when_runs_share_a_repo(tmp_path):
+    assert page(Run(tmp_path / "low-lr", hub_model_id="acme/model")).findtext(".//h1") == "acme/model · low-lr"
+
+
+def test_a_score_opens_its_wrong_and_flipped_items(tmp_path):
+    run = Run(tmp_path, "b")
+    run.answered(run.save(1), "b", {"kept": 1, "gained": 0, "lost": [1, 1], "never": 0})
+    folder = run.answered(run.save(2), "b", {"kept": 1, "gained": 1, "lost": [1, 0], "never": 0})
+    document = page(run)
+    (panel,) = document.xpath(f"//aside[@id='{document.xpath('//td/a/@href')[2][1:]}']")
+    lists = {own.findtext("summary"): own.xpath(".//table/tr/th/text()") for own in panel.xpath(".//details")}
+    assert lists == {"Wrong: 2": ["never", "lost"], "Lost: 1": ["lost"], "Gained: 1": ["gained"]}
+    assert [cell.text_content() for cell in panel.xpath(".//details")[1].xpath(".//td")] == [
+        *("question lost", "answer lost"),
+        *("1step 1 says 1 to lost", "0.5step 2 says 0 to lost"),
+    ]
+    assert tmp_path / panel.xpath(".//a[text()='All answers']/@href")[0] == folder / "items.jsonl.gz"
+
+
+def test_items_fit_the_room_that_the_page_has(tmp_path, monkeypatch):
+    monkeypatch.setattr("onsave.report.page._MAX_PAGE_BYTES", 200_000)
+    run, texts = Run(tmp_path, "b"), dict.fromkeys(("input", "output", "target"), '"\x00' * 1000)
+    for step in range(1, 41):
+        run.answered(run.save(step), "b", [(item + step) % 2 for item in range(30)], texts=texts)
+    text = source(run)
+    assert 100_000 < len(text.encode()) < 200_000
+    assert all(html.fromstring(text).xpath(f"//aside[contains(.//h2, 'step {step}:')]//td") for step in (1, 40))
+
+
+def test_runs_share_charts_by_step_or_by_tokens(tmp_path):
+    folders = list(ablation(tmp_path, runs=2, checkpoints=3, items=20))
+    for x, is_aligned in (("step", False), ("tokens", True)):
+        document = overlaid(folders, x)
+        titles = [title.text_content() for title in document.xpath("//figure//h3")]
+        assert titles == ["math acc", "code acc", "averages all", "training loss"]
+        for figure in document.xpath("//figure"):
+            first, second = (line[1:].split()[::2] for line in figure.xpath(".//path[@class='line']/@d"))
+            assert (first == second) == is_aligned
+    assert table_of(document, "list settings") == [
+        ["Setting", "lr-1e-5", "lr-2e-5"],
+        ["learning_rate", "1e-05", "2e-05"],
+        ["per_device_train_batch_size", "32", "64"],
+    ]
+    assert table_of(document, "list")[1][-1] == "300 against 600"
+
+
+def test_different_definitions_are_not_laid_over_each_other(tmp_path):
+    for name in "ab":
+        run = Run(tmp_path / name, "b")
+        run.job(run.save(1), "b", {"acc": 0.5}, definition=name, plan="plan")
+    document = overlaid([tmp_path / "a", tmp_path / "b"])
+    assert [len(figure.xpath(".//path[@class='dots']")) for figure in document.xpath("//figure")] == [1, 1]
+    assert table_of(document, "list")[1][2:4] == ["refused", ""]
 
 
 @pytest.mark.slow
@@ -100,7 +174,7 @@ def test_in_a_real_browser_names_stay_text(tmp_path):
     document = html.fromstring(shown)
     assert document.findtext("head/title").startswith(MARKUP)
     assert document.xpath("//script | //img") == []
-    assert len(document.xpath("//figure//svg/svg/path")) == 2
+    assert len(document.xpath("//figure//svg/svg/path[@class='dots']")) == 2
 
 
 @pytest.mark.slow

@@ -34,6 +34,21 @@ def test_the_script_goes_on_where_it_stopped(world, tmp_path):
     assert_same([ours[name] for name in seeded], [theirs[name] for name in seeded])
 
 
+def run_ablation(folder):
+    sys.argv = ["ablation.py", str(folder), "--examples", "3072", "--saves", "1"]
+    runpy.run_path(str(ROOT / "examples/ablation.py"), run_name="__main__")
+
+
+def test_the_ablation_finds_that_the_small_batch_is_better_at_equal_tokens(tmp_path, monkeypatch, cli):
+    monkeypatch.chdir(tmp_path)
+    ranks.run(run_ablation, "runs/ablation")
+    commands = re.findall(r"(?m)^    onsave (.*)", (ROOT / "examples/ablation.py").read_text())
+    report, comparison = (cli(*command.split())[1] for command in commands)
+    assert "batch-32 at step 96 (64.51k tokens) against batch-128 at step 24 (64.51k tokens)" in report
+    assert "per_device_train_batch_size" in (tmp_path / "runs/ablation/report.html").read_text(encoding="utf-8")
+    assert "paired over 300 items\n  The second is better." in comparison
+
+
 def test_the_loop_in_the_manual(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for _ in range(2):

@@ -50,7 +50,7 @@ class Run:
         entry.job_log(job).write_text(f"log of step {entry.step}\n")
         return entry.job_folder(job)
 
-    def answered(self, entry, benchmark, items, metric="acc", score=None, **fields):
+    def answered(self, entry, benchmark, items, metric="acc", score=None, texts=None, **fields):
         """A job with answers. `items` has each item's score, or a list of the scores of its samples."""
         items = items if isinstance(items, dict) else dict(enumerate(items))
         samples = {str(name): given if isinstance(given, list) else [given] for name, given in items.items()}
@@ -63,13 +63,31 @@ class Run:
             for name, values in samples.items()
             for value in values
         ]
-        assert keep_items(folder, answers) is None
+        assert keep_items(folder, [answer | (texts or {}) for answer in answers]) is None
         return folder
 
     def curve(self, benchmark, metric, values):
         for step, value in values.items():
             self.job(self.save(step), benchmark, {metric: value})
         return self
+
+
+def ablation(folder, runs, checkpoints, items=200):
+    """The folders of runs with made-up answers to two benchmarks, their average, and a loss."""
+    noise = random.Random(0)
+    for number in range(runs):
+        rate, batch = 1e-5 * (1 + number), 32 * (1 + number % 2)
+        arguments = {"model": "acme/base", "learning_rate": rate, "per_device_train_batch_size": batch}
+        averages = {"all": ["math/acc", "code/acc"]}
+        run = Run(folder / f"lr-{number + 1}e-5", "math", "code", arguments=arguments, averages=averages)
+        for index in range(1, checkpoints + 1):
+            skill = (1 - math.exp(-3 * index / checkpoints)) * (0.5 + 0.3 * math.sin(number / 2))
+            progress = {"tokens": index * 4_000_000, "epoch": index / checkpoints, "loss": 2 - skill}
+            entry = run.save(index * 6400 // batch, progress=progress)
+            for name, ease in (("math", 1), ("code", 0.6)):
+                right = [int(item / items + noise.gauss(0, 0.1) < skill * ease) for item in range(items)]
+                run.answered(entry, name, right)
+        yield run.folder
 
 
 def long_run(folder, checkpoints):

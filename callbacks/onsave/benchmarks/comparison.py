@@ -132,8 +132,8 @@ def count_items(entry: Entry, by: str) -> int | None:
     for part in parts_of(by, entry.averages):
         benchmark, _, metric = part.partition("/")
         try:
-            counts[part.rpartition("/")[0]] = items_of(entry, benchmark).count(metric)
-        except NoItems:
+            counts[part.rpartition("/")[0]] = items_of(entry, benchmark).counts[metric]
+        except (NoItems, KeyError):
             return None
     return sum(counts.values())
 

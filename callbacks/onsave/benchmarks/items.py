@@ -10,9 +10,9 @@ import os
 import zipfile
 import zlib
 from array import array
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from io import BytesIO
 from itertools import islice
 from pathlib import Path
@@ -62,12 +62,16 @@ class Items:
 
     texts: Path | bytes  # the compressed file, or its content if the job is not collected yet
     ids: list[str]
-    metrics: list[str]
-    arrays: Arrays  # see `_compress`
+    counts: dict[str, int]  # of the items that have each metric
+    read_arrays: Callable[[], Arrays]  # see `_compress`
     _scores: dict[str, ItemScores] = field(default_factory=dict)
 
-    def count(self, metric: str) -> int:
-        return int(self.arrays["metric_items"][self._number_of(metric)])
+    @cached_property
+    def arrays(self) -> Arrays:
+        try:
+            return self.read_arrays()
+        except _READ_ERRORS as error:
+            raise InvalidItems(f"{_SCORES} cannot be read: {error}") from None
 
     def scores(self, metric: str) -> ItemScores:
         if metric not in self._scores:
@@ -86,8 +90,8 @@ class Items:
     def answer(self, item: str, metric: str, *, highest: bool) -> Answer:
         """The item's answer with the highest or the lowest score."""
         answers, values = self._values(metric)
-        is_own = self.arrays["answer_item"][answers] == self.ids.index(item)
-        chosen = answers[is_own][values[is_own].argmax() if highest else values[is_own].argmin()]
+        own = np.flatnonzero(self.arrays["answer_item"].take(answers) == self.ids.index(item))
+        chosen = answers[own[values[own].argmax() if highest else values[own].argmin()]]
         try:
             with self.texts.open("rb") if isinstance(self.texts, Path) else BytesIO(self.texts) as file:
                 file.seek(self.arrays["answer_member"][chosen])
@@ -98,13 +102,11 @@ class Items:
 
     def _values(self, metric: str) -> tuple[NDArray[Any], NDArray[np.float64]]:
         """The answers that have this metric, and their scores."""
-        chosen = self.arrays["score_metric"] == self._number_of(metric)
-        return self.arrays["score_answer"][chosen], self.arrays["score_value"][chosen]
-
-    def _number_of(self, metric: str) -> int:
-        if metric not in self.metrics:
+        if metric not in self.counts:
             raise NoItems("its items have no score of this name")
-        return self.metrics.index(metric)
+        number = list(self.counts).index(metric)
+        own = slice(*self.arrays["metric_start"][number : number + 2])
+        return self.arrays["score_answer"][own], self.arrays["score_value"][own]
 
 
 def read_items(folder: Path) -> Items:
@@ -171,10 +173,9 @@ def _validated(given: Any) -> Answer:
 def _compress(answers: Iterable[Answer], file: IO[bytes]) -> tuple[dict[str, Any], Arrays]:
     """Write the answers, and return the content of the scores file. An array's name begins with what its rows are."""
     numbers: dict[str, int] = {}  # of the items, in the order in which they come
-    metrics: dict[str, int] = {}
-    samples, targets = array("I"), array("I")
-    columns = {name: array("I") for name in ("answer_item", "answer_line", "score_answer", "score_metric")}
-    members, values = array("Q"), array("d")
+    metrics: dict[str, tuple[array[int], array[float]]] = {}  # the answers that have each, and their scores
+    samples, targets = array("I"), array("I")  # by item
+    items, members, places = array("I"), array("Q"), array("I")  # by answer
     lines: list[bytes] = []
     size = offset = 0
     for index, answer in enumerate(answers):
@@ -182,11 +183,11 @@ def _compress(answers: Iterable[Answer], file: IO[bytes]) -> tuple[dict[str, Any
             samples.append(0)
             targets.append(_checksum(answer.get("target")))
         for name, value in answer["scores"].items():
-            columns["score_answer"].append(index)
-            columns["score_metric"].append(metrics.setdefault(name, len(metrics)))
+            scored, values = metrics.setdefault(name, (array("I"), array("d")))
+            scored.append(index)
             values.append(value)
-        columns["answer_item"].append(item)
-        columns["answer_line"].append(len(lines))
+        items.append(item)
+        places.append(len(lines))
         members.append(offset)
         row = {"id": answer["id"], "sample": samples[item], **answer, "format": FORMAT}
         samples[item] += 1
@@ -198,12 +199,17 @@ def _compress(answers: Iterable[Answer], file: IO[bytes]) -> tuple[dict[str, Any
 
     ids = sorted(numbers, key=lambda name: (name.rpartition("/")[0], len(name), name))  # "9" before "10"
     order = np.array([numbers[name] for name in ids], np.int64)
-    arrays: Arrays = {name: np.array(column) for name, column in columns.items()}
-    arrays["answer_item"] = order.argsort().astype(np.uint32)[arrays["answer_item"]]
-    pairs = arrays["score_metric"].astype(np.int64) * len(ids) + arrays["answer_item"][arrays["score_answer"]]
-    arrays["metric_items"] = np.bincount(np.unique(pairs) // max(1, len(ids)))
-    arrays.update(item_target=np.array(targets)[order], answer_member=np.array(members), score_value=np.array(values))
-    return {"ids": ids, "metrics": list(metrics)}, arrays
+    answer_item = order.argsort().astype(np.uint32)[np.array(items)]
+    counts = {name: len(np.unique(answer_item[np.array(scored)])) for name, (scored, _) in metrics.items()}
+    return {"ids": ids, "counts": counts}, {
+        "item_target": np.array(targets)[order],
+        "answer_item": answer_item,
+        "answer_member": np.array(members),  # where its gzip member begins
+        "answer_line": np.array(places),  # in that member
+        "metric_start": np.cumsum([0, *(len(scored) for scored, _ in metrics.values())]),  # in the next two
+        "score_answer": np.frombuffer(b"".join(scored for scored, _ in metrics.values()), np.uint32),
+        "score_value": np.frombuffer(b"".join(values for _, values in metrics.values())),
+    }
 
 
 def _member(lines: list[bytes]) -> bytes:
@@ -216,13 +222,21 @@ def _checksum(target: Any) -> int:
 
 @lru_cache(maxsize=24)
 def _load(path: Path, version: tuple[int, int]) -> Items:
-    header: Mapping[str, Any]
     if path.name == WRITTEN_ITEMS:
         header, arrays = _compress(read_lines(path), texts := BytesIO())
-        return Items(texts.getvalue(), header["ids"], header["metrics"], arrays)
-    with path.open("rb") as file, np.load(file) as stored:
-        arrays = dict(stored)
-    header = parse_json(arrays.pop("header").tobytes(), path.name)
+        return Items(texts.getvalue(), header["ids"], header["counts"], lambda: arrays)
+    header = _parse_header(_read_arrays(path, "header")["header"].tobytes())
     if "error" in header:
         raise InvalidItems(f"its items were not kept: {header['error']}")
-    return Items(path.with_name(ANSWERS), header["ids"], header["metrics"], arrays)
+    return Items(path.with_name(ANSWERS), header["ids"], header["counts"], partial(_read_arrays, path))
+
+
+def _read_arrays(path: Path, *names: str) -> Arrays:
+    with path.open("rb") as file, np.load(file) as stored:
+        return {name: stored[name] for name in names or set(stored) - {"header"}}
+
+
+@lru_cache(maxsize=8)
+def _parse_header(content: bytes) -> dict[str, Any]:
+    """All steps of a benchmark have the same header, so they share one list of ids."""
+    return parse_json(content, _SCORES)

@@ -22,9 +22,9 @@ def wrong_items(entry: Entry, by: str, *, lower_is_better: bool) -> tuple[str, l
     """A name for them, and their ids, the worst first. Where answers are not just right or wrong, that is all items."""
     scores, _ = averaged_items(entry, by)
     order = np.argsort(-scores.means if lower_is_better else scores.means, kind="stable")
-    if not scores.is_right_or_wrong:
-        return "Worst", [scores.ids[index] for index in order.tolist()]
-    return "Wrong", [scores.ids[index] for index in order[scores.means[order] != (not lower_is_better)].tolist()]
+    if scores.is_right_or_wrong:
+        order = order[scores.means[order] != (not lower_is_better)]
+    return "Wrong" if scores.is_right_or_wrong else "Worst", [scores.ids[index] for index in order.tolist()]
 
 
 def wrong_item(entry: Entry, by: str, name: str, length: int, *, lower_is_better: bool) -> ShownItem:

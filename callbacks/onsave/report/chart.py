@@ -11,6 +11,7 @@ from onsave.report.curves import Curve, Gap, Point
 _MAX_ERROR_BARS = 48  # more would overlap, so they are drawn as a band
 _MAX_TOOLTIPS = 50  # for each of several lines
 _MAX_STEP_LABELS = 7
+_ABBREVIATED_FROM = 100_000
 _MARGIN = 0.03  # before the first step and after the last
 _CAP = 0.55  # half the width of an error bar's cap
 _MAX_VALUE = 1e300  # keeps differences finite
@@ -166,7 +167,8 @@ def _y_labels(y_values: list[float]) -> dict[float, str]:
 
 def _x_ticks(steps: list[int], intervals: int) -> list[int]:
     closest = min((after - before for before, after in pairwise(steps)), default=0)
-    if closest * _MAX_STEP_LABELS >= steps[-1] - steps[0] and len(steps) <= intervals + 2:
+    are_few = closest * _MAX_STEP_LABELS >= steps[-1] - steps[0] and len(steps) <= intervals + 2
+    if len(steps) == 1 or (are_few and all(step < _ABBREVIATED_FROM or step % 1000 == 0 for step in steps)):
         return steps
     margin = (steps[-1] - steps[0]) * _MARGIN
     ticks = _nice_ticks(steps[0], steps[-1], intervals)
@@ -174,5 +176,6 @@ def _x_ticks(steps: list[int], intervals: int) -> list[int]:
 
 
 def _x_labels(values: list[int]) -> dict[int, str]:
-    is_short = max(values, default=0) < 100_000 and any(value % 1000 for value in values)
-    return {value: str(value) if is_short else abbreviated(value) for value in values}
+    is_short = max(values, default=0) < _ABBREVIATED_FROM and any(value % 1000 for value in values)
+    labels = {value: abbreviated(value) for value in values}
+    return {value: str(value) for value in values} if is_short or len(set(labels.values())) < len(values) else labels

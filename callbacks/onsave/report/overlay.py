@@ -181,4 +181,6 @@ def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
 
 
 def _text(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.12g}"
     return "not set" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

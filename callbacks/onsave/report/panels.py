@@ -37,7 +37,8 @@ class Panel:
     anchor: str
     title: str
     slot: Slot | None
-    difference: Difference | None  # from the step before, or from the first run
+    difference: Difference | None
+    baseline: str  # what that is from: the step before, or the first run
     summary: str
     lists: list[ItemList]
 
@@ -107,13 +108,13 @@ def _score_panel(overlay: Overlay, score: _Score, anchor: str) -> Panel:
     def read(name: str) -> ShownItem:
         return wrong_item(entry, curve.name, name, _TEXT_LENGTH, lower_is_better=curve.lower_is_better)
 
-    lists, difference, summary = [ItemList(label, ids, ["Output"], read)], None, ""
+    lists, difference, baseline, summary = [ItemList(label, ids, ["Output"], read)], None, "", ""
     if before := score.before:
         difference = difference_of(before.slot.entry, entry, curve.name, curve.mode)
-        summary = f"Since step {before.step}: {difference.sentence(f'Step {step}')}"
+        baseline, summary = f"Since step {before.step}", difference.sentence(f"Step {step}")
         lists += _changes(before.slot.entry, entry, difference, [f"Step {before.step}", f"Step {step}"])
     title = f"{overlay.reports[score.run].name}, step {step}: {curve.name} {curve.text(score.point)}"
-    return Panel(anchor, title, score.point.slot, difference, summary, lists)
+    return Panel(anchor, title, score.point.slot, difference, baseline, summary, lists)
 
 
 def _match_panel(overlay: Overlay, match: Match, anchor: str) -> Panel:
@@ -122,7 +123,7 @@ def _match_panel(overlay: Overlay, match: Match, anchor: str) -> Panel:
     difference = match.difference
     lists = _changes(match.first, match.second, difference, columns)
     title = f"{names[1]} against {names[0]}: {difference.score}"
-    return Panel(anchor, title, None, difference, difference.sentence(names[1]), lists)
+    return Panel(anchor, title, None, difference, f"Against {names[0]}", difference.sentence(names[1]), lists)
 
 
 def _changes(first: Entry, second: Entry, difference: Difference, columns: list[str]) -> list[ItemList]:

@@ -1,0 +1,110 @@
+"""`onsave compare`."""
+
+import json
+import shlex
+
+import pytest
+
+from tests.support.recipes import fenced
+from tests.support.reports import Run
+from tests.support.rig import Rig
+
+BEFORE = [1] * 14 + [0] * 26
+AFTER = [0] * 2 + [1] * 22 + [0] * 16
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "100")
+    for name, steps in {"baseline": {50: [*AFTER[1:], 1]}, "sft": {100: BEFORE, 200: AFTER}}.items():
+        run = Run(tmp_path / "runs" / name, "dates")
+        for step, items in steps.items():
+            run.answered(run.save(step), "dates", items, "exact_match", definition="d1")
+    return run
+
+
+def test_the_manual_shows_what_the_commands_do(run, cli):
+    results = [cli(*shlex.split(line, comments=True)[1:]) for line in fenced("compare.md", "sh")[0].splitlines()]
+    assert [(status, err) for status, _, err in results] == [(0, "")] * 4
+    steps, runs, shown, as_json = (out for _, out, _ in results)
+    assert steps == fenced("compare.md", "text")[0]
+    assert "runs/baseline, step 50" in runs and "too close to tell with 40 items" in runs
+    assert any("step 100 says 0 to 14" in line and "step 200 says 1 to 14" in line for line in shown.splitlines())
+    assert "lost: item 0\ninput: question 0\ntarget: answer 0" in shown and "item 15" not in shown
+    real, example = json.loads(as_json), json.loads(fenced("compare.md", "json")[0])
+    (found,), (expected,) = real.pop("comparisons"), example.pop("comparisons")
+    assert (real, found.pop("lost"), found.pop("gained")[:2]) == (example, expected.pop("lost"), expected.pop("gained"))
+    assert found == pytest.approx(expected, abs=5e-4)
+
+
+def test_without_items_it_says_so_and_the_recipe_gives_the_direction(tmp_path, cli):
+    run = Run(tmp_path / "a@1", "b", keep={"best": 1, "by": "b/gap", "mode": "min"})
+    for step, value in {1: 0.5, 2: 0.7}.items():
+        run.job(run.save(step), "b", {"gap": value, "bare": value}, stderr={"gap": 0.03})
+    run.save(3)
+    status, out, err = cli("compare", f"{run.folder}@1", run.folder)
+    assert (status, "3, has no scores, so step 2 is compared" in err) == (0, True)
+    assert "+0.1168 to +0.2832, p < 0.0001, from the standard errors\n  The second is worse." in out
+    assert "a standard error is missing" in out
+    gap, bare = json.loads(cli("compare", f"{run.folder}@1", run.folder, "--json")[1])["comparisons"]
+    assert (gap["items"], gap.keys(), bare["p"], bare["verdict"]) == (None, bare.keys(), None, "unknown")
+    assert "is better" in cli("compare", f"{run.folder}@1", run.folder, "--by", "b/gap", "--mode", "max")[1]
+
+
+def test_a_refused_score_is_left_out_with_a_warning(run, cli):
+    first, second = run.ledger.read().curve
+    run.answered(first, "other", BEFORE)
+    run.answered(second, "other", AFTER[1:])
+    status, out, err = cli("compare", "runs/sft@100", "runs/sft", "--json")
+    assert (status, list(json.loads(out)["refused"]), "different items" in err) == (0, ["other/acc"], True)
+    assert cli("compare", "runs/sft@100", "runs/sft", "--by", "other/acc")[:2] == (2, "")
+
+
+def test_the_items_of_an_average_are_shown_and_outputs_stay_text(tmp_path, cli):
+    run = Run(tmp_path, averages={"all": ["a/acc", "b/acc"]})
+    text = "=[/bold]\x1b[2J\x9b\u202e"
+    for step in (1, 2):
+        texts = dict.fromkeys(("input", "output", "target"), text)
+        run.answered(entry := run.save(step), "a", {text: step - 1, "other": 0}, texts=texts)
+        run.answered(entry, "b", [0, 1])
+    for flags, count in [(["--show", 1], 6), (["--json"], 0)]:
+        out = cli("compare", f"{tmp_path}@1", tmp_path, "--by", "averages/all", *flags)[1]
+        assert (out.count(r"=[/bold]\x1b[2J\x9b\u202e"), set(out) & set("\x1b\x9b\u202e")) == (count, set())
+
+
+def test_a_hub_repo_is_a_run(out, hub, cli):
+    for prefix in ("v1", "v2"):
+        keys = {"hub_model_id": "acme/model", "hub_model_revision": prefix, "score_card": True}
+        run = Rig(out / prefix, run_id=prefix * 16, benchmarks=[{"name": "b", "command": ["true"]}], **keys)
+        run.save(1)
+        run.score({})
+        run.queue.end(*run.queue.active(), m=0.25 * int(prefix[1]), m_stderr=0.01)
+        run.dispatch()
+        run.upload()
+    assert "from the standard errors\n  The second is better." in cli("compare", out / "v1", "acme/model:v2@1")[1]
+    assert "Name one of: acme/model:v1, acme/model:v2" in cli("compare", out / "v1", "acme/model")[2]
+    assert "acme/model:v2 is better." in cli("report", "acme/model", "--html", out / "page.html")[1]
+    status, _, err = cli("report", "acme/absent")
+    assert (status, "there is no folder acme/absent" in err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["runs/sft@150", "runs/sft"], "It has scores at steps 100, 200."),
+        (["runs/sft@last", "runs/sft"], "is not a step"),
+        (["runs", "runs/sft"], "has no onsave records"),
+        (["empty", "runs/sft"], "has no scores yet"),
+        (["other", "runs/sft"], "no score in common"),
+        (["edited", "runs/sft"], "different definitions"),
+        (["runs/sft", "runs/sft", "--by", "dates"], "dates/exact_match"),
+    ],
+)
+def test_bad_input(run, tmp_path, cli, arguments, message):
+    Run(tmp_path / "empty")
+    Run(tmp_path / "other").curve("b", "acc", {1: 0.5})
+    edited = Run(tmp_path / "edited")
+    edited.answered(edited.save(1), "dates", BEFORE, "exact_match", definition="d2")
+    status, _, err = cli("compare", *arguments)
+    assert (status, message in err) == (2, True)
