@@ -26,7 +26,7 @@ benchmarks:
     harness: lm-eval
     tasks: [dates]
     task_files: configs/lm_eval
-    batch_size: 20
+    batch_size: 40
     resources: {cpus: 1}
 onsave:
   scheduler: local

@@ -37,6 +37,10 @@ class Overlay:
     reports: list[Report]
     x: str  # "step" or "tokens"
 
+    @property
+    def unit(self) -> str:
+        return "steps" if self.x == "step" else "tokens"
+
     @cached_property
     def positions(self) -> list[dict[int, int]]:
         """For each run, the value of each step on the x axis."""

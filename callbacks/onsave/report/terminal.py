@@ -41,8 +41,8 @@ def show(overlay: Overlay, console: Console) -> None:
             for run, report in enumerate(overlay.reports)
         ]
         _print_tables(console, [[Text(printable(key)) for key in ("setting", *settings)]], columns_of_runs)
-    for line in (*_matches(overlay), *overlay.notes):
-        console.print(Text(printable(line)), soft_wrap=True)
+    for note in (*_matches(overlay), *overlay.notes):
+        console.print(Text(printable(note)), soft_wrap=True)
 
 
 def _print_tables(console: Console, labels: list[Cells], columns: list[Cells]) -> None:
@@ -62,7 +62,7 @@ def _matches(overlay: Overlay) -> Iterator[str]:
     for match in overlay.matches:
         difference, name = match.difference, overlay.reports[match.run].name
         sides = f"{name} at {overlay.describe(match.second)} against {overlay.reports[0].name}"
-        unequal = "" if match.is_level else f" (no two checkpoints have equal {overlay.x.removesuffix('s')}s)"
+        unequal = "" if match.is_level else f" (no two checkpoints have equal {overlay.unit})"
         yield f"{difference.score}, {sides} at {overlay.describe(match.first)}{unequal}:"
         numbers = f" (95% interval {difference.interval}, {difference.method})" if difference.comparison else ""
         yield f"  {'' if difference.is_refused else f'{difference.change}{numbers}. '}{difference.sentence(name)}"
