@@ -20,6 +20,8 @@ def with_status(entry: Entry, job: JobRecord, status: JobStatus, retries: int = 
             status, retries = replace(status, state="lost", reason="the model's files changed while it ran"), _ALWAYS
         elif status.state == "failed":
             status, retries = replace(status, state="lost", reason="the model's files were removed for space"), _ALWAYS
+    if job.cancelling and status.ended and status.state != "succeeded":
+        return as_cancelled(job)
     match status.state:
         case "queued":
             return replace(job, state="submitted", waits_for=status.reason or None)
@@ -46,6 +48,7 @@ def with_status(entry: Entry, job: JobRecord, status: JobStatus, retries: int = 
         stderr=result.stderr,
         truncated=result.truncated or 0,
         previous={},
+        cancelling=False,
         log_tail=None,
     )
 
@@ -58,6 +61,16 @@ def new_outcome(entry: Entry, job: JobRecord) -> JobStatus | None:
     return outcome if job.state in UNFINISHED or is_run_again_by_hand else None
 
 
+def with_outcome(entry: Entry, job: JobRecord) -> JobRecord:
+    """The record, with the result of a job that has ended. The lane decides whether a lost job is submitted again."""
+    outcome = new_outcome(entry, job)
+    return with_status(entry, job, outcome) if outcome and outcome.state != "lost" else job
+
+
+def as_cancelled(job: JobRecord, reason: str | None = None) -> JobRecord:
+    return replace(job, state="cancelled", cancelling=False, error=reason, waits_for=None, log_tail=None)
+
+
 def next_attempt(job: JobRecord, plan: str | None = None) -> JobRecord:
     """A new attempt has a new name, so that the scheduler's entry for the last one is not mistaken for it."""
     previous = asdict(job) if job.state == "done" else job.previous  # a score stays until its replacement has one
@@ -65,7 +78,7 @@ def next_attempt(job: JobRecord, plan: str | None = None) -> JobRecord:
 
 
 def _failed(entry: Entry, job: JobRecord, reason: str) -> JobRecord:
-    return replace(job, state="failed", error=redact(reason), log_tail=log_tail(entry.job_log(job)))
+    return replace(job, state="failed", cancelling=False, error=redact(reason), log_tail=log_tail(entry.job_log(job)))
 
 
 def log_tail(log: Path) -> str | None:
@@ -83,7 +96,5 @@ def read_with_results(output_dir: Path) -> RunView:
     view = Ledger(output_dir).read()
     for entry in view.entries:
         for name, job in entry.job_records.items():
-            outcome = new_outcome(entry, job)
-            if outcome and outcome.state != "lost":  # `sync` decides whether a lost job is submitted again
-                entry.job_records[name] = with_status(entry, job, outcome)
+            entry.job_records[name] = with_outcome(entry, job)
     return view

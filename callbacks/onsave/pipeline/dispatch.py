@@ -24,10 +24,10 @@ from onsave.benchmarks.revision import Revision
 from onsave.jobs.folder import JobStatus
 from onsave.jobs.job import Job, JobPostponed, Scheduler, SchedulerUnavailable, SubmissionFailed
 from onsave.jobs.schedulers import resolve_scheduler
-from onsave.ledger.ledger import Ledger, id_of
+from onsave.ledger.ledger import Ledger, RecordChanged, id_of
 from onsave.ledger.records import IN_FLIGHT, UNFINISHED, CurrentBenchmark, JobRecord
 from onsave.ledger.view import Entry, RunView
-from onsave.pipeline.collect import new_outcome, with_status
+from onsave.pipeline.collect import as_cancelled, new_outcome, with_status
 from onsave.settings.benchmarks import BenchmarkSettings
 from onsave.settings.jobs import ClusterSettings
 from onsave.settings.parse import stored_settings
@@ -59,9 +59,10 @@ class BenchmarkPlan:
 
     def make_current(self, ledger: Ledger) -> None:
         """From now on, only scores of this definition are on the benchmark's curve."""
-        plan, definition = ledger.write_plan(self.stored()), definition_of(self.benchmark)
+        name, plan, definition = self.benchmark.name, ledger.write_plan(self.stored()), definition_of(self.benchmark)
+        cancelled = (before := ledger.read_current_benchmarks().get(name)) is not None and before.cancelled
         ledger.write_current_benchmark(
-            CurrentBenchmark(benchmark=self.benchmark.name, plan=plan, definition=definition)
+            CurrentBenchmark(benchmark=name, plan=plan, definition=definition, cancelled=cancelled)
         )
 
     def stored(self) -> dict[str, Any]:
@@ -150,18 +151,18 @@ class DispatchLane:
         self._unchanged_since = self._next_query = 0.0
         self._queried_at: dict[str, float] = {}
         self._refusals: dict[str, str] = {}  # why a scheduler took no job in its last pass
+        self._saves_seen = -1
 
     def advance(self, view: RunView, last_pass: bool) -> None:
+        self._cancel_due_jobs(view)
         self._notice_edited_files(view)
-        self._collect(view)
+        self._collect(view, with_ended=last_pass or len(view.entries) != self._saves_seen)
+        self._saves_seen = len(view.entries)
         self._use_current_benchmarks(view)
         tasks = self._unfinished(view)
         if not tasks or not (self._is_time_to_poll(tasks) or last_pass):
             return
-        by_scheduler = defaultdict(list)
-        for task in tasks:
-            by_scheduler[self._scheduling(task.record.plan)].append(task)
-        for key, group in by_scheduler.items():
+        for key, group in self._by_scheduler(tasks).items():
             try:
                 self._poll_and_submit(key, group, view)
             except SchedulerUnavailable as error:
@@ -170,6 +171,34 @@ class DispatchLane:
                 self._refusals[key] = str(error)
             if key in self._refusals:
                 self._record_why_pending(group, redact(self._refusals[key]))
+
+    def stop_cancelled_jobs(self, view: RunView) -> None:
+        """For `onsave cancel`. This touches no other job. What fails here is done by a later pass."""
+        tasks = [task for task in self._unfinished(view) if task.record.cancelling]
+        for key, group in self._by_scheduler(tasks).items():
+            try:
+                self._poll(self._scheduler(key, group), [(task, task.record) for task in group])
+            except SchedulerUnavailable as error:
+                logger.warning(str(error))
+
+    def _by_scheduler(self, tasks: list[Task]) -> dict[str, list[Task]]:
+        groups = defaultdict(list)
+        for task in tasks:
+            groups[self._scheduling(task.record.plan)].append(task)
+        return groups
+
+    def _scheduler(self, key: str, tasks: list[Task]) -> Scheduler:
+        if key not in self._schedulers:
+            self._schedulers[key] = self._open_scheduler(tasks[0].plan.scheduling)
+        return self._schedulers[key]
+
+    def _cancel_due_jobs(self, view: RunView) -> None:
+        """Training goes on asking for a benchmark that `onsave cancel` has dropped."""
+        dropped = {name for name, current in view.benchmarks.items() if current.cancelled}
+        for entry in view.entries if dropped else ():
+            for due in entry.due_jobs:
+                if due.benchmark in dropped:
+                    self._write(entry, as_cancelled(due.first_record()))
 
     def _notice_edited_files(self, view: RunView) -> None:
         """Jobs run a benchmark's script and task files as they are then. So an edit is a change of its definition.
@@ -190,9 +219,10 @@ class DispatchLane:
                         f'the files of the benchmark "{name}" were edited, so its earlier scores are outdated.'
                     )
 
-    def _collect(self, view: RunView) -> None:
+    def _collect(self, view: RunView, with_ended: bool) -> None:
+        """A failed job may have been run again by hand. Looking for that costs a read, so not every pass does."""
         for entry in view.entries:
-            for job in list(entry.job_records.values()):
+            for job in [job for job in entry.job_records.values() if with_ended or job.state in UNFINISHED]:
                 if (outcome := new_outcome(entry, job)) and (task := self._task(entry, job)):
                     self._apply(task, job, outcome)
 
@@ -230,10 +260,7 @@ class DispatchLane:
         return True
 
     def _poll_and_submit(self, key: str, tasks: list[Task], view: RunView) -> None:
-        settings = tasks[0].plan.scheduling
-        if key not in self._schedulers:
-            self._schedulers[key] = self._open_scheduler(settings)
-        scheduler = self._schedulers[key]
+        settings, scheduler = tasks[0].plan.scheduling, self._scheduler(key, tasks)
         fresh = [task for task in tasks if not task.record.name]
         chosen = [task for task in tasks if task.record.name] + fresh[:_SUBMISSIONS_PER_PASS]
         named = [(task, task.named_record(view.run.run_id)) for task in chosen]
@@ -260,11 +287,15 @@ class DispatchLane:
         unsubmitted = []
         for task, record in named:
             status = statuses.get(record.name)
+            may_still_appear = not status and abs(time.time() - record.unanswered_at) <= UNANSWERED_GRACE
             if task.entry.superseded:
-                self._cancel(scheduler, task, record, status)
+                self._cancel(scheduler, task, record, status, "the step was trained again")
+            elif record.cancelling and not (status and status.ended):
+                if not may_still_appear:
+                    self._cancel(scheduler, task, record, status)
             elif status or record.state in IN_FLIGHT:
                 self._apply(task, record, status or JobStatus("", "lost", "the scheduler does not know it"))
-            elif abs(time.time() - record.unanswered_at) > UNANSWERED_GRACE:
+            elif not may_still_appear:
                 unsubmitted.append((task, record))
         return unsubmitted
 
@@ -288,13 +319,24 @@ class DispatchLane:
             return True
         if job_id is not None:
             logger.debug(f"submitted {record.benchmark} of step {task.entry.step} as {record.scheduler} job {job_id}")
-            self._write(task.entry, replace(record, state="submitted", job_id=job_id, error=None))
+            try:
+                self._write(task.entry, replace(record, state="submitted", job_id=job_id, error=None))
+            except RecordChanged:
+                if self._was_cancelled_meanwhile(task):  # `cancel` does not wait for ever for a slow submission
+                    scheduler.cancel(job_id, task.entry.job_folder(record))
+                raise
         return job_id is not None
 
-    def _cancel(self, scheduler: Scheduler, task: Task, record: JobRecord, status: JobStatus | None) -> None:
+    def _was_cancelled_meanwhile(self, task: Task) -> bool:
+        saves = (entry for entry in self._ledger.read_step(task.entry.step) if entry.folder == task.entry.folder)
+        return any((job := entry.jobs.get(task.benchmark)) and job.state == "cancelled" for entry in saves)
+
+    def _cancel(
+        self, scheduler: Scheduler, task: Task, record: JobRecord, status: JobStatus | None, reason: str | None = None
+    ) -> None:
         if status and status.state in ("queued", "running"):
             scheduler.cancel(status.job_id, task.entry.job_folder(record))
-        self._write(task.entry, replace(record, state="cancelled", error="the step was trained again"))
+        self._write(task.entry, as_cancelled(replace(record, job_id=status.job_id) if status else record, reason))
 
     def _apply(self, task: Task, record: JobRecord, status: JobStatus) -> None:
         if status.ended:  # a job that was killed leaves its copy of the model behind
@@ -313,7 +355,9 @@ class DispatchLane:
         if job.state != before.state:
             self._ledger.progress.beat()
             if job.state in ("done", "cancelled"):
-                logger.debug(f"{job.benchmark} of step {entry.step} is {job.state}: {job.scores or job.error}")
+                logger.debug(
+                    f"{job.benchmark} of step {entry.step} is {job.state}: {job.scores or job.error or 'on request'}"
+                )
             if job.state == "failed":
                 logger.error(f"{job.benchmark} failed at step {entry.step}: {job.error}")
 
