@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onsave.checkpoints.layout import folders_in
-from onsave.pipeline.retention import Candidate, steps_to_delete
+from onsave.pipeline import retention
+from onsave.pipeline.retention import Candidate, why_kept
 from onsave.settings.run import Keep
 from tests.support import runs
 from tests.support.rig import value_in
@@ -11,6 +12,10 @@ from tests.support.runs import REPO, branch, probe
 
 SCORES = {1: 0.1, 2: 0.9, 3: 0.3, 4: 0.2, 5: 0.4, 6: 0.0}
 BEST = {"best": 1, "by": "probe/m"}
+
+
+def steps_to_delete(candidates, keep):
+    return [step for step, reasons in why_kept(candidates, keep).items() if not reasons]
 
 
 @pytest.mark.parametrize(
@@ -29,7 +34,8 @@ def test_policies(policy, gone):
 
 @given(
     st.lists(
-        st.builds(Candidate, st.integers(1, 30), st.none() | st.floats(0, 1), st.booleans()), unique_by=lambda c: c.step
+        st.builds(Candidate, st.integers(1, 30), st.none() | st.floats(0, 1), st.sampled_from(["", "a reason"])),
+        unique_by=lambda c: c.step,
     ),
     *[st.integers(1, 5)] * 3,
 )
@@ -56,6 +62,25 @@ def test_checkpoints_go_only_once_published_and_scored(rig):
     run.maintain()
     assert list(folders_in(run.out)) == [2, 3, 4, 5]  # the best, one with no score, one still waiting, the newest
     assert len(list(run.ledger.revisions.iterdir())) == 5
+
+
+def test_a_step_that_lacks_a_part_of_the_average_by_design_is_not_kept_for_it(rig):
+    keys = {"averages": {"all": ["a/m", "b/m"]}, "keep": {"best": 1, "by": "averages/all"}}
+    run = saved(rig(benchmarks=[probe("a"), probe("b", every=2)], **keys), range(1, 6))
+    run.score(SCORES)
+    run.maintain()
+    assert list(folders_in(run.out)) == [2, 5]
+
+
+def test_an_idle_pass_opens_no_checkpoint(rig, monkeypatch):
+    run = saved(rig(keep={"last": 2}), [1, 2])
+    run.upload()
+    run.maintain()
+    with monkeypatch.context() as patch:
+        patch.setattr(retention, "why_checkpoints_are_kept", lambda *args: pytest.fail("it read the folders"))
+        run.maintain()
+    saved(run, [3]).maintain()
+    assert list(folders_in(run.out)) == [2, 3]
 
 
 def test_after_a_rollback_last_means_last_saved(rig):

@@ -1,3 +1,7 @@
+"""`onsave prune`."""
+
+from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -6,10 +10,18 @@ from onsave.base.errors import BadInput
 from onsave.base.logging import logging_to
 from onsave.cli.options import Out
 from onsave.ledger.ledger import Ledger
+from onsave.report import printable
 
 
-def prune(out: Out, yes: Annotated[bool, typer.Option("--yes", help="Delete what is listed.")] = False) -> None:
-    """Show, or apply, the run's keep and keep_revisions policies."""
+def prune(
+    out: Out,
+    config: Annotated[
+        Path | None, typer.Option(metavar="RECIPE", help="Use its policies. With --yes, they become the run's.")
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Delete what is listed.")] = False,
+) -> None:
+    """Show what keep and keep_revisions delete, and why the rest is kept."""
+    from onsave.cli.config import read_config
     from onsave.ledger.lease import lane_lease
     from onsave.pipeline import retention
     from onsave.pipeline.collect import read_with_results
@@ -19,24 +31,34 @@ def prune(out: Out, yes: Annotated[bool, typer.Option("--yes", help="Delete what
     from onsave.stores.registry import open_store
 
     ledger, view = Ledger(out), read_with_results(out)
+    if given := read_config(config, ledger, view, sets_jobs=False) if config else None:
+        view = replace(view, run=given.applied_to(view.run))
     settings = stored_settings(view.run.settings)
-    if not settings.keep and not settings.keep_revisions:
-        raise BadInput(f"the run in {out} has no policy. Set keep or keep_revisions in the recipe's onsave block.")
-    folders = retention.surplus_checkpoints(ledger.output_dir, settings.keep, view) if settings.keep else []
+    if not settings.keep and not settings.keep_revisions and not (given and given.changes):
+        raise BadInput(
+            f"the run in {out} has no policy. "
+            "Set keep or keep_revisions in a recipe's onsave block, and give that recipe with --config."
+        )
     store = open_store(settings, ledger)
-    revisions = retention.surplus_revisions(view, settings, store)
-    if yes and revisions and store.is_remote and (original := original_of(ledger)):
+    folders = retention.why_checkpoints_are_kept(ledger.output_dir, settings.keep, view) if settings.keep else {}
+    revisions = retention.why_revisions_are_kept(view, settings, store)
+    deletes_revisions = yes and not all(reasons for _, reasons in revisions)
+    if deletes_revisions and store.is_remote and (original := original_of(ledger)):
         raise BadInput(f"{out} is a copy of {original}, and the revisions are that run's. Prune that folder instead.")
     with logging_to(ledger.worker_log):
-        if yes and settings.keep:
-            retention.prune_checkpoints(ledger.output_dir, settings.keep, view)
-        if yes and revisions:
+        if yes:
+            retention.delete_checkpoints([folder for folder, reasons in folders.items() if not reasons])
+        if deletes_revisions:
             store.set_timeouts()
             with lane_lease(ledger.root, PublishLane.name):
                 retention.prune_revisions(ledger, view, settings, store)
-    for name in (*map(str, folders), *(f"revision {entry.save.revision}" for entry in revisions)):
-        print("deleted" if yes else "would delete", name)
-    if not folders and not revisions:
+        if yes and given:
+            given.store(ledger, view.run)
+    verdicts = [*folders.items(), *((f"revision {entry.save.revision}", reasons) for entry, reasons in revisions)]
+    for name, reasons in verdicts:
+        deleted = f"{'deleted' if yes else 'would delete'} {name}"
+        print(printable(f"keep {name}: {'; '.join(reasons)}" if reasons else deleted))
+    if all(reasons for _, reasons in verdicts):
         print("The policy keeps everything that is there.")
-    elif not yes:
-        print("Nothing was deleted. Add --yes to do it.")
+    if not yes and (not all(reasons for _, reasons in verdicts) or (given and given.changes)):
+        print("Nothing was changed. Add --yes to do it.")

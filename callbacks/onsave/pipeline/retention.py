@@ -12,50 +12,65 @@ from onsave.checkpoints import layout
 from onsave.checkpoints.listing import first_resumable_step, newest_first
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import UNFINISHED
-from onsave.ledger.view import Entry, RunView
+from onsave.ledger.view import Entry, RunView, parts_of
 from onsave.pipeline.dispatch import is_due
 from onsave.pipeline.intake import entry_of
 from onsave.settings.run import Keep, Settings
 from onsave.stores.store import Store
+
+Reasons = list[str]  # why something is kept; without any, it is deleted
+
+_settled: dict[Path, object] = {}  # by output folder: what `prune_checkpoints` last found nothing to delete for
 
 
 @dataclass(frozen=True)
 class Candidate:
     step: int
     score: float | None = None
-    protected: bool = False  # kept whatever the policy says
+    protected: str = ""  # why it is kept whatever the policy says
 
 
-def steps_to_delete(candidates: Sequence[Candidate], keep: Keep) -> list[int]:
-    """The steps that no rule keeps. Candidates come in the order of their saving, and the newest always stays."""
-    kept = {candidate.step for candidate in candidates[-(keep.last or 1) :]}
-    kept |= {candidate.step for candidate in candidates if candidate.protected}
-    kept |= {candidate.step for candidate in candidates if keep.every and candidate.step % keep.every == 0}
-    kept |= set(best_first({candidate.step: candidate.score for candidate in candidates}, keep.mode)[: keep.best or 0])
-    return [candidate.step for candidate in candidates if candidate.step not in kept]
+def why_kept(candidates: Sequence[Candidate], keep: Keep) -> dict[int, Reasons]:
+    """By step. Candidates come in the order of their saving, and the newest always stays."""
+    reasons = {each.step: [each.protected] if each.protected else [] for each in candidates}
+    for each in candidates[-(keep.last or 1) :]:
+        reasons[each.step].append(f"last: {keep.last}" if keep.last else "it is the newest")
+    for step in reasons:
+        if keep.every and step % keep.every == 0:
+            reasons[step].append(f"every: {keep.every}")
+    scores = {each.step: each.score for each in candidates}
+    for place, step in enumerate(best_first(scores, keep.mode)[: keep.best or 0], 1):
+        reasons[step].append(f"best: number {place} by {keep.by}, with {scores[step]:.4g}")
+    return reasons
 
 
-def surplus_checkpoints(output_dir: Path, keep: Keep, view: RunView | None) -> list[Path]:
-    """The folders that the policy does not keep. A run that publishes nothing has no view."""
-    folders = newest_first(output_dir)
+def why_checkpoints_are_kept(output_dir: Path, keep: Keep, view: RunView | None) -> dict[Path, Reasons]:
+    """Every folder, oldest first. A run that publishes nothing has no view."""
+    everything = newest_first(output_dir)
     entries = {entry.step: entry for entry in view.current} if view else {}
-    if view:  # a folder without a record is still being saved: it is not deleted, and takes no other's place
-        folders = {step: folder for step, folder in folders.items() if step in entries}
-    resumable = first_resumable_step(folders)
-    needed = {resumable, _trainers_best(folders[resumable]) if resumable is not None else None}
+    # A folder without a record is still being saved: it is not deleted, and takes no other's place.
+    folders = {step: folder for step, folder in everything.items() if view is None or step in entries}
     candidates = [_candidate(entries[step], keep, view) if view else Candidate(step) for step in reversed(folders)]
-    surplus = [step for step in steps_to_delete(candidates, keep) if step not in needed]
-    # A folder that has been saved again since is not what its record describes.
-    return [folders[step] for step in surplus if view is None or entry_of(folders[step], step, [entries[step]])]
+    reasons = why_kept(candidates, keep)
+    if (resumable := first_resumable_step(folders)) is not None:
+        reasons[resumable].append("training would resume from it")
+        if (best := _trainers_best(folders[resumable])) in reasons:
+            reasons[best].append("it is the Trainer's own best")
+    for step, folder in folders.items():
+        if view and not reasons[step] and not entry_of(folder, step, [entries[step]]):
+            reasons[step].append("it has been saved again since it was recorded")
+    return {everything[step]: reasons.get(step, ["it has no record yet"]) for step in reversed(everything)}
 
 
-def surplus_revisions(view: RunView, settings: Settings, store: Store) -> list[Entry]:
+def why_revisions_are_kept(view: RunView, settings: Settings, store: Store) -> list[tuple[Entry, Reasons]]:
+    """Empty if there is no policy for revisions."""
     if (keep := settings.keep_revisions) is None:
         return []
     ours = {e.step: e for e in sorted(_in_this_store(view, settings, store), key=lambda entry: entry.save.saved_at)}
-    surplus = steps_to_delete([_candidate(entry, keep, view) for entry in ours.values()], keep)
-    best = best_revision(view, settings, store)
-    return [ours[step] for step in surplus if ours[step] is not best]
+    reasons = why_kept([_candidate(entry, keep, view) for entry in ours.values()], keep)
+    if best := best_revision(view, settings, store):
+        reasons[best.step].append(f"{settings.prefix}-best points at it")
+    return [(entry, reasons[step]) for step, entry in ours.items()]
 
 
 def best_revision(view: RunView, settings: Settings, store: Store) -> Entry | None:
@@ -67,15 +82,25 @@ def best_revision(view: RunView, settings: Settings, store: Store) -> Entry | No
 
 
 def prune_checkpoints(output_dir: Path, keep: Keep, view: RunView | None) -> list[Path]:
-    """Returns the folders that were deleted."""
-    for folder in (surplus := surplus_checkpoints(output_dir, keep, view)):
-        remove_folder(folder)
-        logger.debug(f"deleted {folder}, which the keep policy does not keep")
+    """Returns the folders that were deleted. While the records and the folders' names stay the same, none is opened."""
+    records = [(entry.save.save_id, _candidate(entry, keep, view)) for entry in view.current] if view else None
+    situation = (keep, records, {path.name for path in output_dir.iterdir()})
+    if view and _settled.get(output_dir) == situation:
+        return []
+    surplus = [folder for folder, reasons in why_checkpoints_are_kept(output_dir, keep, view).items() if not reasons]
+    delete_checkpoints(surplus)
+    _settled[output_dir] = None if surplus else situation
     return surplus
 
 
+def delete_checkpoints(folders: list[Path]) -> None:
+    for folder in folders:
+        remove_folder(folder)
+        logger.debug(f"deleted {folder}, which the keep policy does not keep")
+
+
 def prune_revisions(ledger: Ledger, view: RunView, settings: Settings, store: Store) -> None:
-    for entry in surplus_revisions(view, settings, store):
+    for entry in [entry for entry, reasons in why_revisions_are_kept(view, settings, store) if not reasons]:
         head = store.head(entry.save.revision)
         if head and head.commit == entry.push.commit:  # leave a branch that somebody else has committed to
             store.delete(entry.save.revision)
@@ -85,14 +110,22 @@ def prune_revisions(ledger: Ledger, view: RunView, settings: Settings, store: St
 
 def _candidate(entry: Entry, keep: Keep, view: RunView) -> Candidate:
     score = entry.score(keep.by) if keep.by else None
-    unpublished = entry.state not in ("published", "pruned") and not entry.is_off_cadence
-    has_unfinished_job = any(job.state in UNFINISHED for job in entry.jobs.values())
-    # Without a score that can be compared, it might be the best. Only `every` and `publish_every` rule that out.
-    name = str(keep.by).partition("/")[0]
-    every = next((each.get("every") for each in view.run.settings.get("benchmarks", []) if each["name"] == name), None)
-    is_left_out = entry.is_off_cadence or (name not in entry.jobs and not is_due(every, entry.step, entry.save.last))
-    unranked = bool(keep.best) and score is None and not is_left_out
-    return Candidate(entry.step, score, protected=unpublished or has_unfinished_job or unranked)
+    if entry.state not in ("published", "pruned") and not entry.is_off_cadence:
+        return Candidate(entry.step, score, f"it is {entry.state}, and not published")
+    if any(job.state in UNFINISHED for job in entry.jobs.values()):
+        return Candidate(entry.step, score, "a job of it has not ended")
+    if keep.best and score is None and not _is_left_out(entry, str(keep.by), view):
+        return Candidate(entry.step, score, f"it has no current {keep.by}, and might be the best")
+    return Candidate(entry.step, score)
+
+
+def _is_left_out(entry: Entry, by: str, view: RunView) -> bool:
+    """Whether `every` or `publish_every` rules out that the step gets this score."""
+    every = {each["name"]: each.get("every") for each in view.run.settings.get("benchmarks", [])}
+    names = (part.partition("/")[0] for part in parts_of(by, view.averages))
+    return entry.is_off_cadence or any(
+        name not in entry.jobs and not is_due(every.get(name), entry.step, entry.save.last) for name in names
+    )
 
 
 def _in_this_store(view: RunView, settings: Settings, store: Store) -> list[Entry]:
