@@ -190,7 +190,7 @@ class World:
         self.work()
         if (backlog := Backlog(rig.ledger)).outdated:  # 6: follow the advice
             view = backlog.view
-            backfill.enqueue_missing(rig.ledger, view, view.curve, backfill.plans_of_run(rig.ledger, view))
+            backfill.enqueue_missing(rig.ledger, view.curve, backfill.plans_of_run(rig.ledger, view))
             self.work()
 
         view, backlog = rig.ledger.read(), Backlog(rig.ledger)

@@ -1,22 +1,20 @@
-import pytest
-import yaml
+import json
+import shutil
+from pathlib import Path
 
+import pytest
+
+from onsave.ledger.ledger import Ledger
+from onsave.stores.manifest import Digest, read_manifest
 from tests.support import runs
-from tests.support.rig import Rig
+from tests.support.commands import queue, recipe  # noqa: F401
+from tests.support.rig import Rig, value_in
 from tests.support.runs import REPO, branch, probe
 
-pytestmark = pytest.mark.slow
+# ruff: noqa: F811
 
 
-@pytest.fixture
-def recipe(tmp_path):
-    def write(*benchmarks, **block):
-        (path := tmp_path / "bench.yaml").write_text(yaml.safe_dump({"benchmarks": benchmarks, "onsave": block}))
-        return path
-
-    return write
-
-
+@pytest.mark.slow
 def test_backfill_submits_what_is_missing_or_changed_and_nothing_twice(rig, slurm, command, recipe):
     run = rig(scheduler="slurm")
     for step in (1, 2, 3):
@@ -40,6 +38,7 @@ def test_backfill_submits_what_is_missing_or_changed_and_nothing_twice(rig, slur
     assert len(slurm.jobs()) == 5
 
 
+@pytest.mark.slow
 def test_any_hub_model_is_scored_by_its_commit(out, hub, command, recipe, tmp_path):
     other = Rig(tmp_path / "other", hub_model_id=REPO)
     other.save(7)
@@ -55,3 +54,55 @@ def test_any_hub_model_is_scored_by_its_commit(out, hub, command, recipe, tmp_pa
     assert status == 2 and "no revision nope" in output
     status, output = command(*arguments, "--step", 7)
     assert status == 2 and "is taken" in output
+
+
+@pytest.mark.slow
+def test_ten_step_branches_get_their_curve_from_one_command(out, hub, command, recipe):
+    steps = [0, 1, 2, 4, 8, 16, 32, 64, 1000, 2000]
+    names = {f"step{step}": step for step in steps} | {"main": 0, "stepless": 0, "final-step3": 3, "other-step5": 5}
+    commits = {name: hub.write(REPO, name, {"config.json": json.dumps({"name": name}).encode()}) for name in names}
+    arguments = ("bench", out, "--config", recipe(probe(), scheduler="local"), "--model", REPO)
+    status, output = command(*arguments, "--revision", "step*", "--wait")
+    assert status == 0 and "no step: stepless" in output
+    told = {found["step"]: runs.told(found["benchmarks"]["probe"])["ONSAVE_REVISION"] for found in runs.status(out)}
+    assert told == {step: commits[f"step{step}"] for step in steps}
+
+    output = command(*arguments, "--revision", "final-step3", "--revision", "other-step5", "--dry-run")[1]
+    assert "probe at step 3" in output and "probe at step 5" in output
+    status, output = command(*arguments, "--revision", "nope*")
+    assert status == 2 and "no branch" in output
+
+
+def test_a_local_model_is_scored_as_it_was_and_displaces_no_step(rig, cli, queue, tmp_path):
+    run = rig(benchmarks=[probe()])
+    run.queue = queue
+    run.save(1)
+    run.score({1: 0.5})
+    soup = Path(shutil.move(run.write(7), tmp_path / "soup"))
+    digest = Digest.of_file(soup / "model.safetensors")
+    run.write(2)
+    for step in (1, 2):
+        status, _, message = cli("bench", run.out, "--model", soup, "--step", step)
+        assert status == 2 and "is taken" in message
+    shutil.rmtree(run.out / "checkpoint-2")
+
+    assert cli("bench", run.out, "--model", soup, "--step", 9)[0] == 0
+    assert "0 new jobs" in cli("bench", run.out, "--model", soup)[2]
+    (soup / "model.safetensors").write_bytes((run.out / "checkpoint-1" / "model.safetensors").read_bytes())
+    given = Path(queue.active()[0].env["ONSAVE_MODEL"])
+    assert value_in((given / "model.safetensors").read_bytes()) == 7
+    assert read_manifest(given).files["model.safetensors"] == digest
+    assert cli("bench", run.out, "--model", soup, "--step", 9)[0] == 2  # it is another model now
+
+    run.score({9: 0.7})
+    assert [(entry.step, entry.score("probe/m")) for entry in run.ledger.read().curve] == [(1, 0.5), (9, 0.7)]
+    assert not run.ledger.read().has_ended
+
+
+def test_a_local_model_in_a_folder_of_its_own(rig, cli, queue, recipe, tmp_path):
+    soup, config = rig().write(7), recipe(probe(), top={"hub_model_id": REPO}, scheduler="local")
+    arguments = ("bench", tmp_path / "scores", "--config", config, "--model")
+    for wrong in [(tmp_path / "nope",), (tmp_path,), (soup, "--revision", "main")]:
+        assert cli(*arguments, *wrong)[0] == 2 and not (tmp_path / "scores").exists()
+    assert cli(*arguments, soup)[0] == 0
+    assert [entry.step for entry in Ledger(tmp_path / "scores").read().curve] == [0] and len(queue.submitted) == 1

@@ -19,7 +19,7 @@ def bench(run, *benchmarks):
     """What `onsave bench` records, without running anything."""
     view, settings = run.ledger.read(), run.settings.model_validate({"benchmarks": benchmarks, "scheduler": "local"})
     return backfill.enqueue_missing(
-        run.ledger, view, view.in_state("published"), backfill.plans_of_recipe(settings, run.ledger)
+        run.ledger, view.in_state("published"), backfill.plans_of_recipe(settings, run.ledger)
     )
 
 

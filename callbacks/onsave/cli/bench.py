@@ -1,77 +1,201 @@
+"""`onsave bench`."""
+
 import os
+import shlex
+import time
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from onsave.base.errors import BadInput, warn_or_raise
+from onsave.base.errors import BadInput, Exit
 from onsave.base.logging import counted, logger
-from onsave.cli.options import Out, Wait
+from onsave.checkpoints import layout
+from onsave.cli.options import Benchmarks, Wait
 from onsave.ledger.backlog import Goal
 from onsave.ledger.ledger import Ledger
-from onsave.ledger.view import RunView
+from onsave.ledger.view import Entry, RunView
+from onsave.pipeline.selection import Selection
 
 if TYPE_CHECKING:
-    from onsave.settings.run import Settings
+    from onsave.cli.config import Config
+    from onsave.pipeline.dispatch import BenchmarkPlan
 
 
 def bench(
-    out: Out,
-    config: Annotated[Path | None, typer.Option(help="A recipe with benchmarks. Default: the run's own.")] = None,
-    model: Annotated[str | None, typer.Option(help="Score this Hub model, and keep the records in OUT.")] = None,
-    revision: Annotated[str | None, typer.Option(help="Its branch, tag or commit. Default: main.")] = None,
-    step: Annotated[
-        int | None, typer.Option(min=0, help="Its place on the curve. Default: its own step, or 0.")
+    out: Annotated[
+        Path, typer.Argument(metavar="OUT", help="A run's output_dir, or any folder of checkpoint-N folders.")
+    ],
+    config: Annotated[
+        Path | None, typer.Option(metavar="RECIPE", help="Its benchmarks and policies. Default: the run's own.")
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the job scripts, and submit nothing.")] = False,
+    step: Annotated[
+        list[int] | None,
+        typer.Option(min=0, metavar="N", help="Only this step. May be repeated. With --model: its place on the curve."),
+    ] = None,
+    benchmark: Benchmarks = None,
+    force: Annotated[bool, typer.Option("--force", help="Also measure what has a score, or was cancelled.")] = False,
+    model: Annotated[
+        str | None, typer.Option(metavar="REPO|FOLDER", help="Score this model, and keep the records in OUT.")
+    ] = None,
+    revision: Annotated[
+        list[str] | None,
+        typer.Option(metavar="REV", help="Its branch, tag or commit, or a pattern such as 'step*'. May be repeated."),
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the job scripts, and change nothing.")] = False,
     wait: Wait = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Also score new checkpoints, until training ends.")] = False,
+    timeout: Annotated[
+        float | None,
+        typer.Option(min=0, metavar="S", help="With --watch: end after this many seconds without a new checkpoint."),
+    ] = None,
 ) -> None:
-    """Run benchmarks on the revisions that lack their scores, or have outdated ones."""
-    from onsave.pipeline import backfill
+    """Run benchmarks on the checkpoints that lack their scores. The run need not have used onsave."""
+    from onsave.cli.config import read_config
+    from onsave.pipeline import backfill, external
+    from onsave.pipeline.models import find_models
+    from onsave.pipeline.publish import mark_pending
     from onsave.pipeline.reconcile import sync
+    from onsave.pipeline.watch import watch as watch_run
     from onsave.settings.parse import stored_settings
 
-    if not model and (revision or step is not None):
-        raise BadInput("--revision and --step go with --model.")
-    ledger = Ledger(out)
-    view = backfill.view_or_new(ledger) if model and config else ledger.read()
-    if config:
-        settings = _settings_of(config, ledger, view)
-        plans = backfill.plans_of_recipe(settings, ledger, dry_run=dry_run)
-    else:
-        settings, plans = stored_settings(view.run.settings), backfill.plans_of_run(ledger, view)
-        if not plans:
-            raise BadInput(f"the run in {out} has no benchmarks. Give a recipe that lists some, with --config.")
-    listed = {benchmark.name for benchmark in settings.benchmarks}
-    dropped = (
-        [] if model else [plan.benchmark.name for plan in plans if not config and plan.benchmark.name not in listed]
-    )
-    entries = [entry for entry in view.curve if entry.state == "published"]
+    steps = step or []
+    for is_wrong, message in [
+        (revision and not model, "--revision goes with --model."),
+        (model and len(steps) > 1, "with --model, --step is the model's place on the curve. Give it once."),
+        (watch and (model or dry_run), "--watch follows a training, so it does not go with --model or --dry-run."),
+        (timeout is not None and not watch, "--timeout goes with --watch."),
+    ]:
+        if is_wrong:
+            raise BadInput(message)
+    ledger, selection = Ledger(out), Selection(() if model else steps, benchmark or ())
+    view = backfill.view_or_new(ledger) if config and not ledger.steps.exists() else ledger.read()
+    settings = stored_settings(view.run.settings)
+    begins_run = bool(config) and not model and not settings.publishes and _has_checkpoints(ledger, watch)
+    if begins_run and (selection.steps or selection.benchmarks):
+        raise BadInput(
+            f"onsave has not seen the checkpoints in {out} yet, so --step and --benchmark have nothing to choose from. "
+            "Leave them out. To score fewer steps, set publish_every in the recipe's onsave block."
+        )
+    if not dry_run:
+        _require_writable(ledger)
+
+    given = read_config(config, ledger, view, sets_jobs=True, begins_run=begins_run) if config else None
+    if given:
+        settings, view = given.jobs, replace(view, run=given.applied_to(view.run))
+    plans, unlisted = _plans(ledger, view, given, dry_run)
+    selection.check(view, [plan.benchmark.name for plan in plans])
+    _require_revisions(view, selection)
+    request = backfill.Request(selection, force, () if model else unlisted)
+    entries, models, base = backfill.scorable(view), [], None
     if model:
         backfill.require_same_definitions(view, plans)
-        entries = [backfill.entry_for_hub_model(ledger, view, settings, model, revision or "main", step)]
+        models = find_models(ledger, view, settings, model, revision or (), next(iter(steps), None))
+        entries = [each.entry for each in models]
+    elif given and view.run.external:
+        name, at = (given.recipe.keys.get(key) for key in ("model_name_or_path", "model_revision"))
+        base = external.find_base(ledger.output_dir, name and str(name), at and str(at))
+
     if dry_run:
-        tasks = list(backfill.missing_tasks(entries, plans, dropped))
-        for task, script in backfill.scripts(ledger, view, tasks):
+        tasks = list(backfill.missing_tasks(entries, plans, request))
+        for task, script in backfill.scripts(ledger, view, [task for task in tasks if task.entry.push.commit]):
             print(f"# {task.benchmark} at step {task.entry.step}\n{script}")
-        logger.info(f"{counted(len(tasks), 'job')} would be submitted.")
+        if not begins_run:
+            logger.info(f"{counted(len(tasks), 'job')} would be submitted.")
+        if view.run.external and not model:
+            _show_new_checkpoints(ledger, view.entries)
         return
-    logger.info(counted(backfill.enqueue_missing(ledger, view, entries, plans, dropped), "new job") + ".")
+
+    if begins_run and watch:
+        _wait_for_a_checkpoint(ledger, timeout)
+    if base:
+        external.store_base(ledger, base)
+        mark_pending(ledger, view.in_state("failed"))  # they may have lacked it
+    if given:
+        given.store(ledger, replace(view.run, output_dir=str(ledger.output_dir.resolve())))
+    for each in models:
+        each.store(ledger)
+    count = backfill.enqueue_missing(ledger, entries, plans, request)
+    if not begins_run:
+        logger.info(f"{counted(count, 'new job')}.")
+    if watch:
+        listed = {each["name"] for each in view.run.settings.get("benchmarks", [])}
+        if given and (names := [plan.benchmark.name for plan in plans if plan.benchmark.name not in listed]):
+            logger.warning(f"training does not list {', '.join(names)}. For later steps, run this command again.")
+        raise typer.Exit(watch_run(ledger, timeout=timeout).exit_status())
+    if view.run.external and not model:
+        external.take_checkpoints(ledger)
     backlog = sync(ledger, Goal.ALL_JOBS_ENDED if wait else Goal.SUBMITTED)
     raise typer.Exit(backlog.exit_status(count_running=wait))
 
 
-def _settings_of(config: Path, ledger: Ledger, view: RunView) -> "Settings":
-    from onsave.pipeline.backfill import with_stored_scheduling
-    from onsave.run.preflight import job_problems
-    from onsave.settings.recipe import apply_environment, read_recipe
+def _plans(
+    ledger: Ledger, view: RunView, given: "Config | None", dry_run: bool
+) -> tuple[list["BenchmarkPlan"], list[str]]:
+    """The recipe's benchmarks, or else the run's. Also the names of those that the run no longer lists."""
+    from onsave.pipeline.backfill import plans_of_recipe, plans_of_run
+    from onsave.pipeline.dispatch import SCHEDULING_KEYS
 
-    apply_environment(recipe := read_recipe(config))
-    warn_or_raise(recipe.problems)
-    if not recipe.settings.benchmarks:
-        raise BadInput(f"{config} lists no benchmarks. Add a benchmarks key.")
-    if recipe.settings.token:
-        os.environ["HF_TOKEN"] = recipe.settings.token  # jobs get the token through the environment only
-    settings = with_stored_scheduling(recipe.settings, view)
-    warn_or_raise(recipe.locate(job_problems(settings, ledger)))
-    return settings
+    if given and given.recipe.settings.benchmarks:
+        return plans_of_recipe(given.jobs, ledger, dry_run=dry_run), []
+    if not (plans := plans_of_run(ledger, view)):
+        raise BadInput(f"{ledger.output_dir} has no benchmarks yet. Give a recipe that lists some, with --config.")
+    if given and given.recipe.settings.model_fields_set.intersection(SCHEDULING_KEYS):
+        plans = [replace(plan, scheduling=given.jobs) for plan in plans]
+    listed = {each["name"] for each in view.run.settings.get("benchmarks", [])}
+    return plans, [plan.benchmark.name for plan in plans if plan.benchmark.name not in listed]
+
+
+def _has_checkpoints(ledger: Ledger, may_come: bool) -> bool:
+    """For a folder that onsave has not trained in. Raises if it holds nothing to score."""
+    found = may_come or bool(layout.folders_in(ledger.output_dir))
+    if not found and not ledger.exists():
+        raise BadInput(
+            f"{ledger.output_dir} has no onsave records and no checkpoint-N folders. Give a Trainer's output_dir. "
+            "Add --watch if training has not saved yet, or use --model for a single model."
+        )
+    return found
+
+
+def _require_writable(ledger: Ledger) -> None:
+    nearest = next(path for path in (ledger.root, *ledger.root.parents) if os.path.lexists(path))
+    if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK):
+        return
+    remedy = "Choose a folder that you may write to."
+    if layout.folders_in(ledger.output_dir):
+        links = f"mkdir scores && ln -s {shlex.quote(str(ledger.output_dir))}/checkpoint-* scores/"
+        remedy = f"Link the checkpoints into a folder of your own, and give that folder instead:\n{links}"
+    raise BadInput(f"{nearest} cannot be written to, and onsave keeps its records and scores there. {remedy}")
+
+
+def _require_revisions(view: RunView, selection: Selection) -> None:
+    from onsave.pipeline.backfill import scorable
+
+    usable = {entry.step for entry in scorable(view)}
+    for entry in view.current:
+        if entry.step in selection.steps and entry.step not in usable:
+            state = "abandoned" if entry.abandoned else entry.state
+            raise BadInput(f"step {entry.step} is {state}, so it has no revision on the curve. Choose another --step.")
+
+
+def _show_new_checkpoints(ledger: Ledger, entries: list[Entry]) -> None:
+    if steps := sorted(layout.folders_in(ledger.output_dir).keys() - {entry.step for entry in entries}):
+        listed = ", ".join(map(str, steps))
+        logger.info(f"{counted(len(steps), 'new checkpoint')} would be taken, if whole, and scored: steps {listed}.")
+
+
+def _wait_for_a_checkpoint(ledger: Ledger, timeout: float | None) -> None:
+    """Write nothing before then: many training scripts refuse an output folder that has files and no checkpoint."""
+    from onsave.pipeline.external import QUIET_SECONDS
+
+    if not layout.folders_in(ledger.output_dir):
+        logger.info(f"waiting for the first checkpoint in {ledger.output_dir}.")
+    deadline = time.monotonic() + (QUIET_SECONDS if timeout is None else timeout)
+    while not layout.folders_in(ledger.output_dir):
+        if time.monotonic() > deadline:
+            logger.error(f"no checkpoint has come in {ledger.output_dir}. Check that it is the training's output_dir.")
+            raise typer.Exit(Exit.FAILED)
+        time.sleep(0.2)
+    if ledger.exists() and ledger.read_run().settings.get("callbacks"):
+        raise BadInput(f"onsave has begun a run in {ledger.output_dir} meanwhile. Run this command again to follow it.")

@@ -1,22 +1,21 @@
-"""`onsave bench`: queues benchmarks for revisions that are already published."""
+"""`onsave bench`: queues benchmarks for revisions that lack their scores."""
 
-import re
-import time
 import uuid
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from onsave.base.errors import BadInput, OnsaveError
 from onsave.benchmarks.resolve import definition_of, resolve_benchmarks
-from onsave.jobs.schedulers import open_scheduler, resolve_scheduler
+from onsave.jobs.schedulers import open_scheduler
 from onsave.ledger.lease import lane_lease
 from onsave.ledger.ledger import Ledger, id_of
-from onsave.ledger.records import IN_FLIGHT, JobRecord, PushRecord, RunRecord, SaveRecord
+from onsave.ledger.records import IN_FLIGHT, JobRecord, PushRecord, RunRecord
 from onsave.ledger.view import Entry, RunView
-from onsave.pipeline.collect import next_attempt
-from onsave.pipeline.dispatch import SCHEDULING_KEYS, BenchmarkPlan, DispatchLane, Task, hardware_or_default, is_due
+from onsave.pipeline.collect import next_attempt, with_outcome
+from onsave.pipeline.dispatch import BenchmarkPlan, DispatchLane, Task, hardware_or_default, is_due
+from onsave.pipeline.selection import Selection
 from onsave.settings.benchmarks import BenchmarkSettings
 from onsave.settings.jobs import ClusterSettings
 from onsave.settings.parse import stored_settings
@@ -24,40 +23,27 @@ from onsave.settings.run import Settings
 from onsave.stores.registry import open_store_of
 
 
+@dataclass(frozen=True)
+class Request:
+    """What `onsave bench` is asked for."""
+
+    selection: Selection = field(default_factory=Selection)  # naming a job also brings back a cancelled or failed one
+    force: bool = False  # also where there is a score
+    unlisted: Collection[str] = ()  # benchmarks that the run no longer lists, which only renew the scores they have
+
+
+_ALL_MISSING = Request()
+
+
+def scorable(view: RunView) -> list[Entry]:
+    """The steps on the curve that have a revision, or may still get one."""
+    return [entry for entry in view.curve if entry.state in ("published", "pending", "failed")]
+
+
 def view_or_new(ledger: Ledger) -> RunView:
     if ledger.exists():
         return ledger.read()
     return RunView(ledger.root, RunRecord(run_id=uuid.uuid4().hex, settings={}, cwd=str(Path.cwd())), [], [])
-
-
-def with_stored_scheduling(recipe: Settings, view: RunView) -> Settings:
-    """Scheduling keys that the recipe leaves out are taken from the stored run."""
-    run = stored_settings(view.run.settings)
-    settings = recipe.model_copy(
-        update={k: getattr(run, k) for k in SCHEDULING_KEYS if k not in recipe.model_fields_set}
-    )
-    return settings.model_copy(update={"scheduler": resolve_scheduler(settings.scheduler)})
-
-
-def entry_for_hub_model(
-    ledger: Ledger, view: RunView, settings: Settings, model: str, revision: str, step: int | None
-) -> Entry:
-    """An entry for any revision on the Hub. It is not stored yet."""
-    (hub := open_store_of(PushRecord(repo=model), settings, ledger)).set_timeouts()
-    if (head := hub.head(revision)) is None:
-        raise BadInput(f"the Hub has no revision {revision} of {model}, or the token may not read it.")
-    if known := next((entry for entry in view.in_state("published") if entry.push.commit == head.commit), None):
-        return known
-    if step is None:
-        in_name = re.search(r"step[-_]?([0-9]+)", revision)
-        step = head.manifest.step if head.manifest else int(in_name[1]) if in_name else 0
-    for other in view.current:
-        moved = other.push.foreign and hub.holds(other.push) and other.push.revision == revision
-        if other.step == step and not moved:
-            raise BadInput(f"step {step} of {ledger.output_dir} is taken. Give another --step, or another folder.")
-    save = SaveRecord(step=step, save_id=head.commit[:12], saved_at=time.time(), revision=revision, last=True)
-    push = replace(hub.record_of(revision, head.commit), foreign=True)
-    return Entry(ledger.folder_of(step, save.save_id), save, push)
 
 
 def stored_benchmarks(ledger: Ledger) -> list[BenchmarkSettings]:
@@ -91,59 +77,68 @@ def require_same_definitions(view: RunView, plans: list[BenchmarkPlan]) -> None:
             )
 
 
-def missing_tasks(entries: list[Entry], plans: list[BenchmarkPlan], dropped: Collection[str] = ()) -> Iterator[Task]:
-    """Each benchmark that a revision lacks, has in another definition, or failed under another plan.
-
-    Those in `dropped` are only measured again where they have a score.
-    """
+def missing_tasks(entries: list[Entry], plans: list[BenchmarkPlan], request: Request = _ALL_MISSING) -> Iterator[Task]:
+    """Each benchmark that a revision lacks, has in another definition, or failed under another plan."""
+    selection = request.selection
     for plan in plans:
-        benchmark, plan_id, definition = plan.benchmark, id_of(plan.stored()), definition_of(plan.benchmark)
-        for entry in entries:
-            job = entry.jobs.get(benchmark.name)
-            is_current = job and (
-                job.plan == plan_id or (job.state in ("done", *IN_FLIGHT) and job.definition == definition)
-            )
-            was_scored = job and (job.state == "done" or job.previous)
-            is_wanted = benchmark.name not in dropped and is_due(benchmark.every, entry.step, entry.save.last)
-            if not is_current and (was_scored or is_wanted):
-                yield Task(entry, benchmark.name, plan)
+        name, plan_id, definition = plan.benchmark.name, id_of(plan.stored()), definition_of(plan.benchmark)
+        is_named = name in selection.benchmarks
+        for entry in entries if selection.has_benchmark(name) else ():
+            job, current = entry.jobs.get(name), entry.benchmarks.get(name)
+            if not selection.has_step(entry.step) or (current and current.cancelled and not is_named):
+                continue
+            is_on_cadence = entry.step in selection.steps or is_due(plan.benchmark.every, entry.step, entry.save.last)
+            is_wanted = is_on_cadence and (is_named or name not in request.unlisted)
+            had_job = job and (job.state in ("done", "cancelled") or job.previous)
+            if (is_wanted or had_job) and _needs_new_job(job, plan_id, definition, request):
+                yield Task(entry, name, plan)
+
+
+def _needs_new_job(job: JobRecord | None, plan_id: str, definition: str, request: Request) -> bool:
+    if job is None or request.force:
+        return True
+    is_asked_for = bool(request.selection.steps or request.selection.benchmarks)
+    if job.state == "cancelled" or job.cancelling:
+        return is_asked_for
+    if job.state == "failed" and is_asked_for:
+        return True
+    return job.plan != plan_id and not (job.state in ("done", *IN_FLIGHT) and job.definition == definition)
 
 
 def enqueue_missing(
-    ledger: Ledger, view: RunView, entries: list[Entry], plans: list[BenchmarkPlan], dropped: Collection[str] = ()
+    ledger: Ledger, entries: list[Entry], plans: list[BenchmarkPlan], request: Request = _ALL_MISSING
 ) -> int:
     """Record the missing jobs as pending, for `reconcile` to submit. Returns how many there were."""
-    if not ledger.exists():
-        ledger.write_run(view.run)
-    for entry in entries:
-        if entry.push.foreign:
-            ledger.write_push(entry, entry.push)
-            ledger.write_save(entry.save)
     with lane_lease(ledger.root, DispatchLane.name):
         for plan in plans:
             plan.make_current(ledger)
+        for name, current in ledger.read_current_benchmarks().items():
+            if current.cancelled and name in request.selection.benchmarks and not request.selection.steps:
+                ledger.write_current_benchmark(replace(current, cancelled=False))
         folders = {entry.folder for entry in entries}
-        current = [entry for entry in ledger.read().in_state("published") if entry.folder in folders]
-        return sum(_enqueue(ledger, task) for task in list(missing_tasks(current, plans, dropped)))
+        fresh = [entry for entry in scorable(ledger.read()) if entry.folder in folders]
+        return sum(_enqueue(ledger, task, request.force) for task in list(missing_tasks(fresh, plans, request)))
 
 
-def _enqueue(ledger: Ledger, task: Task) -> bool:
+def _enqueue(ledger: Ledger, task: Task, force: bool) -> bool:
     """Returns whether a job is needed."""
     entry, plan_id = task.entry, ledger.write_plan(task.plan.stored())
-    if not entry.push.model:
+    if entry.push.commit and not entry.push.model:
         ledger.write_push(entry, _with_model_facts(task, ledger))
-    if (old := entry.jobs.get(task.benchmark)) and old.state in IN_FLIGHT and old.job_id:
+    if (old := entry.jobs.get(task.benchmark)) and (ended := with_outcome(entry, old)) != old:
+        ledger.write_job(entry, old := ended)  # so that its score stays until there is a new one
+    if old and old.state in IN_FLIGHT and old.job_id:
         scheduler = open_scheduler(BenchmarkPlan.parse(ledger.read_plan(old.plan)).scheduling)
         scheduler.cancel(old.job_id, entry.job_folder(old))
-    if old and old.previous.get("definition") == definition_of(task.plan.benchmark):  # the change was undone
-        ledger.write_job(entry, replace(JobRecord(**old.previous), attempt=old.attempt))
+    if old and not force and old.previous.get("definition") == definition_of(task.plan.benchmark):
+        ledger.write_job(entry, replace(JobRecord(**old.previous), attempt=old.attempt))  # the change was undone
         return False
     ledger.write_job(entry, _record_for(task, plan_id))
     return True
 
 
 def scripts(ledger: Ledger, view: RunView, tasks: list[Task]) -> Iterator[tuple[Task, str]]:
-    """What would be submitted for each task."""
+    """What would be submitted for each task. Its revision must be published."""
     hardware: dict[str, ClusterSettings] = {}
     for task in tasks:
         scheduler = open_scheduler(task.plan.scheduling)

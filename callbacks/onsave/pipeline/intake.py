@@ -130,7 +130,7 @@ class Intake:
     def adopt(self) -> None:
         """Add the complete checkpoints that have no record: the process died first, or `on_save` was not called."""
         for step, folder in self._unrecorded():
-            if not self.add(folder, step, last=_ends_training(folder, step), adopted=True).skipped:
+            if not self.add(folder, step, last=ends_training(folder, step), adopted=True).skipped:
                 logger.info(f"adopted {folder.name}, which had no record.")
         for folder in self._ledger.without_save_record():
             self._rebuild_record(folder)
@@ -246,8 +246,8 @@ def _was_saved_over(folder: Path, entry: Entry) -> bool:
     return is_outdated and bool(first_changed_file(folder, entry.save.files))
 
 
-def _ends_training(folder: Path, step: int) -> bool:
+def ends_training(folder: Path, step: int) -> bool:
     try:
         return step >= json.loads((folder / layout.TRAINER_STATE).read_bytes())["max_steps"] > 0
-    except (OSError, ValueError, KeyError):
+    except (OSError, ValueError, KeyError, TypeError):
         return False

@@ -29,8 +29,13 @@ def summarize(backlog: Backlog, *, worker_stays: bool = False, is_worked_on: boo
             f"{backlog.ledger.output_dir} are for an earlier repo or prefix ({view.curve[-1].save.revision}), "
             "and no step has been saved since.\nTo train a new model, use another output_dir."
         )
+    elif here and all(entry.push.foreign for entry in here):
+        logger.info(f"{counted(len(here), 'model')} recorded{scores}.")
     else:
         logger.info(f"{len(published)} of {len(wanted)} checkpoints are published to {store.location}{scores}.")
+    if cancelled := sum(job.state == "cancelled" for entry in view.curve for job in entry.jobs.values()):
+        again = command_line(backlog, "bench")
+        logger.info(f"{counted(cancelled, 'job')} cancelled. To run one, name its --step or --benchmark to: {again}")
     for line in warnings_of(backlog, is_worked_on=is_worked_on or worker_stays):
         logger.warning(line)
     if worker_stays:
@@ -106,7 +111,8 @@ def warnings_of(backlog: Backlog, *, is_worked_on: bool = False) -> Iterator[str
 
 
 def outdated_warning(backlog: Backlog) -> str | None:
-    if not (outdated := backlog.outdated):
+    dropped = {name for name, current in backlog.view.benchmarks.items() if current.cancelled}
+    if not (outdated := [(entry, job) for entry, job in backlog.outdated if job.benchmark not in dropped]):
         return None
     names = ", ".join(dict.fromkeys(job.benchmark for _, job in outdated))
     return (

@@ -1,4 +1,4 @@
-"""`onsave sync --watch`: does the worker's job from another machine, for as long as training goes on."""
+"""`--watch` of `sync` and `bench`: does the worker's job from outside, for as long as training goes on."""
 
 import math
 import time
@@ -8,6 +8,7 @@ from onsave.base.logging import logger
 from onsave.ledger.backlog import Backlog, Goal
 from onsave.ledger.lease import LEASE_SECONDS, Lease
 from onsave.ledger.ledger import Ledger
+from onsave.pipeline.external import ExternalIntake
 from onsave.pipeline.reconcile import sync, watch_backlog
 
 
@@ -17,22 +18,40 @@ def watch(ledger: Ledger, *, timeout: float | None = None, retry_failed: bool = 
         logger.info(f"waiting for training to begin in {ledger.output_dir}.")
     while not ledger.exists():
         time.sleep(1)
-    if ledger.read().has_ended and not ledger.training_lease.exists():
+    if ledger.read().has_ended and not ledger.training_lease.exists() and not ledger.read_run().external:
         logger.info("training has already saved its last step. If you extend it, watch again once it has started.")
     while True:
+        training = _ExternalTraining(ledger, timeout) if ledger.read_run().external else _Training(ledger)
         with suppress(_Restarted):
             return sync(
                 ledger,
                 Goal.ALL_JOBS_ENDED,
                 timeout=math.inf if timeout is None else timeout,
                 retry_failed=retry_failed,
-                is_training=_Training(ledger).goes_on,
+                is_training=training.goes_on,
             )
         retry_failed = False
 
 
 class _Restarted(Exception):
     """Training has been started again with other settings, which the lanes must read."""
+
+
+class _ExternalTraining:
+    """A training without onsave, of which only the checkpoints can be seen."""
+
+    def __init__(self, ledger: Ledger, timeout: float | None) -> None:
+        self._ledger, self._run = ledger, ledger.read_run()
+        self._intake = ExternalIntake(ledger, timeout)
+        self._intake.scan()
+        if self._intake.has_ended:
+            logger.info("training seems to have ended. If it goes on, watch again once it has saved a checkpoint.")
+
+    def goes_on(self) -> bool:
+        if self._ledger.read_run() != self._run:
+            raise _Restarted
+        self._intake.poll()
+        return not self._intake.has_ended
 
 
 class _Training:
