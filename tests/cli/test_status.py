@@ -25,7 +25,7 @@ def test_the_json_has_the_promised_keys(rig, cli):
     )
 
 
-@pytest.mark.parametrize("name", ["status", "sync", "verify", "prune", "report"])
+@pytest.mark.parametrize("name", ["status", "sync", "verify", "prune", "report", "bench", "cancel", "logs"])
 def test_a_folder_without_a_run_is_bad_input(tmp_path, cli, name):
     status, _, message = cli(name, tmp_path)
     assert status == 2 and "has no onsave records" in message
@@ -52,3 +52,29 @@ def test_watch_follows_a_run_to_its_end(rig):
         run.upload()
         assert json.loads(watching.stdout.readline())["checkpoints"][0]["state"] == "published"
     assert watching.returncode == 0
+
+
+def test_it_says_whether_training_and_the_worker_are_alive(rig, cli):
+    def alive():
+        shown = json.loads(cli("status", run.out, "--json")[1])
+        return shown["training"], shown["worker"]
+
+    (run := rig()).save(1)
+    code = f"from onsave.ledger.lease import *; (lease := Lease(Path({str(run.ledger.training_lease)!r}))).acquire()"
+    argv = [sys.executable, "-c", f"{code}; print(flush=True); input()"]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as training:
+        training.stdout.readline()
+        assert alive() == ("running", "stopped")
+        assert "Training is running. No worker is running." in cli("status", run.out)[1]
+        training.kill()
+    run.ledger.show_activity()
+    assert alive() == ("stopped", "running")
+    run.save(2, last=True)
+    assert alive() == ("ended", "running")
+
+
+def test_help_shows_switches_without_a_value_and_the_flags_of_a_recipe(cli):
+    shown = cli("bench", "--help")[1]
+    assert "--wait  " in shown and "bool" not in shown.lower()
+    for name in ("check", "train"):
+        assert "--config RECIPE  " in (shown := cli(name, "--help")[1]) and "--onsave.slurm.partition" in shown

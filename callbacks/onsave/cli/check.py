@@ -4,12 +4,16 @@ from typing import Annotated
 
 import typer
 
+from onsave.base.errors import BadInput
+from onsave.cli.options import TrainingRecipe
+
 
 def check(
     context: typer.Context,
     recipe: Annotated[
-        str, typer.Argument(help="The recipe, or a training command followed by --config: dpo --config R.")
-    ],
+        str | None, typer.Argument(help="The recipe. With --config: a training command, such as dpo.")
+    ] = None,
+    config: TrainingRecipe = None,
     trial: Annotated[
         bool, typer.Option("--trial", help="Also run each benchmark on a few items of the starting model, as a job.")
     ] = False,
@@ -17,4 +21,7 @@ def check(
     """Report everything that would stop a recipe, and print its plan. Trains nothing and publishes nothing."""
     from onsave.trl.commands import run_check
 
-    raise typer.Exit(run_check(recipe, context.args, trial=trial))
+    arguments = [*([recipe] if recipe else []), *context.args, *(f"--config={path}" for path in config or ())]
+    if not arguments:
+        raise BadInput("no recipe is given. Write: onsave check recipe.yaml")
+    raise typer.Exit(run_check(arguments[0], arguments[1:], trial=trial))

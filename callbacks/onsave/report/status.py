@@ -1,20 +1,49 @@
 """The output of `onsave status`: a run step by step, as JSON or as a table."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 from onsave.base.files import FORMAT
 from onsave.base.schedulers import backend_of
+from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import MANY_TRUNCATED, JobRecord
 from onsave.ledger.view import Entry, RunView
 from onsave.report import printable
 
 _METRICS_SHOWN = 3
+_TRAINING = {
+    "running": "Training is running.",
+    "ended": "Training has ended.",
+    "stopped": "Training is not running, and has not reached its last step.",
+    "unknown": "Training does not use onsave, and has not saved its last step.",
+}
+_WORKER = {"running": "A worker is running.", "stopped": "No worker is running."}
 
 
 def as_json(view: RunView) -> dict[str, Any]:
     checkpoints = [_checkpoint(view, entry) for entry in view.entries]
-    return {"format": FORMAT, "run_id": view.run.run_id, "checkpoints": checkpoints, "damaged": view.damaged}
+    return {
+        "format": FORMAT,
+        "run_id": view.run.run_id,
+        "training": training_state(view),
+        "worker": _worker_state(view),
+        "checkpoints": checkpoints,
+        "damaged": view.damaged,
+    }
+
+
+def training_state(view: RunView) -> Literal["running", "ended", "stopped", "unknown"]:
+    """Training holds a lease for as long as its process lives. One without onsave shows only its last checkpoint."""
+    if (lease := Ledger(view.root.parent).training_lease).exists():
+        from onsave.ledger.lease import Lease  # slow to import
+
+        if Lease(lease).is_held():
+            return "running"
+    return "ended" if view.has_ended else "unknown" if view.run.external else "stopped"
+
+
+def _worker_state(view: RunView) -> Literal["running", "stopped"]:
+    return "running" if Ledger(view.root.parent).is_worked_on() else "stopped"
 
 
 def as_lines(view: RunView) -> Iterator[str]:
@@ -27,6 +56,9 @@ def as_lines(view: RunView) -> Iterator[str]:
         rows.append([str(entry.step), state, entry.save.revision, (entry.push.commit or "")[:8], *jobs])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join([row[0].rjust(widths[0]), *map(str.ljust, row[1:], widths[1:])]).rstrip() for row in rows]
+    lines += ["", f"{_TRAINING[training_state(view)]} {_WORKER[_worker_state(view)]}"]
+    if dropped := [name for name, current in view.benchmarks.items() if current.cancelled]:
+        lines.append(f"Dropped by onsave cancel: {', '.join(dropped)}.")
     for line in (*lines, *_explanations(view)):
         yield printable(line)
 
@@ -70,7 +102,8 @@ def _job_cell(entry: Entry, job: JobRecord | None) -> str:
         cut_off = f" ({job.truncated:.0%} cut off)" if job.truncated >= MANY_TRUNCATED else ""
         return outdated or _scores_text(job.scores) + cut_off
     shown = [job.job_id, job.waits_for] if backend_of(job.scheduler).shows_job_ids else []
-    details = ", ".join(filter(None, [*shown, outdated]))
+    earlier = f"so far: {_scores_text(done.scores)}" if (done := entry.scored_job(job.benchmark)) else ""
+    details = ", ".join(filter(None, [*shown, "cancelling" if job.cancelling else "", outdated, earlier]))
     return f"{job.state} ({details})" if details else job.state
 
 
