@@ -5,6 +5,7 @@ Each of onsave's keys in it must have the run's value, or be one that the comman
 
 import os
 from collections.abc import Collection, Iterator
+from contextlib import chdir
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from onsave.ledger.records import RunRecord
 from onsave.ledger.view import RunView
 from onsave.pipeline.backfill import stored_benchmarks
 from onsave.pipeline.dispatch import SCHEDULING_KEYS
-from onsave.run.preflight import job_problems, preflight, ranking_problems
+from onsave.run.preflight import job_problems, policy_problems, preflight
 from onsave.settings.parse import stored_settings
 from onsave.settings.recipe import Recipe, apply_environment, read_recipe
 from onsave.settings.run import PUSH, TOP_LEVEL_KEYS, TRAINER_KEYS, Ranking, Settings
@@ -92,9 +93,10 @@ def read_config(path: Path, ledger: Ledger, view: RunView, *, sets_jobs: bool, b
         warn_or_raise(recipe.locate(_job_problems(jobs, ledger, begins_run, bool(defined))))
     benchmarks = {each.name: each for each in stored_benchmarks(ledger)}
     benchmarks |= {each.name: each for each in resolve_benchmarks(jobs, None, [*benchmarks.values()]) if defined}
-    warn_or_raise(recipe.locate(ranking_problems(_with_stated_modes(settings, given), list(benchmarks))))
+    with_all = settings.model_copy(update={"benchmarks": list(benchmarks.values())})
+    warn_or_raise(recipe.locate(_policy_problems(with_all, given, view.run)))
     if sets_jobs and not has_training:  # no training will say which benchmarks later checkpoints get
-        settings = jobs.model_copy(update={"benchmarks": list(benchmarks.values())})
+        settings = jobs.model_copy(update={"benchmarks": with_all.benchmarks})
     old, new = run.stored(), settings.stored()
     changes = {key: new.get(key) for key in Settings.model_fields if new.get(key) != old.get(key)}
     return Config(recipe, changes, jobs, begins_run)
@@ -159,9 +161,10 @@ def _job_problems(jobs: Settings, ledger: Ledger, begins_run: bool, lists_benchm
     return job_problems(jobs, ledger) if lists_benchmarks else []
 
 
-def _with_stated_modes(settings: Settings, given: Collection[str]) -> Settings:
-    """`mode: max` is not stored, because it is the default. A stored policy must not be refused for lacking it."""
+def _policy_problems(settings: Settings, given: Collection[str], run: RunRecord) -> list[Problem]:
+    # `mode: max` is not stored, because it is the default. A stored policy must not be refused for lacking it.
     stored = {key: value for key, value in settings if isinstance(value, Ranking) and key not in given}
-    return settings.model_copy(
-        update={key: each.model_copy(update={"mode": each.mode}) for key, each in stored.items()}
-    )
+    update: dict[str, Any] = {key: each.model_copy(update={"mode": each.mode}) for key, each in stored.items()}
+    update["notify"] = settings.notify if "notify" in given else []
+    with chdir(run.cwd if Path(run.cwd).is_dir() else "."):  # where `notify` runs
+        return policy_problems(settings.model_copy(update=update))

@@ -86,6 +86,7 @@ class ExternalIntake(Intake):
         self._recorded: dict[int, list[int] | None] = {}  # by step: its trainer state's signature at that time
         self.not_whole: dict[int, str] = {}  # by step: why
         self._settling: dict[int, tuple[PinnedFiles, float]] = {}  # by step: its files, and since when they are so
+        self._unexported: int | None = None  # the bytes of the pending checkpoints, once a scan has counted them
         self.has_ended = False
 
     def adopt(self) -> None:
@@ -114,7 +115,7 @@ class ExternalIntake(Intake):
         """Record each whole checkpoint that is new or was saved again, and a gap for each that cannot be had."""
         with suppress(OSError):
             self.write_unwritten()
-        folders = layout.folders_in(self._ledger.output_dir)
+        folders, self._unexported = layout.folders_in(self._ledger.output_dir), None
         states = {step: _signature(folder / layout.TRAINER_STATE) for step, folder in folders.items()}
         for step, folder in folders.items():
             if step not in self._recorded or self._recorded[step] != states[step]:
@@ -159,6 +160,8 @@ class ExternalIntake(Intake):
             remove_folder(self._ledger.folder_of(step, save.save_id) / "pin")
             raise _NotWhole("it changed while it was read")
         self._write(save)
+        if self._unexported is not None:
+            self._unexported += _size(save.files)
         logger.debug(f"recorded {folder}")
 
     def _require_one_save(self, folder: Path, step: int, files: PinnedFiles, is_known: bool) -> None:
@@ -182,8 +185,9 @@ class ExternalIntake(Intake):
 
     def _has_room(self, folder: Path, files: PinnedFiles) -> bool:
         """Whether training could still save after this one is exported. The local store keeps every export."""
-        waiting = [] if open_store(self._settings, self._ledger).is_remote else self._ledger.read().in_state("pending")
-        needed = sum(size for each in (files, *(entry.save.files for entry in waiting)) for size, *_ in each.values())
+        if self._unexported is None:
+            self._unexported = sum(_size(entry.save.files) for entry in self._ledger.read().in_state("pending"))
+        needed = _size(files) + (0 if open_store(self._settings, self._ledger).is_remote else self._unexported)
         next_save = sum(path.stat().st_size for path in files_in(folder).values())
         return shutil.disk_usage(self._ledger.output_dir).free >= needed + next_save
 
@@ -223,6 +227,10 @@ def _signature(path: Path) -> list[int] | None:
 def _weights(files: PinnedFiles) -> PinnedFiles:
     suffixes = (".safetensors", ".distcp", ".metadata", "_states.pt")
     return {name: signature for name, signature in files.items() if name.endswith(suffixes)}
+
+
+def _size(files: PinnedFiles) -> int:
+    return sum(size for size, *_ in files.values())
 
 
 def _same(ours: PinnedFiles, theirs: PinnedFiles) -> bool:

@@ -19,8 +19,9 @@ def command_line(backlog: Backlog, name: str, *flags: str) -> str:
 def summarize(backlog: Backlog, *, worker_stays: bool = False, is_worked_on: bool = False) -> None:
     view = backlog.view
     store, here = _saves_for_this_destination(backlog)
-    wanted = [entry for entry in here if entry.state != "skipped" or entry.is_lost]
-    published = [entry for entry in here if entry.state in ("published", "pruned")]
+    own = [entry for entry in here if not entry.push.foreign]
+    wanted = [entry for entry in own if entry.state != "skipped" or entry.is_lost]
+    published = [entry for entry in own if entry.state in ("published", "pruned")]
     jobs = len(backlog.done + backlog.unsubmitted + backlog.in_flight) + len(backlog.failed_jobs)
     scores = f", {len(backlog.done)} of {jobs} benchmark jobs are done" if jobs else ""
     if is_destination_empty(backlog):
@@ -29,7 +30,7 @@ def summarize(backlog: Backlog, *, worker_stays: bool = False, is_worked_on: boo
             f"{backlog.ledger.output_dir} are for an earlier repo or prefix ({view.curve[-1].save.revision}), "
             "and no step has been saved since.\nTo train a new model, use another output_dir."
         )
-    elif here and all(entry.push.foreign for entry in here):
+    elif here and not own:
         logger.info(f"{counted(len(here), 'model')} recorded{scores}.")
     else:
         logger.info(f"{len(published)} of {len(wanted)} checkpoints are published to {store.location}{scores}.")
