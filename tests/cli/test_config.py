@@ -28,7 +28,7 @@ COMMANDS = [("bench",), ("prune", "--yes")]
 
 @pytest.fixture
 def run(rig, queue):
-    run = rig(benchmarks=[probe()])
+    run = rig(benchmarks=[probe()], callbacks=["push_to_hub_revision", "auto_resume"])
     run.queue = queue
     for step in (1, 2, 3):
         run.save(step)
@@ -53,6 +53,7 @@ def test_policies_are_stored_and_an_empty_key_removes_one(run, cli, recipe, comm
     ("keys", "message"),
     [
         ({"save_every": "30:00"}, "save_every differs"),
+        ({"top": {"callbacks": ["async_checkpoint"]}}, "callbacks differs"),
         ({"dtype": "bf16"}, "dtype differs"),
         ({"top": {"hub_model_id": "acme/other"}}, "line 1: hub_model_id differs"),
         ({"top": {"system_prompt": "Hi."}}, "system_prompt differs"),

@@ -126,8 +126,8 @@ def _differs(key: str, given: Settings, view: RunView, ledger: Ledger) -> bool:
         current = {name: each.definition for name, each in view.benchmarks.items()}
         benchmarks = resolve_benchmarks(given, None, stored_benchmarks(ledger)) if key == "benchmarks" else []
         return any(current.get(each.name) != definition_of(each) for each in benchmarks)
-    if key == "callbacks":  # training adds this one where the recipe needs it
-        return {*given.callbacks, PUSH} != {*stored_settings(view.run.settings).callbacks, PUSH}
+    if key == "callbacks":  # as with benchmarks, a recipe need not list all that the run has
+        return not {*given.callbacks} <= {*stored_settings(view.run.settings).callbacks, PUSH}
     known = [view.run.settings]
     if key in SCHEDULING_KEYS:
         known += [ledger.read_plan(each.plan)["scheduling"] for each in view.benchmarks.values()]
