@@ -1,0 +1,80 @@
+"""A run of `axolotl train` that has onsave's keys."""
+
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+from onsave.base.errors import Problem
+from onsave.base.logging import logger
+from onsave.checkpoints import ranks
+from onsave.frameworks.config import FrameworkConfig
+from onsave.trainer import internals
+
+_SHARDING_KEYS = ("fsdp", "fsdp_config")
+_PARALLEL_KEYS = ("tensor_parallel_size", "context_parallel_size", "expert_parallel_size", "dp_shard_size")
+
+
+class AxolotlRun:
+    def __init__(self, cfg: Any) -> None:
+        self._cfg, self._values = cfg, cfg.to_dict()
+        self._config = FrameworkConfig(self._values, cfg.axolotl_config_path)
+
+    def check(self) -> None:
+        cfg = self._cfg
+        strategy = "steps" if cfg.save_steps else cfg.save_strategy or "epoch"
+        arguments = SimpleNamespace(**self._values | {"save_strategy": strategy})
+        self._config.check(cfg.output_dir, arguments, self._problems())
+
+    def attach(self, trainer: Any) -> None:
+        from axolotl.core.trainers.base import AxolotlTrainer
+
+        cfg, config = self._cfg, self._config
+        if cfg.use_ray:  # Ray's workers do not call the hook that checks
+            self.check()
+        if config.settings.keep and not cfg.save_total_limit:
+            trainer.args.save_total_limit = None  # axolotl's default of 4 would delete what `keep` keeps
+        if config.settings.publishes:
+            self._use_template_of_datasets(trainer.processing_class)
+        if config.has("auto_resume"):
+            cfg.auto_resume_from_checkpoints = False  # it picks the highest step, even if that is incomplete
+            internals.wrap(trainer, "train", self._note_checkpoint)
+        if config.has("async_checkpoint"):
+            internals.treat_saves_as_stock(AxolotlTrainer)  # they differ only for the sharded models that we refuse
+        config.attach(trainer)
+
+    def _problems(self) -> Iterator[Problem]:
+        cfg, config = self._cfg, self._config
+        if config.settings.publishes or config.has("auto_resume"):
+            if cfg.relora:
+                reason = "ReLoRA changes the base model during training, so a checkpoint's adapter is not the model."
+                yield Problem(f"{reason} Remove relora, or train without onsave.", ("relora",))
+            if cfg.adapter == "mixlora":
+                reason = "MixLoRA keeps its experts in a file that only axolotl loads."
+                yield Problem(f"{reason} Use another adapter, or train without onsave.", ("adapter",))
+        sharding = [key for key in _SHARDING_KEYS if cfg[key]] + [key for key in _PARALLEL_KEYS if (cfg[key] or 1) > 1]
+        if sharding and config.has("async_checkpoint"):
+            reason = f"async_checkpoint does not support {sharding[0]} under axolotl, which saves such models itself."
+            yield Problem(f"{reason} Remove the callback.", (sharding[0],))
+
+    def _note_checkpoint(self, original: Any, resume_from_checkpoint: str | None, *args: Any, **kwargs: Any) -> Any:
+        """axolotl restores its count of tokens from the checkpoint that its config names."""
+        self._cfg.resume_from_checkpoint = resume_from_checkpoint
+        return original(resume_from_checkpoint, *args, **kwargs)
+
+    def _use_template_of_datasets(self, tokenizer: Any) -> None:
+        """axolotl gives the tokenizer the config's `chat_template`, but not one that is set in a data set's entry."""
+        from axolotl.utils.chat_templates import get_chat_template_from_config
+
+        cfg = self._cfg
+        if cfg.processor_type or cfg.tokenizer_use_mistral_common:  # these ignore the data sets' templates
+            return
+        chats = [entry for entry in cfg.datasets or [] if "chat_template" in str(entry.get("type"))]
+        templates = [get_chat_template_from_config(cfg, entry, tokenizer) for entry in chats]
+        if any(template != templates[0] for template in templates):
+            if ranks.is_main():
+                logger.warning(
+                    "the data sets have different chat templates, and a revision has one. "
+                    "Check that the top-level chat_template is the one to score and serve the model with."
+                )
+        elif templates:
+            tokenizer.chat_template = templates[0]

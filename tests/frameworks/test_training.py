@@ -1,0 +1,115 @@
+"""The real `axolotl train`, `swift sft` and `llamafactory-cli train`, with onsave's keys in their own config."""
+
+import json
+import shutil
+
+import pytest
+import yaml
+
+from tests.support import runs
+from tests.support.recipes import fenced
+
+pytestmark = pytest.mark.extended
+
+REPO = "acme/my-model"
+PROMPT = "<|im_start|>user\nred<|im_end|>\n<|im_start|>assistant\n"
+ALL_CALLBACKS = "async_checkpoint, save_on_preemption, auto_resume"
+LORA = {
+    "axolotl": {"adapter": "lora", "lora_r": 2, "lora_alpha": 4, "lora_target_linear": True},
+    "ms-swift": {"tuner_type": "lora", "lora_rank": 2, "use_hf": True},
+    "llamafactory": {"finetuning_type": "lora", "lora_rank": 2},
+}
+
+
+def lines_of_the_manual(framework, callbacks="auto_resume"):
+    """The real gsm8k downloads its data, so its name is given to a benchmark that returns the step."""
+    (framework.folder / "offline.yaml").write_text(yaml.safe_dump({"gsm8k": {"command": runs.probe()["command"]}}))
+    lines = fenced("frameworks.md", "yaml")[0].replace("auto_resume", f"{callbacks}, interrupt")
+    return f"{lines}  catalogue: offline.yaml\n  scheduler: local\n"
+
+
+def weights_of(model, revision=None):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(model, revision=revision).state_dict()
+
+
+def assert_published_and_scored(out, steps):
+    from transformers import AutoTokenizer
+
+    published = runs.published(out)
+    assert list(published) == steps, runs.status(out)
+    for step, found in published.items():
+        assert (found["repo"], found["revision"]) == (REPO, runs.branch(step, "v1.10"))
+        assert found["benchmarks"]["gsm8k"]["scores"]["step"] == step
+        tokenizer = AutoTokenizer.from_pretrained(REPO, revision=found["revision"])
+        chat = [{"role": "user", "content": "red"}]
+        assert tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False) == PROMPT
+
+
+def test_a_killed_and_preempted_run_publishes_the_models_of_a_run_without_onsave(framework):
+    out, plain = framework.folder / "out", framework.folder / "plain"
+    own_resume = {"auto_resume_from_checkpoints": True} if framework.name == "axolotl" else {}
+    assert "onsave: " not in framework.train(output_dir="plain")
+    assert not list(plain.rglob("_onsave"))
+
+    framework.train(lines_of_the_manual(framework), env={"INTERRUPT": "SIGKILL@4"}, status=(-9, 256 - 9), **own_resume)
+    shutil.copytree(out / "checkpoint-2", out / "checkpoint-4")  # as if it had died in the next save
+    for name in ("optimizer.pt", "trainer_state.json"):
+        (out / "checkpoint-4" / name).unlink()
+
+    lines = lines_of_the_manual(framework, ALL_CALLBACKS)
+    output = framework.train(lines, env={"INTERRUPT": "SIGTERM@5"}, status=75, **own_resume)
+    assert f"resuming from {out / 'checkpoint-2'}" in output and "preempted: step 5 is saved" in output
+    assert f"resuming from {out / 'checkpoint-5'}" in framework.train(lines, **own_resume)
+
+    assert_published_and_scored(out, [2, 4, 5, 6, 8])
+    for step in (2, 4, 6, 8):
+        (unbroken,) = plain.rglob(f"checkpoint-{step}")
+        assert runs.same_weights(weights_of(REPO, runs.branch(step, "v1.10")), weights_of(unbroken)), step
+    assert {path.name for path in unbroken.iterdir()} <= {path.name for path in (out / "checkpoint-8").iterdir()}
+    assert framework.hub.repos[REPO].private
+    assert "model.safetensors" not in framework.hub.read(REPO, "main")
+    if framework.name == "ms-swift":
+        assert (out / "last-checkpoint").resolve() == out / "checkpoint-8"
+    if framework.name == "axolotl":
+        counts = [json.loads((run / "checkpoint-8" / "tokens_state.json").read_text()) for run in (out, plain)]
+        assert counts[0] == counts[1]
+
+
+def test_an_adapter_is_resumed_and_published_beside_the_frameworks_own_push(framework):
+    from peft import AutoPeftModelForCausalLM, get_peft_model_state_dict
+    from safetensors.torch import load_file
+
+    out = framework.folder / "out"
+    lines = lines_of_the_manual(framework, ALL_CALLBACKS).replace(f"  hub_model_id: {REPO}\n", "  keep: {last: 9}\n")
+    keys = LORA[framework.name] | {"hub_model_id": REPO, "max_steps": 5, "save_steps": 1}
+    keys |= {} if framework.name == "axolotl" else {"push_to_hub": True}
+    framework.train(lines, env={"INTERRUPT": "SIGKILL@3"}, status=(-9, 256 - 9), **keys)
+    assert "resuming from" in framework.train(lines, **keys)
+
+    assert_published_and_scored(out, [1, 2, 3, 4, 5])
+    assert len(list(out.glob("checkpoint-*"))) == 5
+    files = framework.hub.read(REPO, last := runs.branch(5, "v1.10"))
+    assert "max_new_tokens" not in json.loads(files["generation_config.json"])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(framework.folder)  # the base model has a relative path
+        loaded = get_peft_model_state_dict(AutoPeftModelForCausalLM.from_pretrained(REPO, revision=last))
+    trained = load_file(out / "checkpoint-5" / "adapter_model.safetensors")
+    assert runs.same_weights(loaded, trained)
+    assert all(tensor.any() for tensor in trained.values())
+    assert "adapter_model.safetensors" in framework.hub.read(REPO, "main")
+
+
+def test_mistakes_are_reported_with_their_line_before_the_model_loads(framework):
+    unsupported, reason = {
+        "axolotl": ({"adapter": "lora", "relora": True, "jagged_restart_steps": 2}, "ReLoRA changes the base model"),
+        "ms-swift": ({"add_version": True}, "makes a new output folder at each start"),
+        "llamafactory": ({"stage": "rm"}, "does not support stage: rm"),
+    }[framework.name]
+    (framework.folder / "model" / "model.safetensors").write_text("not weights")
+    lines = "benchmarks: [gsm8]\ncallbacks: [push_to_hub_revision, auto_resume, async_checkpoints]\n"
+    output = framework.train(lines, status=2, **LORA[framework.name] | unsupported)
+    assert 'config.yaml, line 1: unknown benchmark "gsm8"' in output
+    assert 'config.yaml, line 2: unknown callback "async_checkpoints"' in output
+    assert reason in output and "Traceback" not in output
