@@ -1,8 +1,12 @@
 """Models, data and trainers small enough to train in a fraction of a second."""
 
+import os
+
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
+
+from onsave.base.compat import dtype_key
 
 WORDS = ["<pad>", "<eos>", "<unk>", *"abcdefghijklmnopqrstuvwxyz", *"0123456789"]
 CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
@@ -37,7 +41,7 @@ def model(kind="dense", dtype=torch.float32, **sizes):
         config = transformers.Qwen3MoeConfig(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=8, **sizes)
     else:
         config = transformers.LlamaConfig(**sizes)
-    made = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    made = transformers.AutoModelForCausalLM.from_config(config, **{dtype_key(): dtype})
     if kind == "lora":
         import peft
 
@@ -67,6 +71,11 @@ def arguments(output_dir, **overrides):
         "disable_tqdm": True,
         "logging_strategy": "no",
     }
+    known = transformers.TrainingArguments.__dataclass_fields__
+    if "train_sampling_strategy" in overrides.keys() - known.keys():  # transformers 4 has a flag for each strategy
+        overrides[overrides.pop("train_sampling_strategy")] = True
+    if "fsdp_config" in overrides and not hasattr(transformers.TrainingArguments, "_process_fsdp_args"):
+        os.environ.update({f"FSDP_{key.upper()}": str(value) for key, value in overrides["fsdp_config"].items()})
     return transformers.TrainingArguments(str(output_dir), **{**defaults, **overrides})
 
 

@@ -6,16 +6,18 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from huggingface_hub import get_session, set_client_factory
+from huggingface_hub import get_session
 from huggingface_hub.errors import FileMetadataError, HfHubHTTPError, LocalEntryNotFoundError, LocalTokenNotFoundError
-from huggingface_hub.utils import disable_progress_bars, httpx, parse_ratelimit_headers
+from huggingface_hub.utils import disable_progress_bars
 
+from onsave.base import compat
 from onsave.base.errors import OnsaveError
 from onsave.base.logging import redact
 from onsave.stores.store import StoreRefused, StoreUnavailable
 
 _QUOTA = re.compile(r"storage (limit|space|patterns)|\bquota\b|credit recharge", re.IGNORECASE)
 _WAIT = re.compile(r"retry this action in [a-z ]*?(\d+|an?) (second|minute|hour|day)", re.IGNORECASE)
+_NO_REQUESTS_LEFT = re.compile(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d+)")  # t: the seconds until there are new ones
 _SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400}
 # hf_xet gives an HTTP status or an error number only as text.
 _XET_STATUS = re.compile(r"HTTP status \w+ error \((\d{3})\b")
@@ -30,17 +32,7 @@ class HubNotFound(OnsaveError):
 
 def set_timeout_for_all_calls(timeout: float) -> None:
     """Only Xet transfers have timeouts of their own. This changes the whole process, so training never calls it."""
-    from huggingface_hub.utils._http import default_client_factory
-
-    def client_with_timeout() -> httpx.Client:
-        client = default_client_factory()
-        # In a hook, because some calls pass a timeout of their own, or None.
-        client.event_hooks["request"].append(
-            lambda request: request.extensions.update(timeout=httpx.Timeout(timeout).as_dict())
-        )
-        return client
-
-    set_client_factory(client_with_timeout)
+    compat.set_hub_timeout(timeout)
     disable_progress_bars()
     get_session()  # loads the certificates now, and not while the first checkpoint waits
 
@@ -70,9 +62,9 @@ def _wrapped_local_error(error: BaseException) -> OSError | None:
     if isinstance(error, OSError) and error.errno is None and (number := _XET_ERRNO.search(str(error))):
         is_local = type(error) is OSError or int(number[1]) in _LOCAL_ERRNOS
         return OSError(int(number[1]), _first_line(error)).with_traceback(error.__traceback__) if is_local else None
-    if isinstance(error, httpx.TransportError):
+    if compat.is_transport_error(error):
         inner: BaseException | None = error
-        while inner and not isinstance(inner, OSError):
+        while inner and not (isinstance(inner, OSError) and inner.errno):
             inner = inner.__cause__ or inner.__context__  # the connection pool clears `__cause__`
         # Not a subclass: SSL and DNS errors have numbers of their own.
         return inner if type(inner) is OSError and inner.errno in _LOCAL_ERRNOS else None
@@ -87,9 +79,9 @@ def _translate(error: BaseException, repo: str) -> OnsaveError | None:
         return error
     if isinstance(error, LocalTokenNotFoundError):
         return StoreRefused(f"there is no Hub token to write to {repo} with. Run `hf auth login`, or set HF_TOKEN.")
-    if isinstance(error, HfHubHTTPError):
-        return _by_status(error.response.status_code, error.server_message or "", repo, _retry_after(error))
-    if isinstance(error, RuntimeError) and isinstance(cause := error.__cause__, HfHubHTTPError):
+    if answer := compat.as_status_error(error):
+        return _by_status(answer.response.status_code, answer.server_message or "", repo, _retry_after(answer))
+    if isinstance(error, RuntimeError) and (cause := compat.as_status_error(error.__cause__)):
         if not _QUOTA.search(cause.server_message or ""):  # the transfer's signed URL may only have expired
             return StoreUnavailable(f"an LFS transfer failed with status {cause.response.status_code}")
         return _translate(cause, repo)
@@ -105,8 +97,8 @@ def _translate(error: BaseException, repo: str) -> OnsaveError | None:
 
 
 def _is_network_failure(error: BaseException) -> bool:
-    if isinstance(error, httpx.RequestError):
-        return not isinstance(error, httpx.LocalProtocolError | httpx.UnsupportedProtocol)  # our request was invalid
+    if compat.is_transport_error(error):
+        return True
     if isinstance(error, ConnectionError | TimeoutError):
         return error.errno is None  # Xet's errors have no number, unlike those of a local pipe or file
     if isinstance(error, json.JSONDecodeError | FileMetadataError):
@@ -154,9 +146,8 @@ def _retry_after(error: HfHubHTTPError) -> float:
     headers, waits = error.response.headers, [0]
     if (after := headers.get("Retry-After", "")).isdecimal():
         waits.append(int(after))
-    limit = parse_ratelimit_headers(headers)  # on every reply, also while requests remain
-    if limit and limit.remaining == 0:
-        waits.append(limit.reset_in_seconds)
+    if limit := _NO_REQUESTS_LEFT.search(headers.get("RateLimit", "")):
+        waits.append(int(limit[1]))
     if wait := _WAIT.search(error.server_message or ""):
         waits.append((int(wait[1]) if wait[1].isdecimal() else 1) * _SECONDS[wait[2].lower()])
     return max(waits)

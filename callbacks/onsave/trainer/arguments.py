@@ -33,6 +33,8 @@ def _saving_problems(settings: Settings, given: Any, only_shards: bool) -> Itera
     if needs_saves and strategy == "steps" and (every == 0 or 0 < steps < every):
         message = f"save_steps is {every:g}, so only the last step is saved. Lower it to get a curve."
         yield Problem(message, ("save_steps",), warning=True)
+    if given("save_safetensors") is False and (settings.publishes or "auto_resume" in names):
+        yield Problem("onsave reads weights only as safetensors. Remove save_safetensors.", ("save_safetensors",))
     if only_shards and given("save_only_model"):
         message = "with sharded saves, save_only_model makes the Trainer write no weights at all. Remove it."
         yield Problem(message, ("save_only_model",))

@@ -15,6 +15,7 @@ import transformers
 from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 from rich.filesize import decimal
 
+from onsave.base import compat
 from onsave.base.errors import Problem, Problems
 from onsave.ledger.ledger import Ledger
 from onsave.settings.run import Settings
@@ -84,7 +85,8 @@ def estimate_storage(settings: Settings, values: Namespace) -> StorageEstimate |
         raise
     except Exception:  # offline, custom code or an adapter; training reports any real error
         return None
-    loaded = _bytes_per_value(getattr(values, "dtype", None), _bytes_per_value(config.dtype, 4))
+    stored = _bytes_per_value(getattr(config, compat.dtype_key()), 4)
+    loaded = _bytes_per_value(getattr(values, "dtype", None), stored)
     adapter = trained < parameters
     saved = 4 if adapter or values.fsdp or values.deepspeed else loaded  # these train in float32
     checkpoint = trained * saved * (1 if values.save_only_model else 1 + _ADAM_MOMENTS)

@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
+from onsave.base import compat
 from onsave.base.errors import BadInput, OnsaveError, Problem, warn_or_raise
 from onsave.base.logging import logger
 from onsave.checkpoints.export.check_adapter import AdapterCheck
@@ -142,7 +143,7 @@ def _model_problems(whole: nn.Module, training: Training) -> Iterator[Problem]:
 
 def _compare(model: nn.Module, compare_tensors: bool) -> Comparison | None:
     config = getattr(model, "config", None)
-    if not isinstance(config, PreTrainedConfig):
+    if not isinstance(config, PretrainedConfig):
         return None
     if not compare_tensors or getattr(config, "quantization_config", None) or is_tensor_parallel(model):
         found = compare_with_loader(model, {})
@@ -213,5 +214,5 @@ def _differences(model: nn.Module, found: Comparison, training: Training) -> Ite
 
 def _tied_only_in(loader: PreTrainedModel, model: nn.Module) -> list[str]:
     own = dict(model.named_parameters(remove_duplicate=False))
-    ties = loader.all_tied_weights_keys.items()
+    ties = compat.tied_parameters(loader).items()
     return [name for name, source in ties if name in own and source in own and own[name] is not own[source]]

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
 from onsave.base.errors import Problem
 from onsave.base.logging import logger
@@ -241,7 +241,7 @@ class AdapterCheck:
             f"{detail}. {_SAVE_THE_BASE}{other_way}"
         )
 
-    def _changed_config(self, config: PreTrainedConfig) -> Iterator[Problem]:
+    def _changed_config(self, config: PretrainedConfig) -> Iterator[Problem]:
         """An adapter has no config.json, so its base model loads with its own."""
         stored, live = (json.loads(each.to_json_string(use_diff=False)) for each in (config, self._base.config))
         changed = [key for key in _changed_keys(stored, live) if not _HARMLESS.search(key)]
@@ -256,7 +256,7 @@ class AdapterCheck:
                 warning=not is_error,
             )
 
-    def _unloadable_embeddings(self, config: PreTrainedConfig) -> Iterator[Problem]:
+    def _unloadable_embeddings(self, config: PretrainedConfig) -> Iterator[Problem]:
         rows, base_rows = (getattr(each.get_text_config(), "vocab_size", 0) for each in (self._base.config, config))
         tokens = len(self._tokenizer) if isinstance(self._tokenizer, Sized) else 0
         if rows not in (base_rows, tokens):
@@ -273,7 +273,7 @@ class AdapterCheck:
                 warning=True,
             )
 
-    def _new_end_tokens(self, config: PreTrainedConfig, files: BaseFiles) -> Iterator[Problem]:
+    def _new_end_tokens(self, config: PretrainedConfig, files: BaseFiles) -> Iterator[Problem]:
         if not self._base.can_generate():
             return
         path = files.folder / GENERATION_CONFIG

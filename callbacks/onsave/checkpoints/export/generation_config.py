@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 from transformers import GenerationConfig
 
+from onsave.base import compat
 from onsave.base.errors import BadInput
 from onsave.checkpoints.export.model_files import GENERATION_CONFIG
 
@@ -27,7 +28,7 @@ class UncheckedGenerationConfig(GenerationConfig):
 
 def write_generation_config(config: GenerationConfig, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    config.to_json_file(folder / GENERATION_CONFIG, use_diff=True, keys_to_pop=["compile_config"])
+    (folder / GENERATION_CONFIG).write_text(compat.generation_config_json(config), encoding="utf-8")
 
 
 def allow_saving_generation_config(model: nn.Module) -> None:
@@ -44,7 +45,7 @@ def require_loadable_generation_config(model: nn.Module) -> None:
     for config in _generation_configs(model):
         try:
             config.validate()
-            config.to_json_string(use_diff=True, keys_to_pop=["compile_config"])
+            compat.generation_config_json(config)
         except (TypeError, ValueError) as error:
             raise BadInput(
                 f"the model's generation config could not be saved and loaded again: {str(error).rstrip('.')}. "

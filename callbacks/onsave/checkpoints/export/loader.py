@@ -10,7 +10,7 @@ from typing import Any
 
 import transformers
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
 from onsave.base.errors import BadInput
 from onsave.checkpoints.export.with_transformers import build_on_meta, candidate_classes
@@ -32,9 +32,13 @@ class Comparison:
         return len(self.missing) + len(self.unexpected) + len(self.resized)
 
 
+def has_remote_code(model: PreTrainedModel) -> bool:
+    return model._auto_class is not None
+
+
 def library_class(model: nn.Module) -> Any:
     """The class of transformers that the model is, or that it inherits from. None if it has its own model type."""
-    if not isinstance(model, PreTrainedModel) or model.is_remote_code():
+    if not isinstance(model, PreTrainedModel) or has_remote_code(model):
         return None
     classes: tuple[Any, ...] = type(model).__mro__
     for cls in classes:
@@ -50,9 +54,9 @@ def compare_with_loader(model: nn.Module, published: Shapes) -> Comparison | Non
     Raises `BadInput` if no class can be built from the model's config.
     """
     config = getattr(model, "config", None)
-    if not isinstance(config, PreTrainedConfig):
+    if not isinstance(config, PretrainedConfig):
         return None
-    if isinstance(model, PreTrainedModel) and model.is_remote_code():
+    if isinstance(model, PreTrainedModel) and has_remote_code(model):
         classes = [type(model)]
     elif own := library_class(model):
         classes = [own]

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 
+from onsave.base import compat
 from onsave.base.files import whole_folder
 from onsave.base.logging import logger
 from onsave.checkpoints.export.generation_config import write_generation_config
-from onsave.checkpoints.export.loader import library_class
+from onsave.checkpoints.export.loader import has_remote_code, library_class
 from onsave.checkpoints.export.mapping import TensorMapping, write_mapping
 from onsave.checkpoints.export.meta_copy import meta_copy
 from onsave.checkpoints.export.model_files import TrainedAdapter
@@ -43,8 +44,8 @@ def write_template(
     with whole_folder(folder) as temporary:
         if has_adapter(meta):
             _save_adapter_config(temporary, meta)
-        _save_generation_config(temporary, base_of(meta))
         _save_config(temporary, base_of(meta))
+        _save_generation_config(temporary, base_of(meta))
         if processing_class is not None:
             processing_class.save_pretrained(temporary)
         adapter = TrainedAdapter(adapter_name(meta) if has_adapter(meta) else None, base_commit)
@@ -57,12 +58,12 @@ def _tensors_of(model: nn.Module) -> dict[str, torch.Tensor]:
 
 def _save_config(folder: Path, model: nn.Module) -> None:
     """Save the config with the model's class and dtype, as the model's `save_pretrained` does."""
-    if not isinstance(getattr(model, "config", None), PreTrainedConfig):
+    if not isinstance(getattr(model, "config", None), PretrainedConfig):
         return
     if isinstance(model, PreTrainedModel):
-        model.config.dtype = torch_name(model.dtype)
+        compat.prepare_configs(model, torch_name(model.dtype))
         model.config.architectures = [(library_class(model) or type(model)).__name__]  # vLLM knows no subclass
-        if model.is_remote_code():
+        if has_remote_code(model):
             custom_object_save(model, folder, config=model.config)
     model.config.save_pretrained(folder)
 

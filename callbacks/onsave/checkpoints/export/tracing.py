@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
+from onsave.base import compat
 from onsave.checkpoints.export.mapping import SavedTensor, TensorMapping
 from onsave.checkpoints.formats.lazy_tensor import FROM_TORCH, torch_name
 from onsave.checkpoints.layout import ADAPTER_PREFIX
@@ -34,7 +35,7 @@ def trace_mapping(model: nn.Module) -> TensorMapping:
         if adapter:
             saved, optional = _as_adapter(model, saved)
         elif full_model:
-            saved = _as_full_model(model, saved)
+            saved = compat.saved_form(model, saved)
     float32_under = _float32_rule(model) if full_model else lambda sources: []
     outputs = {}
     for name, tensor in saved.items():
@@ -64,7 +65,7 @@ def saved_parts(model: PreTrainedModel, state: State) -> dict[str, list[tuple[st
     """
     given = {name: torch.empty_like(value) for name, value in state.items()}
     with _SourceTracker(given) as tracker, warnings.catch_warnings(action="ignore"):
-        saved = _as_full_model(model, given)
+        saved = compat.saved_form(model, given)
     parts: dict[str, list[tuple[str, torch.Size, int]]] = {name: [] for name in state}
     for name, tensor in saved.items():
         sources, start = tracker.origin(tensor)
@@ -105,7 +106,7 @@ def adapter_name(model: nn.Module) -> str:
 
 def conversion_id(conversion: Any) -> str:
     """Identifies one of transformers' weight conversions. Templates store this text."""
-    return f"{conversion.scope_prefix}: {conversion.source_patterns} -> {conversion.target_patterns}"
+    return f"{compat.conversion_scope(conversion)}: {conversion.source_patterns} -> {conversion.target_patterns}"
 
 
 def _is_peft_model(model: nn.Module) -> bool:
@@ -113,18 +114,9 @@ def _is_peft_model(model: nn.Module) -> bool:
 
 
 def _tied_names(model: PreTrainedModel, state: State) -> dict[str, str]:
-    from transformers.modeling_utils import remove_tied_weights_from_state_dict
-
-    kept = remove_tied_weights_from_state_dict(dict(state), model)
+    kept = set(compat.without_tied_copies(model, state))
     owners = {_storage_id(state[name]): name for name in kept}
     return {name: owners[_storage_id(tensor)] for name, tensor in state.items() if name not in kept}
-
-
-def _as_full_model(model: PreTrainedModel, state: State) -> State:
-    from transformers.core_model_loading import revert_weight_conversion
-
-    ignored = model._keys_to_ignore_on_save or ()
-    return dict(revert_weight_conversion(model, {name: value for name, value in state.items() if name not in ignored}))
 
 
 def was_resized(model: nn.Module) -> bool:
@@ -155,11 +147,11 @@ def _as_adapter(model: nn.Module, state: State) -> tuple[State, set[str]]:
 
 def _float32_rule(model: PreTrainedModel) -> Callable[[list[str]], list[str]]:
     """A function from a tensor's sources to the 16-bit dtypes under which `from_pretrained` keeps it in float32."""
-    patterns = {name: model._get_dtype_plan(getattr(torch, name)) for name in ("bfloat16", "float16")}
+    patterns = {name: compat.float32_patterns(model, getattr(torch, name)) for name in ("bfloat16", "float16")}
     return lambda sources: [
         FROM_TORCH[name]
         for name, kept in patterns.items()
-        if any(re.search(pattern.replace("*", ".*"), source) for pattern in kept for source in sources)
+        if any(re.search(pattern, source) for pattern in kept for source in sources)
     ]
 
 

@@ -59,13 +59,11 @@ def save_weights(trainer: Trainer, folder: Path) -> None:
     trainer.save_model(str(folder), _internal_call=True)
     if saves_fsdp_shards(trainer):
         from accelerate.utils import save_fsdp_model
-        from transformers import trainer as trainer_module
 
-        require(trainer_module, "get_fsdp_ckpt_kwargs")
+        from onsave.trainer.internals.compat import fsdp_save_options
+
         plugin = trainer.accelerator.state.fsdp_plugin
-        save_fsdp_model(
-            plugin, trainer.accelerator, trainer.model, str(folder), **trainer_module.get_fsdp_ckpt_kwargs()
-        )
+        save_fsdp_model(plugin, trainer.accelerator, trainer.model, str(folder), **fsdp_save_options())
 
 
 def saves_fsdp_shards(trainer: Trainer) -> bool:

@@ -6,6 +6,7 @@ batches if the sampler is random or has a state, if loading is random, or if an 
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import islice
@@ -22,6 +23,7 @@ from onsave.checkpoints import ranks
 from onsave.checkpoints.state.generators import GeneratorStates, generator_owners, read_generators, restore_generators
 from onsave.checkpoints.state.supplement import Supplement
 from onsave.trainer import internals
+from onsave.trainer.internals import compat
 
 _STATELESS_SAMPLERS = (BatchSampler, BatchSamplerShard, SeedableRandomSampler, SequentialSampler)
 # accelerate loads one batch ahead, so the first batch to train on was loaded before the save, together with the fetch
@@ -41,7 +43,7 @@ class DataPosition:
         self._trainer = trainer
         self.begin(Supplement())
         internals.require(trainer, "get_resumed_dataloader", "_load_rng_state")
-        internals.wrap(trainer, "_run_epoch", self._run_epoch)
+        compat.during_each_epoch(trainer, self._track_epoch)
         internals.wrap(trainer, "get_batch_samples", self._get_batch_samples)
 
     def begin(self, saved: Supplement) -> None:
@@ -92,7 +94,8 @@ class DataPosition:
     def _steps(self) -> int:
         return self._trainer.state.global_step - self._first_step
 
-    def _run_epoch(self, original: Any, **given: Any) -> None:
+    @contextmanager
+    def _track_epoch(self, **given: Any) -> Iterator[None]:
         trainer, loader, checkpoint = self._trainer, given["train_dataloader"], given["resume_from_checkpoint"]
         is_resumed = checkpoint is not None and given["epoch"] == given["epochs_trained"]
         skipped = given["steps_trained_in_current_epoch"] if is_resumed else 0
@@ -101,13 +104,13 @@ class DataPosition:
         self._steps_per_epoch = given["num_update_steps_per_epoch"] if has_length(loader) else None
         self._owners = generator_owners(getattr(loader, "dataset", None), getattr(loader, "collate_fn", None))
         # With a loader of another kind, or its own way to skip batches, only the subclass knows how to resume.
-        if is_resumed and isinstance(loader, DataLoader) and internals.is_inherited(trainer, "get_resumed_dataloader"):
+        if is_resumed and isinstance(loader, DataLoader) and compat.skips_batches_as_usual(trainer):
             batches = self._resume(loader, checkpoint, skipped)
-            with internals.replaced(trainer, get_resumed_dataloader=lambda *_: batches, _load_rng_state=lambda _: None):
-                original(**given)
+            with compat.resuming_with(trainer, batches), internals.replaced(trainer, _load_rng_state=lambda _: None):
+                yield
         else:
             self._generators = {"at_epoch_start": read_generators(self._owners)}
-            original(**given)
+            yield
 
     def _get_batch_samples(self, original: Any, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         return original(self._recording(epoch_iterator), *args, **kwargs)
@@ -126,6 +129,7 @@ class DataPosition:
     def _resume(self, loader: Any, checkpoint: str, skipped: int) -> Iterator[Any] | None:
         """Bring the loader and the generators to where they were at the save. Returns the rest of a begun epoch."""
         _replay_sampler(loader, self._epoch)
+        compat.set_epoch(loader, self._epoch)
         if self._epoch:
             _stop_drawing_worker_seeds(loader)
         batches = self._skip(loader, skipped) if skipped else None
@@ -137,7 +141,6 @@ class DataPosition:
 
     def _skip(self, loader: Any, count: int) -> Iterator[Any]:
         count = min(count, len(loader)) if has_length(loader) else count
-        _set_epoch(loader, self._epoch)
         if _must_load_to_skip(loader):
             source, to_load = loader, count
             if ranks.is_main():
@@ -145,6 +148,8 @@ class DataPosition:
         else:
             to_load = min(count, _BATCHES_TO_RELOAD)
             source = self._trainer.get_resumed_dataloader(loader, count - to_load)
+            if hasattr(source, "set_epoch"):  # an older accelerate starts a new loader at epoch 0
+                source.set_epoch(self._epoch)
             _stop_drawing_worker_seeds(loader)
         self._restore("at_epoch_start")
         batches = iter(source)
@@ -194,13 +199,6 @@ def _must_load_to_skip(loader: Any) -> bool:
     )
 
 
-def _set_epoch(loader: Any, epoch: int) -> None:
-    """As the Trainer does at the start of an epoch."""
-    for each in (loader, getattr(loader.batch_sampler, "batch_sampler", None)):
-        if each is not None and hasattr(each, "set_epoch"):
-            each.set_epoch(epoch)
-
-
 def _replay_sampler(loader: Any, epochs: int) -> None:
     """Draw the indices of the earlier epochs, which restores whatever state the sampler has. No data is read."""
     outermost = sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
@@ -208,7 +206,7 @@ def _replay_sampler(loader: Any, epochs: int) -> None:
         sampler = getattr(sampler, "batch_sampler", getattr(sampler, "sampler", None))
     if sampler is not None and has_length(loader) and not isinstance(loader.dataset, IterableDataset):
         for epoch in range(epochs):
-            _set_epoch(loader, epoch)
+            compat.set_epoch(loader, epoch)
             deque(islice(outermost, len(outermost) + 1), maxlen=0)
 
 

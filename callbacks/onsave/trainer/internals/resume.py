@@ -30,14 +30,12 @@ class ResumeHooks:
 
 
 def resume_strictly(trainer: Trainer, hooks: ResumeHooks) -> None:
-    internals.require(trainer, "_train_batch_size")
     internals.wrap(trainer, "_save_rng_state", partial(_save, hooks))
     internals.wrap(trainer, "_load_from_checkpoint", partial(_load_weights, trainer, hooks))
     internals.wrap(trainer, "_init_training_state", partial(_load_progress, hooks))
     internals.wrap(trainer, "_load_optimizer_and_scheduler", partial(_load_optimizer, trainer))
     internals.wrap(trainer, "_prepare_for_training", partial(_prepare, hooks))
     internals.wrap(trainer, "_evaluate", partial(_evaluate, trainer))
-    internals.wrap(trainer, "_run_epoch", partial(_run_epoch, trainer, hooks))
 
 
 def micro_batch(trainer: Trainer) -> int:
@@ -54,7 +52,10 @@ def _load_progress(
     hooks: ResumeHooks, original: Any, max_steps: int, steps_per_epoch: int, epochs: int, checkpoint: Any, trial: Any
 ) -> tuple[int, int]:
     start = original(max_steps, steps_per_epoch, epochs, checkpoint, trial)
-    return start if checkpoint is None else hooks.load_progress(Path(checkpoint), start, steps_per_epoch)
+    if checkpoint is not None:
+        start = hooks.load_progress(Path(checkpoint), start, steps_per_epoch)
+    # The Trainer checks for the end only after a step, so it would train one step more.
+    return (epochs, 0) if hooks.has_ended() else start
 
 
 def _prepare(hooks: ResumeHooks, original: Any, max_steps: int, dataloader: Any, checkpoint: Any) -> Any:
@@ -90,11 +91,3 @@ def _evaluate(trainer: Trainer, original: Any, *args: Any, **kwargs: Any) -> Any
     """`eval_on_start` is for the start of the run. At a restart, early stopping would count it as an evaluation."""
     is_on_start = kwargs.get("skip_scheduler") and trainer.args.eval_on_start
     return {} if is_on_start and trainer.state.global_step else original(*args, **kwargs)
-
-
-def _run_epoch(trainer: Trainer, hooks: ResumeHooks, original: Any, **kwargs: Any) -> None:
-    """The Trainer checks for the end only after a step, so it would train one step more."""
-    if hooks.has_ended():
-        trainer.control.should_training_stop = True
-    else:
-        original(**kwargs)
