@@ -1,0 +1,114 @@
+"""What can be tested without the frameworks."""
+
+import json
+import subprocess
+import sys
+import tomllib
+from types import SimpleNamespace
+
+import pytest
+import yaml
+
+from onsave.base.errors import Problem
+from onsave.frameworks import KEYS, uses_onsave
+from onsave.frameworks.config import BeforeTraining, FrameworkConfig
+from onsave.frameworks.swift import split_flags
+from onsave.settings.recipe import OUR_KEYS
+from tests.support import ranks, runs
+from tests.support.recipes import ROOT, fenced
+
+LINES = "lr: 1e-3\ncallbacks: [push_to_hub_revision]\nhub_model_revision: 1.10\nonsave:\n  slurm: {time: 4:00:00}\n"
+
+
+def config_of(path, text, **flags):
+    path.write_text(text)
+    return FrameworkConfig(yaml.safe_load(text) | flags, str(path))
+
+
+def test_the_keys_are_those_of_a_recipe():
+    assert KEYS == OUR_KEYS
+    assert uses_onsave({"benchmarks": ["gsm8k"]})
+    assert not uses_onsave({"system_prompt": "Be brief.", "hub_model_id": "acme/model", "callbacks": []})
+
+
+def test_values_are_read_as_in_a_recipe_unless_a_flag_has_changed_them(tmp_path):
+    settings = config_of(tmp_path / "c.yaml", LINES).settings
+    assert (settings.prefix, settings.slurm.time) == ("1.10", "4:00:00")
+    assert config_of(tmp_path / "c.yaml", LINES, hub_model_revision="v2").settings.prefix == "v2"
+
+
+def test_the_repo_in_the_block_comes_before_the_frameworks(tmp_path):
+    lines = fenced("frameworks.md", "yaml")[0]
+    assert config_of(tmp_path / "c.yaml", lines, hub_model_id="acme/final").settings.hub_model_id == "acme/my-model"
+    assert config_of(tmp_path / "c.yaml", LINES, hub_model_id="acme/final").settings.hub_model_id == "acme/final"
+
+
+def test_the_frameworks_own_callbacks_are_left_to_it():
+    config = FrameworkConfig({"callbacks": ["lisa", "auto_resume"]}, None, their_callbacks={"lisa"})
+    assert config.settings.callbacks == ["auto_resume"]
+
+
+def test_a_wrong_key_ends_the_process_with_its_line(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        config_of(tmp_path / "c.yaml", LINES + "  basline: true\n")
+    assert 'c.yaml, line 6: unknown key "basline"' in capsys.readouterr().err
+
+
+def test_all_problems_are_reported_together(tmp_path, capsys):
+    config = config_of(tmp_path / "c.yaml", "relora: true\ncallbacks: [auto_resume]\nsave_only_model: true\nonsave: {}")
+    with pytest.raises(SystemExit, match="2"):
+        config.check(str(tmp_path), SimpleNamespace(save_only_model=True), [Problem("not this.", ("relora",))])
+    errors = capsys.readouterr().err
+    assert "line 1: not this." in errors and "line 3: auto_resume needs the optimizer's state" in errors
+
+
+def test_flags_are_read_as_ms_swift_writes_them():
+    plateau, block = {"stop_on_plateau": {"patience": 3}}, {"baseline": True}
+    benchmark = {"name": "mine", "command": ["sh", "-c", "echo 'a'\necho \"b\""], "samples": None}
+    callbacks = ["--callbacks", "lisa", str(plateau)]
+    words = ["--model", "m", *callbacks, "--benchmarks", "gsm8k", str(benchmark), "--onsave", json.dumps(block)]
+    keys, others = split_flags([*words, "--seed", "-1", "--system-prompt={}", "--overwrite_hub_revision"])
+    assert others == ["--model", "m", *callbacks, "--seed", "-1"]
+    assert keys == {
+        "callbacks": ["lisa", plateau],
+        "benchmarks": ["gsm8k", benchmark],
+        "onsave": block,
+        "system_prompt": "{}",
+        "overwrite_hub_revision": "true",
+    }
+
+
+def test_the_modules_that_every_run_loads_import_nothing_else_of_onsave():
+    entry_points = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    code = f"""
+import pkgutil, sys, types
+sys.modules["axolotl.integrations.base"] = types.SimpleNamespace(BasePlugin=object)
+import onsave.frameworks.swift, onsave.frameworks.llamafactory
+plugin, cfg = pkgutil.resolve_name({entry_points["axolotl.plugins"]["onsave"]!r})(), {{"system_prompt": "Be brief."}}
+plugin.register(cfg), plugin.load_datasets(cfg), plugin.post_trainer_create(cfg, None)
+assert plugin.get_input_args() is None
+print(*(name for name in sys.modules if name.startswith(("onsave.", "torch"))))
+"""
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert sorted(loaded) == [f"onsave.frameworks{end}" for end in ("", ".axolotl", ".llamafactory", ".swift")]
+
+
+@pytest.mark.slow
+def test_a_revision_has_what_the_frameworks_own_callbacks_write_to_a_checkpoint(out):
+    def train():
+        from transformers import TrainerCallback
+
+        from tests.support import tiny
+
+        class SaveProcessor(TrainerCallback):  # LLaMA-Factory adds one after the trainer is built
+            def on_save(self, args, state, control, **kwargs):
+                (out / f"checkpoint-{state.global_step}" / "chat_template.jinja").write_text("the processor's")
+
+        config = FrameworkConfig({"callbacks": ["push_to_hub_revision"]}, None)
+        trainer = tiny.trainer(out, callbacks=[BeforeTraining(config.attach)])
+        trainer.add_callback(SaveProcessor())
+        trainer.train()
+
+    ranks.run(train)
+    folders = [found["path"] for found in runs.published(out).values()]
+    assert [(out / folder / "chat_template.jinja").read_text() for folder in folders] == ["the processor's"] * 2
