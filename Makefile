@@ -7,7 +7,18 @@ PINS := --constraint configs/requirements.txt
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 RESOLVE := $(BIN)/uv pip compile --quiet --python $(BIN)/python --python-platform x86_64-manylinux_2_34
 
-.PHONY: install scoring demo test test-scoring quick lint perf test-oldest
+# Named by their version of transformers. Each has a file in configs/stacks.
+STACKS := 4.52 4.57 5.6
+STACK_TESTS := -m stacks tests/stacks --ignore tests/stacks/test_resolution.py
+OLDEST_TESTS := $(addprefix tests/,base checkpoints cli ledger pipeline report settings stores)
+# conda-forge's torch needs its own libstdc++, and a wheel that is imported first would load the system's.
+pytest-in = LD_PRELOAD="$(wildcard $(CURDIR)/$1/lib/libstdc++.so.6)" $1/bin/python -m pytest
+
+TEST_TARGETS := quick test test-extended test-gpu test-oldest test-resolution test-scoring test-stacks
+TEST_TARGETS += test-frameworks test-stack-newest $(STACKS:%=test-stack-%)
+.PHONY: install scoring demo lint perf $(TEST_TARGETS)
+# The tests start many processes, and without a cache each would compile its imports again.
+$(TEST_TARGETS): export PYTHONDONTWRITEBYTECODE :=
 
 install: $(VENV)/.installed
 
@@ -43,8 +54,28 @@ lint: $(VENV)/.developing
 perf: $(VENV)/.developing
 	$(BIN)/python -m perf $(PARTS)
 
-test-oldest:
-	$(MAKE) test VENV=.venv-oldest PINS="--resolution lowest-direct"
+test-extended: $(VENV)/.developing
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m extended --ignore tests/benchmarks --ignore tests/frameworks
+
+test-gpu: $(VENV)/.developing
+	$(BIN)/pytest -m gpu
+
+test-stacks: $(STACKS:%=test-stack-%) test-stack-newest test-resolution test-frameworks
+
+$(STACKS:%=test-stack-%): test-stack-%: .venv-stack-%/.installed
+	$(call pytest-in,$(<D)) $(STACK_TESTS)
+
+test-stack-newest: $(VENV)/.developing
+	$(BIN)/pytest $(STACK_TESTS)
+
+# Whether onsave can be added to each stack without a change of its versions. It needs only the packages' metadata.
+test-resolution: $(VENV)/.developing
+	$(BIN)/pytest -m stacks tests/stacks/test_resolution.py
+
+# Each dependency at its floor. The other tests need a newer library for their own set-up, such as trl's commands.
+test-oldest: .venv-oldest/.installed
+	$(call pytest-in,$(<D)) $(STACK_TESTS)
+	$(call pytest-in,$(<D)) -m "not slow and not extended" $(OLDEST_TESTS)
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
@@ -72,3 +103,30 @@ $(VENV)/.developing: $(VENV)/.installed
 .venv-vllm-parser/.installed: configs/vllm.txt configs/vllm-parser.txt | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $(@D) --no-deps $(addprefix --requirement ,$^)
 	touch $@
+
+# pip has no CPU build of torch 2.6, and its CUDA build is several gigabytes.
+.venv-stack-4.52/bin/python .venv-oldest/bin/python:
+	@command -v micromamba > /dev/null || { echo "error: torch 2.6 comes from conda-forge. Install micromamba." >&2; exit 1; }
+	micromamba create --quiet --yes --no-pyc --prefix "$(CURDIR)/$(@:/bin/python=)" --channel conda-forge \
+		python=3.11 'pytorch=2.6.0=cpu_generic*'
+
+.venv-stack-4.57/bin/python .venv-stack-5.6/bin/python:
+	$(PYTHON) -m venv $(@:/bin/python=)
+	$@ -m pip install --quiet --no-compile $(TORCH)
+
+# Bytecode is compiled at the first import, which is far less work than compiling all of it.
+INSTALL_IN_STACK = $(BIN)/uv pip install --quiet --python $(@D)/bin/python --reinstall-package onsave
+# conda-forge has installed newer versions of these with torch.
+AT_THE_FLOORS := --resolution lowest-direct $(addprefix --reinstall-package ,filelock jinja2 numpy)
+STACK_INPUTS := configs/stacks/tests.txt pyproject.toml callbacks/onsave.pth
+
+.venv-stack-4.52/.installed: RESOLUTION := $(AT_THE_FLOORS)
+$(STACKS:%=.venv-stack-%/.installed): .venv-stack-%/.installed: configs/stacks/%.txt $(STACK_INPUTS) | $(BIN)/uv .venv-stack-%/bin/python
+	$(INSTALL_IN_STACK) $(RESOLUTION) --requirement $< --requirement configs/stacks/tests.txt --editable .
+	touch $@
+
+.venv-oldest/.installed: configs/stacks/oldest.txt $(STACK_INPUTS) | $(BIN)/uv .venv-oldest/bin/python
+	$(INSTALL_IN_STACK) $(AT_THE_FLOORS) --requirement $< --requirement configs/stacks/tests.txt --editable ".[trl,lm-eval,ray]"
+	touch $@
+
+-include configs/frameworks/frameworks.mk

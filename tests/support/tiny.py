@@ -22,7 +22,7 @@ def tokenizer():
 
 
 def model(kind="dense", dtype=torch.float32, **sizes):
-    """`kind` is dense, tied, moe or lora. The same call always gives the same weights."""
+    """`kind` is dense, tied, moe, vlm or lora. The same call always gives the same weights."""
     torch.manual_seed(0)
     sizes = {
         "vocab_size": len(WORDS),
@@ -41,7 +41,13 @@ def model(kind="dense", dtype=torch.float32, **sizes):
         config = transformers.Qwen3MoeConfig(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=8, **sizes)
     else:
         config = transformers.LlamaConfig(**sizes)
-    made = transformers.AutoModelForCausalLM.from_config(config, **{dtype_key(): dtype})
+    auto = transformers.AutoModelForCausalLM
+    if kind == "vlm":
+        vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+        vision = transformers.CLIPVisionConfig(image_size=8, patch_size=4, **vision)
+        config = transformers.LlavaConfig(text_config=config, vision_config=vision)
+        auto = transformers.AutoModelForImageTextToText
+    made = auto.from_config(config, **{dtype_key(): dtype})
     if kind == "lora":
         import peft
 

@@ -150,6 +150,14 @@ def dtype_key() -> str:
     return "dtype" if hasattr(PretrainedConfig, "torch_dtype") else "torch_dtype"  # the old name became a property
 
 
+def misreads_config(reader: str | None, writer: str | None) -> bool:
+    """Whether one version of transformers silently takes defaults for values that another has saved.
+
+    Version 5 moved `rope_theta` and `rope_scaling` into `rope_parameters`, which version 4 ignores.
+    """
+    return bool(reader and writer and int(reader.partition(".")[0]) < 5 <= int(writer.partition(".")[0]))
+
+
 def prepare_configs(model: Any, dtype: str) -> None:
     """Change the model's configs as its `save_pretrained` does."""
     config = model.config

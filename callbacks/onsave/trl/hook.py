@@ -72,6 +72,8 @@ def _parse(
     fail_with_unknown_args: bool = True,  # ignored: a misspelt key would change training, so it is always an error
     separate_remaining_strings: bool = False,
 ) -> tuple[Any, ...]:
+    if not parser.dataclass_types:  # as the parser of an older `trl sft`
+        internals.require_commands()
     apply_environment(recipe := recipe_of(flags))
     from transformers import TrainingArguments
 

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
+from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any, NoReturn, get_type_hints
 
@@ -26,11 +27,22 @@ def commands() -> list[str]:
     """trl's training commands, the most used first. Imports no torch."""
     if not find_spec("trl"):
         raise BadInput("recipes are trained by trl, which is not installed. Install it: pip install 'onsave[trl]'")
+    require_commands()
     kind = _import_name("trl.cli.commands.training", "TrainingCommand")
     names = [
         command.name for command in _import_name("trl.cli.commands", "get_commands")() if isinstance(command, kind)
     ]
     return sorted(names, key=lambda name: (name != "sft", name != "dpo", name != "grpo", name))
+
+
+def require_commands() -> None:
+    """Before 0.29, `trl.cli` is one module, and its commands cannot be wrapped."""
+    if not (cli := find_spec("trl.cli")) or not cli.submodule_search_locations:
+        raise BadInput(
+            f"trl {version('trl')} is too old for onsave's keys in `trl sft`, and for `onsave train` and `onsave "
+            "check`, which need trl 0.29 or newer. Upgrade trl, or train with a script that gives its trainer "
+            "callbacks=onsave.get_callbacks(training_args, model_args)."
+        )
 
 
 def command_named(name: str) -> str:
@@ -40,7 +52,9 @@ def command_named(name: str) -> str:
 
 
 def parser_of(command: str) -> Any:
-    return _import_name(f"trl.scripts.{command}", "make_parser")(prog=f"trl {command}")
+    parser = _import_name(f"trl.scripts.{command}", "make_parser")()
+    parser.prog = f"trl {command}"
+    return parser
 
 
 def train(command: str, arguments: Sequence[Any]) -> None:
