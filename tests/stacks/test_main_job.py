@@ -41,7 +41,8 @@ def test_a_killed_run_resumes_and_every_checkpoint_is_published_and_scored(proje
         callbacks=["push_to_hub_revision", "auto_resume", "save_on_preemption"],
         hub_model_id=runs.REPO,
         hub_model_revision="v1",
-        onsave={"scheduler": "local", "benchmarks": [{"name": "size", "command": [sys.executable, "-c", SCORE]}]},
+        benchmarks=[{"name": "size", "command": [sys.executable, "-c", SCORE]}],
+        onsave={"scheduler": "local"},
         **TRAINING,
     )
 

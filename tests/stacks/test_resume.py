@@ -86,9 +86,8 @@ def test_asynchronous_saves_keep_save_total_limit(tmp_path):
 @pytest.mark.parametrize("added_late", [False, True])
 def test_a_last_step_between_two_saves_is_published(tmp_path, added_late):
     trainer = make(tmp_path, save_steps=2)
-    trainer.add_callback(
-        Hook(on_step_end=lambda state, it: setattr(it, "should_training_stop", state.global_step == 3))
-    )
+    stop = Hook(on_step_end=lambda state, control: setattr(control, "should_training_stop", state.global_step == 3))
+    trainer.add_callback(stop)
     if added_late:
         trainer.add_callback(onsave.PushToHubRevisionCallback(scheduler="local"))
     else:

@@ -76,7 +76,7 @@ def test_too_many_open_files_is_not_an_outage(store, hub):
     ids=repr,
 )
 def test_a_connection_that_fails_is_an_outage(store, monkeypatch, error):
-    monkeypatch.setattr(socket, "create_connection", raising(error))
+    monkeypatch.setattr(socket, "getaddrinfo", raising(error))
     with pytest.raises(StoreUnavailable, match="no answer from the Hub"):
         store.branches()
 
