@@ -1,6 +1,7 @@
 """Revisions equal `save_pretrained`'s, and checkpoints resume exactly, with the libraries of this environment."""
 
 import os
+from copy import deepcopy
 from functools import partial
 
 import pytest
@@ -49,6 +50,12 @@ def train(root, mode, callbacks):
         unbroken.train()
         state, reference = gathered(unbroken.model, mode), tiny.model(kind, dtype)
         reference.load_state_dict(state)
+        # The Trainer aligns the special tokens, and turns the cache off, which a revision turns on again.
+        reference.config, reference.generation_config = deepcopy(
+            (unbroken.model.config, unbroken.model.generation_config)
+        )
+        if hasattr(reference.config, "use_cache"):
+            reference.config.use_cache = True
         on_main(partial(reference.save_pretrained, root / kind / "reference"))
         on_main(partial(torch.save, reference.state_dict(), root / kind / "live.pt"))
 
