@@ -20,20 +20,23 @@ WORDS = ["red", "green", "blue", "black", "white", "pink"]
 ENV = {"AXOLOTL_DO_NOT_TRACK": "1", "DO_NOT_TRACK": "1", "USE_HF": "1", "GRADIO_ANALYTICS_ENABLED": "False"}
 ENV |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONUNBUFFERED": "1"}
 
-# A third party's callback, which sends a signal during a step.
+# A third party's callback, with options. It sends a signal during a step.
 INTERRUPT = """
 import os, signal, time
 from transformers import TrainerCallback
 
 class Interrupt(TrainerCallback):
+    def __init__(self, kill_at: int = 0, preempt_at: int = 0):
+        self.kill_at, self.preempt_at = kill_at, preempt_at
+
     def on_step_begin(self, args, state, control, **kwargs):
-        name, _, step = os.environ.get("INTERRUPT", "").partition("@")
-        if step == str(state.global_step + 1) and args.process_index == 0:
-            if name == "SIGKILL":
-                os.kill(os.getpid(), signal.SIGKILL)
+        if state.global_step + 1 == self.kill_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if state.global_step + 1 == self.preempt_at and args.process_index == 0:
             handler, seen = signal.getsignal(signal.SIGTERM), []
             signal.signal(signal.SIGTERM, lambda *given: seen.append(handler(*given)))
-            os.kill(os.getsid(0), signal.SIGTERM)  # only the command that the user has started
+            with open("command.pid") as file:  # only the command that the user has started
+                os.kill(int(file.read()), signal.SIGTERM)
             deadline = time.monotonic() + 120
             while not seen and time.monotonic() < deadline:
                 time.sleep(0.01)
@@ -76,9 +79,9 @@ CONFIGS = {
     },
 }
 COMMANDS = {
-    "axolotl": ["axolotl", "train", "config.yaml", "--launcher", "python"],
-    "ms-swift": ["swift", "sft", "config.yaml"],
-    "llamafactory": ["llamafactory-cli", "train", "config.yaml"],
+    "axolotl": "axolotl train config.yaml --launcher python",
+    "ms-swift": "swift sft config.yaml",
+    "llamafactory": "llamafactory-cli train config.yaml",
 }
 
 
@@ -86,17 +89,18 @@ class Framework:
     def __init__(self, name, folder):
         self.name, self.folder, self.bin = name, folder, ROOT / f".venv-{name}" / "bin"
 
-    def train(self, lines="", *flags, status=0, env=None, **keys):
+    def train(self, lines="", *, command=None, status=0, env=None, **keys):
         """`lines` are added to the config as they are. Returns the output."""
         config = yaml.safe_dump(COMMON | CONFIGS[self.name] | keys)
         (self.folder / "config.yaml").write_text(lines + config)
         env = os.environ | ENV | {"PATH": f"{self.bin}:{PATH}", "HOME": str(self.folder), **(env or {})}
         env["PYTHONPATH"] = str(self.folder / "site")
         with (log := self.folder / "output.log").open("w") as file:  # not a pipe: the worker outlives a kill
-            options = {"cwd": self.folder, "env": env, "stdout": file, "stderr": file, "start_new_session": True}
-            done = subprocess.run([*COMMANDS[self.name], *flags], **options)
+            options = {"cwd": self.folder, "env": env, "stdout": file, "stderr": file}
+            with subprocess.Popen((command or COMMANDS[self.name]).split(), **options) as process:
+                (self.folder / "command.pid").write_text(str(process.pid))
         print(output := log.read_text())
-        assert done.returncode in (status if isinstance(status, tuple) else [status])
+        assert process.returncode in (status if isinstance(status, tuple) else [status])
         return output
 
 

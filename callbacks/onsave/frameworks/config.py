@@ -36,8 +36,8 @@ class FrameworkConfig:
         with self._exit_on_error():
             of_framework = {key: values[key] for key in TRAINER_KEYS if values.get(key) is not None}
             self._keys = flattened(our_keys(self._recipe.keys))
-            if isinstance(listed := self._keys.get("callbacks"), list):
-                self._keys["callbacks"] = [each for each in listed if str(each) not in their_callbacks]
+            listed = self._keys.get("callbacks", [])
+            self._keys["callbacks"] = [entry for entry in listed if str(entry) not in their_callbacks]
             self.settings = parse_settings(of_framework | self._keys)
 
     def has(self, callback: str) -> bool:
@@ -46,7 +46,8 @@ class FrameworkConfig:
     def check(self, output_dir: str, arguments: Any, of_framework: Iterable[Problem]) -> None:
         """Before the model loads. `arguments` has some of the attributes of `TrainingArguments`."""
         settings = self.settings
-        problems = [*callback_problems(settings.callbacks), *of_framework, *argument_problems(settings, arguments)]
+        problems = callback_problems(self._keys["callbacks"], settings, construct=True)
+        problems += [*of_framework, *argument_problems(settings, arguments)]
         with self._exit_on_error():
             if os.environ.get("RANK", "0") in ("0", "-1"):  # if this rank exits, the launcher ends the others
                 problems += preflight(settings, absolute(output_dir))
@@ -57,10 +58,10 @@ class FrameworkConfig:
 
     def attach(self, trainer: Trainer) -> None:
         """On every rank, once the framework has added its own callbacks: they may still write to a checkpoint."""
-        if not (self.settings.callbacks or self.settings.keep):
+        if not (self.settings.callbacks or self.settings.keep or self.settings.save_every):
             return
         with self._exit_on_error():
-            attach(trainer, **{"callbacks": [], **self._keys, "trust_remote_code": self.settings.trust_remote_code})
+            attach(trainer, **self._keys | {"trust_remote_code": self.settings.trust_remote_code})
         internals.wrap(trainer, "train", self._train)
 
     def _train(self, original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -38,7 +38,7 @@ class LlamaFactoryRun:
     def _attach(self, trainer: Any) -> None:
         collator, tokenizer = trainer.data_collator, trainer.processing_class
         if self._config.settings.publishes and (template := getattr(collator, "template", None)):  # not in stage pt
-            name, multimodal = self._values.get("template") or "default", collator.processor is not None
+            name, multimodal = self._values.get("template") or "empty", collator.processor is not None
             use_training_template(tokenizer, partial(_encode, template, tokenizer), name, multimodal=multimodal)
         self._config.attach(trainer)
         if self._config.has("auto_resume") and not self._values.get("resume_from_checkpoint"):
