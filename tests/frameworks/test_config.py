@@ -112,3 +112,16 @@ def test_a_revision_has_what_the_frameworks_own_callbacks_write_to_a_checkpoint(
     ranks.run(train)
     folders = [found["path"] for found in runs.published(out).values()]
     assert [(out / folder / "chat_template.jinja").read_text() for folder in folders] == ["the processor's"] * 2
+
+
+def test_only_the_named_subclass_saves_like_the_trainer():
+    from transformers import Trainer
+
+    from onsave.trainer import internals
+
+    def overriding(base):
+        return type("Subclass", (base,), {"_save": lambda self: None})
+
+    internals.treat_saves_as_stock(theirs := overriding(Trainer))
+    assert internals.is_inherited(object.__new__(theirs), "_save")
+    assert not internals.is_inherited(object.__new__(overriding(theirs)), "_save")

@@ -60,8 +60,9 @@ class FrameworkConfig:
         """On every rank, once the framework has added its own callbacks: they may still write to a checkpoint."""
         if not (self.settings.callbacks or self.settings.keep or self.settings.save_every):
             return
+        keys: dict[str, Any] = self._keys | {"trust_remote_code": self.settings.trust_remote_code}
         with self._exit_on_error():
-            attach(trainer, **self._keys | {"trust_remote_code": self.settings.trust_remote_code})
+            attach(trainer, **keys)
         internals.wrap(trainer, "train", self._train)
 
     def _train(self, original: Any, *args: Any, **kwargs: Any) -> Any:
