@@ -21,9 +21,12 @@ from onsave.run.manager import CheckpointManager
 from onsave.run.trials import folder_for, for_trial, tune_trial
 from onsave.settings.parse import flattened, parse_settings
 from onsave.settings.run import TRAINER_KEYS, Settings
+from onsave.settings.types import parse_duration
 from onsave.trainer import internals
 from onsave.trainer.arguments import argument_problems
+from onsave.trainer.exchange import Exchange
 from onsave.trainer.internals.published_weights import allow_saving_tied_weights, saves_own_way
+from onsave.trainer.save_every import SaveClock
 
 
 class SharedCallback(TrainerCallback):
@@ -32,12 +35,14 @@ class SharedCallback(TrainerCallback):
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
         self.settings = Settings()
+        self.exchange = Exchange()
         self.stopped_by_jit = False  # by the Trainer's `enable_jit_checkpoint`
         # Set by push_to_hub_revision, async_checkpoint and save_on_preemption.
         self.publisher: TrainerCallback | None = None
         self.finish_async_save: Callable[[], None] | None = None
         self.is_preempted: Callable[[], bool] = lambda: False
         self._keys: dict[str, Any] = {}
+        self._clock: SaveClock | None = None
         self._cwd = Path.cwd()  # Ray Tune runs trials in a directory of its own
         self._dtypes = loaded_dtypes(trainer.model) if trainer.model is not None else None
         self._saved_step = 0
@@ -109,6 +114,22 @@ class SharedCallback(TrainerCallback):
         )
         if self.settings.baseline and step == 0:
             self._publish_baseline()
+        if self.settings.save_every:
+            self._clock = self._clock or SaveClock(trainer, self.exchange)
+            self._clock.start(parse_duration(self.settings.save_every))
+        self.exchange.open()
+
+    def on_optimizer_step(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        self.exchange.prefetch()
+
+    def on_step_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> Any:
+        self.trainer.control = control  # an earlier callback may have returned a new one
+        self.exchange.after_step()
+        return self.trainer.control
+
+    def on_train_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        self.exchange.flush()
+        self.exchange.close()  # `_train` does not run if a callback was added during `train()`
 
     def on_save(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         self._saved_step = step = state.global_step
@@ -150,6 +171,7 @@ class SharedCallback(TrainerCallback):
         try:
             return original(*args, **kwargs)
         finally:
+            self.exchange.close()
             unlock(self.output_dir)
 
     def _before_save(self, original: Any, *args: Any, **kwargs: Any) -> Any:
