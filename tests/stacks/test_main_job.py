@@ -1,14 +1,18 @@
 """Publish, score, kill and resume, with the libraries of the environment that runs this."""
 
+import json
 import runpy
 import signal
 import sys
+from contextlib import nullcontext
 from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
 
+from onsave.base.errors import BadInput
+from onsave.benchmarks.interpreters import require_right_reader
 from tests.support import ranks, runs
 from tests.support.exports import assert_same_weights
 from tests.support.recipes import BIN, project, run  # noqa: F401
@@ -72,3 +76,13 @@ def test_a_trl_that_is_too_old_for_the_commands_says_what_to_use(project, comman
 
     assert "Traceback" not in done.stderr
     assert all(part in done.stderr for part in (f"trl {version('trl')} ", "0.29", "get_callbacks"))
+
+
+def test_a_harness_may_have_transformers_4_only_for_the_models_of_transformers_4(tmp_path):
+    def read(saved_by):
+        (tmp_path / "config.json").write_text(json.dumps({"transformers_version": saved_by}))
+        require_right_reader(sys.executable, tmp_path)
+
+    read("4.52.3")
+    with pytest.raises(BadInput, match="rope_theta") if version("transformers").startswith("4.") else nullcontext():
+        read("5.6.0")
