@@ -70,7 +70,7 @@ def set_epoch(loader: Any, epoch: int) -> None:
     reaches_inside = hasattr(Trainer, "_run_epoch") and "batch_sampler" in _code_of("_run_epoch").co_consts
     inner = getattr(loader.batch_sampler, "batch_sampler", None) if reaches_inside else None
     for each in (loader, inner):
-        if hasattr(each, "set_epoch"):
+        if each is not None and hasattr(each, "set_epoch"):
             each.set_epoch(epoch)
 
 
