@@ -71,6 +71,8 @@ def test_a_killed_run_resumes_and_every_checkpoint_is_published_and_scored(proje
 def test_a_trl_that_is_too_old_for_the_commands_says_what_to_use(project, command):  # noqa: F811
     if not version("trl").startswith("0."):
         pytest.skip("this trl has the commands")
+    if command[0] == "trl" and version("transformers").startswith("5."):
+        pytest.skip("the command of this trl does not start with transformers 5")
 
     done = run(BIN / command[0], *command[1:], "--config", project.recipe(), status=2)
 

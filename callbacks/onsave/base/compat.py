@@ -271,6 +271,14 @@ def tied_parameters(model: Any) -> Mapping[str, str]:
     return {name: first[id(value)] for name, value in every if name != first[id(value)]}
 
 
+def with_ties(model: Any) -> Any:
+    """A model that was just built on the meta device, with its weights tied. There, 5.0 leaves them untied."""
+    own = dict(model.named_parameters(remove_duplicate=False))
+    if any(own.get(name) is not own.get(source) for name, source in tied_parameters(model).items()):
+        model.tie_weights()
+    return model
+
+
 def conversion_scope(conversion: Any) -> str | None:
     """The submodule that a weight conversion is limited to. Before 5.9, that is a part of its patterns."""
     return getattr(conversion, "scope_prefix", None)
