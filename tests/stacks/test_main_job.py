@@ -77,7 +77,7 @@ def test_a_trl_that_is_too_old_for_the_commands_says_what_to_use(project, comman
     done = run(BIN / command[0], *command[1:], "--config", project.recipe(), status=2)
 
     assert "Traceback" not in done.stderr
-    assert all(part in done.stderr for part in (f"trl {version('trl')} ", "0.29", "get_callbacks"))
+    assert all(part in done.stderr for part in (f"trl {version('trl')} ", "trl 1.0", "get_callbacks"))
 
 
 def test_a_harness_may_have_transformers_4_only_for_the_models_of_transformers_4(tmp_path):

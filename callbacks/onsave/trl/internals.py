@@ -36,11 +36,12 @@ def commands() -> list[str]:
 
 
 def require_commands() -> None:
-    """Before 0.29, `trl.cli` is one module, and its commands cannot be wrapped."""
-    if not (cli := find_spec("trl.cli")) or not cli.submodule_search_locations:
+    """Before 0.29, `trl.cli` is one module. In 0.29, it parses the recipe before a command can be given it."""
+    is_package = (cli := find_spec("trl.cli")) and cli.submodule_search_locations
+    if not is_package or "remaining_args" in get_type_hints(_import_name("trl.cli.commands.base", "CommandContext")):
         raise BadInput(
             f"trl {version('trl')} is too old for onsave's keys in `trl sft`, and for `onsave train` and `onsave "
-            "check`, which need trl 0.29 or newer. Upgrade trl, or train with a script that gives its trainer "
+            "check`, which need trl 1.0 or newer. Upgrade trl, or train with a script that gives its trainer "
             "callbacks=onsave.get_callbacks(training_args, model_args)."
         )
 
@@ -52,9 +53,7 @@ def command_named(name: str) -> str:
 
 
 def parser_of(command: str) -> Any:
-    parser = _import_name(f"trl.scripts.{command}", "make_parser")()
-    parser.prog = f"trl {command}"
-    return parser
+    return _import_name(f"trl.scripts.{command}", "make_parser")(prog=f"trl {command}")
 
 
 def train(command: str, arguments: Sequence[Any]) -> None:
