@@ -13,11 +13,14 @@ from torch.distributed.tensor import DTensor
 
 import onsave
 from onsave.base.compat import dtype_key
+from onsave.base.errors import BadInput
 from onsave.checkpoints.export import export
+from onsave.checkpoints.export.check import Training, check_model
 from onsave.checkpoints.ranks import on_main
 from tests.support import ranks, tiny
 from tests.support.exports import assert_same_weights, config_in, sharded_run, tensors_in
-from tests.support.resuming import MODES, assert_same, only_checkpoint, whole
+from tests.support.model_setups import WithExtraLayer
+from tests.support.resuming import MODES, assert_same, only_checkpoint, run_loop, whole
 
 pytestmark = pytest.mark.stacks
 
@@ -90,6 +93,25 @@ def test_the_revision_is_what_save_pretrained_writes(trained, kind):
     loaded = getattr(transformers, config_in(revision)["architectures"][0])
     loaded = loaded.from_pretrained(revision, **{dtype_key(): "auto"})
     assert_same(loaded.state_dict(), torch.load(trained / kind / "live.pt"))
+
+
+def test_a_loop_with_fsdp2_resumes_from_whole_files_and_from_shards(tmp_path):
+    def sharded(steps):
+        ranks.fully_shard_on_cpu()
+        return run_loop(tmp_path, "vlm", "fsdp2", steps=steps)
+
+    earlier = run_loop(tmp_path, "vlm", steps=2)
+    for steps in (4, 6):
+        seen = ranks.run(sharded, steps, world=2)[0]
+        assert seen["start"] == steps - 2
+        assert_same(seen["first"], earlier["last"])
+        earlier = seen
+
+
+def test_a_layer_that_a_harness_would_leave_out_is_refused():
+    model = WithExtraLayer(tiny.model().config)
+    with pytest.raises(BadInput, match="would be left out"):
+        check_model(model, tiny.tokenizer(), Training(uses_harness=True))
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -44,6 +44,21 @@ def fsdp_on_cpu():
     AcceleratorState.__init__ = init
 
 
+def fully_shard_on_cpu():
+    """torch 2.6 lacks the CPU streams and the gloo collective that FSDP2 calls."""
+    import torch
+    import torch.distributed as dist
+
+    def reduce_scatter(output, input, group, op, **_):
+        dist.all_reduce(input, group=group)
+        output.copy_(input.chunk(group.size())[group.rank()] / (group.size() if op == dist.ReduceOp.AVG else 1))
+
+    if not hasattr(torch.cpu.Stream, "record_event"):
+        torch.cpu.Stream.record_event = lambda stream: torch.cpu.Event()
+        torch.cpu.Stream.wait_event = lambda stream, event: None
+        dist.reduce_scatter_tensor = reduce_scatter
+
+
 class Ranks:
     """`function(*args)`, started in `world` processes with this process's environment and directory.
 

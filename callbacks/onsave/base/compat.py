@@ -10,6 +10,7 @@ import inspect
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -133,6 +134,20 @@ def local_part(whole: Any, like: Any) -> Any:
     return DTensor.from_local(whole, mesh, [Replicate()] * mesh.ndim).redistribute(mesh, placements).to_local()
 
 
+def set_optimizer_state(model: Any, optimizer: Any, saved: State) -> None:
+    """`saved` is keyed by name. A parameter that never had a gradient has no state in it, and stays without one."""
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, set_optimizer_state_dict
+
+    load = partial(set_optimizer_state_dict, model, optimizer, options=StateDictOptions(strict=False))
+    try:
+        load(saved)
+    except KeyError:  # it wants an entry for each parameter, even when it is not strict
+        empty: State = {name: {} for group in saved["param_groups"] for name in group["params"]}
+        load(saved | {"state": empty | saved["state"]})
+        for parameter in [parameter for parameter, state in optimizer.state.items() if not state]:
+            del optimizer.state[parameter]
+
+
 def current_accelerator() -> Any:
     """The kind of device to train on. None if there is only the CPU."""
     from torch import accelerator
@@ -185,6 +200,13 @@ def float32_patterns(model: Any, dtype: Any) -> list[str]:
     names = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
     names += (model._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
     return [name.replace("*", ".*") if converts_weights() else rf"(^|\.){name}($|\.)" for name in names]
+
+
+def autocast_on_meta() -> AbstractContextManager[Any]:
+    """Within this, a model runs on the meta device. transformers 4 asks for autocast there, which torch refuses."""
+    from unittest.mock import patch
+
+    return nullcontext() if converts_weights() else patch("torch.autocast", lambda *_, **__: nullcontext())
 
 
 # transformers: the saved form of the weights. Version 5 converts tensors. Version 4 only renames some, mostly those

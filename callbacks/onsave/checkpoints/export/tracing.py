@@ -79,7 +79,7 @@ def parameters_behind_logits(model: nn.Module) -> list[str] | None:
     try:
         with torch.no_grad(), warnings.catch_warnings(action="ignore"), torch.device("meta"):
             tokens = torch.zeros(1, 2, dtype=torch.long)
-            with _SourceTracker(dict(model.named_parameters())) as tracker, _DryRun():
+            with _SourceTracker(dict(model.named_parameters())) as tracker, _DryRun(), compat.autocast_on_meta():
                 output = model.eval()(input_ids=tokens, attention_mask=torch.ones_like(tokens))
         return tracker.origin(output["logits"] if isinstance(output, Mapping) else _tensors_in(output)[0])[0]
     except Exception:
