@@ -185,13 +185,11 @@ def test_a_checkpoint_that_lacks_another_hosts_shard_is_not_taken_for_complete(o
     shard, late = out / "checkpoint-4" / "pytorch_model_fsdp_0" / "__1_0.distcp", out.with_name("late")
 
     def train():
-        wait = stamp.wait_for_files
-
-        def nfs(folder, sizes):
+        def nfs(folder):
             if folder.name == "checkpoint-4":
                 shutil.copyfile(shard, late)
                 os.truncate(shard, 10)
-            return wait(folder, sizes)
+            return stamp.file_stats(folder)
 
         def deliver(step):
             if arrives and step == 5 and os.environ["RANK"] == "0":
@@ -199,7 +197,7 @@ def test_a_checkpoint_that_lacks_another_hosts_shard_is_not_taken_for_complete(o
 
         from onsave.trainer import callback
 
-        os.environ["LOCAL_WORLD_SIZE"], stamp.NFS_PATIENCE, callback.wait_for_files = "1", 0, nfs
+        os.environ["LOCAL_WORLD_SIZE"], stamp.NFS_PATIENCE, callback.file_stats = "1", 0, nfs
         arguments = {**tiny.FSDP2, "max_steps": 6 if arrives else 4}
         runs.train(out, {"keep": {"last": 1}}, arguments, events={"on_step_end": deliver})
 
@@ -214,7 +212,7 @@ def test_a_checkpoint_that_lacks_another_hosts_shard_is_not_taken_for_complete(o
 def test_a_stamp_has_the_sizes_that_the_writers_report(rig):
     folder = rig().write(1)
     (folder / "rng_state_1.pth").write_bytes(b"cached")
-    assert stamp.sizes_of_rank(folder, 1) == {"rng_state_1.pth": 6}
+    assert stamp.sizes_of_rank(folder, 1, 2) == {"rng_state_1.pth": 6}
     assert stamp.write_stamp(folder, 1, sizes={"rng_state_1.pth": 99}).files["rng_state_1.pth"] == 99
 
 

@@ -130,6 +130,7 @@ def train_under_a_quota(out, keys, arguments):
     def leave_room_for_one_save(step):
         """Then each further save needs the room of a pin."""
         if step == 4 and ranks.is_main():
+            wait_until(lambda: [path.name for path in out.glob("checkpoint-*")] == ["checkpoint-3"])  # if asynchronous
             size = sum(path.stat().st_size for path in (out / "checkpoint-3").rglob("*"))
             (out / "other data").write_bytes(bytes(usage(out).free - int(1.1 * size)))
 

@@ -138,6 +138,7 @@ class CheckpointManager:
         if self._writer:
             self._writer.wait()
         checkpoint = PendingCheckpoint(self._output_dir, step, metadata=metadata)
+        checkpoint.make_room = self._make_room
 
         def when_complete() -> None:
             write_text(self._output_dir / layout.LATEST_STEP, str(step), durable=False)
