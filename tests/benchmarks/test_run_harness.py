@@ -7,7 +7,8 @@ import zlib
 import pytest
 import torch
 import yaml
-from transformers import GenerationConfig
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 from onsave.benchmarks.items import read_items
 from onsave.benchmarks.model_folder import whole_model
@@ -138,3 +139,15 @@ def test_a_merged_adapter_keeps_the_end_tokens_that_it_was_trained_with(tmp_path
     GenerationConfig(eos_token_id=[1, 7]).save_pretrained(folder)
     merged = whole_model(Revision(str(folder), "", 1, describe_model(folder, base)), tmp_path, trust_remote_code=False)
     assert GenerationConfig.from_pretrained(merged.model).eos_token_id == [1, 7]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("target", ["embed_tokens", "lm_head"])
+def test_an_adapter_on_one_of_two_tied_embeddings_is_scored_as_it_was_trained(tmp_path, target):
+    base = tiny.save_model(tmp_path / "base", "tied")
+    config = LoraConfig(r=2, target_modules=[target], init_lora_weights=False)
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).eval()
+    model.save_pretrained(folder := tmp_path / "adapter")
+    merged = whole_model(Revision(str(folder), "", 1, describe_model(folder, base)), tmp_path, trust_remote_code=False)
+    tokens, loaded = torch.arange(2, 30).view(2, -1), AutoModelForCausalLM.from_pretrained(merged.model)
+    torch.testing.assert_close(loaded(tokens).logits, model(tokens).logits, rtol=1e-4, atol=1e-4)

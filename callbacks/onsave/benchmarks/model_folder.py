@@ -71,6 +71,8 @@ def whole_model(local: Revision, scratch: Path, trust_remote_code: bool) -> Revi
     from peft import PeftModel
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
+    from onsave.checkpoints.export.merge import merged_model
+
     folder = scratch / "merged"
     options = {"revision": local.facts.get("base_revision"), "trust_remote_code": trust_remote_code}
     base = AutoModelForCausalLM.from_pretrained(base_model_of(local), dtype="auto", **options)
@@ -78,7 +80,7 @@ def whole_model(local: Revision, scratch: Path, trust_remote_code: bool) -> Revi
     rows = base.get_input_embeddings().num_embeddings
     if len(tokenizer) > rows or (len(tokenizer) < rows and _has_embeddings_for(len(tokenizer), base, local)):
         base.resize_token_embeddings(len(tokenizer))
-    PeftModel.from_pretrained(base, local.model, torch_device="cpu").merge_and_unload().save_pretrained(folder)
+    merged_model(PeftModel.from_pretrained(base, local.model, torch_device="cpu")).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     if (own := Path(local.model, "generation_config.json")).exists():  # it has the end tokens that were trained
         shutil.copyfile(own, folder / own.name)

@@ -22,6 +22,7 @@ from onsave.ledger.backlog import Backlog
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import UNFINISHED, RunRecord, SkipKind
 from onsave.ledger.view import Entry
+from onsave.pipeline import final_model
 from onsave.pipeline.backfill import stored_benchmarks
 from onsave.pipeline.collect import next_attempt
 from onsave.pipeline.dispatch import BenchmarkPlan
@@ -91,7 +92,7 @@ def _close_previous_start(ledger: Ledger) -> None:
     """Checkpoints that the previous start left unpublished keep that start's benchmarks, config and tokenizer."""
     if stored_settings(ledger.read_run().settings).publishes:
         Intake(ledger).adopt()
-    ledger.final_model.remove()
+    final_model.close_request(ledger)
     remove_temporary_folders(ledger.output_dir, of="checkpoint-*")
     retry_blocked(ledger)
     for entry in ledger.read().in_state("pending", "failed"):

@@ -128,8 +128,9 @@ class WorkerSupervisor:
     def _leave_work_behind(self) -> bool:
         """False if the follow-up job cannot start. A preempted job leaves anyway, and may come back."""
         self.drain()  # the worker goes on until the scheduler ends it
+        leaves_final_model = self._follow_up and final_model.can_come_later(self._ledger)
         for backlog in watch_backlog(self._ledger):
-            if not (backlog.awaits_final_model and self._worker and self._worker.poll()):
+            if leaves_final_model or not (backlog.awaits_final_model and self._worker and self._worker.poll()):
                 break
         if self._follow_up and not self.preempted and not self._follow_up.take_over():
             return False
@@ -137,6 +138,7 @@ class WorkerSupervisor:
         summarize(backlog := Backlog(self._ledger))
         if self._follow_up:
             will = "is queued to do the rest when this job has ended" if self.preempted else "will do the rest"
+            will += f", and writes the final model to {self._ledger.output_dir}" if backlog.awaits_final_model else ""
             logger.info(f"Slurm job {self._follow_up.job_id} {will}. Follow it with: {command_line(backlog, 'status')}")
         return True
 
