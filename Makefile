@@ -32,6 +32,7 @@ demo: install
 	rm -rf runs/demo
 	OMP_NUM_THREADS=1 HF_UPDATE_DOWNLOAD_COUNTS=0 $(BIN)/trl sft --config recipes/demo.yaml
 	$(BIN)/onsave report runs/demo --html runs/demo/report.html
+	$(BIN)/onsave compare runs/demo@0 runs/demo --show 1
 
 # Three processes also on two cores, because many tests wait for a cluster.
 test: $(VENV)/.developing .venv-lighteval/.installed

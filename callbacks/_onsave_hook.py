@@ -1,9 +1,10 @@
-"""Lets stock trl run onsave's callbacks. `onsave.pth` calls `find_spec` whenever a module of trl is imported.
+"""Lets stock trl, ms-swift and LLaMA-Factory run onsave's callbacks. `onsave.pth` calls `find_spec` for their modules.
 
-This wraps two methods of trl. onsave itself is imported only when one of them is called.
+This wraps one or two functions of each. onsave itself is imported only when one of them is called.
 """
 
 import functools
+import importlib
 import os
 import sys
 from collections.abc import Sequence
@@ -11,10 +12,13 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-# For each module of trl: the class, its method, and the function in onsave.trl.hook that replaces the method.
+# For each module: the class (if any), its function, and the function of onsave that replaces that one.
 _WRAPPED = {
-    "trl.cli.commands.training": ("TrainingCommand", "run", "run_command"),
-    "trl.scripts.utils": ("TrlParser", "parse_args_and_config", "parse_arguments"),
+    "trl.cli.commands.training": ("TrainingCommand", "run", "trl.hook.run_command"),
+    "trl.scripts.utils": ("TrlParser", "parse_args_and_config", "trl.hook.parse_arguments"),
+    "swift.cli.main": ("", "parse_yaml_args", "frameworks.swift.read_config"),
+    "swift.pipelines.base": ("SwiftPipeline", "_parse_args", "frameworks.swift.parse_arguments"),
+    "llamafactory.train.tuner": ("", "run_exp", "frameworks.llamafactory.run_experiment"),
 }
 
 
@@ -40,8 +44,10 @@ def _wrap_once_loaded(loader: Any, name: str) -> None:
 
 
 def _wrap(module: ModuleType, class_name: str, method: str, replacement: str) -> None:
-    owner = getattr(module, class_name, None)
+    owner = getattr(module, class_name, None) if class_name else module
     stock = getattr(owner, method, None)
+    if stock is None and not module.__name__.startswith("trl."):
+        return  # the others refuse keys that they do not know
     if stock is None:
         missing = f"{module.__name__} has no {class_name}.{method}"
         print(f"warning: {missing}, so `trl` will not run onsave's callbacks. Upgrade onsave.", file=sys.stderr)
@@ -49,8 +55,7 @@ def _wrap(module: ModuleType, class_name: str, method: str, replacement: str) ->
 
     @functools.wraps(stock)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        from onsave.trl import hook
-
-        return getattr(hook, replacement)(stock, *args, **kwargs)
+        place, _, name = f"onsave.{replacement}".rpartition(".")
+        return getattr(importlib.import_module(place), name)(stock, *args, **kwargs)
 
     setattr(owner, method, wrapper)

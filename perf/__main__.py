@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-PARTS = ("saves", "ranks", "pushes", "export", "ledger")
+PARTS = ("saves", "ranks", "pushes", "export", "ledger", "reports")
 SCALES = (1, 10)
 
 

@@ -11,8 +11,8 @@ import pytest
 from huggingface_hub import HfApi, get_session
 
 from onsave.base.errors import OnsaveError
-from onsave.stores import hub as hub_store
 from onsave.stores.hub_errors import translate_hub_errors
+from onsave.stores.progress import ProgressFile
 from onsave.stores.store import StoreUnavailable, Upload
 from tests.support.hub_routes import Reply
 from tests.support.runs import REPO
@@ -88,10 +88,8 @@ def test_a_page_from_a_proxy_is_an_outage(store, hub):
 
 
 def test_a_disk_error_during_an_lfs_transfer_is_raised_as_itself(store, hub, tmp_path, monkeypatch):
-    error, stock = OSError(errno.EIO, "Input/output error"), hub_store._ProgressFile.read
-    monkeypatch.setattr(
-        hub_store._ProgressFile, "read", lambda *a: (raising(error) if hub.count("lfs_batch") else stock)(*a)
-    )
+    error, stock = OSError(errno.EIO, "Input/output error"), ProgressFile.read
+    monkeypatch.setattr(ProgressFile, "read", lambda *a: (raising(error) if hub.count("lfs_batch") else stock)(*a))
     (weights := tmp_path / "model.safetensors").write_bytes(b"weights")
     with pytest.raises(OSError) as raised:
         store.commit("b", Upload(files={weights.name: weights}, sha256={}, make_manifest=None, on_progress=list), None)
@@ -107,5 +105,5 @@ def test_a_disk_error_of_xet_gets_its_number_back():
 def test_a_card_that_the_hub_rejects_is_not_an_outage(store, hub):
     hub.write(REPO, "main", {})
     with pytest.raises(OnsaveError, match="400 from the Hub") as raised:
-        store.edit_card(lambda card: "---\ntags: [\n---\n")
+        store.edit_front_page([], lambda files: {"README.md": b"---\ntags: [\n---\n"})
     assert not isinstance(raised.value, StoreUnavailable)

@@ -26,8 +26,8 @@ def protocol(request, monkeypatch):
     """Gives the name of a route under this protocol. The client's own pauses between retries are left out."""
     from huggingface_hub.utils import _http
 
-    monkeypatch.setitem(_http._http_backoff_base.__kwdefaults__, "max_retries", 0)
-    monkeypatch.setitem(_http.http_backoff.__kwdefaults__, "max_retries", 0)
+    for retrying in (_http.http_backoff, getattr(_http, "_http_backoff_base", _http.http_backoff)):
+        monkeypatch.setitem(retrying.__kwdefaults__, "max_retries", 0)
     if request.param == "xet":
         request.getfixturevalue("xet")
     return lambda route: ROUTES[request.param].get(route, route)

@@ -39,7 +39,8 @@ def config_in(folder, name="config.json"):
 def save_shards(checkpoint, state):
     """A sharded checkpoint as the Trainer lays it out, written by one process."""
     with warnings.catch_warnings(action="ignore"):
-        dcp.save({"model": state}, checkpoint_id=checkpoint / "pytorch_model_fsdp_0", no_dist=True)
+        writer = dcp.FileSystemWriter(checkpoint / "pytorch_model_fsdp_0")
+        dcp.state_dict_saver._save_state_dict({"model": state}, writer, no_dist=True)  # public since torch 2.7
     return checkpoint
 
 

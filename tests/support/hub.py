@@ -160,10 +160,12 @@ class _Handler(BaseHTTPRequestHandler):
 
 def point_client_at(env, assign=setattr):
     """The client reads its environment once, at import. Bring one that is already imported up to date."""
-    from huggingface_hub import constants, hf_api
+    from huggingface_hub import constants, file_download, hf_api
 
     assign(constants, "ENDPOINT", env["HF_ENDPOINT"])
     assign(constants, "HUGGINGFACE_CO_URL_TEMPLATE", env["HF_ENDPOINT"] + "/{repo_id}/resolve/{revision}/{filename}")
+    if hasattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE"):  # huggingface_hub 0.36 keeps a copy
+        assign(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", constants.HUGGINGFACE_CO_URL_TEMPLATE)
     if "HF_HOME" in env:
         assign(constants, "HF_HUB_CACHE", env["HF_HOME"] + "/hub")
     assign(hf_api.api, "endpoint", env["HF_ENDPOINT"])
@@ -184,12 +186,14 @@ def hub(monkeypatch, tmp_path_factory):
 def xet(hub, monkeypatch, tmp_path_factory):
     """Upload through Xet in this process, as users do. Xet's own retries, which take minutes, are cut to one."""
     from huggingface_hub import constants
-    from huggingface_hub.utils._xet import abort_xet_session
+    from huggingface_hub.utils import _xet
 
+    if not hasattr(_xet, "abort_xet_session"):
+        pytest.skip("this client sends file objects through LFS")
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
     monkeypatch.setenv("HF_XET_CACHE", str(cache := tmp_path_factory.mktemp("xet")))
     monkeypatch.setenv("HF_XET_CLIENT_RETRY_MAX_ATTEMPTS", "1")
     monkeypatch.setenv("HF_XET_CLIENT_RETRY_BASE_DELAY", "1ms")
     yield cache
-    abort_xet_session()  # the next session reads the environment again
+    _xet.abort_xet_session()  # the next session reads the environment again
     assert hub.count("lfs_batch") == 0

@@ -101,7 +101,8 @@ def create_repo(hub, request):
     name = f"{owner}/{request.json['name']}"
     if name in hub.repos:
         return Reply({"error": "You already created this model repo", "url": f"{hub.url}/{name}"}, 409)
-    hub.repos[name] = Repo(private=request.json.get("visibility") == "private", created_by_user=True)
+    private = request.json.get("private", request.json.get("visibility") == "private")  # older clients send the first
+    hub.repos[name] = Repo(private=private, created_by_user=True)
     hub.write(name, "main", {".gitattributes": b"*.safetensors filter=lfs\n"}, squash=True)
     return {"url": f"{hub.url}/{name}"}
 

@@ -42,7 +42,6 @@ def train(out, keys, arguments=None, *, kind="dense", events=None, resume=None):
     from torch.distributed.tensor import DTensor
     from transformers import TrainerCallback
 
-    import onsave
     from tests.support import tiny
 
     arguments = arguments or {}
@@ -62,6 +61,8 @@ def train(out, keys, arguments=None, *, kind="dense", events=None, resume=None):
         methods = {name: _as_event(handler) for name, handler in handlers.items()}
         trainer.add_callback(type(f"Events{len(trainer.callback_handler.callbacks)}", (TrainerCallback,), methods))
     if keys is not None:
+        import onsave
+
         onsave.attach(trainer, **keys)
     trainer.train(resume_from_checkpoint=resume and str(resume))
 

@@ -21,7 +21,7 @@ def in_background(call: Callable[[], T]) -> Future[T]:
     def run() -> None:
         try:
             outcome.set_result(call())
-        except Exception as error:
+        except BaseException as error:  # such as a panic in Rust code: whoever waits must not wait for ever
             outcome.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()

@@ -6,8 +6,10 @@ import subprocess
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import cache, cached_property
+from importlib import metadata
 from pathlib import Path
 
+from onsave.base import compat
 from onsave.base.errors import BadInput, OnsaveError, Problem
 from onsave.base.processes import module_command
 from onsave.benchmarks.harnesses import HARNESSES
@@ -89,7 +91,7 @@ class _Checker:
 
     def _old_reader_problems(self, python: str) -> Iterator[Problem]:
         version = self._version_in(python, "transformers")
-        if version and int(version.partition(".")[0]) < 5:
+        if compat.misreads_config(version, writer=metadata.version("transformers")):
             yield Problem(
                 f"{python} has transformers {version}, which misreads models that transformers 5 saved: it takes "
                 f"10,000 for rope_theta, without a warning. Run `{python} -m pip install 'transformers>=5'`."

@@ -120,7 +120,7 @@ def is_minimised(by: str, averages: Mapping[str, list[str]]) -> bool:
 
 
 def items_of(entry: Entry, benchmark: str) -> Items:
-    job = entry.job_records.get(benchmark)
+    job = entry.scored_job(benchmark)
     if job is None or not job.name:  # a run that was read from a Hub repo has no job folders
         raise NoItems("it has no items")
     return read_items(entry.job_folder(job))
@@ -168,7 +168,7 @@ def _shared_parts(first: Entry, second: Entry, by: str) -> list[str]:
         raise CannotCompare("the two runs average different scores under this name. Compare the parts")
     for benchmark in dict.fromkeys(part.partition("/")[0] for part in parts):
         # An earlier release recorded no definition.
-        if len({entry.job_records[benchmark].definition for entry in (first, second)} - {""}) > 1:
+        if len({job.definition for entry in (first, second) if (job := entry.scored_job(benchmark))} - {""}) > 1:
             raise CannotCompare(
                 f'the two were measured with different definitions of "{benchmark}". '
                 "Score both runs with one recipe: onsave bench OUT --config RECIPE"

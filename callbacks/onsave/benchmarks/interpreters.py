@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from onsave.base import compat
 from onsave.base.errors import BadInput
 from onsave.base.files import absolute
 from onsave.settings.benchmarks import BenchmarkSettings
@@ -52,6 +53,17 @@ def installed_in(python: str, *modules: str) -> dict[str, Path]:
 
 def version_in(python: str, package: str) -> str | None:
     return _run_python(python, _FIND_VERSION, package)
+
+
+def require_right_reader(python: str, model: Path) -> None:
+    """`onsave bench` may score a model that another version of transformers has saved than the one installed."""
+    config = model / "config.json"
+    writer = json.loads(config.read_bytes()).get("transformers_version") if config.exists() else None
+    if writer and compat.misreads_config(reader := version_in(python, "transformers"), writer):
+        raise BadInput(
+            f"{python} has transformers {reader}, which misreads this model of transformers {writer}: it takes "
+            "10,000 for rope_theta, without a warning. Score it in an environment with transformers 5."
+        )
 
 
 def gpus_seen_by(python: str) -> int:

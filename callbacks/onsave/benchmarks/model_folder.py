@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from onsave.base import compat
 from onsave.base.errors import OnsaveError
 from onsave.base.files import write_text
 from onsave.base.logging import logger
@@ -48,12 +49,12 @@ def on_disk(revision: Revision, scratch: Path) -> Revision:
 
 
 def _download(revision: Revision, folder: Path) -> str:
-    from huggingface_hub import is_offline_mode, snapshot_download
+    from huggingface_hub import constants, snapshot_download
 
     logger.info(f"{revision.model} at {revision.commit} is not on the shared disk, so it is taken from the Hub.")
     try:
         # With `local_dir`, nothing is added to the cache. Offline, the cache is the only place left to look.
-        target = None if is_offline_mode() else folder
+        target = None if constants.HF_HUB_OFFLINE else folder
         return snapshot_download(
             revision.model, revision=revision.commit, local_dir=target, ignore_patterns=_OTHER_FORMATS
         )
@@ -75,7 +76,7 @@ def whole_model(local: Revision, scratch: Path, trust_remote_code: bool) -> Revi
 
     folder = scratch / "merged"
     options = {"revision": local.facts.get("base_revision"), "trust_remote_code": trust_remote_code}
-    base = AutoModelForCausalLM.from_pretrained(base_model_of(local), dtype="auto", **options)
+    base = AutoModelForCausalLM.from_pretrained(base_model_of(local), **{compat.dtype_key(): "auto"}, **options)
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_of(local), **options)
     rows = base.get_input_embeddings().num_embeddings
     if len(tokenizer) > rows or (len(tokenizer) < rows and _has_embeddings_for(len(tokenizer), base, local)):

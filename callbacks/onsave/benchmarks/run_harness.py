@@ -19,7 +19,7 @@ from onsave.base.files import read_json, write_json, write_text
 from onsave.base.logging import logger
 from onsave.benchmarks.harnesses import HARNESSES
 from onsave.benchmarks.harnesses.harness import Evaluation, Source
-from onsave.benchmarks.interpreters import gpus_seen_by
+from onsave.benchmarks.interpreters import gpus_seen_by, require_right_reader
 from onsave.benchmarks.items import Answer, keep_items, read_lines
 from onsave.benchmarks.job import JobInput, choose_layout
 from onsave.benchmarks.model_folder import linked_for_harness, on_disk, scratch_folder, whole_model
@@ -50,6 +50,8 @@ def run(job_input: JobInput) -> None:
         local = on_disk(job_input.revision, scratch)
         if is_served or not harness.loads_adapters:
             local = whole_model(local, scratch, bool(benchmark.trust_remote_code))
+        for python in filter(None, (benchmark.python, vllm)):
+            require_right_reader(python, Path(local.model))
         evaluation = Evaluation(
             benchmark=benchmark,
             revision=linked_for_harness(local, scratch),

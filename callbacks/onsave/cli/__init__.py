@@ -9,21 +9,11 @@ import typer
 from onsave.base.errors import Exit, OnsaveError, report_error
 from onsave.base.logging import logger
 from onsave.cli.options import RECIPE_FLAGS
+from onsave.cli.version import VersionOption
 
 _COMMANDS = (
-    "train",
-    "check",
-    "launch",
-    "status",
-    "sync",
-    "verify",
-    "report",
-    "bench",
-    "cancel",
-    "logs",
-    "catalogue",
-    "prune",
-    "export",
+    *("train", "check", "launch", "status", "sync", "verify", "report", "compare"),
+    *("bench", "cancel", "logs", "catalogue", "prune", "export", "promote"),
 )
 # These take any key of a recipe as a flag.
 _PASS_ARGUMENTS_ON: dict[str, Any] = {
@@ -32,7 +22,7 @@ _PASS_ARGUMENTS_ON: dict[str, Any] = {
 }
 
 
-def _about() -> None:
+def _about(version: VersionOption = False) -> None:
     """Every checkpoint becomes a verified revision, and every revision gets its benchmark scores."""
 
 

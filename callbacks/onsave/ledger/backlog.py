@@ -38,9 +38,7 @@ class Backlog:
         self.unsubmitted = [job for _, job in jobs if job.state == "pending"]
         self.in_flight = [job for _, job in jobs if job.state in IN_FLIGHT]
         self.done = [job for _, job in jobs if job.state == "done"]
-        self.failed_jobs = [
-            (entry, job) for entry, job in jobs if job.state in ("failed", "cancelled") and not entry.abandoned
-        ]
+        self.failed_jobs = [(entry, job) for entry, job in jobs if job.state == "failed" and not entry.abandoned]
 
     @property
     def outdated(self) -> list[tuple[Entry, JobRecord]]:

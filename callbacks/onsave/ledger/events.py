@@ -46,7 +46,7 @@ def events_of(entry: Entry) -> Iterator[Event]:
 def scored_event(entry: Entry, benchmark: str) -> Event:
     scores = entry.current_scores(benchmark)
     errors = {metric: error for metric in scores if (error := entry.stderr(f"{benchmark}/{metric}")) is not None}
-    if job := entry.job_records.get(benchmark):
+    if job := entry.scored_job(benchmark):
         attempt, definition = job.attempt, job.definition
     else:
         defined = {name: entry.benchmarks[name].definition for name in _averaged(entry) if name in entry.benchmarks}

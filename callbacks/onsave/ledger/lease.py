@@ -1,5 +1,7 @@
 """Leases: files that say which process is doing a piece of work. They need no `flock`, and work across hosts."""
 
+import os
+import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -24,6 +26,15 @@ class Lease:
     def holder(self) -> str | None:
         owner = self._lock.owner
         return f"process {owner.pid} on {owner.hostname}" if owner else None
+
+    def is_held(self) -> bool:
+        """Whether its holder is alive. On another host, that is judged by the time of its last renewal."""
+        with suppress(OSError):
+            if (owner := self._lock.owner) and owner.hostname == socket.gethostname():
+                with suppress(PermissionError):  # it is another user's
+                    os.kill(owner.pid, 0)
+            return abs(time.time() - (self.renewed_at() or 0) / 1e9) < 4 * LEASE_SECONDS
+        return False
 
     def renewed_at(self) -> int | None:
         """A number that changes each time the holder renews the lease. None if there is no holder."""

@@ -39,6 +39,7 @@ def read_run(root: Path) -> RunRecord:
     except (FileNotFoundError, NotADirectoryError):
         raise BadInput(
             f"{root.parent} has no onsave records. Give the output_dir of a run that used push_to_hub_revision."
+            "\nFor checkpoints that were saved without onsave, run `onsave bench FOLDER --config RECIPE` first."
         ) from None
     except DamagedFile as error:
         raise DamagedFile(f"{error}. Move it aside and start training again, which writes a new one.") from None

@@ -46,6 +46,7 @@ class RunRecord:
     training: int = 0  # for new saves: see `SaveRecord`
     ancestors: dict[str, int] = field(default_factory=dict)
     arguments: dict[str, Any] = field(default_factory=dict)  # the model's name and how it is trained, without secrets
+    external: bool = False  # training runs without onsave, and `onsave bench` wrote this record
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,6 +114,7 @@ class JobRecord:
     stderr: dict[str, float] = field(default_factory=dict)  # standard errors, by metric
     error: str | None = None
     log_tail: str | None = None
+    cancelling: bool = False  # the user has cancelled it, and its scheduler may not know yet
     previous: dict[str, Any] = field(default_factory=dict)  # the finished record that this one is to replace
 
 
@@ -123,6 +125,7 @@ class CurrentBenchmark:
     benchmark: str
     plan: str
     definition: str
+    cancelled: bool = False  # `onsave cancel` has dropped it from the run, so new checkpoints get no job for it
 
 
 @dataclass(frozen=True)

@@ -137,14 +137,20 @@ class Entry:
         """The scores under an earlier definition, for as long as there are none under the current one."""
         if job.state == "done":
             return job.scores if self.is_outdated(job) else {}
-        return job.previous.get("scores", {})
+        return {} if self.scored_job(job.benchmark) else job.previous.get("scores", {})
+
+    def scored_job(self, benchmark: str) -> JobRecord | None:
+        """The finished job of the current definition. After `bench --force`: the old one, until the new is done."""
+        job = self.job_records.get(benchmark)
+        if job and job.state != "done":
+            job = JobRecord(**job.previous) if job.previous else None
+        return None if job is None or self.is_outdated(job) else job
 
     def current_scores(self, benchmark: str) -> dict[str, float]:
         """The scores that belong on the curve, and so may be compared with those of other steps."""
         if benchmark == AVERAGES and self.averages:
             return {name: mean for name, parts in self.averages.items() if (mean := self._mean(parts)) is not None}
-        job = self.job_records.get(benchmark)
-        return {} if job is None or self.abandoned or self.is_outdated(job) else job.scores
+        return job.scores if not self.abandoned and (job := self.scored_job(benchmark)) else {}
 
     def all_scores(self) -> dict[str, dict[str, float]]:
         """The current scores by benchmark and metric, and then the averages."""
@@ -162,7 +168,7 @@ class Entry:
         parts, by_task = parts_of(by, self.averages), defaultdict[str, float](float)
         for part in parts:
             benchmark, _, metric = part.partition("/")
-            if (error := self.job_records[benchmark].stderr.get(metric)) is None:
+            if not (job := self.scored_job(benchmark)) or (error := job.stderr.get(metric)) is None:
                 return None
             by_task[part.rpartition("/")[0]] += error  # metrics of the same items are not independent
         return math.hypot(*by_task.values()) / len(parts)

@@ -61,9 +61,8 @@ def plans_of_recipe(settings: Settings, ledger: Ledger, *, dry_run: bool = False
 
 
 def plans_of_run(ledger: Ledger, view: RunView) -> list[BenchmarkPlan]:
-    return [
-        BenchmarkPlan.parse(ledger.read_plan(each.plan)).with_present_sources() for each in view.benchmarks.values()
-    ]
+    plans = [each.plan for each in view.benchmarks.values() if each.plan]  # a score taken from the repo has none
+    return [BenchmarkPlan.parse(ledger.read_plan(plan)).with_present_sources() for plan in plans]
 
 
 def require_same_definitions(view: RunView, plans: list[BenchmarkPlan]) -> None:

@@ -17,6 +17,7 @@ from onsave.base.errors import OnsaveError
 from onsave.base.files import remove_folder
 from onsave.base.logging import logger, redact
 from onsave.base.schedulers import SCHEDULERS
+from onsave.benchmarks.items import keep_written_items
 from onsave.benchmarks.job import build_job
 from onsave.benchmarks.model_folder import SCRATCH
 from onsave.benchmarks.resolve import definition_of, with_present_sources
@@ -341,6 +342,8 @@ class DispatchLane:
     def _apply(self, task: Task, record: JobRecord, status: JobStatus) -> None:
         if status.ended:  # a job that was killed leaves its copy of the model behind
             remove_folder(task.entry.job_folder(record) / SCRATCH)
+        if status.state == "succeeded" and (warning := keep_written_items(task.entry.job_folder(record))):
+            logger.warning(f"{record.benchmark} at step {task.entry.step}: {warning}")
         self._write(task.entry, with_status(task.entry, record, status, task.plan.scheduling.job_retries))
 
     def _record_why_pending(self, tasks: list[Task], reason: str | None) -> None:

@@ -91,5 +91,5 @@ class MaintenanceLane:
 
 def _delivery_key(entry: Entry, benchmark: str) -> str:
     """An average has no job."""
-    job = entry.job_records.get(benchmark)
+    job = entry.scored_job(benchmark)
     return job.name if job and job.name else scored_event(entry, benchmark)["id"]

@@ -22,7 +22,7 @@ from onsave.pipeline import final_model
 from onsave.pipeline.collect import next_attempt
 from onsave.pipeline.dispatch import DispatchLane
 from onsave.pipeline.events import EventLane
-from onsave.pipeline.intake import Intake
+from onsave.pipeline.external import intake_of
 from onsave.pipeline.maintenance import MaintenanceLane
 from onsave.pipeline.publish import PublishLane, mark_pending
 from onsave.pipeline.summary import progress_bar, summarize
@@ -201,7 +201,7 @@ def sync(
     """Finish a run's work from outside the training process, and print a summary."""
     settings = stored_settings(ledger.read().run.settings)  # all records, so that a later format is refused at once
     if settings.publishes:
-        Intake(ledger).adopt()
+        intake_of(ledger).adopt()
     retry_blocked(ledger)
     if retry_failed:
         _retry_everything(ledger)
@@ -222,7 +222,7 @@ def retry_blocked(ledger: Ledger) -> None:
 
 def _retry_everything(ledger: Ledger) -> None:
     with lane_lease(ledger.root, DispatchLane.name):
-        backlog, intake = Backlog(ledger), Intake(ledger)
+        backlog, intake = Backlog(ledger), intake_of(ledger)
         mark_pending(ledger, backlog.failed)
         for entry in backlog.lost:
             intake.retry_skipped(entry)

@@ -343,7 +343,7 @@ def _benchmark_names(settings: dict[str, Any], entries: list[Entry]) -> list[str
 def _slots(view: RunView, entries: list[Entry], benchmark: str) -> dict[int, Slot]:
     slots = {}
     for entry in entries:
-        job = entry.jobs.get(benchmark)
+        job = entry.scored_job(benchmark) or entry.jobs.get(benchmark)
         if job or benchmark in entry.save.plans:
             slots[entry.step] = Slot(entry, job, _gap(view, entry, job or JobRecord(benchmark=benchmark)))
     return slots

@@ -33,8 +33,10 @@ from onsave.checkpoints.state.loop import LoopState
 from onsave.checkpoints.state.pending import PendingCheckpoint, prepare_output_dir
 from onsave.ledger.ledger import Ledger
 from onsave.pipeline import final_model
+from onsave.pipeline.collect import read_with_results
 from onsave.pipeline.intake import Intake
 from onsave.pipeline.retention import prune_checkpoints
+from onsave.report.spreadsheet import score_rows
 from onsave.run import startup
 from onsave.run.changed_settings import describe_training
 from onsave.run.disk import DiskGuard, make_room
@@ -168,6 +170,10 @@ class CheckpointManager:
     def containing(self, path: str | os.PathLike[str]) -> Checkpoint | None:
         """The complete checkpoint that contains a file or folder."""
         return listing.checkpoint_containing(self._output_dir, expanded(path))
+
+    def scores(self) -> list[dict[str, Any]]:
+        """The rows of `onsave report --csv`, as the run's records are now. An empty cell is None."""
+        return score_rows(read_with_results(self._output_dir))
 
     def wait(self, *, jobs: bool = False) -> None:
         """Wait for the save in flight, and then for uploads and local benchmarks. Prints a summary.

@@ -92,6 +92,11 @@ def job_problems(settings: Settings, ledger: Ledger) -> list[Problem]:
     return list(dict.fromkeys(problems))
 
 
+def policy_problems(settings: Settings) -> list[Problem]:
+    """For a run that has begun, whose benchmarks are resolved."""
+    return [*_ranking_problems(settings), *_notify_problems(settings)]
+
+
 def _cache_key(settings: Settings, ledger: Ledger) -> str:
     return repr((ledger.root, settings.hub_model_id, settings.prefix, [b.name for b in settings.benchmarks]))
 

@@ -26,6 +26,7 @@ from onsave.pipeline import final_model
 from onsave.pipeline.backfill import stored_benchmarks
 from onsave.pipeline.collect import next_attempt
 from onsave.pipeline.dispatch import BenchmarkPlan
+from onsave.pipeline.front_page import scores_in_repo, take_up_scores
 from onsave.pipeline.intake import Intake, record_from
 from onsave.pipeline.ownership import HOW_TO_FORK, is_fork, is_from_a_copy, known_run_id
 from onsave.pipeline.reconcile import retry_blocked
@@ -64,6 +65,7 @@ def open_records(
         trackers=trackers.locate(settings.report_to, training_args),
         output_dir=str(ledger.output_dir.resolve()),
         arguments=arguments,
+        external=False,
     )
     # These come before the run's record: `onsave sync --watch` begins to work as soon as it sees that.
     write_template()
@@ -180,7 +182,8 @@ def _download_state(store: Store, branch: str, commit: str, manifest: Manifest, 
 def _rebuild_records(ledger: Ledger, settings: Settings, store: Store, state: Manifest) -> None:
     """Add the revisions that the run has published from another disk."""
     known = {entry.push.commit for entry in ledger.read().entries} if ledger.exists() else set()
-    for branch, commit in with_timeout(settings.hub_timeout, store.branches).items():
+    branches, scores = with_timeout(settings.hub_timeout, store.branches), scores_in_repo(store, settings)
+    for branch, commit in branches.items():
         if commit in known or not settings.is_step_branch(branch):
             continue
         head = with_timeout(settings.hub_timeout, partial(store.head, branch))
@@ -192,4 +195,4 @@ def _rebuild_records(ledger: Ledger, settings: Settings, store: Store, state: Ma
                 ledger.write_save(entry.save)
     run = ledger.read_run() if ledger.exists() else RunRecord(run_id=state.run_id, settings={}, cwd=str(Path.cwd()))
     ledger.write_run(replace(run, training=state.training, ancestors=state.ancestors))
-    logger.info("the scores of earlier steps were on the other disk. `onsave bench` measures them again.")
+    take_up_scores(ledger, settings, store, scores, branches)

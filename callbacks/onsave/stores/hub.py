@@ -15,7 +15,6 @@ from huggingface_hub import (
     CommitOperationAdd,
     CommitOperationCopy,
     CommitOperationDelete,
-    HfApi,
     get_session,
     hf_hub_url,
 )
@@ -23,6 +22,7 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, Repository
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
+from onsave.base import compat
 from onsave.base.errors import OnsaveError
 from onsave.base.files import DamagedFile, UnreadableFile
 from onsave.ledger.ledger import Ledger
@@ -50,7 +50,7 @@ class HubStore:
         self.description = f"the Hub repo {self._name}"
         self._private = settings.hub_private_repo
         self._timeout = settings.hub_timeout
-        self._api = HfApi(token=settings.token, library_name="onsave")
+        self._api = compat.hub_api(token=settings.token, library_name="onsave")
         self._small_files: dict[str, Digest] = {}  # by git's id: the Hub knows a sha256 only for large files
         self._404s = 0
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from transformers import Trainer, TrainerControl, TrainerState
-from transformers.trainer_utils import rotate_checkpoints
 
 from onsave.base.logging import logger
 from onsave.checkpoints import ranks
@@ -18,6 +17,7 @@ from onsave.checkpoints.state.saving import ProcessorFiles
 from onsave.trainer import internals
 from onsave.trainer.callback import OnsaveCallback
 from onsave.trainer.internals import async_save
+from onsave.trainer.internals.compat import rotate_checkpoints
 
 # These change the weights outside an optimizer step, and through `.data`, where torch does not count it.
 _COPY_AT_ONCE_FOR = ("lomo", "schedule_free")
@@ -141,7 +141,7 @@ def _unsupported_setups(trainer: Trainer) -> Iterator[tuple[str, ...]]:
     if trainer.is_deepspeed_enabled:
         yield ("DeepSpeed", "Use FSDP2")
     if trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin.fsdp_version != 2:
-        yield ("FSDP1", "Use FSDP2")
+        yield ("FSDP1", "Use FSDP2, which needs accelerate 1.6 or newer")
     if trainer.args.device.type == "xla":
         yield ("XLA devices",)
     if getattr(trainer, "is_distributed_loading_by_transformers", False):

@@ -20,7 +20,7 @@ from onsave.trainer.arguments import NOTHING_TO_RESUME
 from onsave.trainer.callback import OnsaveCallback
 from onsave.trainer.callback_states import restore_callback_states
 from onsave.trainer.global_batch import check_global_batch
-from onsave.trainer.internals import trl_state
+from onsave.trainer.internals import compat, trl_state
 from onsave.trainer.internals.data_position import DataPosition, workers_draw_random_numbers
 from onsave.trainer.internals.resume import ResumeHooks, resume_strictly
 from onsave.trainer.run_end import RunEnd
@@ -174,7 +174,7 @@ def _causes_of_inexact_resume(args: Any, dataloader: Any) -> Iterator[tuple[str,
     """Each cause, with the setting that removes it."""
     if args.ignore_data_skip:
         yield "it starts its epoch again", "ignore_data_skip: false"
-    if args.dataloader_num_workers > 1 and not args.dataloader_in_order:
+    if args.dataloader_num_workers > 1 and not compat.loads_in_order(args):
         yield "the order of batches depends on the workers' speed", "dataloader_in_order: true"
     if args.dataloader_persistent_workers and workers_draw_random_numbers(dataloader):
         yield "loading is random, and the workers' generators cannot be saved", "dataloader_persistent_workers: false"

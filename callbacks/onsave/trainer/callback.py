@@ -25,6 +25,7 @@ from onsave.settings.types import parse_duration
 from onsave.trainer import internals
 from onsave.trainer.arguments import argument_problems
 from onsave.trainer.exchange import Exchange
+from onsave.trainer.internals import compat
 from onsave.trainer.internals.published_weights import allow_saving_tied_weights, saves_own_way
 from onsave.trainer.save_every import SaveClock
 
@@ -53,7 +54,7 @@ class SharedCallback(TrainerCallback):
         self.trial = self._tune_trial  # the name of the sweep's trial that is being trained
         self.output_dir = internals.run_dir(trainer)
         self.manager = CheckpointManager(self.output_dir)
-        internals.require(trainer, internals.FINALIZE)
+        compat.add_missing_methods(trainer)
         internals.wrap(trainer, internals.SAVE, self._before_save)
         allow_saving_tied_weights(trainer)
         internals.wrap(trainer, "train", self._train)

@@ -100,7 +100,9 @@ def parse_recipe(parser: Any, recipe: Recipe, flags: Sequence[Flag], *, others_a
 def _read_script_keys(parsed: ParsedRecipe, flags: Sequence[Flag]) -> None:
     defaults = {}
     for key, given in parsed.translation.keys.items():
-        if option := parsed.options.get(key):
+        if key == "benchmarks" and key in parsed.options:  # open-r1's scripts declare only a list of names
+            defaults[key] = as_text(given)
+        elif option := parsed.options.get(key):
             try:
                 if (value := typed_value(key, given, option.hint, option.choices)) is not ABSENT:
                     defaults[option.name] = value

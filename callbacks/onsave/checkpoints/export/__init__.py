@@ -273,7 +273,8 @@ def _write_configs(folder: Path, model: ModelFiles, main_dtype: str | None) -> N
         _write_plain_json(folder / GENERATION_CONFIG, for_inference(read_config(model.files[GENERATION_CONFIG])))
     if model.config:
         dtype = TO_TORCH[main_dtype] if main_dtype and not model.config.get("quantization_config") else None
-        _write_plain_json(folder / CONFIG, for_inference({"dtype": dtype, **model.config}, dtype))
+        key = "torch_dtype" if "torch_dtype" in model.config else "dtype"
+        _write_plain_json(folder / CONFIG, for_inference({key: dtype, **model.config}, dtype))
 
 
 def _link_weights(originals: list[Path], folder: Path, limit: float) -> bool:

@@ -208,7 +208,7 @@ def _without_conflicts(from_base: dict[str, Path], own: dict[str, Path]) -> dict
     }
 
 
-def base_folder(base: str | Path) -> Path:
+def base_folder(base: str | Path, revision: str | None = None) -> Path:
     path = expanded(base)
     if path.name == CONFIG and path.is_file():
         return path.parent
@@ -216,7 +216,7 @@ def base_folder(base: str | Path) -> Path:
         return path
     if isinstance(base, Path) or path.exists() or base.startswith(("/", ".", "~")):
         raise BadInput(f"the base {base} is not a folder. Give a model folder, a template folder or a Hub id.")
-    return download(base, f"the base {base}")
+    return download(f"{base}@{revision}" if revision else base, f"the base {base}")
 
 
 def download(model: str, label: str, weights: bool = False) -> Path:

@@ -10,6 +10,7 @@ import torch
 import transformers
 from transformers.modeling_utils import set_zero3_state
 
+from onsave.base import compat
 from onsave.base.errors import BadInput, OnsaveError
 from onsave.checkpoints.export.mapping import TensorMapping, find_prefix, other_tensors
 from onsave.checkpoints.export.tracing import conversion_id, trace_mapping
@@ -49,6 +50,7 @@ def converted_tensors(
     mapping: TensorMapping, names: Collection[str], live: Mapping[str, LazyTensor], config: dict[str, Any]
 ) -> dict[str, LazyTensor]:
     """The outputs that transformers has to compute. Only the sources of one of them are in memory at a time."""
+    compat.require_weight_conversion(min(names))
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import revert_weight_conversion
 
@@ -97,7 +99,8 @@ def _count_mismatches(model: Any, stored: Collection[str]) -> int:
     live = set(model.state_dict())
     prefix = find_prefix(stored, live)
     differing = {prefix + name for name in live} ^ {key for key in stored if key.startswith(prefix)}
-    return len(differing - {prefix + name for name in model.all_tied_weights_keys}) + len(other_tensors(prefix, stored))
+    tied = {prefix + name for name in compat.tied_parameters(model)}
+    return len(differing - tied) + len(other_tensors(prefix, stored))
 
 
 def _meta_model(name: str, config: dict[str, Any]) -> Any:
@@ -111,7 +114,7 @@ def build_on_meta(cls: Any, config_class: Any, config_json: str) -> Any:
         # Without `set_zero3_state`, ZeRO-3 would shard the new model, which is a collective.
         with torch.device("meta"), set_zero3_state(), warnings.catch_warnings(action="ignore"):
             config = config_class.from_dict(json.loads(config_json, object_hook=_decode_float))
-            return cls._from_config(config, attn_implementation="eager")
+            return compat.with_ties(cls._from_config(config, attn_implementation="eager"))
     except Exception as error:
         raise BadInput(f"the config does not describe a {cls.__name__}: {error}") from None
 

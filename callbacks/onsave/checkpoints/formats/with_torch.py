@@ -15,8 +15,9 @@ import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed._shard.sharded_tensor import ShardedTensor
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
+from onsave.base import compat
 from onsave.base.errors import OnsaveError
 from onsave.checkpoints.formats import parsing
 from onsave.checkpoints.formats.dcp import Index, read_index
@@ -62,8 +63,7 @@ def copy_local_part(target: torch.Tensor, whole: torch.Tensor) -> None:
                 ranges = zip(shard.metadata.shard_offsets, shard.metadata.shard_sizes, strict=True)
                 shard.tensor.copy_(whole[tuple(slice(start, start + size) for start, size in ranges)])
         elif isinstance(target, DTensor):
-            local = distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None)
-            target.to_local().copy_(local.to_local())
+            target.to_local().copy_(compat.local_part(whole, target))
         else:
             target.copy_(whole)
 
@@ -87,7 +87,7 @@ class DcpReader:
         with torch.no_grad(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is")  # each rank reads alone, on purpose
             try:
-                dcp.load(targets, storage_reader=self._reader, planner=planner, no_dist=True)
+                compat.load_shards_alone(targets, storage_reader=self._reader, planner=planner)
             except dcp.CheckpointException as error:
                 raise OnsaveError(f"cannot read {self._reader.path}: {first_cause(error)}") from None
         targets.update(planner.values)
@@ -131,7 +131,7 @@ def read_dcp_tensors(index: Index, keys: Iterable[str]) -> dict[str, LazyTensor]
         names = ", ".join(sorted({chunk.file for chunk in tensors[key].chunks}))
         with parsing(index.folder / names), warnings.catch_warnings(action="ignore"):
             try:
-                dcp.load(state, storage_reader=reader, no_dist=True)
+                compat.load_shards_alone(state, storage_reader=reader)
             except dcp.CheckpointException:  # it is a BaseException, and its message is a traceback
                 raise ValueError(f"torch cannot load {key} from it") from None
         return state[key]

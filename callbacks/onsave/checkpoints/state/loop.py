@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from onsave.base import compat
 from onsave.base.errors import BadInput, OnsaveError
 from onsave.base.files import FORMAT, UnreadableFile
 from onsave.base.logging import logger
@@ -135,5 +136,5 @@ def _set_rng_state(state: dict[str, Any]) -> None:
 
 
 def _accelerator() -> str | None:
-    device = torch.accelerator.current_accelerator(check_available=True)
+    device = compat.current_accelerator()
     return device.type if device else None

@@ -4,7 +4,7 @@ A checkpoint that does not fit the run is an error: training never continues wit
 """
 
 import copy
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -17,9 +17,9 @@ from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_optimizer_state_dict,
     set_model_state_dict,
-    set_optimizer_state_dict,
 )
 
+from onsave.base import compat
 from onsave.base.errors import BadInput, OnsaveError
 from onsave.checkpoints import layout, ranks
 from onsave.checkpoints.formats.with_torch import load_file
@@ -168,7 +168,7 @@ def _read_safetensors(folder: Path, model: torch.nn.Module | None, state: live.S
 
 
 def _converted_tensors(
-    model: torch.nn.Module, saved: Mapping[str, _ReadTensor], known: Container[str]
+    model: torch.nn.Module, saved: Mapping[str, _ReadTensor], known: Collection[str]
 ) -> Iterator[tuple[str, Any]]:
     """Convert what `save_pretrained` wrote to the tensors and names of the model in memory, one at a time.
 
@@ -177,6 +177,10 @@ def _converted_tensors(
     """
     if not hasattr(model, "save_pretrained") or not hasattr(model, "base_model_prefix"):
         yield from ((name, read()) for name, read in saved.items())
+        return
+    if not compat.converts_weights():
+        names = compat.live_names(model, known)
+        yield from ((names.get(name, name), read()) for name, read in saved.items())
         return
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
@@ -197,7 +201,7 @@ def _converted_tensors(
                 gathered[target] = copy.deepcopy(converter_for[pattern])
             gathered[target].add_tensor(target, name, pattern, saved[name])
     for target, converter in gathered.items():
-        for name, tensor in converter.convert(target, model=model, config=model.config).items():
+        for name, tensor in compat.run_converter(converter, target, model).items():
             yield name, tensor[0] if isinstance(tensor, list) else tensor
 
 
@@ -233,8 +237,7 @@ def restore_optimizer(model: torch.nn.Module, optimizer: Any, folder: Path) -> N
     for saved_group, group in zip(saved["param_groups"], template["param_groups"], strict=True):
         if differing := set(saved_group["params"]) ^ set(group["params"]):
             raise mismatch_error(folder, f"the optimizers differ in {_first_and_count(differing)}")
-    # Not strict: a parameter that never had a gradient has no state, and must stay without one.
-    set_optimizer_state_dict(model, optimizer, {"state": {}, **saved}, options=StateDictOptions(strict=False))
+    compat.set_optimizer_state(model, optimizer, {"state": {}, **saved})
 
 
 def _check_groups(saved: live.State, groups: list[live.State], folder: Path) -> None:

@@ -15,6 +15,8 @@ SAVE = "_save_checkpoint"
 AFTER_STEP = "_maybe_log_save_evaluate"  # runs after each step, and once more after each epoch
 FINALIZE = "_finalize_training"  # runs while the model still has the last step's weights
 
+_SAME_AS_STOCK: set[Any] = set()  # methods of subclasses: see `treat_saves_as_stock`
+
 
 def calling_trainer() -> Trainer:
     """The trainer whose event is being handled. Callbacks are not given it, so it is taken from the call stack."""
@@ -105,4 +107,9 @@ def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
 
 def is_inherited(trainer: Trainer, name: str) -> bool:
     """False if a subclass overrides the method. Then only that subclass knows the format of its files."""
-    return getattr(type(trainer), name) is getattr(Trainer, name)
+    return getattr(type(trainer), name) in (getattr(Trainer, name), *_SAME_AS_STOCK)
+
+
+def treat_saves_as_stock(subclass: type[Trainer]) -> None:
+    """This subclass overrides how weights and optimizer are saved, but writes the same files as the Trainer."""
+    _SAME_AS_STOCK.update((subclass._save, subclass._save_optimizer_and_scheduler))

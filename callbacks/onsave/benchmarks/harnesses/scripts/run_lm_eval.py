@@ -243,10 +243,18 @@ class SampledTask:
         return {"target": target, **likeliest(choices, [loglikelihood for loglikelihood, _ in given])}
 
 
+def tasks_in(task_dict: dict[Any, Any]) -> dict[str, Any]:
+    """By name. lm-eval 0.4.11, which axolotl pins, nests the tasks in their groups."""
+    if isinstance(task_dict.get("tasks"), dict):
+        return task_dict["tasks"]
+    parts = (tasks_in(each) if isinstance(each, dict) else {name: each} for name, each in task_dict.items())
+    return {name: task for part in parts for name, task in part.items()}
+
+
 def evaluate(original: Callable[..., Any], lm: Any, task_dict: Any, **arguments: Any) -> Any:
     if not isinstance(lm, Served):
         lm.generate_until = partial(sample_in_process, lm, lm.generate_until)
-    sampled = [SampledTask(name, task) for name, task in task_dict["tasks"].items()]
+    sampled = [SampledTask(name, task) for name, task in tasks_in(task_dict).items()]
     results = original(lm=lm, task_dict=task_dict, **arguments)
     write_items(FOLDER, (item for task in sampled for item in task.items()))
     return results
