@@ -9,7 +9,9 @@ from onsave.jobs.folder import JobStatus, record_outcome
 from onsave.jobs.job import SchedulerUnavailable
 from onsave.ledger.ledger import RecordChanged
 from onsave.pipeline import cancel, dispatch
+from onsave.pipeline.retention import why_checkpoints_are_kept
 from onsave.pipeline.selection import Selection
+from onsave.settings.run import Keep
 from tests.support.commands import queue  # noqa: F401
 from tests.support.runs import probe
 from tests.support.waiting import wait_until
@@ -51,6 +53,23 @@ def test_a_cancelled_job_stays_cancelled_until_it_is_named(run, cli, submitted):
     cli("bench", run.out, "--step", 1)
     run.score({1: 0.3})
     assert (run.entry(1).score("a/m"), run.entry(1).score("b/m")) == (0.3, 0.1)
+
+
+@pytest.mark.parametrize("by", ["a/m", "averages/both"])
+def test_keep_waits_for_a_cancelled_job_but_not_for_a_dropped_benchmark(rig, queue, cli, by):  # noqa: F811
+    run = rig(benchmarks=[probe("a"), probe("b")], averages={"both": ["a/m", "b/m"]})
+    run.queue = queue
+    run.save(1)
+    run.save(2)
+
+    def reasons():
+        return why_checkpoints_are_kept(run.out, Keep(best=1, by=by), run.ledger.read())[run.out / "checkpoint-1"]
+
+    cli("cancel", run.out, "--step", 1, "--benchmark", "a")
+    run.score({1: 0.1, 2: 0.2})
+    assert reasons() == [f"it has no current {by}, and might be the best"]
+    cli("cancel", run.out, "--benchmark", "a")
+    assert reasons() == []
 
 
 def test_a_dropped_benchmark_gets_no_later_job_and_fails_no_sync(run, cli):

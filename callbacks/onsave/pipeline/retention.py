@@ -120,12 +120,20 @@ def _candidate(entry: Entry, keep: Keep, view: RunView) -> Candidate:
 
 
 def _is_left_out(entry: Entry, by: str, view: RunView) -> bool:
-    """Whether `every` or `publish_every` rules out that the step gets this score."""
+    """Whether `every`, `publish_every` or a dropped benchmark rules out that the step gets this score."""
     every = {each["name"]: each.get("every") for each in view.run.settings.get("benchmarks", [])}
     names = (part.partition("/")[0] for part in parts_of(by, view.averages))
     return entry.is_off_cadence or any(
-        name not in entry.jobs and not is_due(every.get(name), entry.step, entry.save.last) for name in names
+        _is_dropped(entry, name, view)
+        or (name not in entry.jobs and not is_due(every.get(name), entry.step, entry.save.last))
+        for name in names
     )
+
+
+def _is_dropped(entry: Entry, benchmark: str, view: RunView) -> bool:
+    """Not if only this job was cancelled, or if the step has an outdated score: it may be scored again."""
+    job, current = entry.jobs.get(benchmark), view.benchmarks.get(benchmark)
+    return bool(current and current.cancelled and job and job.state == "cancelled" and not job.previous)
 
 
 def _in_this_store(view: RunView, settings: Settings, store: Store) -> list[Entry]:
