@@ -120,6 +120,16 @@ def test_the_first_example_of_the_readme(project):  # noqa: F811
 
 
 @pytest.mark.slow
+def test_the_readme_gives_an_old_run_its_curve(project):  # noqa: F811
+    runs.run(project.folder / "runs" / "old", None)
+    write_recipe, commands = fenced(README, "bash")[0].split("\n", 1)
+    run("bash", "-c", f"{write_recipe}; echo 'onsave: {{catalogue: {offline_catalogue(project)}}}' >> scores.yaml")
+    run_commands(commands)
+    assert [found["benchmarks"]["gsm8k"]["scores"]["step"] for found in runs.status("runs/old")] == [2, 4]
+    assert "gsm8k" in (project.folder / "curve.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.slow
 def test_the_commands_of_the_readme_on_the_hub_and_slurm(project, hub, slurm):  # noqa: F811
     keys = yaml.safe_load(fenced(README, "yaml")[1])
     keys["onsave"] |= {"slurm": {"partition": "main"}, "catalogue": offline_catalogue(project)}
