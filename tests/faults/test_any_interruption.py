@@ -22,6 +22,7 @@ from onsave.checkpoints.pin import prepare_rewrite
 from onsave.checkpoints.stamp import write_stamp
 from onsave.ledger import lease
 from onsave.ledger.backlog import Backlog
+from onsave.ledger.ledger import Ledger
 from onsave.pipeline import backfill, reconcile
 from onsave.pipeline.summary import warnings_of
 from onsave.pipeline.verify import verify_revisions
@@ -116,7 +117,7 @@ class World:
             "dispatch": lambda: reconcile.DispatchLane(rig.ledger, lambda settings: rig.queue),
             "maintain": lambda: reconcile.MaintenanceLane(rig.ledger, rig.settings),
         }[name]()
-        self.lease = (thread := reconcile._LaneThread(rig.ledger, lane)).lease
+        self.lease = (thread := reconcile._LaneThread(Ledger(rig.out), lane)).lease  # as in a new process
         with logging_to(rig.ledger.worker_log):
             thread._advance(last_pass=True)
 

@@ -5,7 +5,9 @@ import psutil
 import pytest
 
 from onsave.pipeline import notify
+from onsave.pipeline.events import EventLane
 from onsave.run.event_feed import EventFeed
+from onsave.run.lock import lock, unlock
 from tests.support.runs import probe
 
 
@@ -37,6 +39,15 @@ def test_each_event_reaches_notify_once_and_in_order(rig, tmp_path):
     assert (failed["benchmark"], failed["error"], finished["failures"]) == ("probe", "as the test said", 1)
 
 
+def test_a_run_that_is_being_extended_has_not_finished(rig):
+    (run := rig()).save(1, last=True)
+    run.upload()
+    lock(run.out)
+    assert not kinds(run.log_events(), "finished")
+    unlock(run.out)
+    assert kinds(run.log_events(), "finished")
+
+
 def test_a_checkpoint_that_cannot_be_published_is_an_event(rig):
     (run := rig()).save(1, rotate=True)
     (run.entry(1).pin / "model.safetensors").unlink()
@@ -57,9 +68,12 @@ def test_a_failing_notify_is_tried_three_times_and_blocks_no_other_event(rig, tm
     monkeypatch.setenv("HF_TOKEN", "the token")
     run = rig(notify=recorder(calls := tmp_path / "calls", "sys.exit('no: ' + os.environ.get('HF_TOKEN', 'none'))"))
     run.save(1), run.save(2), run.upload()
+    lane = EventLane(run.ledger, run.settings)
     for _ in range(5):
-        run.log_events()
+        lane.advance(run.ledger.read(), True)
     assert [event["step"] for event in heard(calls)] == [1, 2, 1, 2, 1, 2]
+    run.restart(2, notify=recorder(calls)).log_events(), run.log_events()
+    assert [event["step"] for event in heard(calls)][6:] == [1, 2]
     assert "status 1, and printed 'no: none'" in capsys.readouterr().err
 
 

@@ -2,6 +2,7 @@ import errno
 import os
 import shutil
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,7 +11,8 @@ from onsave.checkpoints import ranks
 from onsave.jobs import job
 from onsave.jobs.slurm import scheduler
 from onsave.pipeline.follow_up import follow_up_scheduler
-from onsave.run.disk import DiskGuard, make_room
+from onsave.run.disk import DiskGuard, FullDisk
+from onsave.trainer.internals.full_disk import retry_writes
 from tests.support import runs
 from tests.support.needs import missing
 from tests.support.ranks import Ranks
@@ -101,16 +103,42 @@ def test_no_follow_up_job_is_trusted_with_a_disk_that_it_could_not_see(rig, monk
         (ValueError("a bug"), ["pending"] * 3),
     ],
 )
-def test_a_save_that_exceeds_a_quota_gets_the_room_of_one_pin_at_a_time(rig, error, states):
+def test_a_save_that_exceeds_a_quota_gets_the_room_of_one_pin_at_a_time(rig, error, states, monkeypatch):
+    monkeypatch.setattr("onsave.run.disk._SECONDS_TO_FREE", 0)
     run = rig()
     for step in (1, 2, 3):
         run.save(step, rotate=True)
     run.entry(1).staging.mkdir()
-    assert make_room(run.ledger, error) == ("skipped" in states)
+    rank_0, rank_1 = FullDisk(run.ledger), FullDisk(run.ledger)
+    assert rank_0.make_room(error) == rank_1.make_room(error) == ("skipped" in states)
     assert [state for _, state in run.states()] == states
-    while make_room(run.ledger, error):
+    while rank_1.make_room(error):
         pass
     assert run.entry(3).state == "pending"  # its files are the checkpoint's own
+
+
+def test_an_export_is_given_up_before_its_checkpoint(rig, monkeypatch):
+    monkeypatch.setattr("onsave.run.disk._SECONDS_TO_FREE", 0)
+    (run := rig()).save(1)
+    full_disk, error = FullDisk(run.ledger), OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+    (exporting := run.entry(1).folder / "_tmp-0-staging").mkdir()
+    (exporting / "model.safetensors").write_text("a copy")
+    assert full_disk.make_room(error) and exporting.exists()
+    exporting.rename(run.entry(1).staging)
+    assert full_disk.make_room(error) and not run.entry(1).staging.exists()
+    assert not full_disk.make_room(error) and run.states() == [(1, "pending")]
+
+
+def test_a_model_that_goes_to_another_disk_gets_no_room(out, tmp_path):
+    def save(output_dir):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    asked, trainer = [], SimpleNamespace(_save=save, _save_checkpoint=None, args=SimpleNamespace(output_dir=out))
+    retry_writes(trainer, asked.append)
+    for folder, times in [(tmp_path / "home", 0), (out / "final", 1)]:
+        with pytest.raises(OSError):
+            trainer._save(folder)
+        assert len(asked) == times
 
 
 @pytest.fixture

@@ -84,7 +84,14 @@ def stops(events, **options):
     state.is_world_process_zero, state.global_step = True, 99
     plateau.on_train_begin(None, state, control)
     for step, what, *definition in events:
-        event = {"step": step, "benchmark": "b", "benchmarks": ["b"], "scores": {"m": what}, "definition": definition}
+        event = {
+            "step": step,
+            "benchmark": "b",
+            "benchmarks": ["b"],
+            "averages": [],
+            "scores": {"m": what},
+            "definition": definition,
+        }
         getattr(plateau, f"on_{what}" if isinstance(what, str) else "on_scored")(None, state, control, event=event)
     plateau.on_step_end(None, state, control)
     assert control.should_save == control.should_training_stop
@@ -109,6 +116,40 @@ def test_what_counts_as_a_plateau(events, options, stop):
     assert stops(events, patience=2, **options) == stop
 
 
+def test_another_average_does_not_end_the_wait_for_ours():
+    plateau, control = onsave.CALLBACKS["stop_on_plateau"](by="averages/math", patience=2), TrainerControl()
+    plateau.on_train_begin(None, None, control)
+    for step, scores in enumerate([{"math": 0.5}, {"math": 0.4}, {"code": 0.9}, {"math": 0.4}]):
+        event = {"step": step, "benchmarks": [], "averages": ["math", "code"], "scores": scores, "definition": ""}
+        plateau.on_published(None, None, control, event=event)
+        plateau.on_scored(None, None, control, event=event | {"benchmark": "averages"})
+    plateau.on_step_end(None, None, control)
+    assert not control.should_training_stop
+
+
+def log_from_an_event(out):
+    logs = []
+
+    class Logs(TrainerCallback):
+        def on_log(self, args, state, control, **kwargs):
+            logs.append(kwargs["logs"])
+
+    class Hears(TrainerCallback):
+        def on_published(self, args, state, control, event, **kwargs):
+            trainer.log({"published": event["step"]})
+
+    trainer = tiny.trainer(out, callbacks=[Logs(), Hears()])
+    trainer.add_callback(publisher := onsave.PushToHubRevisionCallback())
+    trainer.train()
+    publisher.shared.manager.wait()
+    return [line["published"] for line in logs if "published" in line]
+
+
+@pytest.mark.slow
+def test_events_come_after_add_callback_too_and_a_listener_can_log(out):
+    assert ranks.run(log_from_an_event, out) == [[2, 4]]
+
+
 def train_by_the_clock(out):
     from onsave.trainer import save_every
 
@@ -116,11 +157,17 @@ def train_by_the_clock(out):
     speed = 600 if trainer.args.process_index == 0 else 6000  # a step's seconds, on clocks that disagree
     save_every.time = SimpleNamespace(monotonic=lambda: 1 + speed * trainer.state.global_step)
     onsave.attach(trainer, "auto_resume", save_every="30:00")
+
+    class Overrules(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            control.should_save &= state.global_step != 6
+
+    trainer.add_callback(Overrules())
     trainer.train()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("world", "steps"), [(None, [3, 6, 9, 12]), (2, [4, 8, 12])])
+@pytest.mark.parametrize(("world", "steps"), [(None, [3, 7, 10, 12]), (2, [4, 8, 12])])
 def test_save_every_saves_by_the_clock_of_rank_0(out, world, steps):
     ranks.run(train_by_the_clock, out, world=world)
     assert [checkpoint.step for checkpoint in onsave.CheckpointManager(out).checkpoints()] == steps

@@ -14,7 +14,7 @@ from queue import Empty, SimpleQueue
 from onsave.base.errors import OnsaveError
 from onsave.ledger import reading
 from onsave.ledger.line_file import LineFile
-from onsave.ledger.records import CurrentBenchmark, RunRecord
+from onsave.ledger.records import UNFINISHED, CurrentBenchmark, RunRecord
 from onsave.ledger.view import Entry, RunView
 
 _FAST_POLL, _SLOW_POLL = 0.05, 0.5  # seconds: directly after a change, and otherwise
@@ -25,7 +25,8 @@ _STEPS_PER_SWEEP = 2
 class ChangeLog:
     """A file with one line for each record that was written: its step, or nothing if it belongs to the whole run.
 
-    It is only a hint. A line is lost if the disk is full, or if two hosts append at the same moment on NFS.
+    It is only a hint. A line is lost if the disk is full, if its writer is killed, or if two hosts append at
+    the same moment on NFS.
     """
 
     def __init__(self, path: Path) -> None:
@@ -66,7 +67,7 @@ class _Step:
 
 
 class RecordCache:
-    """Any thread may use it. A slow sweep over all steps finds the changes that the log has missed."""
+    """Any thread may use it. A sweep finds what the log has missed: soon in unfinished steps, slowly in the others."""
 
     def __init__(self, root: Path, changes: ChangeLog) -> None:
         self.version = 0  # rises when the records may have changed
@@ -121,6 +122,7 @@ class RecordCache:
         self._swept_at, names = time.monotonic(), self._step_names()
         self._unswept = self._unswept or sorted(names)
         some = {self._unswept.pop() for _ in self._unswept[:_STEPS_PER_SWEEP]}
+        some |= {name for name, step in self._steps.items() if any(map(_is_unfinished, step.entries))}
         for name in some | (names ^ self._steps.keys()):
             self._read_step(name)
         if (run := self._read_run()) != self._run:
@@ -148,6 +150,10 @@ class RecordCache:
 def _may_change_unlogged(step: _Step) -> bool:
     """A failure to read may be temporary, and no record is written when a training state is removed."""
     return bool(step.damaged) or any(entry.may_have_state_pin for entry in step.entries)
+
+
+def _is_unfinished(entry: Entry) -> bool:
+    return entry.state == "pending" or any(job.state in UNFINISHED for job in entry.job_records.values())
 
 
 def _copy_of(entry: Entry) -> Entry:

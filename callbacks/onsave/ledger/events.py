@@ -34,7 +34,8 @@ def events_of(entry: Entry) -> Iterator[Event]:
         yield event_at(entry, "failed", entry.reason, benchmark=None, error=entry.reason)
     if push.commit:
         where = {"repo": push.repo, "revision": push.revision, "commit": push.commit}
-        yield event_at(entry, "published", push.commit, **where, benchmarks=_due_benchmarks(entry))
+        due = {"benchmarks": list(entry.jobs), AVERAGES: _due_averages(entry)}
+        yield event_at(entry, "published", push.commit, **where, **due)
     for name, job in entry.job_records.items():
         if job.state == "failed":
             log = str(entry.job_log(job))
@@ -55,10 +56,8 @@ def scored_event(entry: Entry, benchmark: str) -> Event:
     return event_at(entry, "scored", identity, benchmark=benchmark, scores=scores, stderr=errors, definition=definition)
 
 
-def _due_benchmarks(entry: Entry) -> list[str]:
-    due = list(entry.jobs)
-    has_average = any(all(part.partition("/")[0] in due for part in parts) for parts in entry.averages.values())
-    return [*due, AVERAGES] if has_average else due
+def _due_averages(entry: Entry) -> list[str]:
+    return [name for name, parts in entry.averages.items() if all(p.partition("/")[0] in entry.jobs for p in parts)]
 
 
 def _averaged(entry: Entry) -> set[str]:

@@ -200,4 +200,4 @@ class NotifyNote:
     """How far the `notify` command has come in the log of events."""
 
     last: str = ""  # the id of the last event that it was run for
-    failures: dict[str, int] = field(default_factory=dict)  # id -> attempts, of the events to be tried again
+    failed: list[str] = field(default_factory=list)  # the ids of the events to be tried again

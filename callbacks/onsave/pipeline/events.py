@@ -7,6 +7,7 @@ from onsave.base.logging import logger
 from onsave.base.ranking import best_first, is_usually_minimised
 from onsave.ledger.backlog import Backlog
 from onsave.ledger.events import Event, EventLog, event_at, events_of, scored_event
+from onsave.ledger.lease import Lease
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.view import Entry, RunView, parts_of
 from onsave.pipeline.notify import Notifier
@@ -101,8 +102,9 @@ def _records_of(entry: Entry) -> object:
 
 
 def _finished(ledger: Ledger, view: RunView) -> list[Event]:
-    if not (view.has_ended and (backlog := Backlog(ledger, view)).is_over):
+    """While training goes on, the last step is that of an earlier start."""
+    if not (view.has_ended and (backlog := Backlog(ledger, view)).is_over) or Lease(ledger.training_lease).is_held():
         return []
-    last = next(entry for entry in reversed(view.curve) if entry.save.last)
-    failures = len(backlog.failed) + len(backlog.lost) + sum(job.state == "failed" for _, job in backlog.failed_jobs)
+    last = ([entry for entry in view.curve if entry.is_trained_here] or view.curve)[-1]
+    failures = len(backlog.failed) + len(backlog.lost) + len(backlog.failed_jobs)
     return [event_at(last, "finished", None, scores=last.all_scores(), failures=failures)]

@@ -5,8 +5,8 @@ import os
 import signal
 import subprocess
 import time
+from collections import Counter
 from contextlib import suppress
-from dataclasses import replace
 from tempfile import TemporaryFile
 
 from onsave.base.logging import counted, logger
@@ -15,7 +15,7 @@ from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import NotifyNote
 
 TIME_LIMIT = 30  # seconds
-_ATTEMPTS = 3
+_ATTEMPTS = 3  # for each event, in one process
 _SECONDS_BETWEEN_ATTEMPTS = 60
 
 
@@ -25,36 +25,41 @@ class Notifier:
         self._command = command
         self._events: list[Event] = []
         self._retry_at = 0.0
+        self._attempts: Counter[str] = Counter()
 
     def add(self, events: list[Event]) -> None:
         self._events += events
 
     def run(self, cwd: str, last_pass: bool) -> None:
-        """New events go first, in order. A command that hangs ends the pass, so that it delays no exit for long."""
+        """New events go first, in order. A command that fails slowly ends the pass, so that it delays no exit."""
         if not (self._command and self._events):
             return
-        note = self._ledger.notified.read() or NotifyNote()
+        note, began = self._ledger.notified.read() or NotifyNote(), time.monotonic()
         ids = [event["id"] for event in self._events]
         new = self._events[ids.index(note.last) + 1 if note.last in ids else 0 :]
-        may_retry = last_pass or time.monotonic() >= self._retry_at
-        again = [event for event in self._events if may_retry and event["id"] in note.failures]
+        failed = {name for name in note.failed if self._attempts[name] < _ATTEMPTS}
+        again = (
+            [event for event in self._events if event["id"] in failed] if last_pass or began >= self._retry_at else []
+        )
         for number, event in enumerate([*new, *again]):
-            error, failures = self._call(event, cwd), dict(note.failures)
-            attempts = failures.pop(event["id"], 0) + 1
-            if error:
-                what_next = "It will be run again." if attempts < _ATTEMPTS else "That was its last attempt."
-                logger.warning(f'notify failed for "{event["event"]}" at step {event["step"]}: {error} {what_next}')
-                failures |= {event["id"]: attempts} if attempts < _ATTEMPTS else {}
-                self._retry_at = time.monotonic() + _SECONDS_BETWEEN_ATTEMPTS
-            note = replace(note, last=event["id"] if number < len(new) else note.last, failures=failures)
-            self._ledger.notified.write(note)
-            if isinstance(error, TimeoutError):
+            error, others = self._call(event, cwd), [name for name in note.failed if name != event["id"]]
+            last = event["id"] if number < len(new) else note.last
+            self._ledger.notified.write(
+                note := NotifyNote(last=last, failed=[*others, event["id"]] if error else others)
+            )
+            if not error:
+                continue
+            self._attempts[event["id"]] += 1
+            self._retry_at = time.monotonic() + _SECONDS_BETWEEN_ATTEMPTS
+            who = "`onsave sync` runs it" if last_pass or self._attempts[event["id"]] == _ATTEMPTS else "It will be run"
+            logger.warning(f'notify failed for "{event["event"]}" at step {event["step"]}: {error} {who} again.')
+            if time.monotonic() - began >= TIME_LIMIT:
                 if last_pass and (left := len(new[number + 1 :])):
                     logger.warning(f"notify has not been run for {counted(left, 'more event')}. `onsave sync` runs it.")
                 return
 
-    def _call(self, event: Event, cwd: str) -> OSError | None:
-        """Files, not pipes: the command need not read its input, and may leave a process behind."""
+    def _call(self, event: Event, cwd: str) -> str | None:
+        """Returns why it failed. It uses no pipes: the command may ignore its input, or leave a process behind."""
         try:
             with TemporaryFile() as given, TemporaryFile() as output:
                 given.write(json.dumps(event | {"output_dir": str(self._ledger.output_dir)}).encode() + b"\n")
@@ -69,11 +74,10 @@ class Notifier:
                     with suppress(ProcessLookupError):
                         os.killpg(process.pid, signal.SIGKILL)
                     process.wait()
-                    return TimeoutError(f"it was stopped after {TIME_LIMIT} s.")
+                    return f"it was stopped after {TIME_LIMIT} s."
                 output.seek(max(0, output.seek(0, os.SEEK_END) - 300))
                 said = output.read().decode(errors="replace").strip()
         except OSError as error:
-            return OSError(f"{error}.")
-        return (
-            OSError(f"it exited with status {status}{f', and printed {said!r}' if said else ''}.") if status else None
-        )
+            return f"{error}."
+        printed = f", and printed {said!r}" if said else ""
+        return f"it exited with status {status}{printed}." if status else None

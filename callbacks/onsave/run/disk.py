@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import time
 import traceback
 from collections import Counter
 from contextlib import suppress
@@ -13,12 +14,15 @@ from tempfile import TemporaryFile
 from onsave.base.errors import OnsaveError
 from onsave.base.files import files_in, remove_folder
 from onsave.base.logging import logger
+from onsave.ledger.heartbeat import Heartbeat
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import SaveRecord, Skip, SkipKind
 from onsave.ledger.view import Entry
 from onsave.settings.run import DiskSettings
 
 _WEIGHT_SUFFIXES = (".safetensors", ".distcp", ".pt", ".bin")
+_SECONDS_TO_FREE = 1  # a shared file system frees the space after the deletion has returned
+_WAITS_FOR_AN_EXPORT = 120
 
 
 class DiskGuard:
@@ -88,27 +92,49 @@ class DiskGuard:
         self._pinned.remove(entry)
 
 
-def make_room(ledger: Ledger, error: BaseException) -> bool:
-    """On any rank, when a write of training's own save has failed. Returns whether to repeat the write.
+class FullDisk:
+    """Makes room when a write of training's own save has failed. The guard cannot see a quota, so this can happen."""
 
-    The guard cannot see a quota. So if the write had no room, this gives up the least valuable files that onsave holds.
-    """
-    with suppress(OSError, OnsaveError):
-        if not (ledger.exists() and _is_disk_full(error, ledger.root)):
-            return False
-        entries = sorted(ledger.read().entries, key=lambda entry: entry.save.saved_at)
-        for folder in (folder for entry in entries for folder in (entry.export, entry.state_pin)):
-            if _holds_space(folder):
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._made_room = Heartbeat(ledger.root / "made-room")  # several ranks may fail at the same moment
+        self._seen = self._made_room.read()
+        self._unstaged: set[Path] = set()
+        self._waits = 0
+
+    def make_room(self, error: BaseException) -> bool:
+        """On any rank. Returns whether to repeat the write."""
+        with suppress(OSError, OnsaveError):
+            by_another_rank = self._made_room.read() != self._seen
+            if by_another_rank or (self._ledger.exists() and _is_disk_full(error, self._ledger.root) and self._free()):
+                time.sleep(_SECONDS_TO_FREE)
+                self._seen = self._made_room.read()
+                return True
+        return False
+
+    def _free(self) -> bool:
+        """Gives up one thing: first what can be made again, and then a checkpoint. The one in transit goes last."""
+        entries = sorted(self._ledger.read().entries, key=lambda entry: (entry.staging.exists(), entry.save.saved_at))
+        for entry in entries:
+            staging = [] if entry.folder in self._unstaged else [entry.staging]  # the worker would export it again
+            for folder in filter(_holds_space, [entry.export, entry.state_pin, *staging]):
+                self._made_room.beat()
                 remove_folder(folder)
+                self._unstaged |= {entry.folder} if folder == entry.staging else set()
                 logger.warning(f"the disk or the quota is full, so {folder} is removed. No revision is lost.")
                 return True
-        for entry in sorted(entries, key=lambda entry: entry.staging.exists()):  # the one in transit goes last
+        for entry in entries:
             if _holds_space(entry.pin, entry.staging, entry.state_pin):
+                self._made_room.beat()
                 remove_folder(entry.state_pin)
+                reason = "the disk or the quota was full, and training's own save needed the room"
                 remedy = "Make room. Under a quota, set disk: {budget: SIZE, when_full: wait} to lose no step."
-                _skip(ledger, entry, "the disk or the quota was full, and training's own save needed the room", remedy)
+                _skip(self._ledger, entry, reason, remedy)
                 return True
-    return False
+        # An export that is being written cannot be removed. It soon fails too, or ends.
+        is_exporting = any(self._ledger.steps.glob("*/*/_tmp-*-staging"))
+        self._waits = self._waits + 1 if is_exporting else 0
+        return 0 < self._waits <= _WAITS_FOR_AN_EXPORT
 
 
 def _is_disk_full(error: BaseException, folder: Path) -> bool:

@@ -39,7 +39,7 @@ from onsave.pipeline.retention import prune_checkpoints
 from onsave.report.spreadsheet import score_rows
 from onsave.run import startup
 from onsave.run.changed_settings import describe_training
-from onsave.run.disk import DiskGuard, make_room
+from onsave.run.disk import DiskGuard, FullDisk
 from onsave.run.lock import lock, unlock
 from onsave.run.preflight import preflight_unless_just_passed
 from onsave.run.supervisor import WorkerSupervisor
@@ -82,6 +82,7 @@ class CheckpointManager:
         self._is_loaded = False  # whether a loop has said where it resumes
         self._incomplete: dict[Path, str] = {}  # checkpoints that lack files of other hosts, and why
         self._restore_records: Callable[[], Intake] | None = None
+        self._full_disk: FullDisk | None = None  # on every rank of a run that publishes
         # These three exist on rank 0 of a run that publishes, from `_begin` on.
         self._intake: Intake | None = None
         self._disk: DiskGuard | None = None
@@ -247,6 +248,7 @@ class CheckpointManager:
 
         allow_saving_generation_config(model)
         ranks.on_main(on_rank_0)
+        self._full_disk = FullDisk(Ledger(self._output_dir)) if self._settings.publishes else None
 
     def _add(self, folder: Path, step: int, *, last: bool = False, progress: Progress | None = None) -> None:
         """On rank 0, from any thread, when a checkpoint is complete. Pin and record it, for the worker to publish."""
@@ -289,7 +291,7 @@ class CheckpointManager:
 
     def _make_room(self, error: BaseException) -> bool:
         """On any rank, when a write of a save has failed. Returns whether there is now room to repeat it."""
-        return self._settings.publishes and make_room(Ledger(self._output_dir), error)
+        return self._full_disk is not None and self._full_disk.make_room(error)
 
     def _wait_for_disk_space(self, is_preempted: Callable[[], bool] = lambda: False) -> None:
         """On every rank, after a save. All ranks wait here, so that none times out in the next step's collectives."""

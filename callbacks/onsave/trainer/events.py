@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-from functools import partial
 from typing import Any
 
 from onsave.base.logging import logger
@@ -20,7 +19,7 @@ class EventRelay:
         self._received: list[Event] = []
         # After all callbacks have had the Trainer's event, so that their order does not matter.
         handler = shared.trainer.callback_handler
-        internals.wrap(handler, "on_train_begin", self._begin)
+        internals.wrap(handler, "on_train_begin", self._then_begin)
         internals.wrap(handler, "on_step_end", self._then_deliver)
         internals.wrap(handler, "on_train_end", self._then_deliver)
 
@@ -29,14 +28,17 @@ class EventRelay:
         """On rank 0."""
         return worker.events if (worker := self._shared.manager._worker) else None
 
-    def _begin(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def begin(self) -> None:
         """A callback may have lost its state with the process, so it first gets the earlier events of the curve."""
-        control = original(*args, **kwargs)
         if any(ranks.gather(any(self._listeners(kind) for kind in EVENTS))):
             if not self._is_subscribed:
                 self._shared.exchange.subscribe(self._offer, self._receive)
                 self._is_subscribed = True
             self._received = [event | {"replayed": True} for event in ranks.on_main(self._listen)]
+
+    def _then_begin(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        control = original(*args, **kwargs)
+        self.begin()
         return self._deliver(control)
 
     def _listen(self) -> list[Event]:
@@ -55,17 +57,24 @@ class EventRelay:
         return self._deliver(original(*args, **kwargs))
 
     def _deliver(self, control: Any) -> Any:
-        """Through the Trainer's handler, so that each method gets the usual keyword arguments."""
-        trainer = self._shared.trainer
-        handler = trainer.callback_handler
         events, self._received = self._received, []
         for event in events:
-            method = f"on_{event['event']}"
             for callback in self._listeners(event["event"]):
-                with_event = {method: partial(getattr(callback, method), event=copy.deepcopy(event))}
-                with internals.replaced(callback, **with_event), internals.replaced(handler, callbacks=[callback]):
-                    control = handler.call_event(method, trainer.args, trainer.state, control)
+                control = self._call(callback, copy.deepcopy(event), control)
         return control
+
+    def _call(self, callback: Any, event: Event, control: Any) -> Any:
+        """Through the Trainer's handler, which adds the usual keyword arguments, and sees who stops training."""
+        trainer, name = self._shared.trainer, f"on_{event['event']}"
+        handler, method = trainer.callback_handler, getattr(callback, name)
+        everyone, handler.callbacks = handler.callbacks, [callback]
+
+        def with_event(*args: Any, **kwargs: Any) -> Any:
+            handler.callbacks = everyone  # the method may call `trainer.log`
+            return method(*args, event=event, **kwargs)
+
+        with internals.replaced(callback, **{name: with_event}):
+            return handler.call_event(name, trainer.args, trainer.state, control)
 
     def _deliver_after_training(self) -> None:
         """On rank 0 alone: the other ranks may have exited."""

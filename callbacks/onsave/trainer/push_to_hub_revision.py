@@ -29,6 +29,7 @@ class PushToHubRevisionCallback(OnsaveCallback):
     """
 
     name = PUSH
+    _relay: EventRelay | None = None
 
     def set_up(self, trainer: Trainer) -> None:
         if self.shared.publisher is None:
@@ -38,13 +39,15 @@ class PushToHubRevisionCallback(OnsaveCallback):
             self.shared.place_publisher()
             internals.wrap(trainer, internals.FINALIZE, publisher._save_last_step)
             retry_writes(trainer, self.shared.manager._make_room)
-            EventRelay(self.shared)
+            self._relay = EventRelay(self.shared)
             published_weights.save_averaged_weights_too(trainer)
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         if self._shared is None:  # it came through `add_callback`, which fires no event
             self.connect(internals.calling_trainer())
             self.shared.on_train_begin(args, state, control)
+            if self._relay:
+                self._relay.begin()
         if self.shared.trainer.is_deepspeed_enabled and schedule_free(self.shared.trainer.optimizer):
             raise BadInput(
                 "DeepSpeed gives no access to the averaged weights of a schedule-free optimizer, which are the ones "

@@ -80,9 +80,10 @@ class RunEnd:
             return
         if stop and stop.callback:
             by_name = f" Or set resume_from_checkpoint to {folder}, once." if self._is_stateless(stop.callback) else ""
+            longer = "" if self._hears_scores(stop.callback) else ", or raise max_steps or num_train_epochs"
             logger.warning(
                 f"{stop.callback} ended this run at step {stop.step}, so no step is trained. To train on, change or "
-                f"remove that callback, or raise max_steps or num_train_epochs.{by_name}"
+                f"remove that callback{longer}.{by_name}"
             )
         else:
             logger.warning(
@@ -92,7 +93,13 @@ class RunEnd:
 
     def _is_stateless(self, name: str | None) -> bool:
         callbacks = self._trainer.callback_handler.callbacks
-        return any(type(each).__name__ == name and not isinstance(each, ExportableState) for each in callbacks)
+        has_no_state = any(type(each).__name__ == name and not isinstance(each, ExportableState) for each in callbacks)
+        return has_no_state and not self._hears_scores(name)
+
+    def _hears_scores(self, name: str | None) -> bool:
+        """Such a callback gets the earlier scores again, and so would stop again."""
+        callbacks = self._trainer.callback_handler.callbacks
+        return any(type(each).__name__ == name and hasattr(each, "on_scored") for each in callbacks)
 
     def _stop_in_force(self, folder: Path, saved: dict[str, Any] | None) -> Stop | None:
         state, path = self._trainer.state, folder.parent / layout.RUN_END

@@ -16,22 +16,26 @@ class SaveClock:
     def __init__(self, trainer: Trainer, exchange: Exchange) -> None:
         self._trainer = trainer
         self._interval = 0.0
-        self._due_at: float | None = None  # None while a save is on its way
+        self._due_at: float | None = None  # None once rank 0 has asked for a save
+        self._asked_at_step = self._saved_step = -1
         exchange.subscribe(self._offer, self._receive)
         internals.wrap(trainer, internals.SAVE, self._save)
 
     def start(self, interval: float) -> None:
-        self._interval = interval
-        self._due_at = time.monotonic() + interval
+        self._interval, self._due_at = interval, time.monotonic() + interval
+        self._asked_at_step, self._saved_step = -1, self._trainer.state.global_step
 
-    def _offer(self) -> bool | None:
+    def _offer(self) -> int | None:
+        self._receive([self._asked_at_step])  # `save_strategy: best` may have overruled the last step's request
         if not (ranks.is_main() and self._due_at and time.monotonic() >= self._due_at):
             return None
         self._due_at = None
-        return True
+        return int(self._trainer.state.global_step)
 
-    def _receive(self, offers: list[bool]) -> None:
-        self._trainer.control.should_save = True
+    def _receive(self, steps: list[int]) -> None:
+        self._asked_at_step = max(steps)
+        if self._asked_at_step > self._saved_step:
+            self._trainer.control.should_save = True
 
     def _save(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         try:

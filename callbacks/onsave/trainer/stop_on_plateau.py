@@ -22,7 +22,7 @@ class StopOnPlateau(TrainerCallback):
         self.definition = None
 
     def on_published(self, args: Any, state: Any, control: Any, event: Event, **kwargs: Any) -> None:
-        if self.benchmark in event["benchmarks"]:
+        if self.benchmark in event["benchmarks"] or self.by in [f"averages/{name}" for name in event["averages"]]:
             self.scores.setdefault(event["step"], None)
 
     def on_failed(self, args: Any, state: Any, control: Any, event: Event, **kwargs: Any) -> None:
@@ -37,8 +37,7 @@ class StopOnPlateau(TrainerCallback):
         self.definition = event["definition"]
         if self.metric in event["scores"]:
             self.scores[event["step"]] = event["scores"][self.metric]
-        else:
-            self.scores.pop(event["step"], None)
+        elif self.benchmark != "averages":  # another average may be complete before ours
             self._say(state, f"step {event['step']} has no {self.by}, only {', '.join(event['scores'])}.")
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

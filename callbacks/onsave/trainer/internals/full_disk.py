@@ -6,6 +6,7 @@ The whole save cannot be repeated: when one rank fails, the others are already w
 import os
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -20,8 +21,15 @@ MakeRoom = Callable[[BaseException], bool]  # whether the error was for lack of 
 
 
 def retry_writes(trainer: Trainer, make_room: MakeRoom) -> None:
-    internals.wrap(trainer, "_save", partial(_retrying, make_room))  # also for a `save_model` after training
+    internals.wrap(trainer, "_save", partial(_save_model, trainer, make_room))
     internals.wrap(trainer, internals.SAVE, partial(_save_checkpoint, make_room))
+
+
+def _save_model(trainer: Trainer, make_room: MakeRoom, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Also after training. Room in the output folder is of no use to a model that goes to another disk."""
+    folder = (args[0] if args else kwargs.get("output_dir")) or trainer.args.output_dir
+    is_inside = Path(folder).resolve().is_relative_to(Path(trainer.args.output_dir).resolve())
+    return _retrying(lambda error: is_inside and make_room(error), original, *args, **kwargs)
 
 
 def _save_checkpoint(make_room: MakeRoom, original: Any, *args: Any, **kwargs: Any) -> Any:
