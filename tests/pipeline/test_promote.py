@@ -3,16 +3,22 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import yaml
 
 from onsave.base.files import files_in
+from onsave.ledger.lease import Lease
+from onsave.stores import local
 from onsave.stores.manifest import Manifest
 from tests.support import ranks, runs
+from tests.support.commands import queue, recipe  # noqa: F401
 from tests.support.hub import TOKEN
 from tests.support.rig import value_in
 from tests.support.runs import REPO, branch, probe
+
+# ruff: noqa: F811
 
 SCORES = {1: 0.25, 2: 0.75, 3: 0.5}
 PARENT = "acme/base"
@@ -93,7 +99,9 @@ def test_the_earlier_models_files_go_and_the_users_stay(rig, hub, cli, repo):
     trained(run, {2: 0})
     stale = ["model-00001-of-00002.safetensors", "model.safetensors.index.json", "pytorch_model.bin"]
     stale += ["adapter_config.json", "adapter_model.safetensors", "generation_config.json", "chat_template.jinja"]
+    stale += ["model.safetensors-00001-of-00002.safetensors", "model.fp16.safetensors", "tf_model.h5"]
     own = dict.fromkeys(["LICENSE", "train.py", "onnx/model.onnx", "old/model.safetensors", "model.notes.bin"], b"x")
+    own |= dict.fromkeys(["model.bin", "model.h5", "model.backup1.safetensors", "pytorch_model.final2.bin"], b"x")
     card = b"---\r\nlicense: mit # ours\r\ntags: [mine]\r\n---\r\n# My model\r\n\r\nWords.\r\n"
     put_on_main(run, hub, {**dict.fromkeys(stale, b"{}"), **own, "README.md": card})
 
@@ -120,6 +128,74 @@ def test_main_in_the_local_store_outlives_its_revision_and_does_not_change_it(ri
     assert "now holds" in cli("promote", run.out, "--step", 1)[1] and (main / "config.json").read_text() != "{}"
     trained(run, {2: 0})
     assert run.entry(1).state == "pruned" and value_in(on_main(run, hub)["model.safetensors"]) == 1
+
+
+def test_a_failed_or_second_promotion_loses_none_of_the_users_files(rig, hub, cli, monkeypatch):
+    def rename(path, target, stock=Path.rename):
+        if Path(target).name == "main" and path.name.endswith("-main"):
+            raise PermissionError("not now")
+        return stock(path, target)
+
+    run = trained(rig())
+    put_on_main(run, hub, {"LICENSE": b"mine"})
+    with monkeypatch.context() as patched:
+        patched.setattr(Path, "rename", rename)
+        assert "not now" in refusal(run, cli, "--step", 1, status=1)
+    assert on_main(run, hub) == {"LICENSE": b"mine"}
+
+    monkeypatch.setattr(local, "_WAIT_FOR_A_PROMOTION", 0)
+    (lease := Lease(run.ledger.root / "promote.lease")).acquire()
+    (being_built := run.ledger.root / "_tmp-0-main").mkdir()
+    assert "another `onsave promote`" in refusal(run, cli, "--step", 1, status=1) and being_built.exists()
+    lease.release()
+    assert promoted(run, hub, cli, "--step", 1) == 1 and on_main(run, hub)["LICENSE"] == b"mine"
+
+
+@pytest.mark.parametrize(
+    ("repo", "base"),
+    [
+        (REPO, REPO.upper()),
+        (REPO, f"/cache/models--{REPO.replace('/', '--')}/snapshots/0123abcd"),
+        (None, "{out}/_onsave/revisions/main"),
+    ],
+)
+def test_an_adapter_does_not_replace_its_own_base_model(rig, hub, cli, repo, base):
+    run = trained(rig(hub_model_id=repo), {1: 0})
+    assert promoted(run, hub, cli, "--step", 1) == 1
+    (folder := run.write(2)).joinpath("config.json").unlink()
+    (folder / "model.safetensors").rename(folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "base_model_name_or_path": base.format(out=run.out)}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    run.record(2)
+    run.upload()
+    before = on_main(run, hub)
+    assert "would delete that model" in refusal(run, cli, "--step", 2) and on_main(run, hub) == before
+
+
+@both_stores
+def test_a_card_in_another_encoding_is_left_alone(rig, hub, cli, repo):
+    run = trained(rig(hub_model_id=repo), {1: 0})
+    put_on_main(run, hub, {"README.md": b"caf\xe9"})
+    assert "Save it as UTF-8" in refusal(run, cli, "--step", 1, status=1)
+    assert on_main(run, hub)["README.md"] == b"caf\xe9"
+
+
+@both_stores
+def test_a_run_without_onsave_is_promoted_and_a_given_model_is_not(rig, hub, cli, queue, recipe, tmp_path, repo):
+    run = rig(hub_model_id=repo)
+    shutil.rmtree(run.ledger.root)
+    soup = shutil.move(run.write(9), tmp_path / "soup")
+    for step in SCORES:
+        (run.write(step) / "tokenizer_config.json").write_text("{}")
+    config = recipe(probe(), top={"hub_model_id": repo}, scheduler="local")
+    assert cli("bench", run.out, "--config", config)[0] == cli("bench", run.out, "--model", soup, "--step", 9)[0] == 0
+    for job in queue.active():
+        queue.end(job, m=SCORES.get(int(job.env["ONSAVE_STEP"]), 1))
+    assert cli("sync", run.out, "--wait")[0] == 0 and run.entry(9).score("probe/m") == 1
+    assert promoted(run, hub, cli) == 2
+    assert "step 9 is a model that was given" in refusal(run, cli, "--step", 9)
+    assert cli("bench", tmp_path / "scores", "--config", config, "--model", soup)[0] == 0
+    assert "has only models that were given" in cli("promote", tmp_path / "scores")[2]
 
 
 def test_which_score_decides(rig, hub, cli):

@@ -27,9 +27,14 @@ def parent_name(run: RunRecord, *folders: Path | None) -> str | None:
     configs = [folder / ADAPTER_CONFIG for folder in folders if folder and (folder / ADAPTER_CONFIG).exists()]
     names = [read_config(path).get("base_model_name_or_path") for path in configs]
     name = str(next(filter(None, names), None) or run.arguments.get("model") or "")
-    if cached := _IN_HUB_CACHE.fullmatch(name):
-        name = cached[1].replace("--", "/")
+    cached = repo_of_cached(name)
+    name = cached or name
     return name if _HUB_ID.fullmatch(name) and (cached or not Path(run.cwd, name).exists()) else None
+
+
+def repo_of_cached(folder: str) -> str | None:
+    """The repo that a folder in the Hub client's cache came from."""
+    return found[1].replace("--", "/") if (found := _IN_HUB_CACHE.fullmatch(folder)) else None
 
 
 def revision_card(folder: Path, save: SaveRecord, run_id: str, parent: str | None) -> str:
@@ -57,6 +62,7 @@ def score_table(view: RunView) -> str:
     rows = [["Step", "Revision", *map(_escaped, columns)], ["---:", "---", *["---:"] * len(columns)]]
     for entry in scored:
         revision = _escaped(entry.push.revision or "") if entry.state == "published" else ""
+        revision = "another model" if entry.push.foreign else revision
         rows.append([str(entry.step), revision, *(_number(entry.score(column)) for column in columns)])
     return _table(rows) + _definitions_of_averages(view, columns) if scored else ""
 

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from onsave.base.errors import OnsaveError
 from onsave.base.files import atomic_file, files_in, remove_folder, remove_temporary_folders, whole_folder
 from onsave.checkpoints.layout import is_weights_file
 from onsave.ledger.ledger import Ledger
@@ -16,6 +17,8 @@ from onsave.stores.manifest import MANIFEST, Digest, Manifest, read_manifest, wr
 from onsave.stores.model_facts import describe_model
 from onsave.stores.progress import BLOCK, ProgressFile, sha256_with_progress
 from onsave.stores.store import MAIN, Head, Promotion, StoreUnavailable, Upload
+
+_WAIT_FOR_A_PROMOTION = 30  # seconds; longer than it takes for the lease of a killed process to expire
 
 
 class LocalStore:
@@ -82,6 +85,17 @@ class LocalStore:
         return _commit_of(manifest)
 
     def promote(self, promotion: Promotion, parent: Head | None) -> str:
+        """One at a time, because each removes the temporary folders of others, in which the user's files are."""
+        from onsave.ledger.lease import Lease  # slow to import
+
+        if not (lease := Lease(self._ledger.root / "promote.lease")).acquire(_WAIT_FOR_A_PROMOTION):
+            raise OnsaveError(f"another `onsave promote` is running ({lease.holder}). Try again when it has ended.")
+        try:
+            return self._promote(promotion, parent)
+        finally:
+            lease.release()
+
+    def _promote(self, promotion: Promotion, parent: Head | None) -> str:
         """`main` is a folder of its own, which stays when `keep_revisions` deletes the revision."""
         main, source = self._root / MAIN, self._root / promotion.source
         # Not built among the revisions, where the worker removes temporary folders.
@@ -110,11 +124,13 @@ class LocalStore:
             if parent:
                 branch.rename(old)
                 if (found := read_manifest(old)) != parent.manifest and found:  # changed since the check above
-                    old.rename(branch)
                     raise changed
             new.rename(branch)  # fails if another folder has taken the name
         except OSError as error:
             raise changed if error.errno in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST) else error from None
+        finally:
+            if old.exists() and not branch.exists():  # `main` may hold the only copy of the user's files
+                old.rename(branch)
         shutil.rmtree(old, ignore_errors=True)
 
     def point(self, branch: str, source: str, commit: str) -> None:

@@ -125,6 +125,13 @@ class Store(Protocol):
         """The name and the revision that `from_pretrained` takes. The revision is empty for a folder."""
 
 
+def card_text(content: bytes, store: Store) -> str:
+    try:
+        return content.decode()
+    except UnicodeDecodeError as error:
+        raise OnsaveError(f"{CARD} in {store.description} cannot be read: {error}. Save it as UTF-8.") from None
+
+
 def on_head_of_main(store: Store, work: Callable[[Head | None], T]) -> T:
     """Call `work` with the head of `main`, and again if it fails while `main` moves. Several runs may write there."""
     head = store.head(MAIN)
