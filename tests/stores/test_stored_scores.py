@@ -13,10 +13,13 @@ from onsave.base.files import UnreadableFile
 from onsave.pipeline import backfill
 from onsave.run.startup import fetch_state
 from onsave.stores.stored_scores import views_of_repo
+from tests.support.commands import queue, recipe  # noqa: F401
 from tests.support.hub import TOKEN
 from tests.support.recipes import fenced
 from tests.support.rig import Rig
 from tests.support.runs import REPO, branch, probe
+
+# ruff: noqa: F811
 
 FILE = "onsave-scores/main.json"
 KEYS = {"hub_model_id": REPO, "score_card": True, "benchmarks": [probe(), probe("other")]}
@@ -167,7 +170,7 @@ def test_a_benchmark_that_left_the_recipe_keeps_its_scores(rig, hub):
     assert curve(run.ledger.read(), "other/m") == SCORES and missing(run) == []
 
 
-def test_a_disk_that_lacks_scores_never_removes_them_from_the_repo(rig, hub, tmp_path, capsys):
+def test_a_disk_that_lacks_scores_never_removes_them_from_the_repo(rig, hub, cli, capsys):
     run = train(rig(**KEYS, **RESUMING))
     hub.fail("paths_info", status=500)
     on_an_empty_disk(run)
@@ -175,8 +178,69 @@ def test_a_disk_that_lacks_scores_never_removes_them_from_the_repo(rig, hub, tmp
     assert "could not be read" in capsys.readouterr().err and curve(run.ledger.read()) == dict.fromkeys(SCORES)
     train(run, {4: 0.6})
     assert stored_curve() == SCORES | {4: 0.6}
+    assert "were not compared: 1, 2, 3" in cli("promote", run.out, "--by", "probe/m")[2]
     assert json.loads(hub.read(REPO, "main")[FILE])["steps"][0]["tokens"] == 100
     assert f"| 2 | {branch(2)} | 0.75 |".encode() in hub.read(REPO, "main")["README.md"]
+
+
+@pytest.mark.parametrize("repo", [REPO, None])
+def test_a_score_stays_while_it_is_measured_again(rig, hub, cli, queue, repo):
+    def card():
+        return hub.read(REPO, "main")["README.md"] if repo else (run.ledger.revisions / "README.md").read_bytes()
+
+    run = rig(hub_model_id=repo, score_card=True, benchmarks=[probe()])
+    run.queue = queue
+    run.save(1)
+    run.score({1: 0.25})
+    assert cli("bench", run.out, "--force")[0] == 0 and b"| 0.25 |" in card()
+    run.score({1: 0.5})
+    run.upload()
+    assert b"| 0.5 |" in card()
+
+
+def test_the_commands_work_on_scores_from_the_repo(rig, hub, cli, queue, recipe):
+    run = on_an_empty_disk(train(rig(**KEYS, **RESUMING)), benchmarks=[probe()])
+    run.queue = queue
+    job = json.loads(cli("status", run.out, "--json")[1])["checkpoints"][0]["benchmarks"]["probe"]
+    assert (job["state"], job["scores"], job["log"]) == ("done", {"m": 0.25}, None)
+    assert "another disk" in cli("logs", run.out)[2] and "no job to cancel" in cli("cancel", run.out)[2]
+    assert "0 new jobs" in cli("bench", run.out)[2] and "Step 2 has" in cli("promote", run.out, "--by", "other/m")[1]
+    assert cli("prune", run.out, "--config", recipe(scheduler="local", keep={"last": 1}))[0] == 0
+    status, _, message = cli("bench", run.out, "--force", "--benchmark", "other")
+    assert status == 2 and "--config" in message
+
+    assert "3 new jobs" in cli("bench", run.out, "--force")[2] and cli("cancel", run.out, "--step", 1)[0] == 0
+    assert curve(run.ledger.read()) == SCORES
+    run.score({2: 0.1, 3: 0.2})
+    assert "1 new job" in cli("bench", run.out, "--force", "--step", 1, "--config", recipe(probe("other")))[2]
+    run.upload()
+    assert curve(run.ledger.read()) == stored_curve() == {1: 0.25, 2: 0.1, 3: 0.2}
+    assert stored_curve("other/m") == SCORES
+
+
+def test_the_definition_that_counts_comes_from_the_repo(rig, hub, cli, queue, recipe):
+    run = train(rig(**KEYS, **RESUMING))
+    run.queue = queue
+    assert cli("bench", run.out, "--step", 1, "--config", recipe(probe("other", before="import os")))[0] == 0
+    run.score({1: 0.1})
+    run.upload()
+    on_an_empty_disk(run, benchmarks=[probe()])
+    assert curve(run.ledger.read(), "other/m") == {1: 0.1, 2: None, 3: None}
+
+
+@pytest.mark.parametrize("is_on_hub", [True, False])
+def test_a_given_model_is_marked_and_can_be_given_again(rig, hub, cli, queue, tmp_path, is_on_hub):
+    run = train(rig(**KEYS, **RESUMING))
+    run.queue, model = queue, shutil.move(run.write(9), tmp_path / "base")
+    if is_on_hub:
+        hub.write("acme/base", "main", {path.name: path.read_bytes() for path in model.iterdir()})
+        model = "acme/base"
+    assert cli("bench", run.out, "--model", model)[0] == 0
+    run.score({0: 0.1})
+    run.upload()
+    assert b"| 0 | another model | 0.1 |" in hub.read(REPO, "main")["README.md"]
+    on_an_empty_disk(run, benchmarks=[probe(), probe("new")])
+    assert "1 new job" in cli("bench", run.out, "--model", model)[2] and curve(run.ledger.read())[0] == 0.1
 
 
 def test_a_rollback_takes_steps_off_the_stored_curve(rig, hub):

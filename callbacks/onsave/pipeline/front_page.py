@@ -7,15 +7,15 @@ from dataclasses import replace
 from onsave.base.errors import OnsaveError
 from onsave.base.files import DamagedFile
 from onsave.base.logging import counted, logger
-from onsave.ledger.ledger import Ledger, id_of
-from onsave.ledger.records import FrontPageNote
+from onsave.ledger.ledger import Ledger
+from onsave.ledger.records import CurrentBenchmark, FrontPageNote
 from onsave.ledger.view import Entry, RunView
 from onsave.pipeline.model_card import score_table, with_table
 from onsave.pipeline.ownership import writable_head
 from onsave.pipeline.retention import best_revision
 from onsave.settings.run import Settings
 from onsave.stores.manifest import Digest
-from onsave.stores.store import CARD, Store, with_timeout
+from onsave.stores.store import CARD, Store, card_text, with_timeout
 from onsave.stores.stored_scores import StoredScores, StoredStep, read_scores, scores_file
 
 _SECONDS_BETWEEN_CARDS = 300  # the Hub limits commits by the hour, and checkpoints come first
@@ -71,7 +71,7 @@ class FrontPage:
             except DamagedFile as error:
                 logger.warning(f"{error}. It is written again, with the scores on this disk.")
         table = score_table(scores.view(self._store)) or "There are no current scores yet.\n"
-        card = with_table(files.get(CARD, b"").decode(), self._settings.prefix, table).encode()
+        card = with_table(card_text(files.get(CARD, b""), self._store), self._settings.prefix, table).encode()
         # The local store is beside the records, which have the scores.
         return {CARD: card, name: scores.encode()} if self._store.is_remote else {CARD: card}
 
@@ -94,7 +94,11 @@ def take_up_scores(
     """
     view, count = ledger.read(), 0
     entries = {entry.step: entry for entry in view.current}
-    for step in stored.steps if stored and stored.run_id == view.run.run_id else ():
+    stored = stored if stored and stored.run_id == view.run.run_id else None
+    for name, definition in stored.benchmarks.items() if stored else ():
+        if name not in view.benchmarks:  # the start of training then sets those of its recipe
+            ledger.write_current_benchmark(CurrentBenchmark(benchmark=name, plan="", definition=definition))
+    for step in stored.steps if stored else ():
         if step.step not in entries and not step.abandoned:  # its branch was deleted, but it is on the curve
             entries[step.step] = entry = Entry(ledger.folder_of(step.step, step.save_id), step.save_record(settings))
             ledger.write_push(entry, step.push_record(store, is_there=branches.get(str(step.revision)) == step.commit))
@@ -115,6 +119,6 @@ def _complete(ledger: Ledger, entry: Entry, stored: StoredStep) -> bool:
     if entry.push.commit != stored.commit:
         return False
     jobs = [job for name, job in stored.job_records().items() if name not in entry.job_records]
-    for job in jobs:  # trackers know a job by its name
-        ledger.write_job(entry, replace(job, name=f"stored-{id_of({'commit': job.commit, 'name': job.benchmark})}"))
+    for job in jobs:  # without a name, because its folder and its log are not on this disk
+        ledger.write_job(entry, job)
     return bool(jobs)

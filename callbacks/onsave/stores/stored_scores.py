@@ -75,7 +75,12 @@ class StoredStep(_Stored):
 
     @classmethod
     def of(cls, entry: Entry, store: Store) -> Self:
-        jobs = {name: job for name, job in entry.job_records.items() if job.state == "done"}
+        # A score stays until the job that measures it again has one. An outdated score is stored too.
+        jobs = {
+            name: job if job.state == "done" else JobRecord(**job.previous)
+            for name, job in entry.job_records.items()
+            if job.state == "done" or job.previous
+        }
         return cls(
             **{name: getattr(entry.save, name) for name in _SAVE_FIELDS},
             commit=str(entry.push.commit),
