@@ -86,6 +86,8 @@ def bench(
         settings, view = given.jobs, replace(view, run=given.applied_to(view.run))
     plans, unlisted = _plans(ledger, view, given, dry_run)
     selection.check(view, [plan.benchmark.name for plan in plans])
+    for lost in sorted(set(selection.benchmarks) - {plan.benchmark.name for plan in plans}):
+        raise BadInput(f'--benchmark: onsave does not know how to run "{lost}". Give --config a recipe that lists it.')
     _require_revisions(view, selection)
     request = backfill.Request(selection, force, () if model else unlisted)
     entries, models, base = backfill.scorable(view), [], None

@@ -130,7 +130,7 @@ def _differs(key: str, given: Settings, view: RunView, ledger: Ledger) -> bool:
         return not {*given.callbacks} <= {*stored_settings(view.run.settings).callbacks, PUSH}
     known = [view.run.settings]
     if key in SCHEDULING_KEYS:
-        known += [ledger.read_plan(each.plan)["scheduling"] for each in view.benchmarks.values()]
+        known += [ledger.read_plan(each.plan)["scheduling"] for each in view.benchmarks.values() if each.plan]
     value = getattr(given, key)
     return (key, value) != ("scheduler", "auto") and all(getattr(stored_settings(each), key) != value for each in known)
 

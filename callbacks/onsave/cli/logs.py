@@ -55,7 +55,10 @@ def logs(
                 break
             time.sleep(_FOLLOW_INTERVAL)
         if shown is None:
-            logger.info("these jobs have printed nothing, or have not started. `onsave status` shows their state.")
+            logger.info(
+                "these jobs have printed nothing, have not started, or ran on another disk. "
+                "`onsave status` shows their state."
+            )
 
 
 def _may_write_more(entry: Entry, job: JobRecord, has_worker: bool) -> bool:

@@ -36,7 +36,8 @@ class GivenModel:
     def store(self, ledger: Ledger) -> None:
         if self.source and self.manifest:
             _copy(self.source, self.manifest, ledger.root / str(self.entry.push.path))
-        if not (self.entry.folder / "save.json").exists():
+        known = next((each for each in ledger.read_step(self.entry.step) if each.folder == self.entry.folder), None)
+        if known is None or known.state == "pruned":
             ledger.write_push(self.entry, self.entry.push)
             ledger.write_save(self.entry.save)
 
@@ -139,6 +140,8 @@ def _known(entries: list[Entry], commit: str, step: int | None) -> Entry | None:
 
 
 def _new_entry(ledger: Ledger, others: list[Entry], push: PushRecord, step: int, last: bool) -> Entry:
+    # After a resume on an empty disk, the model has its scores but no files.
+    others = [other for other in others if not (other.push.foreign and other.push.commit == push.commit)]
     holder = next((other.save.revision for other in others if other.step == step), None)
     if holder is not None or (checkpoint := layout.folder_of(ledger.output_dir, step)).is_dir():
         raise BadInput(
