@@ -151,3 +151,22 @@ def test_slow_uploads_whose_commits_keep_failing_are_not_progress(rig, hub, monk
         lane.advance(run.ledger.read(), last_pass=False)
         beats.append(run.ledger.progress.read())
     assert hub.count("commit") == 5 and 0 < beats[0] < beats[2] == beats[4]
+
+
+def test_an_export_that_loses_a_file_is_never_published_without_it(rig, monkeypatch):
+    from onsave.pipeline import publish
+
+    (run := rig()).save(1)
+    export = publish.Publisher._export
+
+    def lose_the_weights(*args):
+        folder, sha256 = export(*args)
+        (folder / "model.safetensors").unlink()
+        return folder, sha256
+
+    with monkeypatch.context() as patch:
+        patch.setattr(publish.Publisher, "_export", lose_the_weights)
+        run.upload()
+    assert run.states() == [(1, "pending")]
+    run.upload()
+    assert run.local_value(1) == 1

@@ -4,6 +4,7 @@ import pytest
 from transformers import TrainerCallback
 
 import onsave
+from onsave.settings.parse import parse_settings
 from onsave.trainer import registry
 from tests.support import ranks, runs, tiny
 
@@ -173,3 +174,8 @@ def test_wrong_options_are_found_when_the_recipe_is_read(own_registry, tmp_path,
 def test_a_users_own_stop_on_plateau_keeps_its_name(own_registry):
     onsave.register_callback("stop_on_plateau")(TrainerCallback)
     assert type(onsave.get_callbacks(SimpleNamespace(callbacks=["stop_on_plateau"]))[0]) is TrainerCallback
+
+
+def test_a_scripts_empty_default_does_not_hide_a_key_of_the_onsave_block():
+    config = SimpleNamespace(callbacks=["push_to_hub_revision"], benchmarks=[], onsave={"benchmarks": ["gsm8k"]})
+    assert [entry.name for entry in parse_settings(vars(config)).benchmarks] == ["gsm8k"]

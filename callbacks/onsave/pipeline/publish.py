@@ -69,9 +69,11 @@ class Publisher:
             if head.manifest.saved_at > entry.save.saved_at:
                 raise OnsaveError(f"{branch} already holds a later save of step {entry.step}.")
         folder, sha256 = self._export(entry, on_progress)
+        # By its record and not by a listing: training removes the export if its own save needs the room.
+        files = {name: folder / name for name in read_json(entry.staging / _EXPORTED)["files"]}
         facts = describe_model(folder, self._template(entry))
         source = (entry.pin, entry.save.files)
-        commit, manifest = self._commit(entry, branch, head, files_in(folder), sha256, source, on_progress)
+        commit, manifest = self._commit(entry, branch, head, files, sha256, source, on_progress)
         return replace(self._published(entry, commit, manifest, facts), export=self._keep_for_jobs(entry, folder))
 
     def _keep_for_jobs(self, entry: Entry, folder: Path) -> dict[str, list[int]]:

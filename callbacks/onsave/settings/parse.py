@@ -55,7 +55,8 @@ def flattened(keys: Mapping[str, Any]) -> dict[str, Any]:
     block = flat.pop("onsave", None) or {}
     if not isinstance(block, Mapping):
         raise Problems([Problem("onsave must be a block of keys, such as onsave: {scheduler: local}.", ("onsave",))])
-    return {**block, **flat}
+    # A script's config may declare a key with an empty default, which must not hide the block's value.
+    return {**block, **{key: value for key, value in flat.items() if key not in block or value not in (None, [])}}
 
 
 def validation_problems(error: ValidationError, model: type[BaseModel]) -> list[Problem]:

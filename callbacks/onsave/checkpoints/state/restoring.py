@@ -22,6 +22,7 @@ from torch.distributed.checkpoint.state_dict import (
 from onsave.base import compat
 from onsave.base.errors import BadInput, OnsaveError
 from onsave.checkpoints import layout, ranks
+from onsave.checkpoints.export.meta_copy import meta_copy
 from onsave.checkpoints.formats.with_torch import load_file
 from onsave.checkpoints.integrity import world_size_of
 from onsave.checkpoints.layout import ADAPTER_PREFIX, ADAPTER_WEIGHTS, DCP_OPTIMIZER, DCP_WEIGHTS, is_weights_file
@@ -185,7 +186,8 @@ def _converted_tensors(
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
-    transforms = [*(getattr(model, "_weight_conversions", None) or get_model_conversion_mapping(model))]
+    # On a copy, because the conversions are found by the name of the class, which FSDP2 changes.
+    transforms = [*(getattr(model, "_weight_conversions", None) or get_model_conversion_mapping(meta_copy(model)))]
     renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
     converter_for = {pattern: each for each in converters for pattern in each.source_patterns}
