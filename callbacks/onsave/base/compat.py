@@ -124,16 +124,6 @@ def load_shards_alone(state: State, **options: Any) -> None:
     (loader.load if _takes(loader.load, "no_dist") else loader._load_state_dict)(state, no_dist=True, **options)
 
 
-def local_part(whole: Any, like: Any) -> Any:
-    """This rank's part of a tensor that is sharded as the DTensor `like` is. Starts no collective."""
-    from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
-
-    mesh, placements = like.device_mesh, like.placements
-    if _takes(distribute_tensor, "src_data_rank"):
-        return distribute_tensor(whole, mesh, placements, src_data_rank=None).to_local()
-    return DTensor.from_local(whole, mesh, [Replicate()] * mesh.ndim).redistribute(mesh, placements).to_local()
-
-
 def set_optimizer_state(model: Any, optimizer: Any, saved: State) -> None:
     """`saved` is keyed by name. A parameter that never had a gradient has no state in it, and stays without one."""
     from torch.distributed.checkpoint.state_dict import StateDictOptions, set_optimizer_state_dict

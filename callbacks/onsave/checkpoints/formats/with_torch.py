@@ -14,8 +14,6 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed._shard.sharded_tensor import ShardedTensor
-from torch.distributed.tensor import DTensor
 
 from onsave.base import compat
 from onsave.base.errors import OnsaveError
@@ -53,19 +51,6 @@ def _load(source: Path | io.BytesIO, origin: Path | str, **options: Any) -> Any:
         ) from None
     except (OSError, RuntimeError) as error:
         raise OnsaveError(f"cannot read {origin}: {error}") from None
-
-
-def copy_local_part(target: torch.Tensor, whole: torch.Tensor) -> None:
-    """Copy this rank's part of a whole tensor into a plain or sharded one, without a collective."""
-    with torch.no_grad():
-        if isinstance(target, ShardedTensor):
-            for shard in target.local_shards():
-                ranges = zip(shard.metadata.shard_offsets, shard.metadata.shard_sizes, strict=True)
-                shard.tensor.copy_(whole[tuple(slice(start, start + size) for start, size in ranges)])
-        elif isinstance(target, DTensor):
-            target.to_local().copy_(compat.local_part(whole, target))
-        else:
-            target.copy_(whole)
 
 
 class DcpReader:
