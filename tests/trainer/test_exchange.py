@@ -2,6 +2,9 @@
 
 import os
 import threading
+from concurrent.futures import wait
+from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch.distributed as dist
@@ -63,9 +66,9 @@ def test_all_ranks_receive_the_same_at_the_same_step_and_can_save_it(tmp_path):
     assert set(folders_in(tmp_path)) == {step for step, _ in first} | {6}
 
 
-def run_far_apart(folder):
+def run_far_apart(folder, address):
     """Rank 1 takes its first step only when rank 0 has taken its last."""
-    dist.init_process_group("gloo")
+    dist.init_process_group("gloo", address, rank=int(os.environ["RANK"]), world_size=2)
     one, heard, step = Exchange(), [], 0
     one.subscribe(lambda: [rank(), step] if step == 3 else None, lambda values: heard.append((step, values)))
     one.open()
@@ -89,8 +92,30 @@ def run_far_apart(folder):
 
 
 @pytest.mark.slow
-def test_no_rank_waits_for_another_and_the_store_does_not_grow(tmp_path):
-    assert ranks.run(run_far_apart, tmp_path, world=2) == [[(4, [[0, 3]]), ("end", [[1, 3]])]] * 2
+@pytest.mark.parametrize("store", ["env://", "file://{}/store"])
+def test_no_rank_waits_for_another_and_the_store_does_not_grow(store, tmp_path):
+    assert (
+        ranks.run(run_far_apart, tmp_path, store.format(tmp_path), world=2) == [[(4, [[0, 3]]), ("end", [[1, 3]])]] * 2
+    )
+
+
+def test_a_signal_during_the_fetch_does_not_block_the_stores_connection(monkeypatch):
+    """The fetch sees a message's number while the signal handler has yet to write the message."""
+    store = dist.TCPStore("127.0.0.1", 0, 1, is_master=True, timeout=timedelta(seconds=5))
+
+    def add(key, amount):
+        count = store.add(key, amount)
+        if amount:
+            channel.prefetch()
+            wait([channel._fetching], timeout=0.3)
+        return count
+
+    others = {name: getattr(store, name) for name in ("set", "compare_set", "multi_get")}
+    monkeypatch.setattr(exchange.ranks, "private_store", lambda: SimpleNamespace(add=add, **others))
+    channel = exchange._StoreChannel()
+    channel.send(["preempted"])
+    assert channel.take() == ["preempted"]
+    channel.close()
 
 
 def test_a_failed_run_leaves_no_thread_and_a_forked_process_sends_nothing(tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ there are so far, and every rank delivers exactly those at the end of that step.
 
 import json
 import os
+import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -116,6 +117,8 @@ class _StoreChannel:
     def __init__(self) -> None:
         self._store, self._pid, self._is_main = ranks.private_store(), os.getpid(), ranks.is_main()
         self._thread = ThreadPoolExecutor(1, "onsave-exchange")
+        # Waiting for a message blocks the store's connection, so no send of this rank may be half done meanwhile.
+        self._not_sending = threading.RLock()  # reentrant, for a signal handler
         self._sending: Future[None] | None = None
         self._fetching: Future[list[str]] | None = None
         self._step = self._delivered = 0
@@ -124,8 +127,9 @@ class _StoreChannel:
     def send(self, messages: list[str]) -> None:
         if os.getpid() != self._pid:  # a forked data loader worker has our signal handlers, and shares our socket
             return
-        for message in messages:
-            self._store.set(f"message/{self._store.add('count', 1)}", message)
+        with self._not_sending:
+            for message in messages:
+                self._store.set(f"message/{self._store.add('count', 1)}", message)
 
     def send_later(self, messages: list[str]) -> None:
         self._sending = self._thread.submit(self.send, messages) if messages else None
@@ -165,4 +169,5 @@ class _StoreChannel:
             self._old_keys.append([step_key, *keys])
             for key in self._old_keys.popleft() if len(self._old_keys) > _KEPT_STEPS else ():
                 self._store.delete_key(key)
-        return [message.decode() for message in self._store.multi_get(keys)] if keys else []
+        with self._not_sending:
+            return [message.decode() for message in self._store.multi_get(keys)] if keys else []
