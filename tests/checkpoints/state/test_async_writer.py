@@ -3,16 +3,22 @@
 import errno
 import sys
 import threading
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
 from onsave import CheckpointManager, OnsaveError
 from onsave.checkpoints.ranks import RankGroup
 from onsave.checkpoints.state import async_writer
+from onsave.checkpoints.state.async_writer import AsyncWriter
 from onsave.checkpoints.state.pending import PendingCheckpoint
+from tests.support import ranks
 from tests.support.fake_cuda import FakeCuda
 from tests.support.resuming import assert_same, contents, late_copies, make_loop, run_loop, take_step, whole
 
@@ -65,6 +71,24 @@ def test_without_memory_for_a_copy_it_warns_and_saves_synchronously(tmp_path, mo
         assert manager.save(0).is_dir()
     assert "saving checkpoint-0 synchronously" in capsys.readouterr().err
     assert_saves_each_step(loop, tmp_path / "all")
+
+
+@pytest.mark.slow
+def test_tied_weights_are_gathered_alike_when_only_rank_0_lacks_memory(tmp_path):
+    def main():
+        dist.init_process_group("gloo", timeout=timedelta(seconds=30))
+        async_writer.available_bytes = lambda shared: 100
+        mesh = init_device_mesh("cpu", (2,))
+        tied, other = (distribute_tensor(torch.full((4, 2), value), mesh, [Shard(0)]) for value in (1.0, 2.0))
+        writer, checkpoint = AsyncWriter(torch.nn.Identity(), None), PendingCheckpoint(tmp_path, 1)
+        checkpoint.add_file("weights.pt", {"embedding": tied, "head": tied, "other": other}, gather=True)
+        writer.start(checkpoint, then=lambda: None)
+        writer.wait()
+        writer.close()
+
+    ranks.run(main, world=2)
+    ones = torch.ones(4, 2)
+    assert_same(torch.load(tmp_path / "checkpoint-1/weights.pt"), {"embedding": ones, "head": ones, "other": 2 * ones})
 
 
 @pytest.mark.parametrize("where", ["mock", pytest.param("cuda", marks=pytest.mark.gpu)])

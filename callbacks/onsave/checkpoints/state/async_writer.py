@@ -18,7 +18,7 @@ from onsave.checkpoints.ranks import RankGroup
 from onsave.checkpoints.state import gil, live
 from onsave.checkpoints.state.buffers import BufferPool, available_bytes, local_tensor
 from onsave.checkpoints.state.pending import PendingCheckpoint
-from onsave.checkpoints.state.snapshot import Snapshot, fits_a_buffer, full_tensor, map_tensors
+from onsave.checkpoints.state.snapshot import Snapshot, fits_a_buffer
 from onsave.checkpoints.state.store_group import StoreGroup
 
 
@@ -103,9 +103,7 @@ class AsyncWriter:
             f"saving {checkpoint.destination.name} synchronously: a copy of the state needs {needed / 2**20:,.0f} MiB "
             f"more, and {available / 2**20:,.0f} MiB are free."
         )
-        for deferred in checkpoint.writes:
-            if deferred.gather:
-                deferred.state = map_tensors(deferred.state, lambda tensor: full_tensor(tensor).cpu())
+        snapshot.gather_only()  # other ranks may have enough memory
         return None
 
     def _write(self, checkpoint: PendingCheckpoint, snapshot: Snapshot | None, then: Callable[[], object]) -> None:

@@ -70,8 +70,18 @@ class Snapshot:
                 "the weights were changed outside an optimizer step while they were being copied. "
                 "Wait for the save before changing them, or leave out async_checkpoint."
             )
+        self._replace_tensors(self._copies)
+
+    def gather_only(self) -> None:
+        """In place of `start` and `finish`, if the copies do not fit. Its collectives are those of `start`."""
+        for key, tensor in self._to_gather.items():
+            full = full_tensor(tensor)
+            self._gathered[key] = full.cpu() if ranks.is_main() else None
+        self._replace_tensors(self._local)
+
+    def _replace_tensors(self, local: dict[int, torch.Tensor]) -> None:
         for deferred in self._writes:
-            copies = self._gathered if deferred.gather else self._copies
+            copies = self._gathered if deferred.gather else local
             deferred.state = map_tensors(deferred.state, lambda tensor: copies[id(tensor)])  # noqa: B023 (used at once)
 
     def _gathered_shapes(self) -> list[torch.Tensor]:
