@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from typing import Any, TypeVar
 
-from onsave.base.errors import OnsaveError
+from onsave.base.errors import BadInput, OnsaveError
 from onsave.base.processes import in_background
 
 T = TypeVar("T")
@@ -119,6 +119,8 @@ def private_store() -> Any:
     must not block in it: all threads share one connection, also with NCCL.
     """
     dist = _distributed()
+    if dist.get_backend() == "mpi":  # torch gives it a store that fails at its first use
+        raise BadInput("the mpi back end of torch.distributed has no key-value store for onsave. Use nccl or gloo.")
     name = on_main(lambda: secrets.token_hex(8))  # a launcher may keep the store when it restarts the ranks
     return dist.PrefixStore(f"onsave/{name}", dist.distributed_c10d._get_default_store())
 

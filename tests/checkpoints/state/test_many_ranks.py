@@ -5,10 +5,13 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
 
-from onsave import CheckpointManager
+from onsave import CheckpointManager, OnsaveError
 from onsave.checkpoints import layout
 from onsave.checkpoints.formats.with_torch import load_file
 from onsave.checkpoints.stamp import make_stamp, read_stamp, sizes_of_rank
@@ -100,6 +103,48 @@ def test_only_a_ranks_rows_are_moved_to_its_device(rows, own, tmp_path):
         with counting_reads(tmp_path) as reads:
             shards.copy_local_part(target, whole)
     assert reads.mapped == local.nbytes
+
+
+def restore_on_a_2d_mesh(folder):
+    dist.init_process_group("gloo")
+    mesh = init_device_mesh("cpu", (2, 2))
+    whole, uneven, one_row = (torch.arange(1.0, 1 + rows * 8).view(rows, 8) for rows in (8, 5, 1))
+    blocks = {
+        "hsdp": (uneven, [Replicate(), Shard(0)]),
+        "empty shards": (one_row, [Shard(0), Shard(0)]),
+        "fsdp and rowwise": (uneven, [Shard(0), Shard(1)]),
+        "fsdp and colwise": (whole, [_StridedShard(0, split_factor=2), Shard(0)]),
+    }
+    interleaved = {
+        "fused rows": (whole, [Replicate(), _StridedShard(0, split_factor=2)]),
+        "fused columns": (uneven, [Shard(0), _StridedShard(1, split_factor=2)]),
+    }
+    expected = {name: distribute_tensor(full, mesh, how) for name, (full, how) in (blocks | interleaved).items()}
+
+    def assert_filled(targets):
+        for name, target in targets.items():
+            assert torch.equal(target.to_local(), expected[name].to_local()), name
+
+    def zeros(names):
+        return {name: torch.zeros_like(expected[name]) for name in names}
+
+    for name, target in (targets := zeros(expected)).items():
+        shards.copy_local_part(target, (blocks | interleaved)[name][0])
+    assert_filled(targets)
+
+    line = init_device_mesh("cpu", (4,))
+    saved = {name: distribute_tensor(full, line, [Shard(0)]) for name, (full, _) in (blocks | interleaved).items()}
+    dcp.save(saved, checkpoint_id=folder)
+    dist.gather_object = dist.scatter_object_list = None  # with NCCL they would connect rank 0 to every rank
+    shards.ShardReader(folder).read_into(targets := zeros(blocks))
+    assert_filled(targets)
+    with pytest.raises(OnsaveError, match="interleaved parts of fused rows"):
+        shards.ShardReader(folder).read_into(zeros(interleaved))
+
+
+@pytest.mark.slow
+def test_each_rank_of_a_2d_mesh_gets_its_own_part_from_a_whole_tensor_and_from_shards(tmp_path):
+    ranks.run(restore_on_a_2d_mesh, tmp_path, world=4)
 
 
 @pytest.mark.slow

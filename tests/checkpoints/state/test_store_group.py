@@ -1,5 +1,6 @@
 """The writer's collectives, when values are large and when other ranks are slow or dead."""
 
+import os
 import time
 from datetime import timedelta
 
@@ -17,9 +18,10 @@ from tests.support.waiting import wait_until
 
 
 @pytest.mark.slow
-def test_a_value_over_the_stores_limit_arrives_and_no_key_is_left():
+@pytest.mark.parametrize("address", ["env://", "file://{}/store"])
+def test_a_value_over_the_stores_limit_arrives_and_no_key_is_left(address, tmp_path):
     def main():
-        dist.init_process_group("gloo")
+        dist.init_process_group("gloo", address.format(tmp_path), rank=int(os.environ["RANK"]), world_size=2)
         group, store = StoreGroup(), dist.distributed_c10d._get_default_store()
         before = store.num_keys()
         dist.barrier()
@@ -38,6 +40,12 @@ def test_a_rank_that_does_not_answer_is_named_after_the_runs_timeout():
         for _ in range(2):
             with pytest.raises(OnsaveError, match=r"rank 1 has not answered within the run's timeout.*ddp_timeout"):
                 group.gather(None)
+
+
+def test_a_back_end_without_a_store_is_refused(monkeypatch):
+    monkeypatch.setattr(dist, "get_backend", lambda: "mpi")  # torch's wheels are built without it
+    with one_rank_of(2), pytest.raises(OnsaveError, match="Use nccl or gloo"):
+        StoreGroup()
 
 
 def crash_after_a_save(folder, other_rank_saves):

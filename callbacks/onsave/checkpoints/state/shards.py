@@ -12,10 +12,13 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.placement_types import Shard, _StridedShard
 
+from onsave.base.errors import BadInput
 from onsave.checkpoints import ranks
 from onsave.checkpoints.formats.with_torch import DcpReader
 from onsave.checkpoints.ranks import RankGroup
+from onsave.checkpoints.state.store_group import StoreGroup
 
 _Rows = tuple[int, int]  # the first row, and the one after the last
 
@@ -61,11 +64,20 @@ class ShardReader(DcpReader):
         self.entries, self.paths = ranks.on_main(parse)
 
     def read_into(self, targets: dict[str, Any]) -> None:
-        group = RankGroup()
-        wanted = group.to_main({name: _local_rows(target) for name, target in targets.items()})
+        # NCCL's gather and scatter would connect rank 0 to every rank, and keep those buffers on its GPU for good.
+        group = StoreGroup() if ranks.world_size() > 1 else RankGroup()
+        wanted = group.to_main(group.on_all(lambda: self._wanted_rows(targets)))
         parts = group.on_all(lambda: _split_index(self._index, wanted) if wanted else [])
         self._reader = _ReaderOfPart(self._folder, group.from_main(parts))
         super().read_into(targets)
+
+    def _wanted_rows(self, targets: dict[str, Any]) -> dict[str, _Rows | None]:
+        if name := next((name for name, target in targets.items() if _interleaved_indices(target)), None):
+            raise BadInput(
+                f"{self._folder} cannot be resumed in this run: the ranks hold interleaved parts of {name}, which "
+                "torch would read wrongly from shards. Resume without tensor parallelism, or from a full checkpoint."
+            )
+        return {name: _local_rows(target) for name, target in targets.items()}
 
 
 class _ReaderOfPart(dcp.FileSystemReader):
@@ -112,9 +124,33 @@ def copy_local_part(target: torch.Tensor, whole: torch.Tensor) -> None:
     The part is cut out before anything is moved to a GPU. So if `whole` is memory-mapped, only that part is read.
     """
     with torch.no_grad():
+        interleaved = _interleaved_indices(target)
         for offsets, block in _local_blocks(target):
-            ranges = zip(offsets, block.shape, strict=False)
-            block.copy_(whole[tuple(slice(start, start + size) for start, size in ranges)] if offsets else whole)
+            part = whole
+            for dim, start in enumerate(offsets):
+                if dim not in interleaved:
+                    part = part[(*[slice(None)] * dim, slice(start, start + block.size(dim)))]
+            for dim, indices in interleaved.items():
+                part = part.index_select(dim, indices)
+            block.copy_(part)
+
+
+def _interleaved_indices(tensor: Any) -> dict[int, torch.Tensor]:
+    """This rank's indices in each dimension in which they are not consecutive.
+
+    Tensor parallelism shards a fused weight that way: a rank has some rows of the gate, and some of the up projection.
+    """
+    if not isinstance(tensor, DTensor) or (coordinate := tensor.device_mesh.get_coordinate()) is None:
+        return {}
+    found = {}
+    for dim in {placement.dim for placement in tensor.placements if isinstance(placement, _StridedShard)}:
+        indices = torch.arange(tensor.size(dim), device="cpu").view([1] * dim + [-1])
+        for placement, count, own in zip(tensor.placements, tensor.device_mesh.shape, coordinate, strict=True):
+            if isinstance(placement, Shard | _StridedShard) and placement.dim == dim:
+                indices = placement._split_tensor(indices, count, with_padding=False)[0][own]
+        if (indices.diff() != 1).any():
+            found[dim] = indices.flatten()
+    return found
 
 
 def _local_blocks(tensor: torch.Tensor) -> Iterator[tuple[Sequence[int], torch.Tensor]]:

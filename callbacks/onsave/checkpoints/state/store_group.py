@@ -1,4 +1,4 @@
-"""Collective operations for the thread that writes checkpoints, through the run's key-value store.
+"""Collective operations through the run's key-value store, mainly for the thread that writes checkpoints.
 
 That thread cannot use training's process group: two threads on one group deadlock. A gloo group of its own would cost
 each rank one connection to every other rank, and gloo cannot connect where a host's name resolves to 127.0.1.1.
