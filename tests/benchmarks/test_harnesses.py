@@ -88,7 +88,7 @@ def test_the_answers_of_a_lighteval_group_count_for_the_group(tmp_path):
     (benchmark,) = resolved({"name": "b", "harness": "lighteval", "tasks": ["g", "t"]})
     lines = [json.dumps({"id": 7, "task": task, "scores": results[task]}) for task in ("g:a|0", "g:b|0", "t|0")]
     (file := tmp_path / "items.jsonl").write_text("\n".join(lines))
-    answers = named_answers([file], HARNESSES["lighteval"].sources(benchmark, {"results": results}))
+    answers = named_answers([file], lambda: HARNESSES["lighteval"].sources(benchmark, {"results": results}))
     assert {answer["id"]: answer["scores"] for answer in answers} == {
         "g:a|0/7": {"g/acc": 1},
         "g:b|0/7": {"g/acc": 0},

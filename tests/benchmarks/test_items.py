@@ -59,6 +59,21 @@ def test_a_malformed_file_costs_the_items_and_not_the_score(rig, capsys, line):
     assert (folder / "items.jsonl").exists() and not (folder / "items.jsonl.gz").exists()
 
 
+def test_no_failure_to_keep_the_items_costs_the_score(rig, tmp_path, monkeypatch):
+    assert "ZeroDivisionError" in keep_items(tmp_path, (1 / 0 for _ in "x"))
+    run, folder = finish(rig, b'{"id": 0, "scores": {"m": 1}}')
+    unlink = Path.unlink
+
+    def refuse(path, **options):
+        if path == folder / "items.jsonl":
+            raise PermissionError(path)
+        unlink(path, **options)
+
+    monkeypatch.setattr(Path, "unlink", refuse)
+    run.dispatch()
+    assert (run.entry(1).score("b/m"), read_items(folder).counts) == (0.5, {"m": 1})
+
+
 def test_an_empty_file_is_no_items(rig):
     run, folder = finish(rig, b"")
     run.dispatch()

@@ -3,6 +3,7 @@
 import json
 import math
 import zlib
+from pathlib import Path
 
 import pytest
 import torch
@@ -117,6 +118,8 @@ def test_lighteval_scores_an_adapter_at_its_commit(tmp_path, adapter, rows, ligh
 def test_lighteval_leaves_a_local_revision_as_it_was(tmp_path, rows, lighteval):
     folder = tiny.save_model(tmp_path / "a, model", **LARGE_WEIGHTS)
     before = sorted(folder.rglob("*"))
+    task = Path("tasks/letters.py")  # with two splits, which lighteval both numbers from 0
+    task.write_text(task.read_text().replace('evaluation_splits=["test"]', 'evaluation_splits=["test", "test"]'))
     entry = {"name": "b", "harness": "lighteval", "tasks": "letters", "task_files": "tasks/letters.py"}
     job = job_for(entry, tmp_path, Revision(str(folder), "", 1, describe_model(folder, None)), {"gpus_per_node": 1})
     run(job)
@@ -124,6 +127,7 @@ def test_lighteval_leaves_a_local_revision_as_it_was(tmp_path, rows, lighteval):
         "checksum": pytest.approx(checksum(tiny.model(**LARGE_WEIGHTS), rows, ""))
     }
     assert sorted(folder.rglob("*")) == before
+    assert len({answer["id"] for answer in kept_answers(job.folder)}) == 2 * len(rows)
 
 
 def test_a_harness_that_fails_fails_the_job(tmp_path, tasks):

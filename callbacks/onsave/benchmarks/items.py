@@ -7,12 +7,15 @@ without the others. `item-scores.npz` has only the scores and each answer's posi
 import gzip
 import json
 import os
+import stat
 import zipfile
 import zlib
 from array import array
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from io import BytesIO
 from itertools import islice
 from pathlib import Path
@@ -27,7 +30,7 @@ from onsave.benchmarks.result import WRITTEN_ITEMS, is_finite
 
 ANSWERS = "items.jsonl.gz"
 _SCORES = "item-scores.npz"
-_MEMBER_BYTES = 2**16
+_MEMBER_BYTES = 2**15
 _EXAMPLE = 'Write one object on each line, such as {"id": "17", "scores": {"accuracy": 1}}.'
 _READ_ERRORS = (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile, zlib.error, UnreadableFile)
 
@@ -53,7 +56,10 @@ class ItemScores:
     is_right_or_wrong: bool  # every answer has the score 0 or 1
 
     def of(self, item: str) -> float:
-        return float(self.means[self.ids.index(item)])
+        return float(self.means[_position(self.ids, item)])
+
+    def names(self, positions: NDArray[Any]) -> list[str]:
+        return list(map(self.ids.__getitem__, positions.tolist()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,26 +69,20 @@ class Items:
     texts: Path | bytes  # the compressed file, or its content if the job is not collected yet
     ids: list[str]
     counts: dict[str, int]  # of the items that have each metric
-    read_arrays: Callable[[], Arrays]  # see `_compress`
+    read_arrays: Callable[[Iterable[str]], Arrays]  # see `_compress`
+    _arrays: Arrays = field(default_factory=dict)
     _scores: dict[str, ItemScores] = field(default_factory=dict)
-
-    @cached_property
-    def arrays(self) -> Arrays:
-        try:
-            return self.read_arrays()
-        except _READ_ERRORS as error:
-            raise InvalidItems(f"{_SCORES} cannot be read: {error}") from None
 
     def scores(self, metric: str) -> ItemScores:
         if metric not in self._scores:
             answers, values = self._values(metric)
-            items = self.arrays["answer_item"][answers]
+            items = self._arrays["answer_item"].take(answers)
             samples = np.bincount(items)
             scored = np.flatnonzero(samples)
             self._scores[metric] = ItemScores(
                 ids=self.ids if len(scored) == len(self.ids) else [self.ids[item] for item in scored],
                 means=np.bincount(items, values)[scored] / samples[scored],
-                targets=self.arrays["item_target"][scored],
+                targets=self._arrays["item_target"][scored],
                 is_right_or_wrong=bool(((values == 0) | (values == 1)).all()),
             )
         return self._scores[metric]
@@ -90,32 +90,42 @@ class Items:
     def answer(self, item: str, metric: str, *, highest: bool) -> Answer:
         """The item's answer with the highest or the lowest score."""
         answers, values = self._values(metric)
-        own = np.flatnonzero(self.arrays["answer_item"].take(answers) == self.ids.index(item))
+        self._read("answer_member", "answer_line")
+        own = np.flatnonzero((self._arrays["answer_item"] == _position(self.ids, item)).take(answers))
         chosen = answers[own[values[own].argmax() if highest else values[own].argmin()]]
         try:
             with self.texts.open("rb") if isinstance(self.texts, Path) else BytesIO(self.texts) as file:
-                file.seek(self.arrays["answer_member"][chosen])
-                lines = islice(gzip.GzipFile(fileobj=file), int(self.arrays["answer_line"][chosen]), None)
+                file.seek(self._arrays["answer_member"][chosen])
+                lines = islice(gzip.GzipFile(fileobj=file), int(self._arrays["answer_line"][chosen]), None)
                 return json.loads(next(lines, b""))
         except _READ_ERRORS as error:
             raise InvalidItems(f"{ANSWERS} cannot be read: {error}") from None
+
+    def _read(self, *names: str) -> None:
+        """Only on demand, because a report needs no more than the scores of most steps."""
+        try:
+            if names[0] not in self._arrays:
+                self._arrays.update(self.read_arrays(names))
+        except _READ_ERRORS as error:
+            raise InvalidItems(f"{_SCORES} cannot be read: {error}") from None
 
     def _values(self, metric: str) -> tuple[NDArray[Any], NDArray[np.float64]]:
         """The answers that have this metric, and their scores."""
         if metric not in self.counts:
             raise NoItems("its items have no score of this name")
+        self._read("metric_start", "score_answer", "score_value", "answer_item", "item_target")
         number = list(self.counts).index(metric)
-        own = slice(*self.arrays["metric_start"][number : number + 2])
-        return self.arrays["score_answer"][own], self.arrays["score_value"][own]
+        own = slice(*self._arrays["metric_start"][number : number + 2])
+        return self._arrays["score_answer"][own], self._arrays["score_value"][own]
 
 
 def read_items(folder: Path) -> Items:
     """The answers in a job's folder. This writes nothing."""
     try:
         for name in (_SCORES, WRITTEN_ITEMS, _SCORES):  # the worker may replace one with the other meanwhile
-            if (folder / name).is_file():
-                status = (folder / name).stat()
-                return _load(folder / name, (status.st_mtime_ns, status.st_size))
+            with suppress(FileNotFoundError):
+                if stat.S_ISREG((status := (path := folder / name).stat()).st_mode):
+                    return _load(path, (status.st_mtime_ns, status.st_size))
     except _READ_ERRORS as error:
         raise InvalidItems(f"the items in {folder} cannot be read: {error}") from None
     raise NoItems("it has no items")
@@ -127,7 +137,8 @@ def keep_written_items(folder: Path) -> str | None:
     if not os.path.isfile(written):  # noqa: PTH113  # unlike Path.is_file, it never raises
         return None
     if not (warning := keep_items(folder, read_lines(written))):
-        written.unlink(missing_ok=True)
+        with suppress(OSError):  # readers prefer the kept form
+            written.unlink()
     return warning
 
 
@@ -142,8 +153,8 @@ def keep_items(folder: Path, answers: Iterable[Any]) -> str | None:
         encoded = np.frombuffer(json.dumps({"format": FORMAT, **header}).encode(), np.uint8)
         with atomic_file(folder / _SCORES) as temporary:
             np.savez_compressed(temporary, header=encoded, **arrays)  # type: ignore[arg-type]
-    except OSError as error:
-        header = {"error": str(error)}
+    except Exception as error:  # also of the code that yields the answers
+        header = {"error": f"{type(error).__name__}: {error}"}
     return f"the score counts, but its items are not kept: {header['error']}" if "error" in header else None
 
 
@@ -197,7 +208,7 @@ def _compress(answers: Iterable[Answer], file: IO[bytes]) -> tuple[dict[str, Any
             lines, size = [], 0
     file.write(_member(lines))
 
-    ids = sorted(numbers, key=lambda name: (name.rpartition("/")[0], len(name), name))  # "9" before "10"
+    ids = sorted(numbers, key=_order)
     order = np.array([numbers[name] for name in ids], np.int64)
     answer_item = order.argsort().astype(np.uint32)[np.array(items)]
     counts = {name: len(np.unique(answer_item[np.array(scored)])) for name, (scored, _) in metrics.items()}
@@ -212,6 +223,14 @@ def _compress(answers: Iterable[Answer], file: IO[bytes]) -> tuple[dict[str, Any
     }
 
 
+def _order(item: str) -> tuple[str, int, str]:
+    return item.rpartition("/")[0], len(item), item  # "9" before "10"
+
+
+def _position(ids: list[str], item: str) -> int:
+    return bisect_left(ids, _order(item), key=_order)
+
+
 def _member(lines: list[bytes]) -> bytes:
     return gzip.compress(b"".join(lines), compresslevel=6, mtime=0)
 
@@ -224,19 +243,24 @@ def _checksum(target: Any) -> int:
 def _load(path: Path, version: tuple[int, int]) -> Items:
     if path.name == WRITTEN_ITEMS:
         header, arrays = _compress(read_lines(path), texts := BytesIO())
-        return Items(texts.getvalue(), header["ids"], header["counts"], lambda: arrays)
-    header = _parse_header(_read_arrays(path, "header")["header"].tobytes())
+        return Items(texts.getvalue(), header["ids"], header["counts"], lambda _: arrays)
+    header = _read_header(path, version)
     if "error" in header:
         raise InvalidItems(f"its items were not kept: {header['error']}")
     return Items(path.with_name(ANSWERS), header["ids"], header["counts"], partial(_read_arrays, path))
 
 
-def _read_arrays(path: Path, *names: str) -> Arrays:
+@lru_cache(maxsize=4096)
+def _read_header(path: Path, version: tuple[int, int]) -> dict[str, Any]:
+    return _parse_header(_read_arrays(path, ["header"])["header"].tobytes())
+
+
+def _read_arrays(path: Path, names: Iterable[str]) -> Arrays:
     with path.open("rb") as file, np.load(file) as stored:
-        return {name: stored[name] for name in names or set(stored) - {"header"}}
+        return {name: stored[name] for name in names}
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=128)
 def _parse_header(content: bytes) -> dict[str, Any]:
     """All steps of a benchmark have the same header, so they share one list of ids."""
     return parse_json(content, _SCORES)

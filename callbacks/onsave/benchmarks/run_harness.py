@@ -8,7 +8,9 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -70,10 +72,11 @@ def run(job_input: JobInput) -> None:
     scores = flatten_scores(harness.scores(benchmark, report))
     write_text(job_input.result, json.dumps(validate_scores(scores | _truncated_share(output))))
     if files := sorted(output.glob(_ITEMS)):
-        if warning := keep_items(folder, named_answers(files, harness.sources(benchmark, report))):
+        if warning := keep_items(folder, named_answers(files, partial(harness.sources, benchmark, report))):
             logger.warning(warning)
         for file in files:
-            file.unlink()
+            with suppress(OSError):
+                file.unlink()
 
 
 def _vllm_for(job_input: JobInput) -> str | None:
@@ -149,11 +152,12 @@ def flatten_scores(tasks: dict[str, dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-def named_answers(files: list[Path], sources: dict[str, Source]) -> Iterator[Answer]:
+def named_answers(files: list[Path], find_sources: Callable[[], dict[str, Source]]) -> Iterator[Answer]:
     """The answers that the harness's script recorded, with the names of `flatten_scores`.
 
     With several tasks, an item's id is `task/number`.
     """
+    sources = find_sources()  # only now, so that its failure costs the answers and not the score
     names: dict[str, list[tuple[str, str]]] = {}  # by task. One metric may count for the task and for its group
     for label, source in sources.items():
         prefix = f"{label}/" if len(sources) > 1 else ""

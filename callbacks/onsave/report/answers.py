@@ -24,7 +24,7 @@ def wrong_items(entry: Entry, by: str, *, lower_is_better: bool) -> tuple[str, l
     order = np.argsort(-scores.means if lower_is_better else scores.means, kind="stable")
     if scores.is_right_or_wrong:
         order = order[scores.means[order] != (not lower_is_better)]
-    return "Wrong" if scores.is_right_or_wrong else "Worst", [scores.ids[index] for index in order.tolist()]
+    return "Wrong" if scores.is_right_or_wrong else "Worst", scores.names(order)
 
 
 def wrong_item(entry: Entry, by: str, name: str, length: int, *, lower_is_better: bool) -> ShownItem:

@@ -5,6 +5,7 @@ The prompts, metrics and standard errors stay lighteval's own.
 
 import logging
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from statistics import fmean
@@ -148,17 +149,30 @@ class SampledPipeline(Pipeline):
                 self.evaluation_tracker.metrics_logger.log(name, scores)
                 self.evaluation_tracker.details_logger.log(name, doc, samples[0], scores)
                 answers.append((doc, samples, list(own)))
-        write_items(FOLDER, (item for answer in answers for item in items_of(*answer)))
+        write_items(FOLDER, self._items(answers))
+
+    def _items(self, answers: list[tuple[Doc, list[ModelResponse], list[dict[str, Any]]]]) -> Iterator[dict[str, Any]]:
+        """lighteval numbers each split from 0. So a number that comes again gets a suffix, as in `7-2`."""
+        names: dict[int, str] = {}
+        for docs in self.documents_dict.values():  # shuffled, but always in the same way
+            seen: Counter[str] = Counter()
+            for doc in docs:
+                seen[doc.id] += 1
+                names[id(doc)] = doc.id if seen[doc.id] == 1 else f"{doc.id}-{seen[doc.id]}"
+        for doc, responses, graded in answers:
+            yield from items_of(names[id(doc)], doc, responses, graded)
 
 
-def items_of(doc: Doc, responses: list[ModelResponse], graded: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+def items_of(
+    name: str, doc: Doc, responses: list[ModelResponse], graded: list[dict[str, Any]]
+) -> Iterator[dict[str, Any]]:
     golds = doc.get_golds() if doc.choices and doc.gold_index not in (None, -1) else [None]
     for sample, (response, metrics) in enumerate(zip(responses, graded, strict=True)):
         output = (
             {"output": output_of(response.text)} if response.text else likeliest(doc.choices or [], response.logprobs)
         )
         yield {
-            "id": doc.id,
+            "id": name,
             "task": doc.task_name,
             "sample": sample,
             "input": response.input or doc.query,
