@@ -18,7 +18,7 @@ def steps(folder, *items, **fields):
 
 
 def test_the_worked_example_of_the_manual(tmp_path):
-    found = compare_scores(*steps(tmp_path, BEFORE, AFTER), "b/acc")
+    found = compare_scores(*steps(tmp_path, BEFORE, AFTER), "b/acc", "max")
     # By hand: the sum of squares is 12 - 40 * 0.2**2 + 2 = 12.4, and a table gives t(39) = 2.0227.
     stderr = math.sqrt(12.4 / (40 * 39))
     assert (found.items, found.verdict(), found.why_unpaired) == (40, "better", None)
@@ -31,18 +31,18 @@ def test_the_worked_example_of_the_manual(tmp_path):
 
 def test_items_are_paired_by_id_and_samples_are_averaged_first(tmp_path):
     first, second = {"a": [1, 0], "b": [0, 0], "c": [0, 1]}, {"c": [1, 0], "b": [1, 1], "a": [1, 1]}
-    found = compare_scores(*steps(tmp_path, first, second), "b/acc")
+    found = compare_scores(*steps(tmp_path, first, second), "b/acc", "max")
     assert (found.items, found.difference, found.gained, found.lost) == (3, pytest.approx(0.5), ["b", "a"], [])
     assert (found.verdict(), found.low, found.high) == ("too close", -1, 1)
 
 
 def test_without_a_change_the_interval_still_has_a_width(tmp_path):
-    found = compare_scores(*steps(tmp_path, [0] * 30, [0] * 30), "b/acc")
+    found = compare_scores(*steps(tmp_path, [0] * 30, [0] * 30), "b/acc", "max")
     assert (found.p, found.low, found.high) == pytest.approx((1, -0.098, 0.098), abs=1e-3)
 
 
 @pytest.mark.parametrize(
-    ("metric", "mode", "verdict"), [("loss", None, "better"), ("loss", "max", "worse"), ("gap", "min", "better")]
+    ("metric", "mode", "verdict"), [("loss", "min", "better"), ("loss", "max", "worse"), ("gap", "min", "better")]
 )
 def test_pairing_finds_a_small_steady_change_and_the_direction_names_it(tmp_path, metric, mode, verdict):
     losses = [1 + item / 7 for item in range(30)]
@@ -56,15 +56,33 @@ def test_a_score_that_is_not_the_mean_of_its_items_is_not_paired(tmp_path):
     run.answered(run.save(2), "b", [[0, 1]] * 10 + [[0, 0]] * 30, "pass@2", 0.25, stderr={"pass@2": 0.07})
     run.answered(run.save(3), "b", [[0, 1]] * 40, "pass@2", 1.0, stderr={})
     first, second, third = run.ledger.read().curve
-    found = compare_scores(first, second, "b/pass@2")
+    found = compare_scores(first, second, "b/pass@2", "max")
     assert (found.items, found.gained, found.why_unpaired) == (None, [], "b/pass@2 is not the mean of its items")
     assert (found.difference, found.high) == pytest.approx((0.25, 0.25 + 1.96 * 0.07), abs=1e-4)
     with pytest.raises(NoUncertainty, match="a standard error is missing"):
-        compare_scores(second, third, "b/pass@2")
+        compare_scores(second, third, "b/pass@2", "max")
 
 
 def test_a_rounded_score_is_paired(tmp_path):
-    assert compare_scores(*steps(tmp_path, [1, 0, 0], [0, 1, 0], score=0.3333), "b/acc").items == 3
+    assert compare_scores(*steps(tmp_path, [1, 0, 0], [0, 1, 0], score=0.3333), "b/acc", "max").items == 3
+
+
+def test_rounding_makes_no_difference_real(tmp_path):
+    run = Run(tmp_path, "b")
+    for step, right in {1: 5004, 2: 5006}.items():
+        run.answered(run.save(step), "b", [1] * right + [0] * (10_000 - right), score=round(right / 10_000, 3))
+    found = compare_scores(*run.ledger.read().curve, "b/acc", "max")
+    assert (found.second, found.difference, found.verdict()) == (0.501, pytest.approx(0.0002), "too close")
+
+
+def test_there_is_no_verdict_from_errors_of_zero_or_from_an_overflow(tmp_path):
+    run = Run(tmp_path, "b")
+    for step in (0, 1):
+        run.job(run.save(step), "b", {"acc": step}, stderr={"acc": 0})
+    with pytest.raises(NoUncertainty, match="both standard errors are 0"):
+        compare_scores(*run.ledger.read().curve, "b/acc", "max")
+    with pytest.raises(NoUncertainty, match="too large"):
+        compare_scores(*steps(tmp_path / "huge", [1, 2, 3], [1, 2, 1e200]), "b/acc", "max")
 
 
 def test_tasks_that_count_equally_and_averages_are_stratified(tmp_path):
@@ -76,7 +94,7 @@ def test_tasks_that_count_equally_and_averages_are_stratified(tmp_path):
         group = {f"{task}/{n}": x for task, own in {"s": small, "l": large}.items() for n, x in enumerate(own)}
         run.answered(entry, "group", group, score=(sum(small) / 40 + 0.5) / 2)
     small, average, group, twice = (
-        compare_scores(*run.ledger.read().curve, by)
+        compare_scores(*run.ledger.read().curve, by, "max")
         for by in ("small/acc", "averages/both", "group/acc", "averages/twice")
     )
     stderr = math.sqrt(12.4 / (40 * 39) + 2 / (400 * 399)) / 2
@@ -101,7 +119,7 @@ def test_different_definitions_items_and_targets_are_refused(tmp_path):
         (entry("shuffled", targets="other"), "item '0' has different targets"),
     ]:
         with pytest.raises(CannotCompare, match=message):
-            compare_scores(first, second, "b/acc")
+            compare_scores(first, second, "b/acc", "max")
 
 
 def test_worse_than_best_allows_for_the_number_of_steps_and_the_mode(tmp_path):

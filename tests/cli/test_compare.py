@@ -2,12 +2,19 @@
 
 import json
 import shlex
+import shutil
+from pathlib import Path
 
 import pytest
 
+from onsave.jobs.folder import record_outcome
+from tests.support.commands import queue, recipe  # noqa: F401
 from tests.support.recipes import fenced
 from tests.support.reports import Run
 from tests.support.rig import Rig
+from tests.support.runs import probe
+
+# ruff: noqa: F811
 
 BEFORE = [1] * 14 + [0] * 26
 AFTER = [0] * 2 + [1] * 22 + [0] * 16
@@ -71,6 +78,65 @@ def test_the_items_of_an_average_are_shown_and_outputs_stay_text(tmp_path, cli):
     for flags, count in [(["--show", 1], 6), (["--json"], 0)]:
         out = cli("compare", f"{tmp_path}@1", tmp_path, "--by", "averages/all", *flags)[1]
         assert (out.count(r"=[/bold]\x1b[2J\x9b\u202e"), set(out) & set("\x1b\x9b\u202e")) == (count, set())
+
+
+def test_without_the_texts_it_still_compares(run, cli):
+    for file in run.folder.rglob("items.jsonl.gz"):
+        file.unlink()
+    status, out, _ = cli("compare", "runs/sft@100", "runs/sft", "--show", 1)
+    assert (status, "paired over 40 items" in out, "The outputs are not shown" in out) == (0, True, True)
+
+
+def write_items(job, items):
+    job.folder.mkdir(parents=True, exist_ok=True)
+    lines = (json.dumps({"id": number, "scores": {"m": value}}) for number, value in enumerate(items))
+    Path(job.env["ONSAVE_ITEMS"]).write_text("\n".join(lines))
+
+
+def score(run, queue, items):
+    run.dispatch()
+    (job,) = queue.active()
+    queue.end(job, m=sum(items) / len(items))
+    write_items(job, items)
+    record_outcome(job.folder, queue.statuses[job.name])
+
+
+def test_a_model_folder_is_compared_with_the_runs_last_step(rig, cli, queue, recipe, tmp_path):
+    keys = {"averages": {"all": ["probe/m"]}}
+    run = rig(benchmarks=[probe()], **keys)
+    run.queue = queue
+    for step, items in {1: [0] * 40, 2: BEFORE}.items():
+        run.save(step)
+        run.upload()
+        score(run, queue, items)
+    soup, own = shutil.move(run.write(7), tmp_path / "average"), tmp_path / "scores"
+    for arguments in [(own, "--config", recipe(probe(), **keys)), (run.out, "--step", 9)]:
+        assert cli("bench", *arguments, "--model", soup)[0] == 0
+        score(run, queue, AFTER)
+    for second in (own, f"{run.out}@9"):
+        status, out, err = cli("compare", run.out, second)
+        assert (status, err) == (0, "")
+        assert ", step 2\n" in out and "(average)\n" in out
+        assert out.count("paired over 40 items\n  The second is better.") == 2
+    assert "scores at step 0 against run 1 at step 2" in cli("report", run.out, own)[1]
+
+
+def test_a_score_keeps_its_own_items_while_it_is_measured_again(rig, cli, queue, tmp_path):
+    run = rig(benchmarks=[probe()])
+    run.queue = queue
+    for step, items in {1: BEFORE, 2: AFTER}.items():
+        run.save(step)
+        run.upload()
+        score(run, queue, items)
+    run.dispatch()
+    assert cli("bench", run.out, "--force", "--step", 2)[0] == 0
+    (job,) = queue.active()
+    write_items(job, BEFORE)
+    assert "10 gained" in cli("compare", f"{run.out}@1", run.out)[1]
+    assert cli("report", run.out, "--html", tmp_path / "page.html")[0] == 0
+    assert "Gained: 10<" in (tmp_path / "page.html").read_text(encoding="utf-8")
+    score(run, queue, BEFORE)
+    assert "0 gained\n" in cli("compare", f"{run.out}@1", run.out)[1]
 
 
 def test_a_hub_repo_is_a_run(out, hub, cli):

@@ -82,6 +82,36 @@ def test_runs_that_end_at_different_steps_are_compared_at_the_last_that_they_sha
     assert "a/out at step 8 (no two checkpoints have equal steps):" in out
 
 
+def test_a_direction_that_only_the_second_run_states_holds_for_both(tmp_path, cli):
+    for name, gap, keys in [("a", 0.7, {}), ("b", 0.5, {"best_branch": {"by": "b/gap", "mode": "min"}})]:
+        run = Run(tmp_path / name, "b", **keys)
+        run.job(run.save(1), "b", {"gap": gap}, stderr={"gap": 0.01})
+    assert "b is better." in cli("report", tmp_path / "a", tmp_path / "b")[1]
+    assert "The second is better." in cli("compare", tmp_path / "a", tmp_path / "b")[1]
+
+
+def test_steps_with_different_items_are_named(tmp_path, cli):
+    run = Run(tmp_path, "b")
+    for step, items in {1: [0] * 40, 2: [1] * 30}.items():
+        run.answered(run.save(step), "b", items)
+    out = cli("report", tmp_path)[1]
+    assert "b/acc at step 1 cannot be compared with step 2: the two were measured on different items" in out
+
+
+def test_outputs_of_only_line_breaks_do_not_make_the_page_too_large(tmp_path, cli, monkeypatch):
+    monkeypatch.setattr("onsave.report.page._MAX_ITEM_BYTES", 50_000)
+    run = Run(tmp_path, "b")
+    run.answered(run.save(1), "b", [0] * 100, texts={"output": "\n" * 400})
+    cli("report", tmp_path, "--html", page := tmp_path / "page.html")
+    assert 40_000 < len(page.read_bytes().partition(b"</main>")[2]) < 50_000
+
+
+def test_the_csv_begins_with_the_columns_of_the_first_release(run, cli):
+    header, *lines = csv.reader(cli("report", run.folder, "--csv", "-")[1].splitlines(), quoting=csv.QUOTE_NONNUMERIC)
+    assert " ".join(header[:12]) == "step benchmark metric value stderr best state reason revision commit location log"
+    assert lines[0][:8] == [10, "dates", "exact_match", 0.4, 0.05, 0, "done", ""]
+
+
 def test_the_rows_for_python_are_those_of_the_csv(run, cli):
     as_text = [
         {name: "" if cell is None else str(cell) for name, cell in row.items()} for row in score_rows(run.ledger.read())

@@ -1,16 +1,16 @@
 """Whether one checkpoint's score is really better than another's: paired over items, or from the standard errors."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from onsave.base.errors import OnsaveError
-from onsave.base.ranking import best_first, is_usually_minimised
+from onsave.base.ranking import best_first
 from onsave.benchmarks import significance
 from onsave.benchmarks.items import Items, ItemScores, NoItems, read_items
 from onsave.benchmarks.significance import Uncertainty
@@ -61,31 +61,26 @@ class _Pairs:
     strata: list[slice]  # the score is the mean of the means of these
 
 
-def compare_scores(first: Entry, second: Entry, by: str, mode: str | None = None) -> Comparison:
-    """`by` is benchmark/metric, or an average. Without a `mode`, max or min, the metric's name gives the direction."""
-    before, after = first.score(by), second.score(by)
-    if before is None or after is None or not math.isfinite(after - before):
-        raise CannotCompare("one of the two steps has no finite score")
-    parts = _shared_parts(first, second, by)
-    lower_is_better = mode == "min" if mode else is_minimised(by, first.averages)
-    pairs, why_unpaired = [], None
-    for part in parts:  # all of them, because any may have different items
-        try:
-            pairs.append(_pairs(first, second, part))
-        except NoItems as error:
-            why_unpaired = str(error)
-    if why_unpaired:
-        pairs, uncertainty = [], _from_standard_errors(first, second, by, why_unpaired)
-    else:
-        uncertainty = _from_items(pairs)
-    low, high, p = uncertainty.test(after - before)
+class _Estimate(NamedTuple):
+    pairs: list[_Pairs]  # one for each part of the score, or none
+    why_unpaired: str | None
+    difference: float
+    uncertainty: Uncertainty
+
+
+def compare_scores(first: Entry, second: Entry, by: str, mode: str) -> Comparison:
+    """`by` is benchmark/metric, or an average. `mode` is max or min."""
+    before, after = _scores(first, second, by)
+    pairs, why_unpaired, difference, uncertainty = _estimate(first, second, by)
+    low, high, p = uncertainty.test(difference)
+    lower_is_better = mode == "min"
     if pairs and all(_is_right_or_wrong(pair) for pair in pairs):
         low, high = max(low, -1.0), min(high, 1.0)
     gained, lost = _changed_items(pairs, lower_is_better)
     return Comparison(
         score=by,
         items=count_items(second, by) if pairs else None,
-        difference=after - before,
+        difference=difference,
         low=low,
         high=high,
         p=p,
@@ -96,6 +91,12 @@ def compare_scores(first: Entry, second: Entry, by: str, mode: str | None = None
         lower_is_better=lower_is_better,
         why_unpaired=why_unpaired,
     )
+
+
+def p_value(first: Entry, second: Entry, by: str) -> float:
+    """That of `compare_scores`, without the cost of listing the items that changed."""
+    estimate = _estimate(first, second, by)
+    return estimate.uncertainty.test(estimate.difference)[2]
 
 
 def worse_than_best(entry: Entry, curve: Iterable[Entry], by: str, mode: str) -> tuple[Entry, Comparison] | None:
@@ -112,11 +113,6 @@ def worse_than_best(entry: Entry, curve: Iterable[Entry], by: str, mode: str) ->
     except CannotCompare:
         return None
     return (best, comparison) if comparison.verdict(significance.alpha_among(len(scored))) == "worse" else None
-
-
-def is_minimised(by: str, averages: Mapping[str, list[str]]) -> bool:
-    """Whether the name of a score, or those of all parts of an average, say that lower is better."""
-    return all(map(is_usually_minimised, parts_of(by, averages)))
 
 
 def items_of(entry: Entry, benchmark: str) -> Items:
@@ -162,6 +158,30 @@ def _tasks(ids: list[str]) -> list[slice]:
     return tasks
 
 
+def _scores(first: Entry, second: Entry, by: str) -> tuple[float, float]:
+    before, after = first.score(by), second.score(by)
+    if before is None or after is None or not math.isfinite(after - before):
+        raise CannotCompare("one of the two steps has no finite score")
+    return before, after
+
+
+def _estimate(first: Entry, second: Entry, by: str) -> _Estimate:
+    before, after = _scores(first, second, by)
+    pairs, why_unpaired = [], None
+    for part in _shared_parts(first, second, by):  # all of them, because any may have different items
+        try:
+            pairs.append(_pairs(first, second, part))
+        except NoItems as error:
+            why_unpaired = str(error)
+    if why_unpaired:
+        return _Estimate([], why_unpaired, after - before, _from_standard_errors(first, second, by, why_unpaired))
+    with np.errstate(over="ignore", invalid="ignore"):
+        difference, uncertainty = _from_items(pairs)
+    if not math.isfinite(uncertainty.stderr):
+        raise NoUncertainty("the scores of its items are too large")
+    return _Estimate(pairs, None, difference, uncertainty)
+
+
 def _shared_parts(first: Entry, second: Entry, by: str) -> list[str]:
     parts = parts_of(by, first.averages)
     if sorted(parts) != sorted(parts_of(by, second.averages)):
@@ -196,7 +216,7 @@ def _pairs(first: Entry, second: Entry, by: str) -> _Pairs:
 
 
 def _require_same_items(benchmark: str, first: ItemScores, second: ItemScores) -> None:
-    if first.ids != second.ids:
+    if first.ids is not second.ids and first.ids != second.ids:
         shared = len(set(first.ids) & set(second.ids))
         details = f"{len(first.ids):,} and {len(second.ids):,} items, of which {shared:,} are in both"
     elif (differs := (first.targets != second.targets) & (first.targets > 0) & (second.targets > 0)).any():
@@ -213,8 +233,11 @@ def _is_right_or_wrong(pair: _Pairs) -> bool:
     return pair.first.is_right_or_wrong and pair.second.is_right_or_wrong
 
 
-def _from_items(pairs: list[_Pairs]) -> Uncertainty:
-    """Different items are independent. Metrics of the same items are not, so they are added item by item."""
+def _from_items(pairs: list[_Pairs]) -> tuple[float, Uncertainty]:
+    """Different items are independent. Metrics of the same items are not, so they are added item by item.
+
+    The difference is that of the items too. The reported scores may be rounded by more than its standard error.
+    """
     terms: dict[tuple[str, ...], list[tuple[NDArray[np.float64], float, float]]] = {}
     for pair in pairs:
         weight = 1 / len(pairs) / len(pair.strata)
@@ -223,18 +246,20 @@ def _from_items(pairs: list[_Pairs]) -> Uncertainty:
             spread = float(np.ptp(before)) or abs(float(before[0]))
             term = (weight * (after - before), weight * _is_right_or_wrong(pair), weight * spread)
             terms.setdefault((pair.by.partition("/")[0], *ids), []).append(term)
-    strata = []
+    difference, strata = 0.0, []
     for same_items in terms.values():
         differences, flips, spreads = zip(*same_items, strict=True)
-        strata.append(significance.paired(np.sum(differences, axis=0), flip=sum(flips), spread=sum(spreads)))
-    return significance.of_sum(strata)
+        by_item = np.sum(differences, axis=0)
+        difference += float(by_item.mean())
+        strata.append(significance.paired(by_item, flip=sum(flips), spread=sum(spreads)))
+    return difference, significance.of_sum(strata)
 
 
 def _from_standard_errors(first: Entry, second: Entry, by: str, why_unpaired: str) -> Uncertainty:
     errors = [error for entry in (first, second) if (error := entry.stderr(by)) is not None and math.isfinite(error)]
     if len(errors) < 2:
         raise NoUncertainty(f"{why_unpaired}, and a standard error is missing")
-    if not any(errors) and first.score(by) == second.score(by):  # such as two steps with every answer wrong
+    if not any(errors):  # all answers of each step have one score, which says nothing of how many there were
         raise NoUncertainty(f"{why_unpaired}, and both standard errors are 0")
     return Uncertainty(math.hypot(*errors))
 

@@ -23,8 +23,8 @@ def compare(
     from rich.console import Console
     from rich.text import Text
 
+    from onsave.ledger.view import mode_of
     from onsave.report import differences, printable
-    from onsave.report.curves import modes_of
     from onsave.report.runs import open_steps
 
     (run, before), (other_run, after) = sides = open_steps(first, second)
@@ -34,9 +34,9 @@ def compare(
         raise BadInput(f"--by: {printable(unknown('score', by, names))}")
     if mode and not by and len(names) > 1:
         raise BadInput("--mode is the direction of one score. Name that score with --by.")
-    modes = modes_of(other_run.view) | modes_of(run.view)
     found = [
-        differences.difference_of(before, after, name, mode or modes.get(name)) for name in ([by] if by else names)
+        differences.difference_of(before, after, name, mode or mode_of(name, run.view, other_run.view))
+        for name in ([by] if by else names)
     ]
     compared = [difference for difference in found if not difference.is_refused]
     refused = {difference.score: str(difference.error) for difference in found if difference.is_refused}
@@ -56,8 +56,9 @@ def compare(
         return
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # for outputs, in an ASCII locale
     console = Console()
-    for side, step in steps.items():
-        console.print(Text(printable(f"{side + ':':8}{step['run']}, step {step['step']}")), soft_wrap=True)
+    for side, (run, entry) in zip(("first:", "second:"), sides, strict=True):
+        model = f" ({entry.save.revision})" if entry.push.foreign else ""
+        console.print(Text(printable(f"{side:8}{run.name}, step {entry.step}{model}")), soft_wrap=True)
     for difference in compared:
         console.print()
         for part in differences.as_text(difference, before, after, show):

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from onsave.base.ranking import is_usually_minimised
 from onsave.ledger.records import (
     AVERAGES,
     CheckpointState,
@@ -201,6 +202,15 @@ class RunView:
         return self.run.settings.get(AVERAGES, {})
 
     @property
+    def stated_modes(self) -> dict[str, str]:
+        """The mode of each score that the recipe ranks by. The first one decides the best step."""
+        modes: dict[str, str] = {}
+        for key in ("best_branch", "keep", "keep_revisions"):
+            if by := (ranking := self.run.settings.get(key) or {}).get("by"):
+                modes.setdefault(by, ranking.get("mode", "max"))
+        return modes
+
+    @property
     def current(self) -> list[Entry]:
         """The save that counts for each step."""
         return [entry for entry in self.entries if not entry.superseded]
@@ -241,6 +251,15 @@ class RunView:
     def path_of(self, entry: Entry) -> Path | None:
         """The revision's folder, in the local store."""
         return self.root / entry.push.path if entry.push.path and entry.state == "published" else None
+
+
+def mode_of(by: str, *views: RunView) -> str:
+    """Whether "max" or "min" is the best of a score. The first recipe that ranks by it decides, or else its name."""
+    for view in views:
+        if mode := view.stated_modes.get(by):
+            return mode
+    parts = parts_of(by, {name: parts for view in reversed(views) for name, parts in view.averages.items()})
+    return "min" if all(map(is_usually_minimised, parts)) else "max"
 
 
 def mark_abandoned(view: RunView) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -9,11 +10,11 @@ from typing import Any
 
 from onsave.base.logging import counted
 from onsave.base.ranking import best_first
-from onsave.benchmarks.comparison import CannotCompare, NoUncertainty, compare_scores, is_minimised, items_of
+from onsave.benchmarks.comparison import CannotCompare, NoUncertainty, items_of, p_value
 from onsave.benchmarks.items import InvalidItems, NoItems
 from onsave.benchmarks.significance import alpha_among
 from onsave.ledger.records import AVERAGES, MANY_TRUNCATED, UNFINISHED, JobRecord
-from onsave.ledger.view import Entry, RunView
+from onsave.ledger.view import Entry, RunView, mode_of
 
 _DEFAULT_REASONS = {  # for a job whose record gives none
     "pending": "the job is not submitted yet",
@@ -49,7 +50,7 @@ class Slot:
     job: JobRecord | None
     gap: Gap | None
 
-    @property
+    @cached_property
     def log(self) -> Path | None:
         """The job's log file, if it exists."""
         if self.job and self.job.name and (log := self.entry.job_log(self.job)).exists():
@@ -106,8 +107,13 @@ class Curve:
     @cached_property
     def tied_steps(self) -> frozenset[int]:
         """The other steps that cannot be told from the best."""
-        others = (point for point in self.points.values() if point is not self.best)
-        return frozenset(point.step for point in others if not self._differs_from_best(point))
+        alpha = alpha_among(len(self.points))
+        return frozenset(step for step, p in self._tests.items() if isinstance(p, CannotCompare) or p >= alpha)
+
+    @property
+    def refusals(self) -> dict[int, CannotCompare]:
+        """The steps that did not measure the same thing as the best."""
+        return {step: error for step, error in self._tests.items() if isinstance(error, CannotCompare)}
 
     @property
     def has_best(self) -> bool:
@@ -127,14 +133,20 @@ class Curve:
             return ""
         return f"{describe_steps(sorted(self.tied_steps)).capitalize()} cannot be told from it."
 
-    def _differs_from_best(self, point: Point) -> bool:
+    @cached_property
+    def _tests(self) -> dict[int, float | CannotCompare]:
+        """Each other step's p-value against the best."""
+        return {step: self._test(point) for step, point in self.points.items() if point is not self.best}
+
+    def _test(self, point: Point) -> float | CannotCompare:
         if point.value == self.best.value:
-            return False
+            return 1
         try:
-            comparison = compare_scores(self.best.slot.entry, point.slot.entry, self.name, self.mode)
+            return p_value(self.best.slot.entry, point.slot.entry, self.name)
+        except NoUncertainty:
+            return 0  # a score without an error is taken as exact
         except CannotCompare as error:
-            return isinstance(error, NoUncertainty)  # a score without an error is taken as exact
-        return comparison.p < alpha_among(len(self.points))
+            return error.with_traceback(None)  # which would keep the items in memory
 
     def gap_at(self, step: int) -> Gap | None:
         if step in self.points or step not in self.slots:
@@ -230,6 +242,12 @@ class Report:
                     f"{benchmark.name}: many answers were cut off at the token limit at {counted(len(many), 'step')}, "
                     f"up to {shares[worst]:.0%} at step {worst}. Those scores may be too low."
                 )
+        for curve in self.main_curves.values():
+            if steps := list(refusals := curve.refusals):
+                notes.append(
+                    f"{curve.name} at {describe_steps(steps)} cannot be compared with step {curve.best.step}: "
+                    f"{refusals[steps[-1]]}"
+                )
         return notes
 
     @property
@@ -289,30 +307,27 @@ class Report:
         return self.view.path_of(entry)
 
 
-def report_of(view: RunView, by: str | None = None, mode: str | None = None, name: str | None = None) -> Report:
-    """`by` is benchmark/metric and `mode` is max or min. What is not given comes from the run's settings."""
+def report_of(
+    view: RunView, by: str | None = None, mode: str | None = None, name: str | None = None, runs: Sequence[RunView] = ()
+) -> Report:
+    """`by` is benchmark/metric and `mode` is max or min. What is not given comes from the run's settings.
+
+    `runs` are all that are shown together. A score has the same direction in each of them.
+    """
     entries = [entry for entry in view.curve if entry.state != "skipped" or entry.is_lost]
     slots = {name: _slots(view, entries, name) for name in _benchmark_names(view.run.settings, entries)}
     points = {name: _points(by_step) for name, by_step in slots.items()}
     names = [f"{name}/{metric}" for name, metrics in points.items() for metric in metrics]
-    modes = modes_of(view)
-    by = by or next(iter([*modes, *names]), None)
-    if by and mode:
-        modes[by] = mode
-    benchmarks = [_benchmark_curves(name, slots[name], points[name], by, modes) for name in slots]
-    benchmarks += [_average_curves(view, entries, name, slots, modes) for name in view.averages]
+    by = by or next(iter([*view.stated_modes, *names]), None)
+
+    def is_minimised(score: str) -> bool:
+        return (mode if mode and score == by else mode_of(score, *runs, view)) == "min"
+
+    benchmarks = [_benchmark_curves(name, slots[name], points[name], by, is_minimised) for name in slots]
+    benchmarks += [_average_curves(view, entries, name, slots, is_minimised) for name in view.averages]
     ranking_curve = next((curve for benchmark in benchmarks for curve in benchmark.curves if curve.name == by), None)
     name = name or view.root.parent.resolve().name
     return Report(name, view, entries, benchmarks, ranking_curve, None if ranking_curve else by)
-
-
-def modes_of(view: RunView) -> dict[str, str]:
-    """The mode of each score that the recipe ranks by. The first one decides the best step."""
-    modes: dict[str, str] = {}
-    for key in ("best_branch", "keep", "keep_revisions"):
-        if by := (ranking := view.run.settings.get(key) or {}).get("by"):
-            modes.setdefault(by, ranking.get("mode", "max"))
-    return modes
 
 
 def describe_steps(steps: list[int]) -> str:
@@ -380,11 +395,13 @@ def _is_number(value: object) -> bool:
 
 
 def _benchmark_curves(
-    name: str, slots: dict[int, Slot], points: dict[str, dict[int, Point]], by: str | None, modes: dict[str, str]
+    name: str,
+    slots: dict[int, Slot],
+    points: dict[str, dict[int, Point]],
+    by: str | None,
+    is_minimised: Callable[[str], bool],
 ) -> BenchmarkCurves:
-    curves = []
-    for metric, scored in points.items():
-        curves.append(Curve(name, metric, slots, scored, _is_lower_better(f"{name}/{metric}", modes, {})))
+    curves = [Curve(name, metric, slots, own, is_minimised(f"{name}/{metric}")) for metric, own in points.items()]
     main_curves = (
         curves if len(curves) <= _MAX_MAIN_CURVES else [curve for curve in curves if curve.name == by] or curves[:1]
     )
@@ -392,7 +409,11 @@ def _benchmark_curves(
 
 
 def _average_curves(
-    view: RunView, entries: list[Entry], name: str, by_benchmark: dict[str, dict[int, Slot]], modes: dict[str, str]
+    view: RunView,
+    entries: list[Entry],
+    name: str,
+    by_benchmark: dict[str, dict[int, Slot]],
+    is_minimised: Callable[[str], bool],
 ) -> BenchmarkCurves:
     """An average is expected at the steps at which all of its benchmarks are."""
     by, slots, points = f"{AVERAGES}/{name}", {}, {}
@@ -405,9 +426,5 @@ def _average_curves(
             part = next((part for part in parts if not _is_number(entry.score(part))), by)
             cause = parts[part][entry.step].gap if part in parts else None
             slots[entry.step] = Slot(entry, None, Gap(cause.state if cause else "missing", f"{part} has no score"))
-    curves = [Curve(AVERAGES, name, slots, points, _is_lower_better(by, modes, view.averages))] if points else []
+    curves = [Curve(AVERAGES, name, slots, points, is_minimised(by))] if points else []
     return BenchmarkCurves(AVERAGES, slots, curves, curves, average=name)
-
-
-def _is_lower_better(by: str, modes: dict[str, str], averages: dict[str, list[str]]) -> bool:
-    return modes[by] == "min" if by in modes else is_minimised(by, averages)

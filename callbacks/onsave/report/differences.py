@@ -11,6 +11,7 @@ from rich.text import Text
 
 from onsave.base.logging import counted
 from onsave.benchmarks.comparison import CannotCompare, Comparison, NoUncertainty, compare_scores
+from onsave.benchmarks.items import NoItems
 from onsave.ledger.view import Entry
 from onsave.report import printable
 from onsave.report.answers import ShownItem, changed_item
@@ -40,7 +41,8 @@ class Difference:
 
     @property
     def change(self) -> str:
-        return f"{self.second - self.first:+{self._precision}}"
+        change = self.comparison.difference if self.comparison else self.second - self.first
+        return f"{change:+{self._precision}}"
 
     @property
     def values(self) -> str:
@@ -76,7 +78,7 @@ class Difference:
         return ".3e" if largest >= 1e6 or 0 < largest < 1e-3 else ".4f"
 
 
-def difference_of(first: Entry, second: Entry, by: str, mode: str | None) -> Difference:
+def difference_of(first: Entry, second: Entry, by: str, mode: str) -> Difference:
     """Both steps must have the score."""
     before, after = first.score(by), second.score(by)
     assert before is not None and after is not None
@@ -116,9 +118,12 @@ def as_text(difference: Difference, first: Entry, second: Entry, shown: int) -> 
     for label, ids in (("gained", found.gained), ("lost", found.lost)):
         listed = ", ".join([*ids[:_IDS_LISTED], *["..."] * (len(ids) > _IDS_LISTED)])
         yield Text(printable(f"  {len(ids):,} {label}{': ' if ids else ''}{listed}"))
-    for label, ids in (("gained", found.gained), ("lost", found.lost)):
-        for name in ids[:shown]:
-            yield from _side_by_side(label, changed_item(first, second, found.score, name, _TEXT_LENGTH))
+    try:
+        for label, ids in (("gained", found.gained), ("lost", found.lost)):
+            for name in ids[:shown]:
+                yield from _side_by_side(label, changed_item(first, second, found.score, name, _TEXT_LENGTH))
+    except NoItems as error:  # the user may delete the texts and keep the scores
+        yield Text(printable(f"  The outputs are not shown, because {error}."), "yellow")
 
 
 def _side_by_side(label: str, item: ShownItem) -> Iterator[RenderableType]:

@@ -12,7 +12,7 @@ from onsave.report import abbreviated
 from onsave.report.chart import Series
 from onsave.report.curves import Curve, Point, Report, describe_steps, report_of
 from onsave.report.differences import Difference, difference_of
-from onsave.report.runs import NamedRun
+from onsave.report.runs import NamedRun, own_steps
 
 _COUNT_TOKENS = (
     "To count them, train with include_num_input_tokens_seen: true. "
@@ -124,9 +124,13 @@ class Overlay:
 
     def _last_level_pair(self, ours: Curve, theirs: Curve, run: int) -> tuple[Point, Point, bool] | None:
         """Failing that, the shorter run's last point and the nearest one of the other."""
+        sides = _own_points(ours), _own_points(theirs)
+        if any(len(points) == 1 and points[0].slot.entry.push.foreign and not points[0].step for points in sides):
+            # A model that `bench --model` was given without a step, such as an average of checkpoints.
+            return sides[0][-1], sides[1][-1], sides[0][-1].step == sides[1][-1].step
         first, second = (
-            {positions[step]: point for step, point in curve.points.items() if step in positions}
-            for curve, positions in ((ours, self.positions[0]), (theirs, self.positions[run]))
+            {positions[point.step]: point for point in points if point.step in positions}
+            for points, positions in zip(sides, (self.positions[0], self.positions[run]), strict=True)
         )
         if not (first and second):
             return None
@@ -141,15 +145,20 @@ class Overlay:
 
 def overlay_of(runs: list[NamedRun], by: str | None = None, mode: str | None = None, x: str = "step") -> Overlay:
     """All runs are ranked by one score: `by`, or else the one that the first run with scores is ranked by."""
-    reports = [report_of(run.view, by, mode, run.name) for run in runs]
+    views = [run.view for run in runs]
+    reports = [report_of(run.view, by, mode, run.name, views) for run in runs]
     names = [name for report in reports for name in report.curves]
     if by is not None and by not in names:
         raise BadInput(f"--by: {unknown('score', by, set(names)) if names else 'the run has no scores yet.'}")
     if len(runs) > 1 and (curve := next(filter(None, (report.ranking_curve for report in reports)), None)):
-        reports = [report_of(run.view, curve.name, curve.mode, run.name) for run in runs]
+        reports = [report_of(run.view, curve.name, curve.mode, run.name, views) for run in runs]
     if x == "tokens" and (uncounted := [report.name for report in reports if _lacks_tokens(report)]):
         raise BadInput(f"--x tokens: tokens were not counted in {', '.join(uncounted)}. {_COUNT_TOKENS}")
     return Overlay(reports, x)
+
+
+def _own_points(curve: Curve) -> list[Point]:
+    return [curve.points[entry.step] for entry in own_steps([point.slot.entry for point in curve.points.values()])]
 
 
 def _lacks_tokens(report: Report) -> bool:

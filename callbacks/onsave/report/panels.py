@@ -143,7 +143,8 @@ def _filled(panel: Panel, budget: int) -> Panel:
             if index < len(items.ids):
                 row = items.read(items.ids[index])
                 texts = (row.id, row.input, row.target, *(output for _, output in row.outputs))
-                if (budget := budget - _ROW_BYTES - len(escape(printable("".join(texts))).encode())) < 0:
+                shown = "<br>".join(escape(printable(line)) for line in "".join(texts).split("\n"))
+                if (budget := budget - _ROW_BYTES - len(shown.encode())) < 0:
                     return panel
                 items.rows.append(row)
     return panel

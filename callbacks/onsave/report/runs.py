@@ -36,6 +36,11 @@ def open_steps(*arguments: str) -> list[tuple[NamedRun, Entry]]:
     return [(runs[name], _entry_at(runs[name], step)) for name, step in split]
 
 
+def own_steps(entries: list[Entry]) -> list[Entry]:
+    """Without the models that `onsave bench --model` added, unless there are no others."""
+    return [entry for entry in entries if not entry.push.foreign] or entries
+
+
 def _open(argument: str) -> list[NamedRun]:
     folder = expanded(argument)
     if folder.exists() or not (match := _HUB_RUN.fullmatch(argument)):
@@ -82,7 +87,8 @@ def _entry_at(run: NamedRun, step: int | None) -> Entry:
     if not scored:
         raise BadInput(f"{run.name} has no scores yet. See: onsave status")
     if step is None:
-        step, last = max(scored), run.view.curve[-1].step
+        own = own_steps(run.view.curve)
+        step, last = max([entry.step for entry in own if entry.step in scored] or scored), own[-1].step
         if step != last:
             logger.warning(f"the last step of {run.name}, {last}, has no scores, so step {step} is compared.")
     if step not in scored:
