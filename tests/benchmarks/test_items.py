@@ -99,3 +99,11 @@ def test_a_damaged_file_is_named(tmp_path, name, kept):
     (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:kept])
     with pytest.raises(InvalidItems, match="cannot be read"):
         read_items(tmp_path).answer("1", "m", highest=True)
+
+
+def test_the_items_of_a_job_without_a_score_are_not_kept(rig):
+    """They would hide those that the job writes when it is run again by hand."""
+    run, folder = finish(rig, b'{"id": 0, "scores": {"m": 1}}')
+    (folder / "result.json").unlink()
+    run.dispatch()
+    assert (run.entry(1).jobs["b"].state, (folder / "item-scores.npz").exists()) == ("failed", False)

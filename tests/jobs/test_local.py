@@ -30,6 +30,12 @@ def rewrite_accepted(job, **changes):
     write_json(path, asdict(replace(read_record(path, Accepted), **changes)))
 
 
+def test_a_job_starts_without_the_answers_of_an_earlier_start(make_job, tmp_path):
+    (items := tmp_path / "items.jsonl").write_text("old")
+    assert run(local(), make_job(env={"ONSAVE_ITEMS": str(items)})).state == "succeeded"
+    assert not items.exists()
+
+
 def test_the_queue_is_bounded_also_for_a_later_process(make_job):
     first, second = make_job(DEVICES + WAIT_FOR_GO), make_job()
     scheduler, later = local(), local()

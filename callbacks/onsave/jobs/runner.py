@@ -42,6 +42,8 @@ def main(folder: Path, flag: str = "", value: str = "") -> int:
     spec = JobSpec.load(folder)
     allocation = allocation_class(spec.scheduler).for_job(spec)
     _forget_earlier_run(folder, allocation.job_id)
+    if items := spec.env.get("ONSAVE_ITEMS"):  # a benchmark may append to it
+        Path(items).unlink(missing_ok=True)
     if flag == SETUP_FAILED:
         reason = f"a line of {spec.scheduler}.setup ended the job with exit status {value}"
         outcome: JobStatus | None = JobStatus(allocation.job_id, "failed", reason)

@@ -342,9 +342,10 @@ class DispatchLane:
     def _apply(self, task: Task, record: JobRecord, status: JobStatus) -> None:
         if status.ended:  # a job that was killed leaves its copy of the model behind
             remove_folder(task.entry.job_folder(record) / SCRATCH)
-        if status.state == "succeeded" and (warning := keep_written_items(task.entry.job_folder(record))):
+        record = with_status(task.entry, record, status, task.plan.scheduling.job_retries)
+        if record.state == "done" and (warning := keep_written_items(task.entry.job_folder(record))):
             logger.warning(f"{record.benchmark} at step {task.entry.step}: {warning}")
-        self._write(task.entry, with_status(task.entry, record, status, task.plan.scheduling.job_retries))
+        self._write(task.entry, record)
 
     def _record_why_pending(self, tasks: list[Task], reason: str | None) -> None:
         for task in tasks:

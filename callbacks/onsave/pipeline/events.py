@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from onsave.base.errors import unknown
 from onsave.base.logging import logger
-from onsave.base.ranking import best_first, is_usually_minimised
+from onsave.base.ranking import best_first
 from onsave.ledger.backlog import Backlog
 from onsave.ledger.events import Event, EventLog, event_at, events_of, scored_event
 from onsave.ledger.lease import Lease
 from onsave.ledger.ledger import Ledger
-from onsave.ledger.view import Entry, RunView, parts_of
+from onsave.ledger.view import Entry, RunView, mode_of
 from onsave.pipeline.notify import Notifier
 from onsave.settings.run import Settings
 
@@ -20,7 +20,7 @@ class EventLane:
 
     def __init__(self, ledger: Ledger, settings: Settings) -> None:
         self._ledger = ledger
-        self._settings = settings
+        self._notifies = bool(settings.notify)
         self._log = EventLog(ledger)
         self._notifier = Notifier(ledger, settings.notify)
         self._logged: dict[str, object] = {}  # by folder: the records whose events are all in the log
@@ -33,7 +33,7 @@ class EventLane:
         scored = [event for event in events if event["event"] == "scored"]
         self._warn_of_missing_parts(scored, view)
         if events := self._unlogged([*events, *self._regressions(scored, view), *_finished(self._ledger, view)]):
-            self._log.append(events, to_notify=bool(self._settings.notify))
+            self._log.append(events, to_notify=self._notifies)
             self._read_log()
         self._logged |= {str(entry.folder): _records_of(entry) for entry in changed}
         self._notifier.run(view.run.cwd, last_pass)
@@ -52,15 +52,17 @@ class EventLane:
             curve = [entry for entry in curve if entry.is_trained_here] or curve
             for index in range(1, len(curve)):
                 if curve[index].step >= min(new_steps):
-                    yield from self._regression(curve[index], curve[:index], benchmark, new_steps)
+                    yield from self._regression(view, curve[index], curve[:index], benchmark, new_steps)
 
-    def _regression(self, entry: Entry, earlier: list[Entry], benchmark: str, new_steps: set[int]) -> Iterator[Event]:
+    def _regression(
+        self, view: RunView, entry: Entry, earlier: list[Entry], benchmark: str, new_steps: set[int]
+    ) -> Iterator[Event]:
         from onsave.benchmarks.comparison import worse_than_best
         from onsave.benchmarks.significance import alpha_among
 
         names = [f"{benchmark}/{metric}" for metric in entry.current_scores(benchmark)]
         for by in names:
-            mode = self._mode(by)
+            mode = mode_of(by, view)
             best_step = best_first({other.step: other.score(by) for other in [*earlier, entry]}, mode)[0]
             if best_step == entry.step or not new_steps & {best_step, entry.step}:
                 continue
@@ -79,10 +81,6 @@ class EventLane:
                         p=comparison.p,
                     )
                     return
-
-    def _mode(self, by: str) -> str:
-        stated = (ranking.mode for ranking in self._settings.rankings.values() if ranking.by == by)
-        return next(stated, "min" if all(map(is_usually_minimised, parts_of(by, self._settings.averages))) else "max")
 
     def _warn_of_missing_parts(self, scored: list[Event], view: RunView) -> None:
         """A benchmark's metrics are known only from its first result."""

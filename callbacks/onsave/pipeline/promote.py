@@ -8,9 +8,9 @@ from pathlib import Path
 
 from onsave.base.errors import BadInput, OnsaveError, unknown
 from onsave.base.logging import logger
-from onsave.base.ranking import best_first, is_usually_minimised
+from onsave.base.ranking import best_first
 from onsave.ledger.ledger import Ledger
-from onsave.ledger.view import Entry, RunView, parts_of
+from onsave.ledger.view import Entry, RunView, mode_of
 from onsave.pipeline.model_card import repo_of_cached, score_names, with_promoted
 from onsave.settings.parse import stored_settings
 from onsave.stores.manifest import MANIFEST, Digest, Manifest, read_manifest
@@ -69,15 +69,12 @@ def best_entry(view: RunView, by: str | None, mode: str | None) -> tuple[Entry, 
     names = list(dict.fromkeys(name for entry in curve.values() for name in score_names(entry)))
     if not names:
         raise BadInput("the run has no current scores to find the best step by. Name a step with --step.")
-    settings = stored_settings(view.run.settings)
-    rankings = [each for each in (settings.best_branch, settings.keep, settings.keep_revisions) if each and each.by]
-    by = by or (rankings[0].by if rankings else names[0] if len(names) == 1 else None)
+    by = by or next(iter(view.stated_modes), names[0] if len(names) == 1 else None)
     if by is None:
         raise BadInput(f"the run has several scores: {', '.join(names)}. Choose one with --by, or a step with --step.")
     if by not in names:
         raise BadInput(f"no step has a current score to rank by: {unknown('score', by, names)}")
-    usual = "min" if all(map(is_usually_minimised, parts_of(by, view.averages))) else "max"
-    mode = mode or next((each.mode for each in rankings if each.by == by), usual)
+    mode = mode or mode_of(by, view)
     order = best_first({step: entry.score(by) for step, entry in curve.items()}, mode)
     if (best := next((curve[step] for step in order if curve[step].is_ours), None)) is None:
         raise BadInput(f"keep_revisions has deleted each revision that has {by}. Name a step with --step.")
