@@ -25,6 +25,7 @@ _TORCH_FILE_PREFIXES = (
     "extra_state",
     "onsave_state",
     "pytorch_model",
+    "adapter_model",
     "global_step",
 )
 
@@ -104,7 +105,7 @@ def _json_problems(name: str, path: Path) -> Iterator[str]:
 
 
 def _holds_weights(name: str) -> bool:
-    if is_weights_file(name):
+    if is_weights_file(name) or layout.is_pickled_weights_file(name):
         return "-of-" not in name  # of sharded weights only the index counts: its shards are checked with it
     return name.startswith(f"{DCP_WEIGHTS}/") or name.endswith("_model_states.pt")
 
@@ -123,6 +124,8 @@ def _missing_partitions(folder: Path) -> Iterator[str]:
 def _missing_state(folder: Path, needs: Sequence[str]) -> Iterator[str]:
     if not any(folder.glob("rng_state*.pth")) and not any(folder.glob("optimizer*")):
         yield "it holds weights but no training state (save_only_model)"
+    if not read_stamp(folder) and all(map(layout.is_pickled_weights_file, filter(_holds_weights, files_in(folder)))):
+        yield "the weights (model.safetensors) are missing, and onsave does not resume from .bin files"
     world = world_size_of(folder)
     needed = [*needs, *(layout.rng_file(rank, world) for rank in range(world))]
     # In a stamped folder, rank files without the common one are left from an earlier save of this step.

@@ -29,6 +29,10 @@ WEIGHTS_INDEX = "model.safetensors.index.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_PREFIX = "base_model.model."  # starts an adapter's tensor names on disk, even without a PeftModel
+# What it wrote before safetensors, or with `save_safetensors: false`.
+PICKLED_WEIGHTS = "pytorch_model.bin"
+PICKLED_INDEX = "pytorch_model.bin.index.json"
+PICKLED_ADAPTER = "adapter_model.bin"
 
 # FSDP1, activation checkpointing and torch.compile insert these into tensor names.
 WRAPPER_NAMES = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
@@ -36,12 +40,14 @@ WRAPPER_NAMES = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mo
 _FOLDER_NAME = re.compile(r"checkpoint-([0-9]+)")
 _PER_RANK_FILE = re.compile(r"(?:(?:rng|extra|onsave)_state_|.*/__|.*/\w*zero_pp_rank_)([0-9]+)[._].*")
 _SAFETENSORS = re.compile(r"(\w[\w.-]*/)?(adapter_)?model(-[0-9]+-of-[0-9]+)?\.safetensors(\.index\.json)?")
+_PICKLED = re.compile(r"(pytorch|adapter)_model(-[0-9]+-of-[0-9]+)?\.bin(\.index\.json)?")
 
 
 class WeightsFormat(Enum):
     PLAIN = "plain"  # safetensors, as `save_pretrained` writes them
     DCP = "dcp"  # torch.distributed.checkpoint shards
     ZERO = "zero"  # DeepSpeed partitions
+    PICKLED = "pickled"  # pytorch_model.bin
 
 
 def folder_of(output_dir: Path, step: int) -> Path:
@@ -69,6 +75,10 @@ def is_weights_file(name: str) -> bool:
     return bool(_SAFETENSORS.fullmatch(name))
 
 
+def is_pickled_weights_file(name: str) -> bool:
+    return bool(_PICKLED.fullmatch(name))
+
+
 def weights_format_of(folder: Path) -> WeightsFormat:
     if any(is_weights_file(path.name) for path in folder.glob("*.safetensors*")):
         return WeightsFormat.PLAIN
@@ -76,9 +86,16 @@ def weights_format_of(folder: Path) -> WeightsFormat:
         return WeightsFormat.DCP
     if any(folder.glob(f"*/{ADAPTER_WEIGHTS}")):  # PEFT saves a named adapter in a subfolder
         return WeightsFormat.PLAIN
+    if (folder / PICKLED_ADAPTER).exists():
+        return WeightsFormat.PICKLED
     if any(folder.glob("global_step*")) or any(folder.glob("*_model_states.pt")):
         return WeightsFormat.ZERO
-    raise BadInput(f"{folder} holds no weights: no safetensors, FSDP shards or DeepSpeed partitions.")
+    # Last, because under ZeRO-3 this file may have only empty tensors.
+    if (folder / PICKLED_WEIGHTS).exists() or (folder / PICKLED_INDEX).exists():
+        return WeightsFormat.PICKLED
+    raise BadInput(
+        f"{folder} holds no weights: no safetensors, {PICKLED_WEIGHTS}, FSDP shards or DeepSpeed partitions."
+    )
 
 
 def rng_file(rank: int, world_size: int) -> str:
