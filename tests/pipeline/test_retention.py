@@ -72,6 +72,13 @@ def test_a_step_that_lacks_a_part_of_the_average_by_design_is_not_kept_for_it(ri
     assert list(folders_in(run.out)) == [2, 5]
 
 
+def test_a_step_without_a_job_for_the_score_is_kept_and_says_what_to_do(rig):
+    run = saved(rig(benchmarks=[probe("other")]), [1, 2])
+    run.score({1: 0.1, 2: 0.2})
+    reasons = retention.why_checkpoints_are_kept(run.out, Keep(**BEST), run.ledger.read())
+    assert "`onsave bench --benchmark probe`" in reasons[run.out / "checkpoint-1"][0]
+
+
 def test_an_idle_pass_opens_no_checkpoint(rig, monkeypatch):
     run = saved(rig(keep={"last": 2}), [1, 2])
     run.upload()

@@ -115,19 +115,25 @@ def _candidate(entry: Entry, keep: Keep, view: RunView) -> Candidate:
     if any(job.state in UNFINISHED for job in entry.jobs.values()):
         return Candidate(entry.step, score, "a job of it has not ended")
     if keep.best and score is None and not _is_left_out(entry, str(keep.by), view):
-        return Candidate(entry.step, score, f"it has no current {keep.by}, and might be the best")
+        reason = f"it has no current {keep.by}, and might be the best"
+        if names := [name for name in _benchmarks_of(str(keep.by), view) if name not in entry.jobs]:
+            reason += f". No job is planned: run `onsave bench --benchmark {names[0]}`, or change `by`"
+        return Candidate(entry.step, score, reason)
     return Candidate(entry.step, score)
 
 
 def _is_left_out(entry: Entry, by: str, view: RunView) -> bool:
     """Whether `every`, `publish_every` or a dropped benchmark rules out that the step gets this score."""
     every = {each["name"]: each.get("every") for each in view.run.settings.get("benchmarks", [])}
-    names = (part.partition("/")[0] for part in parts_of(by, view.averages))
     return entry.is_off_cadence or any(
         _is_dropped(entry, name, view)
         or (name not in entry.jobs and not is_due(every.get(name), entry.step, entry.save.last))
-        for name in names
+        for name in _benchmarks_of(by, view)
     )
+
+
+def _benchmarks_of(by: str, view: RunView) -> list[str]:
+    return [part.partition("/")[0] for part in parts_of(by, view.averages)]
 
 
 def _is_dropped(entry: Entry, benchmark: str, view: RunView) -> bool:
