@@ -59,7 +59,7 @@ def test_any_hub_model_is_scored_by_its_commit(out, hub, command, recipe, tmp_pa
 @pytest.mark.slow
 def test_ten_step_branches_get_their_curve_from_one_command(out, hub, command, recipe):
     steps = [0, 1, 2, 4, 8, 16, 32, 64, 1000, 2000]
-    names = {f"step{step}": step for step in steps} | {"main": 0, "stepless": 0, "final-step3": 3, "other-step5": 5}
+    names = {f"step{step}": step for step in steps} | {"main": 0, "stepless": 0, "final-step3": 3, "other-step-5K": 5}
     commits = {name: hub.write(REPO, name, {"config.json": json.dumps({"name": name}).encode()}) for name in names}
     arguments = ("bench", out, "--config", recipe(probe(), scheduler="local"), "--model", REPO)
     status, output = command(*arguments, "--revision", "step*", "--wait")
@@ -67,8 +67,8 @@ def test_ten_step_branches_get_their_curve_from_one_command(out, hub, command, r
     told = {found["step"]: runs.told(found["benchmarks"]["probe"])["ONSAVE_REVISION"] for found in runs.status(out)}
     assert told == {step: commits[f"step{step}"] for step in steps}
 
-    output = command(*arguments, "--revision", "final-step3", "--revision", "other-step5", "--dry-run")[1]
-    assert "probe at step 3" in output and "probe at step 5" in output
+    output = command(*arguments, "--revision", "final-step3", "--revision", "other-step-5K", "--dry-run")[1]
+    assert "probe at step 3" in output and "probe at step 5000" in output
     status, output = command(*arguments, "--revision", "nope*")
     assert status == 2 and "no branch" in output
 

@@ -16,8 +16,11 @@ from safetensors.numpy import save
 from onsave.base.files import files_in
 from onsave.ledger.ledger import Ledger
 from onsave.pipeline import external
+from onsave.report.overlay import overlay_of
+from onsave.report.runs import open_runs
 from tests.support import ranks, runs
 from tests.support.commands import queue, recipe  # noqa: F401
+from tests.support.deepspeed_cpu import deepspeed_on_cpu, require_deepspeed, zero
 from tests.support.rig import value_in
 from tests.support.runs import REPO, branch, probe
 from tests.support.waiting import wait_until
@@ -86,8 +89,10 @@ def test_a_later_bench_takes_new_checkpoints_but_keeps_the_destination(out, benc
     assert cli("bench", out)[0] == 0 and submitted(queue) == [(10, 10), (20, 20)]
 
 
+@pytest.mark.slow
 def test_the_recipes_model_supplies_what_is_missing(out, bench, queue, tmp_path):
     base = write(tmp_path, 1)
+    (base / "config.json").write_text('{"model_type": "own", "auto_map": {"AutoModel": "own.Model"}}')
     write(out, 10, only=[WEIGHTS, STATE])
     status, _, message = bench()
     assert status == 2 and "Add model_name_or_path" in message and not (out / "_onsave").exists()
@@ -139,6 +144,132 @@ def test_a_mix_of_old_and_new_shards_is_never_taken_but_a_copy_is(out, bench, qu
     os.utime(mixed / STATE, ns=(now := time.time_ns(), now))
     bench()
     assert list(runs.published(out)) == [10, 20]
+
+
+def test_a_step_that_is_first_seen_while_it_is_saved_again_is_left_alone(out, bench, queue, monkeypatch):
+    monkeypatch.setattr(external, "_SETTLE_SECONDS", 0.01)
+    write(out, 10, age=600)
+    write(out, 10, 11, only=[WEIGHTS])
+    assert "being saved again" in bench()[2] and not queue.submitted
+    write(out, 10, 11)
+    bench()
+    assert submitted(queue) == [(10, 11)]
+
+
+def test_checkpoints_of_two_trainings_in_one_folder_get_a_warning(out, bench):
+    log = [{"step": 10, "loss": 2.0}, {"step": 20, "loss": 1.0}, {"step": 30, "loss": 0.5}]
+    write(out, 10, log_history=log[:1])
+    write(out, 20, log_history=log[:2])
+    assert "different trainings" not in bench()[2]
+    write(out, 30, log_history=[{"step": 10, "loss": 2.1}, *log[1:]])
+    assert "checkpoint-20 and checkpoint-30 have logged different losses" in bench()[2]
+
+
+def test_a_report_shows_the_known_settings_that_differ(tmp_path, cli, queue, recipe):
+    for name, rate, keys in [("a", 1e-5, {"weight_decay": "1e-2", "seed": 1}), ("b", 2e-5, {"weight_decay": 0.01})]:
+        write(tmp_path / name, 10, log_history=[{"learning_rate": 0}, {"learning_rate": rate}])
+        top = {**keys, "dataset_name": name, "env": {}, "api_key": "hush"}
+        assert cli("bench", tmp_path / name, "--config", recipe(probe(), top=top, scheduler="local"))[0] == 0
+    assert "hush" not in json.dumps(Ledger(tmp_path / "a").read_run().arguments)
+    assert overlay_of(open_runs([str(tmp_path / "a"), str(tmp_path / "b")])).differing_settings == {
+        "dataset_name": ["a", "b"],
+        "trainer_state.highest_learning_rate": ["1e-05", "2e-05"],
+    }
+
+
+def write_adapter(out, step, base):
+    folder = write(out, step, only=["tokenizer_config.json", WEIGHTS])
+    (folder / WEIGHTS).rename(folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": base, "revision": None}))
+    return write(out, step, only=[STATE])
+
+
+def bases(out):
+    facts = [entry.push.model for entry in Ledger(out).read().curve]
+    return [(each["base_model"], each.get("base_revision")) for each in facts]
+
+
+@pytest.mark.parametrize("branch", [None, "v2"])
+def test_an_adapters_base_stays_at_one_commit(out, hub, bench, queue, branch):
+    files = {"config.json": CONFIG, "tokenizer.json": b"{}"}
+    commits = {name: hub.write("acme/base", name, files | {"name": name.encode()}) for name in ("main", "v2")}
+    write_adapter(out, 10, "acme/base")
+    status, _, message = bench(top={"model_revision": branch})
+    assert status == 0 and ("does not say which commit" in message) == (branch is None)
+    hub.write("acme/base", "main", files | {"name": b"moved"})
+    write_adapter(out, 20, "acme/base")
+    assert bench()[0] == 0 and bases(out) == [("acme/base", commits[branch or "main"])] * 2
+    assert "tokenizer.json" not in files_in(Path(queue.submitted[0].env["ONSAVE_MODEL"]))
+    status, _, message = bench(top={"model_revision": "main"})
+    assert status == 2 and "the scores so far are on commit" in message
+
+
+def test_an_adapter_given_as_a_model_has_its_base_pinned(out, hub, bench, tmp_path):
+    commit = hub.write("acme/base", "main", {"config.json": CONFIG})
+    assert bench("--model", write_adapter(tmp_path, 1, "acme/base"))[0] == 0
+    assert bases(out) == [("acme/base", commit)]
+
+
+def test_the_recipe_names_an_adapters_base_that_has_moved(out, bench, tmp_path):
+    write_adapter(out, 10, str(tmp_path / "gone"))
+    status, _, message = bench()
+    assert status == 2 and "gone, is not there" in message
+    assert bench(top={"model_name_or_path": str(base := write(tmp_path, 1))})[0] == 0
+    assert bases(out) == [(str(base), None)]
+
+
+@pytest.mark.slow
+def test_pickled_weights_are_scored_unless_they_are_of_a_wrapped_model(out, bench, queue, tmp_path):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    from tests.support import tiny
+
+    tiny.save_model(tmp_path / "base", "tied")
+    weights = {name: tensor + 1 for name, tensor in tiny.model("tied").state_dict().items()}
+    for step, prefix in [(10, ""), (20, "base_model.model.")]:
+        folder = write(out, step, only=[STATE], age=1)
+        torch.save({prefix + name: tensor for name, tensor in weights.items()}, folder / "pytorch_model.bin")
+        write(out, step, only=[STATE], age=-1)
+    bench(top={"model_name_or_path": str(tmp_path / "base")})
+    assert runs.states(out) == [(10, "published"), (20, "failed")] and "wrapped" in runs.status(out)[1]["error"]
+    loaded = AutoModelForCausalLM.from_pretrained(runs.published(out)[10]["path"])
+    assert runs.same_weights(loaded.state_dict(), weights)
+
+    torch.save(weights, out / "checkpoint-10" / "pytorch_model.bin")
+    write(out, 10, only=[STATE], age=600)
+    assert "being saved again" in bench()[2] and len(queue.submitted) == 1
+
+
+@pytest.mark.slow
+def test_stock_deepspeed_and_lora_runs_are_taken(out, cli, queue, recipe, tmp_path):
+    def train():
+        deepspeed_on_cpu()
+        runs.train(out, None, {**zero(3), "max_steps": 2})
+
+    def train_lora():
+        from tests.support import tiny
+
+        tiny.save_model(tmp_path / "base")
+        runs.train(tmp_path / "lora", None, {"max_steps": 2}, kind="lora")
+
+    def check():
+        from peft import AutoPeftModelForCausalLM
+        from transformers import AutoModelForCausalLM
+
+        from onsave.checkpoints.formats.zero import read_weights
+
+        full = AutoModelForCausalLM.from_pretrained(runs.published(out)[2]["path"]).state_dict()
+        assert runs.same_weights(full, {name: w.to_torch() for name, w in read_weights(out / "checkpoint-2").items()})
+        adapter = AutoPeftModelForCausalLM.from_pretrained(runs.published(tmp_path / "lora")[2]["path"])
+        assert runs.same_weights(adapter.state_dict(), runs.weights_at(tmp_path / "lora", 2))
+
+    require_deepspeed()
+    ranks.run(train_lora)
+    ranks.run(train, world=2)
+    config = recipe(probe(), top={"model_name_or_path": str(tmp_path / "base")}, scheduler="local")
+    assert [cli("bench", folder, "--config", config)[0] for folder in (out, tmp_path / "lora")] == [0, 0]
+    ranks.run(check)
 
 
 def test_removing_the_optimizer_is_not_a_new_save(out, bench, queue):
@@ -195,6 +326,14 @@ def test_the_remedy_for_a_read_only_folder_works(out, bench, queue, cli, recipe,
     subprocess.run(message.splitlines()[-1], shell=True, cwd=tmp_path, check=True)
     assert cli("bench", tmp_path / "scores", "--config", recipe(probe(), scheduler="local"))[0] == 0
     assert submitted(queue) == [(10, 10)] and not (out / "_onsave").exists()
+
+
+def test_files_may_be_relative_links_as_in_the_hugging_face_cache(out, bench, queue):
+    weights = write(out, 10) / WEIGHTS
+    weights.rename(out / "blob")
+    weights.symlink_to("../blob")
+    bench()
+    assert submitted(queue) == [(10, 10)]
 
 
 def test_a_folder_without_checkpoints_is_bad_input(out, bench):

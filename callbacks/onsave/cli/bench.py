@@ -57,6 +57,7 @@ def bench(
     from onsave.pipeline.models import find_models
     from onsave.pipeline.publish import mark_pending
     from onsave.pipeline.reconcile import sync
+    from onsave.pipeline.starting_model import find_starting_model
     from onsave.pipeline.watch import watch as watch_run
     from onsave.settings.parse import stored_settings
 
@@ -89,13 +90,17 @@ def bench(
     _require_revisions(view, selection)
     request = backfill.Request(selection, force, () if model else unlisted)
     entries, models, base = backfill.scorable(view), [], None
+    start = given.starting_model if given else (None, None)
     if model:
         backfill.require_same_definitions(view, plans)
-        models = find_models(ledger, view, settings, model, revision or (), next(iter(steps), None))
+        models = find_models(ledger, view, settings, model, revision or (), next(iter(steps), None), start)
         entries = [each.entry for each in models]
     elif given and view.run.external:
-        name, at = (given.recipe.keys.get(key) for key in ("model_name_or_path", "model_revision"))
-        base = external.find_base(ledger.output_dir, name and str(name), at and str(at))
+        if begins_run and watch:
+            if start[0] and not layout.folders_in(ledger.output_dir):
+                find_starting_model(ledger, *start)  # report a wrong name now, and not hours later
+            _wait_for_a_checkpoint(ledger, timeout)
+        base = find_starting_model(ledger, *start)
 
     if dry_run:
         tasks = list(backfill.missing_tasks(entries, plans, request))
@@ -107,13 +112,13 @@ def bench(
             _show_new_checkpoints(ledger, view.entries)
         return
 
-    if begins_run and watch:
-        _wait_for_a_checkpoint(ledger, timeout)
     if base:
-        external.store_base(ledger, base)
+        base.store(ledger)
         mark_pending(ledger, view.in_state("failed"))  # they may have lacked it
     if given:
         given.store(ledger, replace(view.run, output_dir=str(ledger.output_dir.resolve())))
+    if view.run.external and not model:
+        _record_arguments(ledger, given)
     for each in models:
         each.store(ledger)
     count = backfill.enqueue_missing(ledger, entries, plans, request)
@@ -123,11 +128,14 @@ def bench(
         listed = {each["name"] for each in view.run.settings.get("benchmarks", [])}
         if given and (names := [plan.benchmark.name for plan in plans if plan.benchmark.name not in listed]):
             logger.warning(f"training does not list {', '.join(names)}. For later steps, run this command again.")
-        raise typer.Exit(watch_run(ledger, timeout=timeout).exit_status())
+        status = watch_run(ledger, timeout=timeout).exit_status()
+    else:
+        if view.run.external and not model:
+            external.take_checkpoints(ledger)
+        status = sync(ledger, Goal.ALL_JOBS_ENDED if wait else Goal.SUBMITTED).exit_status(count_running=wait)
     if view.run.external and not model:
-        external.take_checkpoints(ledger)
-    backlog = sync(ledger, Goal.ALL_JOBS_ENDED if wait else Goal.SUBMITTED)
-    raise typer.Exit(backlog.exit_status(count_running=wait))
+        external.warn_of_mixed_trainings(ledger)
+    raise typer.Exit(status)
 
 
 def _plans(
@@ -145,6 +153,15 @@ def _plans(
         plans = [replace(plan, scheduling=given.jobs) for plan in plans]
     listed = {each["name"] for each in view.run.settings.get("benchmarks", [])}
     return plans, [plan.benchmark.name for plan in plans if plan.benchmark.name not in listed]
+
+
+def _record_arguments(ledger: Ledger, given: "Config | None") -> None:
+    from onsave.pipeline.external import recorded_settings
+
+    run = ledger.read_run()
+    arguments = run.arguments | (given.training_arguments() if given else {}) | recorded_settings(ledger.output_dir)
+    if arguments != run.arguments:
+        ledger.write_run(replace(run, arguments=arguments))
 
 
 def _has_checkpoints(ledger: Ledger, may_come: bool) -> bool:
@@ -186,15 +203,23 @@ def _show_new_checkpoints(ledger: Ledger, entries: list[Entry]) -> None:
 
 
 def _wait_for_a_checkpoint(ledger: Ledger, timeout: float | None) -> None:
-    """Write nothing before then: many training scripts refuse an output folder that has files and no checkpoint."""
+    """Write nothing before then: many training scripts refuse an output folder that has files and no checkpoint.
+
+    Only a whole checkpoint shows whether it is an adapter, and which files it lacks.
+    """
+    from onsave.checkpoints.listing import complete_checkpoints
     from onsave.pipeline.external import QUIET_SECONDS
 
-    if not layout.folders_in(ledger.output_dir):
-        logger.info(f"waiting for the first checkpoint in {ledger.output_dir}.")
+    def has_saved() -> bool:
+        """A second folder means that the first stays incomplete, which the records will show."""
+        return len(layout.folders_in(ledger.output_dir)) > 1 or bool(complete_checkpoints(ledger.output_dir))
+
+    if not has_saved():
+        logger.info(f"waiting for the first whole checkpoint in {ledger.output_dir}.")
     deadline = time.monotonic() + (QUIET_SECONDS if timeout is None else timeout)
-    while not layout.folders_in(ledger.output_dir):
+    while not has_saved():
         if time.monotonic() > deadline:
-            logger.error(f"no checkpoint has come in {ledger.output_dir}. Check that it is the training's output_dir.")
+            logger.error(f"{ledger.output_dir} has no whole checkpoint. Check that it is the training's output_dir.")
             raise typer.Exit(Exit.FAILED)
         time.sleep(0.2)
     if ledger.exists() and ledger.read_run().settings.get("callbacks"):

@@ -19,10 +19,12 @@ from onsave.ledger.records import RunRecord
 from onsave.ledger.view import RunView
 from onsave.pipeline.backfill import stored_benchmarks
 from onsave.pipeline.dispatch import SCHEDULING_KEYS
+from onsave.run.changed_settings import recipe_settings
 from onsave.run.preflight import job_problems, policy_problems, preflight
 from onsave.settings.parse import stored_settings
-from onsave.settings.recipe import Recipe, apply_environment, read_recipe
+from onsave.settings.recipe import OUR_KEYS, Recipe, apply_environment, read_recipe
 from onsave.settings.run import PUSH, TOP_LEVEL_KEYS, TRAINER_KEYS, Ranking, Settings
+from onsave.settings.scalars import as_yaml, parse_number
 from onsave.settings.types import canonical
 
 # Any process that does the run's work reads these from the records, so they can change at any time.
@@ -49,6 +51,19 @@ class Config:
     changes: dict[str, Any]  # of the run's stored settings; None removes a key
     jobs: Settings  # the run's settings, with the recipe's benchmarks and scheduling
     begins_run: bool  # it is the first `bench` of checkpoints that were saved without onsave
+
+    @property
+    def starting_model(self) -> tuple[str | None, str | None]:
+        """Its name and its revision."""
+        name, revision = (self.recipe.keys.get(key) for key in ("model_name_or_path", "model_revision"))
+        return str(name) if name else None, str(revision) if revision else None
+
+    def training_arguments(self) -> dict[str, Any]:
+        """The training script's keys, as a report may show them."""
+        ours = (*OUR_KEYS, *TRAINER_KEYS, "callbacks", "env", "model_name_or_path")
+        given = {key: value for key, value in self.recipe.keys.items() if key not in ours}
+        arguments = recipe_settings({key: parse_number(value) or as_yaml(value) for key, value in given.items()})
+        return arguments | ({"model": name} if (name := self.starting_model[0]) else {})
 
     def applied_to(self, run: RunRecord) -> RunRecord:
         settings = {key: value for key, value in (run.settings | self.changes).items() if value is not None}

@@ -3,21 +3,21 @@
 Nothing is ever written into a checkpoint: that would change the folder's time, by which the Trainer rotates.
 """
 
-import json
 import math
 import shutil
 import time
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
-from onsave.base.errors import BadInput, OnsaveError
-from onsave.base.files import files_in, remove_folder, whole_folder
+from onsave.base.errors import OnsaveError
+from onsave.base.files import files_in, remove_folder
 from onsave.base.logging import counted, logger
 from onsave.checkpoints import layout
 from onsave.checkpoints.export import source_files
-from onsave.checkpoints.export.model_files import CONFIG, allowed_files_in, base_folder
-from onsave.checkpoints.integrity import find_damage
+from onsave.checkpoints.export.model_files import read_config
+from onsave.checkpoints.integrity import find_damage, world_size_of
 from onsave.checkpoints.pin import PinnedFiles, file_signature
 from onsave.checkpoints.progress import Progress
 from onsave.checkpoints.stamp import make_stamp
@@ -29,6 +29,7 @@ from onsave.stores.registry import open_store
 
 QUIET_SECONDS = 24 * 3600  # without a new checkpoint for this long, training counts as ended
 _SETTLE_SECONDS = 2  # how long the files of a copied checkpoint must stay the same
+_COPY_SECONDS = 60  # no training starts, reaches a step and saves it again in less time
 _FULL_SCAN_SECONDS = 5
 _GAP = "not-taken"  # the save id in the record of a checkpoint that could not be taken
 
@@ -47,27 +48,46 @@ def take_checkpoints(ledger: Ledger) -> None:
         logger.warning(f"checkpoint-{step} is not taken: {reason}.")
 
 
-def find_base(output_dir: Path, name: str | None, revision: str | None) -> Path | None:
-    """The folder with the config and tokenizer that the checkpoints lack. None if they lack nothing."""
-    whole = [folder for folder in layout.folders_in(output_dir).values() if not find_damage(folder)]
-    if whole and all((folder / file).exists() for folder in whole for file in (CONFIG, "tokenizer_config.json")):
-        return None
-    if name:
-        return base_folder(name, revision)
-    remedy = "Add model_name_or_path to the recipe: the model that training started from."
-    for folder in whole:
-        if not any((folder / file).exists() for file in (CONFIG, layout.ADAPTER_CONFIG)):
-            raise BadInput(f"{folder} has no {CONFIG}. {remedy}")
-    if not whole:
-        logger.warning(f"sharded checkpoints have no config and tokenizer, and could not be scored. {remedy}")
-    return None
+def recorded_settings(output_dir: Path) -> dict[str, Any]:
+    """What the newest checkpoint shows of how it was trained. training_args.bin is a pickle, and is never opened."""
+    for folder in reversed(layout.folders_in(output_dir).values()):
+        if state := _trainer_state(folder):
+            shown = {key: state.get(key) for key in ("max_steps", "num_train_epochs", "train_batch_size")}
+            rates = [logged["learning_rate"] for logged in _logged(state, "learning_rate")]
+            shown["highest_learning_rate"] = max(rates, default=None)
+            numbers = {key: value for key, value in shown.items() if isinstance(value, int | float)}
+            ranks = {"world_size": world_size_of(folder)} if any(folder.glob("rng_state*.pth")) else {}
+            return {"trainer_state": numbers, **ranks}
+    return {}
 
 
-def store_base(ledger: Ledger, base: Path) -> None:
-    with whole_folder(ledger.template) as template:
-        for name, path in allowed_files_in(base).items():
-            (template / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, template / name)
+def warn_of_mixed_trainings(ledger: Ledger) -> None:
+    """A checkpoint's log goes on from that of the one before it, unless the output folder was used twice."""
+    abandoned = {entry.step for entry in ledger.read().current if entry.abandoned}
+    before: tuple[Path, list[tuple[Any, float]]] | None = None
+    for step, folder in layout.folders_in(ledger.output_dir).items():
+        losses = [(logged.get("step"), logged["loss"]) for logged in _logged(_trainer_state(folder), "loss")]
+        if not losses or step in abandoned:
+            continue
+        if before and losses[: len(before[1])] != before[1]:
+            logger.warning(
+                f"{before[0].name} and {folder.name} have logged different losses, so they seem to come from "
+                "different trainings. If so, the curve mixes them: link the checkpoints of one into a new folder, "
+                "and give that folder instead."
+            )
+        before = folder, losses
+
+
+def _trainer_state(folder: Path) -> dict[str, Any]:
+    with suppress(OnsaveError):
+        return read_config(folder / layout.TRAINER_STATE)
+    return {}
+
+
+def _logged(state: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    """The lines of the Trainer's log that have a finite number under this key."""
+    lines = state.get("log_history") or []
+    return [line for line in lines if isinstance(line.get(key), int | float) and math.isfinite(line[key])]
 
 
 class _NotWhole(Exception):
@@ -167,12 +187,13 @@ class ExternalIntake(Intake):
     def _require_one_save(self, folder: Path, step: int, files: PinnedFiles, is_known: bool) -> None:
         """The Trainer writes its state last, and saves a step again in place. So newer weights may be half written.
 
-        A copy may have its files in any order. One is accepted if all its weights are newer, and have stopped changing.
+        A copy may have its files in any order. One is accepted if all its weights are newer, the first of them by
+        no more than `_COPY_SECONDS`, and they have stopped changing.
         """
         state, times = _signature(folder / layout.TRAINER_STATE), [each[1] for each in _weights(files).values()]
         if state is None or max(times, default=0) <= state[1]:  # without a state, it has onsave's stamp
             return
-        if is_known or min(times) <= state[1]:
+        if is_known or not 0 < min(times) - state[1] <= _COPY_SECONDS * 10**9:
             self._settling.pop(step, None)
             raise _NotWhole(
                 f"it has weights that are newer than its {layout.TRAINER_STATE}, as when a step is being saved again. "
@@ -211,8 +232,8 @@ class ExternalIntake(Intake):
 
 def _is_last(folder: Path, step: int) -> bool:
     """Also if early stopping has ended training there. Other stops, such as for a preemption, may be resumed."""
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        callbacks = json.loads((folder / layout.TRAINER_STATE).read_bytes())["stateful_callbacks"]
+    with suppress(LookupError, TypeError):
+        callbacks = _trainer_state(folder)["stateful_callbacks"]
         if callbacks["TrainerControl"]["args"]["should_training_stop"] and "EarlyStoppingCallback" in callbacks:
             return True
     return ends_training(folder, step)
@@ -225,7 +246,7 @@ def _signature(path: Path) -> list[int] | None:
 
 
 def _weights(files: PinnedFiles) -> PinnedFiles:
-    suffixes = (".safetensors", ".distcp", ".metadata", "_states.pt")
+    suffixes = (".safetensors", ".bin", ".distcp", ".metadata", "_states.pt")
     return {name: signature for name, signature in files.items() if name.endswith(suffixes)}
 
 

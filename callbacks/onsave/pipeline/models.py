@@ -18,6 +18,7 @@ from onsave.checkpoints.formats import safetensors
 from onsave.ledger.ledger import Ledger, id_of
 from onsave.ledger.records import PushRecord, SaveRecord
 from onsave.ledger.view import Entry, RunView
+from onsave.pipeline.starting_model import find_adapter_base
 from onsave.settings.run import Settings
 from onsave.stores.manifest import Digest, Manifest, write_manifest
 from onsave.stores.model_facts import describe_model
@@ -42,13 +43,22 @@ class GivenModel:
 
 
 def find_models(
-    ledger: Ledger, view: RunView, settings: Settings, model: str, revisions: Sequence[str], step: int | None
+    ledger: Ledger,
+    view: RunView,
+    settings: Settings,
+    model: str,
+    revisions: Sequence[str],
+    step: int | None,
+    start: tuple[str | None, str | None] = (None, None),
 ) -> list[GivenModel]:
-    """As for `from_pretrained`, `model` is a folder if there is one of that name, and a Hub repo otherwise."""
+    """As for `from_pretrained`, `model` is a folder if there is one of that name, and a Hub repo otherwise.
+
+    `start` is the recipe's model and its revision, for an adapter that does not name its base exactly.
+    """
     if (folder := absolute(model)).is_dir():
         if revisions:
             raise BadInput(f"{folder} is a folder, and has no revisions. Leave out --revision.")
-        return [_from_folder(ledger, view, folder.resolve(), step)]
+        return [_from_folder(ledger, view, folder.resolve(), step, start)]
     if folder.exists() or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model):
         raise BadInput(f"--model: {model} is not a folder or a Hub repo. Give a model's folder, or owner/name.")
     (hub := open_store_of(PushRecord(repo=model), settings, ledger)).set_timeouts()
@@ -96,11 +106,13 @@ def _revisions_named(hub: Store, revisions: Sequence[str]) -> Iterator[tuple[str
 
 
 def _step_in(name: str) -> int | None:
-    match = re.search(r"(?:step|checkpoint)[-_]?([0-9]+)", name)
-    return int(match[1]) if match else None
+    match = re.search(r"(?:step|checkpoint)[-_]?([0-9]+)([kK](?![a-zA-Z]))?", name)
+    return int(match[1]) * (1000 if match[2] else 1) if match else None
 
 
-def _from_folder(ledger: Ledger, view: RunView, folder: Path, step: int | None) -> GivenModel:
+def _from_folder(
+    ledger: Ledger, view: RunView, folder: Path, step: int | None, start: tuple[str | None, str | None]
+) -> GivenModel:
     """Jobs get a copy, because the folder may change before they run. Its commit is a digest of its files."""
     has_config = (folder / CONFIG).exists() or (folder / layout.ADAPTER_CONFIG).exists()
     if not has_config or layout.weights_format_of(folder) is not layout.WeightsFormat.PLAIN:
@@ -112,9 +124,10 @@ def _from_folder(ledger: Ledger, view: RunView, folder: Path, step: int | None) 
     commit = id_of({name: digest.sha256 for name, digest in files.items()})
     if known := _known(view.current, commit, step):
         return GivenModel(known)
-    push = PushRecord(
-        state="published", revision=folder.name, commit=commit, model=describe_model(folder, None), foreign=True
-    )
+    base = find_adapter_base(folder, *start) if (folder / layout.ADAPTER_CONFIG).exists() else None
+    facts = describe_model(folder, base.folder if base else None)
+    facts |= {"base_model": base.name, "base_revision": base.commit} if base else {}
+    push = PushRecord(state="published", revision=folder.name, commit=commit, model=facts, foreign=True)
     entry = _new_entry(ledger, view.current, push, step or 0, last=True)
     entry.push = replace(push, path=str((entry.folder / "model").relative_to(ledger.root)))
     save = entry.save
