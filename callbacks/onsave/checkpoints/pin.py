@@ -28,6 +28,8 @@ def pin(checkpoint: Path, names: Iterable[str], dest: Path) -> PinnedFiles:
 
 
 def _link(source: str, target: str) -> None:
+    if os.path.islink(source):  # noqa: PTH114  (a hard link to a relative link would point at nothing)
+        source = os.path.realpath(source)
     try:
         os.link(source, target)
     except OSError:  # the first file of a subfolder, or a file system without hard links

@@ -112,9 +112,12 @@ class Overlay:
         rows = {}
         for kind in (_arguments, _settings):
             runs = [kind(report.view) for report in self.reports]
+            # Of a run without onsave, only some arguments are known.
+            is_partial = kind is _arguments and any(report.view.run.external for report in self.reports)
             for key in dict.fromkeys(key for run in runs for key in run or {}):
-                texts = ["not recorded" if run is None else _text(run.get(key)) for run in runs]
-                if len({text for text, run in zip(texts, runs, strict=True) if run is not None}) > 1:
+                known = [None if is_partial and key not in (run or {}) else run for run in runs]
+                texts = ["not recorded" if run is None else _text(run.get(key)) for run in known]
+                if len({text for text, run in zip(texts, known, strict=True) if run is not None}) > 1:
                     rows[key] = texts
         return rows
 

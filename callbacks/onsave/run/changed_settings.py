@@ -31,6 +31,10 @@ def training_settings(args: Any) -> dict[str, Any]:
     return storable({name: getattr(args, name, None) for name in names})
 
 
+def recipe_settings(keys: Mapping[str, Any]) -> dict[str, Any]:
+    return storable({name: value for name, value in keys.items() if not _IGNORED.fullmatch(str(name))})
+
+
 def describe_training(model: Any, args: Any) -> dict[str, Any]:
     """What a report compares between runs. It stays in the output folder, so the model's name is kept as it is."""
     described = {"model": getattr(model, "name_or_path", None) or None, "world_size": ranks.world_size()}

@@ -20,7 +20,7 @@ from onsave.base.errors import BadInput
 from onsave.base.files import link_or_copy, whole_folder
 from onsave.base.logging import logger
 from onsave.checkpoints.export.early_copy import EarlyCopy, guess_saved_form, is_worthwhile
-from onsave.checkpoints.export.mapping import TensorMapping, to_saved_form
+from onsave.checkpoints.export.mapping import TensorMapping, require_model_names, to_saved_form
 from onsave.checkpoints.export.model_files import (
     CONFIG,
     GENERATION_CONFIG,
@@ -34,7 +34,7 @@ from onsave.checkpoints.export.model_files import (
     read_config,
     trained_adapter,
 )
-from onsave.checkpoints.formats import dcp, safetensors, zero
+from onsave.checkpoints.formats import dcp, pickled, safetensors, zero
 from onsave.checkpoints.formats.lazy_tensor import FLOATS, FROM_TORCH, ITEM_SIZE, TO_TORCH, LazyTensor
 from onsave.checkpoints.formats.writer import write_files
 from onsave.checkpoints.layout import (
@@ -52,7 +52,12 @@ AVERAGED_WEIGHTS = "averaged/model"
 MAX_SHARD_SIZE = 5 * 10**9
 
 _LOOP_STATE_FILES = "extra_state*.pt"  # only a CheckpointManager in a loop without a Trainer writes these
-_FORMATS = {WeightsFormat.PLAIN: safetensors, WeightsFormat.DCP: dcp, WeightsFormat.ZERO: zero}
+_FORMATS = {
+    WeightsFormat.PLAIN: safetensors,
+    WeightsFormat.DCP: dcp,
+    WeightsFormat.ZERO: zero,
+    WeightsFormat.PICKLED: pickled,
+}
 
 
 def source_files(checkpoint: Path) -> list[str]:
@@ -152,6 +157,8 @@ def read_model(checkpoint: Path, base: str | Path | None) -> StoredModel:
     if not model.config and any(checkpoint.glob(_LOOP_STATE_FILES)):
         model.complete = True  # a CheckpointManager saves the config of any model that has one
     originals = list(safetensors.files_to_load(source)) if layout is WeightsFormat.PLAIN else []
+    if layout is WeightsFormat.PICKLED:  # its tensors have the same names as in safetensors
+        layout = WeightsFormat.PLAIN
     return StoredModel(checkpoint, layout, weights, model, module_files_in(root), originals)
 
 
@@ -159,6 +166,8 @@ def plan_export(stored: StoredModel, dtype: str) -> ExportPlan:
     weights, mapping = to_saved_form(stored.weights, stored.model, stored.layout)
     if not weights:
         raise BadInput(f"{stored.checkpoint} holds no tensors.")
+    if stored.layout is WeightsFormat.PLAIN and not stored.model.template and not (stored.checkpoint / CONFIG).exists():
+        require_model_names(weights, stored.model.config)
     casts = _choose_casts(weights, dtype, mapping, stored.model.config)
     metadata = {key: text for path in stored.originals for key, text in safetensors.read_metadata(path).items()}
     return ExportPlan(weights, casts, stored.model, stored.modules, metadata)

@@ -108,6 +108,22 @@ def _from_safetensors(
     return _drop_tied_copies(stored, mapping)
 
 
+def require_model_names(stored: Collection[str], config: dict[str, Any]) -> None:
+    """For weights that came without their config. `from_pretrained` gives random values to what it does not find."""
+    if not config:
+        return
+    from onsave.checkpoints.export.with_transformers import mapping_from_config
+
+    if found := mapping_from_config(config, stored):
+        mapping = found[1]
+        missing = [name for name in mapping.outputs if name not in stored]
+        if missing and not all(name in stored or name in mapping.tied for name in mapping.live):
+            raise BadInput(
+                f"the checkpoint has no {missing[0]}, which the config's model needs. It has names such as "
+                f"{min(stored)}. If training wrapped the model, save the inner one with save_pretrained."
+            )
+
+
 def _from_shards_with_template(
     stored: dict[str, LazyTensor], mapping: TensorMapping, model: ModelFiles
 ) -> dict[str, LazyTensor]:
