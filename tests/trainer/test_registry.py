@@ -112,9 +112,9 @@ def test_mistakes_stop_training_before_step_one(out, keys, arguments, message):
 
 def test_a_missing_private_name_is_reported_before_step_one(out, monkeypatch):
     trainer = tiny.trainer(out)
-    monkeypatch.delattr(type(trainer), "_finalize_training")
-    with pytest.raises(onsave.OnsaveError, match="has no _finalize_training"):
-        onsave.attach(trainer)
+    monkeypatch.delattr(type(trainer), "_maybe_log_save_evaluate")
+    with pytest.raises(onsave.OnsaveError, match="has no _maybe_log_save_evaluate"):
+        onsave.attach(trainer, "save_on_preemption")
 
 
 @pytest.mark.slow
