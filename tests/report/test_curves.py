@@ -4,7 +4,8 @@ import pytest
 
 from onsave.base.errors import BadInput
 from onsave.ledger.records import NOT_OURS, off_cadence
-from onsave.report.curves import Gap, report_of
+from onsave.report.curve import Gap
+from onsave.report.curves import report_of
 from onsave.report.overlay import overlay_of
 from onsave.report.runs import NamedRun
 from tests.support.reports import Run

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from lxml import html
 
 from onsave.report.chart import Chart, Series
-from onsave.report.curves import Curve, Point, Slot
+from onsave.report.curve import Curve, Point, Slot
 from onsave.report.overlay import overlay_of
 from onsave.report.page import as_html
 from onsave.report.runs import open_runs

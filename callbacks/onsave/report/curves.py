@@ -9,12 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from onsave.base.logging import counted
-from onsave.base.ranking import best_first
-from onsave.benchmarks.comparison import CannotCompare, NoUncertainty, items_of, p_value
-from onsave.benchmarks.items import InvalidItems, NoItems
-from onsave.benchmarks.significance import alpha_among
-from onsave.ledger.records import AVERAGES, MANY_TRUNCATED, UNFINISHED, JobRecord
+from onsave.benchmarks.items import InvalidItems
+from onsave.ledger.records import AVERAGES, MANY_TRUNCATED, JobRecord
 from onsave.ledger.view import Entry, RunView, mode_of
+from onsave.report.curve import Curve, Gap, Point, Slot, describe_steps
 
 _DEFAULT_REASONS = {  # for a job whose record gives none
     "pending": "the job is not submitted yet",
@@ -24,148 +22,6 @@ _DEFAULT_REASONS = {  # for a job whose record gives none
     "cancelled": "the job was cancelled",
 }
 _MAX_MAIN_CURVES = 3  # of a benchmark with more metrics, tables show only one
-_MAX_STEPS_LISTED = 8
-
-
-@dataclass(frozen=True)
-class Gap:
-    """Why an expected score is missing."""
-
-    state: str
-    reason: str
-
-    @property
-    def kind(self) -> str:
-        """Decides the colour."""
-        if self.state in UNFINISHED:
-            return "waiting"
-        return "failed" if self.state == "failed" else "absent"
-
-
-@dataclass(frozen=True)
-class Slot:
-    """One benchmark at one step. An average has no job."""
-
-    entry: Entry
-    job: JobRecord | None
-    gap: Gap | None
-
-    @cached_property
-    def log(self) -> Path | None:
-        """The job's log file, if it exists."""
-        if self.job and self.job.name and (log := self.entry.job_log(self.job)).exists():
-            return log
-        return None
-
-    @cached_property
-    def items_error(self) -> NoItems | None:
-        """Why the job's answers cannot be read."""
-        try:
-            items_of(self.entry, self.job.benchmark if self.job else AVERAGES)
-        except NoItems as error:
-            return error
-        return None
-
-
-@dataclass(frozen=True)
-class Point:
-    """One score."""
-
-    slot: Slot
-    step: int
-    value: float
-    stderr: float | None
-
-
-@dataclass(frozen=True, eq=False)
-class Curve:
-    """One metric of one benchmark, over all steps."""
-
-    benchmark: str
-    metric: str
-    slots: dict[int, Slot]  # by step
-    points: dict[int, Point]
-    lower_is_better: bool
-
-    @property
-    def name(self) -> str:
-        return f"{self.benchmark}/{self.metric}"
-
-    @cached_property
-    def best(self) -> Point:
-        scores = {step: point.value for step, point in self.points.items()}
-        return self.points[best_first(scores, self.mode)[0]]
-
-    @property
-    def mode(self) -> str:
-        return "min" if self.lower_is_better else "max"
-
-    @property
-    def direction(self) -> str:
-        return "lower is better" if self.lower_is_better else "higher is better"
-
-    @cached_property
-    def tied_steps(self) -> frozenset[int]:
-        """The other steps that cannot be told from the best."""
-        alpha = alpha_among(len(self.points))
-        return frozenset(step for step, p in self._tests.items() if isinstance(p, CannotCompare) or p >= alpha)
-
-    @property
-    def refusals(self) -> dict[int, CannotCompare]:
-        """The steps that did not measure the same thing as the best."""
-        return {step: error for step, error in self._tests.items() if isinstance(error, CannotCompare)}
-
-    @property
-    def has_best(self) -> bool:
-        """False if the best step cannot be told from any other."""
-        return not 0 < len(self.tied_steps) == len(self.points) - 1
-
-    @property
-    def extreme(self) -> str:
-        """What to call the top score, without claiming more than is known."""
-        return "best" if self.has_best else "lowest" if self.lower_is_better else "highest"
-
-    @property
-    def ties_note(self) -> str:
-        if not self.has_best:
-            return f"None of the {len(self.points):,} steps can be told from the {self.extreme}."
-        if not self.tied_steps:
-            return ""
-        return f"{describe_steps(sorted(self.tied_steps)).capitalize()} cannot be told from it."
-
-    @cached_property
-    def _tests(self) -> dict[int, float | CannotCompare]:
-        """Each other step's p-value against the best."""
-        return {step: self._test(point) for step, point in self.points.items() if point is not self.best}
-
-    def _test(self, point: Point) -> float | CannotCompare:
-        if point.value == self.best.value:
-            return 1
-        try:
-            return p_value(self.best.slot.entry, point.slot.entry, self.name)
-        except NoUncertainty:
-            return 0  # a score without an error is taken as exact
-        except CannotCompare as error:
-            return error.with_traceback(None)  # which would keep the items in memory
-
-    def gap_at(self, step: int) -> Gap | None:
-        if step in self.points or step not in self.slots:
-            return None
-        return self.slots[step].gap or Gap("missing", "the result does not have this metric")
-
-    def format(self, number: float) -> str:
-        return format(number, self._precision)
-
-    def text(self, point: Point) -> str:
-        return self.format(point.value) + ("" if point.stderr is None else f" ± {self.format(point.stderr)}")
-
-    @cached_property
-    def _precision(self) -> str:
-        """One number format for the whole curve, so that its digits line up."""
-        largest = max(abs(point.value) for point in self.points.values())
-        if largest >= 1e9 or 0 < largest < 1e-3:
-            return ".3e"
-        return ".4f" if largest < 10 else ".2f" if largest < 10_000 else ",.0f"
 
 
 @dataclass(frozen=True)
@@ -328,12 +184,6 @@ def report_of(
     ranking_curve = next((curve for benchmark in benchmarks for curve in benchmark.curves if curve.name == by), None)
     name = name or view.root.parent.resolve().name
     return Report(name, view, entries, benchmarks, ranking_curve, None if ranking_curve else by)
-
-
-def describe_steps(steps: list[int]) -> str:
-    if len(steps) > _MAX_STEPS_LISTED:
-        return f"{len(steps)} steps from {steps[0]} to {steps[-1]}"
-    return f"step{'s' if len(steps) > 1 else ''} {', '.join(map(str, steps))}"
 
 
 def checkpoint_gap(entry: Entry) -> Gap | None:

@@ -10,7 +10,8 @@ from onsave.base.errors import BadInput, unknown
 from onsave.ledger.view import Entry, RunView, parts_of
 from onsave.report import abbreviated
 from onsave.report.chart import Series
-from onsave.report.curves import Curve, Point, Report, describe_steps, report_of
+from onsave.report.curve import Curve, Point, describe_steps
+from onsave.report.curves import Report, report_of
 from onsave.report.differences import Difference, difference_of
 from onsave.report.runs import NamedRun, own_steps
 

@@ -12,7 +12,7 @@ from onsave.benchmarks.items import ANSWERS, NoItems
 from onsave.ledger.view import Entry
 from onsave.report import printable
 from onsave.report.answers import ShownItem, changed_item, wrong_item, wrong_items
-from onsave.report.curves import Curve, Point, Slot
+from onsave.report.curve import Curve, Point, Slot
 from onsave.report.differences import Difference, difference_of
 from onsave.report.overlay import Match, Overlay
 

@@ -11,7 +11,7 @@ from onsave.base.logging import logger
 from onsave.ledger.view import Entry, RunView
 from onsave.pipeline.collect import read_with_results
 from onsave.report import printable
-from onsave.report.curves import describe_steps
+from onsave.report.curve import describe_steps
 
 _HUB_RUN = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?", re.ASCII)
 

@@ -8,7 +8,8 @@ from typing import Any
 from onsave.benchmarks.comparison import count_items
 from onsave.ledger.view import RunView
 from onsave.report import printable
-from onsave.report.curves import BenchmarkCurves, Report, Slot, report_of
+from onsave.report.curve import Slot
+from onsave.report.curves import BenchmarkCurves, Report, report_of
 
 _COLUMNS = (
     *("step", "benchmark", "metric", "value", "stderr", "best", "state", "reason"),

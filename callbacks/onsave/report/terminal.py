@@ -10,7 +10,8 @@ from rich.text import Text
 
 from onsave.base.logging import counted
 from onsave.report import printable
-from onsave.report.curves import Column, Curve, Report, describe_steps
+from onsave.report.curve import Curve, describe_steps
+from onsave.report.curves import Column, Report
 from onsave.report.overlay import Overlay
 
 _COLOURS = {"waiting": "yellow", "failed": "red", "absent": "dim"}
