@@ -43,6 +43,15 @@ def test_a_resume_within_and_between_epochs_is_exact(tmp_path, data):
     assert_resumes_exactly(partial(make, data=data, eval_strategy="epoch"), tmp_path, (3, 4, 6))
 
 
+def test_the_short_last_step_of_a_resumed_epoch_scales_its_loss_as_usual(tmp_path):
+    def averaging(output_dir):
+        trainer = make(output_dir, max_steps=5, max_grad_norm=0)
+        trainer.model_accepts_loss_kwargs = False  # as in DPO: the Trainer divides by the number of batches
+        return trainer
+
+    assert_resumes_exactly(averaging, tmp_path, (2,))
+
+
 def test_a_resume_takes_the_batch_size_of_this_run(tmp_path):
     finish(make(tmp_path, max_steps=2))
     with pytest.raises(BadInput, match=r"global batch of 4, and this run has 8.*gradient_accumulation_steps: 1"):

@@ -29,7 +29,7 @@ def add_missing_methods(trainer: Trainer) -> None:
     """Call before any other method of the trainer is wrapped."""
     if not hasattr(trainer, "get_total_train_batch_size"):  # 4.52
         trainer.get_total_train_batch_size = partial(_total_batch_size, trainer)
-    if not hasattr(trainer, "get_resumed_dataloader"):  # 5.17 and older
+    if not hasattr(trainer, "get_resumed_dataloader"):  # also 5.20 lacks it
         trainer.get_resumed_dataloader = _skip_first_batches
     if trainer.is_fsdp_enabled and not hasattr(plugin := trainer.accelerator.state.fsdp_plugin, "fsdp_version"):
         plugin.fsdp_version = 1  # accelerate before 1.6
@@ -233,15 +233,20 @@ def _counting_skipped_batches(trainer: Trainer, epoch: int) -> Iterator[None]:
     empty = {getattr(trainer.model, "main_input_name", "input_ids"): torch.empty(0, dtype=torch.long)}
     has_length = trainer_utils.has_length(trainer.callback_handler.train_dataloader)  # a stream's is never stepped
     first_step, was_stopping = trainer.state.global_step, trainer.control.should_training_stop
+    real_batches = 0
 
     def get_batch_samples(original: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal real_batches
         batches, items = original(*args, **kwargs)
-        missing = -len(batches) % trainer.args.gradient_accumulation_steps if has_length else 0
+        real_batches = len(batches)
+        missing = -real_batches % trainer.args.gradient_accumulation_steps if has_length else 0
         return [empty] * missing + batches, items  # in front, because the last batch synchronizes the gradients
 
     def training_step(original: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if inputs is empty:
             return torch.zeros((), device=trainer.args.device)
+        if hasattr(trainer, "current_gradient_accumulation_steps"):  # 4.56 divides the loss by it
+            trainer.current_gradient_accumulation_steps = real_batches
         return original(model, inputs, *args, **kwargs)
 
     def on_step_end(original: Any, *args: Any, **kwargs: Any) -> Any:
