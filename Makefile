@@ -12,7 +12,10 @@ STACKS := 4.52 4.57 5.6
 STACK_TESTS := -m stacks tests/stacks --ignore tests/stacks/test_resolution.py
 OLDEST_TESTS := $(addprefix tests/,base checkpoints cli ledger pipeline report settings stores)
 # These compare with the exact output of newer libraries: a tokenizer's files, the key `dtype`, the width of a table.
-OLDEST_TESTS += -k "not (only_the_model_is_read or only_unchanged_weights or dtype_of_the_base or the_manual_shows)"
+NEWER_OUTPUT := only_the_model_is_read or only_unchanged_weights or dtype_of_the_base or sum_is_in_float32 or the_manual_shows
+# These train what the floors do not have.
+NEWER_MODELS := trainable_token_indices or (is_not_untied and embed_tokens) or (guess_is_right and fused)
+OLDEST_TESTS += -k "not ($(NEWER_OUTPUT) or $(NEWER_MODELS))"
 # conda-forge's torch needs its own libstdc++, and a wheel that is imported first would load the system's.
 pytest-in = LD_PRELOAD="$(wildcard $(CURDIR)/$1/lib/libstdc++.so.6)" $1/bin/python -m pytest
 
