@@ -94,7 +94,7 @@ class Framework:
         config = yaml.safe_dump(COMMON | CONFIGS[self.name] | keys)
         (self.folder / "config.yaml").write_text(lines + config)
         env = os.environ | ENV | {"PATH": f"{self.bin}:{PATH}", "HOME": str(self.folder), **(env or {})}
-        env["PYTHONPATH"] = str(self.folder / "site")
+        env["PYTHONPATH"] = f"{self.folder / 'site'}:{ROOT / 'callbacks'}"
         with (log := self.folder / "output.log").open("w") as file:  # not a pipe: the worker outlives a kill
             options = {"cwd": self.folder, "env": env, "stdout": file, "stderr": file}
             with subprocess.Popen((command or COMMANDS[self.name]).split(), **options) as process:

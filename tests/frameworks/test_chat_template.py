@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import pytest
 
@@ -44,6 +45,19 @@ def test_a_template_with_the_same_prompts_is_kept(byte_tokenizer, capsys, in_pro
     tokenizer = byte_tokenizer(own := CHATML.replace("assistant\n", "assistant\n" + in_prompt))
     use(tokenizer, lambda messages: chatml(messages, before_answer=in_training))
     assert tokenizer.chat_template == own and not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("own", [None, CHATML], ids=["none", "no system"])
+@pytest.mark.parametrize("tags", [("<think>\n\n", "</think>\n\n"), ("<seed:think>", "</seed:think>")])
+def test_a_new_template_leaves_the_model_free_to_reason(byte_tokenizer, own, tags):
+    as_text = partial(chatml, system="Be kind.", before_answer="".join(tags))  # in every turn, as ms-swift adds them
+    apply = use(byte_tokenizer(own), as_text, think_tags=tags)
+    assert apply(CHAT[:-1], add_generation_prompt=True) + "D<|im_end|>\n" == chatml(CHAT, "Be kind.")
+
+
+def test_a_new_template_refuses_the_roles_that_it_does_not_know(byte_tokenizer):
+    with pytest.raises(Exception, match="takes no tool message"):
+        use(byte_tokenizer(), chatml)([*CHAT, {"role": "tool", "content": "4"}])
 
 
 def test_a_template_without_a_system_message_refuses_one(byte_tokenizer):

@@ -12,6 +12,7 @@ import yaml
 from onsave.base.errors import Problem
 from onsave.frameworks import KEYS, uses_onsave
 from onsave.frameworks.config import BeforeTraining, FrameworkConfig
+from onsave.frameworks.llamafactory.run import with_text_of_overrides
 from onsave.frameworks.swift import split_flags
 from onsave.settings.recipe import OUR_KEYS
 from tests.support import ranks, runs
@@ -35,6 +36,24 @@ def test_values_are_read_as_in_a_recipe_unless_a_flag_has_changed_them(tmp_path)
     settings = config_of(tmp_path / "c.yaml", LINES).settings
     assert (settings.prefix, settings.slurm.time) == ("1.10", "4:00:00")
     assert config_of(tmp_path / "c.yaml", LINES, hub_model_revision="v2").settings.prefix == "v2"
+
+
+def test_a_changed_value_leaves_the_rest_of_its_block_as_it_is_written(tmp_path):
+    block = {"slurm": {"time": 14400}, "save_every": 1800, "baseline": True}
+    settings = config_of(tmp_path / "c.yaml", LINES + "  save_every: 30:00\n", onsave=block).settings
+    assert (settings.slurm.time, settings.save_every, settings.baseline) == ("4:00:00", "0:30:00", True)
+
+
+def test_a_number_that_only_omegaconf_reads_is_no_change(tmp_path):
+    lines = "hub_model_revision: 1e-4\n"
+    assert config_of(tmp_path / "c.yaml", lines, hub_model_revision=0.0001).settings.prefix == "1e-4"
+
+
+def test_the_overrides_of_llamafactory_keep_their_text():
+    values = {"hub_model_revision": 1.1, "onsave": {"slurm": {"time": 14400}, "baseline": True}, "seed": 1}
+    words = ["hub_model_revision=1.10", "onsave.slurm.time=4:00:00", "onsave.baseline=true", "seed=1"]
+    expected = {"hub_model_revision": "1.10", "onsave": {"slurm": {"time": "4:00:00"}, "baseline": True}, "seed": 1}
+    assert with_text_of_overrides(values, words) == expected
 
 
 def test_the_repo_in_the_block_comes_before_the_frameworks(tmp_path):

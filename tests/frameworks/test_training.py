@@ -131,18 +131,20 @@ def test_preference_training_publishes_and_scores(framework):
     row, keys = {"messages": chat, "chosen": good, "rejected": bad}, {"max_steps": 2, "save_steps": 1}
     lines, command = lines_of_the_manual(framework), None
     if framework.name == "axolotl":
-        data = {"path": "train.jsonl", "ds_type": "json", "type": "chat_template.default"}
-        keys |= {"rl": "dpo", "chat_template": "chatml", "datasets": [data]}
+        row = {"prompt": "red", "chosen": "RED", "rejected": "no"}
+        keys |= {"rl": "dpo", "datasets": [{"path": "train.jsonl", "ds_type": "json", "type": "chatml.prompt_pairs"}]}
     elif framework.name == "ms-swift":  # with flags, as most of its examples are written
         row, ours = {"messages": [*chat, good], "rejected_response": "no"}, yaml.safe_load(lines)
         lines, command = "", "swift rlhf config.yaml --rlhf_type dpo --hub_model_revision v1.10 --benchmarks gsm8k"
         command += " --callbacks graceful_exit push_to_hub_revision auto_resume async_checkpoint"
+        command += " --template qwen3"  # ChatML with empty reasoning in every answer
         command += f" --onsave {json.dumps(ours['onsave'], separators=(',', ':'))}"
     else:
         info = json.loads((path := framework.folder / "dataset_info.json").read_text())
         info["train"] |= {"ranking": True, "columns": {name: name for name in row}}
         path.write_text(json.dumps(info))
         keys |= {"stage": "dpo"}
+        lines, command = lines.replace("v1.10", "v1"), "llamafactory-cli train config.yaml hub_model_revision=v1.10"
     (framework.folder / "train.jsonl").write_text((json.dumps(row) + "\n") * 4)
     framework.train(lines, command=command, **keys)
     assert_published_and_scored(framework, [1, 2])

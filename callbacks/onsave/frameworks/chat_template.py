@@ -6,7 +6,7 @@ tokenizer with another one. Benchmarks and servers would then use prompts that t
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from jinja2 import TemplateError
@@ -21,8 +21,7 @@ Encode = Callable[[Messages], list[int]]  # a whole conversation, as the framewo
 _SYSTEM = "sssss"
 _TURNS = ("qqqqq", "aaaaa", "rrrrr", "bbbbb", "ttttt", "ccccc")
 _MARK = re.compile("|".join((_SYSTEM, *_TURNS)))
-# The prompt may hold these tags, or leave them to the model.
-_THINK_TAGS_AT_END = re.compile(r"(</?think>\s*)+\Z")
+_THINK_TAGS = ("<think>", "</think>")
 
 _TEMPLATE = """\
 {%- if messages[0]['role'] == 'system' -%}
@@ -32,6 +31,9 @@ _TEMPLATE = """\
     {{- START -}}
 {%- endif -%}
 {%- for message in messages -%}
+    {%- if message['role'] not in ('user', 'assistant') -%}
+        {{- raise_exception('This chat template takes no ' + message['role'] + ' message here.') -}}
+    {%- endif -%}
     {{- message['content'] -}}
     {%- if message['role'] == 'assistant' -%}
         {{- END if loop.last else BEFORE_USER -}}
@@ -42,10 +44,16 @@ _TEMPLATE = """\
 """
 
 
-def use_training_template(tokenizer: Any, encode: Encode, name: str, *, multimodal: bool = False) -> None:
-    """If the tokenizer's template gives other prompts than training, replace it with one that gives the same."""
+def use_training_template(
+    tokenizer: Any, encode: Encode, name: str, *, multimodal: bool = False, think_tags: Iterable[str] = ()
+) -> None:
+    """If the tokenizer's template gives other prompts than training, replace it with one that gives the same.
+
+    `think_tags` are what the template puts before an answer that has no reasoning, if that is not `<think></think>`.
+    They do not count as a part of the prompt: a model that is trained to reason must be free to do so.
+    """
     try:
-        trained = _Training(tokenizer, encode)
+        trained = _Training(tokenizer, encode, think_tags)
         if tokenizer.chat_template and trained.has_prompts_of(tokenizer.chat_template, rounds=1):
             return
         if not multimodal and trained.has_prompts_of(template := trained.as_jinja(), rounds=3):
@@ -71,8 +79,10 @@ def _warn(message: str) -> None:
 class _Training:
     """The text that the framework trains on."""
 
-    def __init__(self, tokenizer: Any, encode: Encode) -> None:
+    def __init__(self, tokenizer: Any, encode: Encode, think_tags: Iterable[str]) -> None:
         self._tokenizer, self._encode = tokenizer, encode
+        tags = "|".join(re.escape(tag.strip()) for tag in (*think_tags, *_THINK_TAGS) if tag.strip())
+        self._tags_before_answer = re.compile(rf"(({tags})\s*)+(?={'|'.join(_TURNS[1::2])}|\Z)")
         try:
             self._has_system = _SYSTEM in self._text(_conversation(1, system=True))
         except (AssertionError, ValueError):  # the template takes no system message
@@ -91,7 +101,7 @@ class _Training:
         parts = {
             "WITH_SYSTEM": with_system,
             "START": _literal(start),
-            "BEFORE_ASSISTANT": _literal(_THINK_TAGS_AT_END.sub("", before_assistant)),
+            "BEFORE_ASSISTANT": _literal(before_assistant),
             "BEFORE_USER": _literal(before_user),
             "END": _literal(end),
         }
@@ -104,17 +114,18 @@ class _Training:
         except TemplateError:
             return None
         # Decoding can change the spaces around special tokens, so both texts go through it.
-        return _THINK_TAGS_AT_END.sub("", self._decode(self._tokenizer.encode(text, add_special_tokens=False)))
+        return self._decode(self._tokenizer.encode(text, add_special_tokens=False))
 
     def _trained_prompt(self, messages: Messages) -> str:
         text = self._text(messages)
-        return _THINK_TAGS_AT_END.sub("", text[: text.rindex(messages[-1]["content"])])
+        return text[: text.rindex(messages[-1]["content"])]
 
     def _text(self, messages: Messages) -> str:
         return self._decode(self._encode([dict(message) for message in messages]))
 
     def _decode(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        text = self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        return self._tags_before_answer.sub("", text)
 
 
 def _conversation(rounds: int, *, system: bool) -> Messages:

@@ -18,6 +18,7 @@ from onsave.run.preflight import preflight
 from onsave.settings.parse import flattened, parse_settings
 from onsave.settings.recipe import Recipe, load_recipe, our_keys
 from onsave.settings.run import TRAINER_KEYS
+from onsave.settings.scalars import parse_number
 from onsave.trainer import internals
 from onsave.trainer.arguments import argument_problems
 from onsave.trainer.attach import attach
@@ -108,6 +109,17 @@ def _recipe_of(given: dict[str, Any], path: str | None) -> Recipe:
         recipe, as_read = load_recipe(Path(path)), yaml.safe_load(Path(path).read_bytes())
     except (Problems, yaml.YAMLError):  # a file that only the framework can read
         return Recipe(keys=given)
-    unchanged = {key for key, value in given.items() if key in as_read and str(value) == str(as_read[key])}
-    places = {key: place for key, place in recipe.places.items() if key[:1] and key[0] not in given.keys() - unchanged}
-    return replace(recipe, keys=given | {key: recipe.keys[key] for key in unchanged}, places=places)
+    keys = _as_written(given, as_read, recipe.keys)
+    changed = {key for key, value in keys.items() if value != recipe.keys.get(key)}
+    places = {key: place for key, place in recipe.places.items() if key[:1] and key[0] not in changed}
+    return replace(recipe, keys=keys, places=places)
+
+
+def _as_written(given: Any, as_read: Any, text: Any) -> Any:
+    """`given`, with the file's text for each value in it that is still the file's. `as_read` is YAML's reading."""
+    if all(isinstance(each, dict) for each in (given, as_read, text)):
+        return {key: _as_written(value, as_read.get(key), text.get(key)) for key, value in given.items()}
+    if all(isinstance(each, list) for each in (given, as_read, text)) and len(given) == len(as_read):
+        return list(map(_as_written, given, as_read, text))
+    is_same = str(given) in (str(as_read), str(parse_number(as_read)))  # OmegaConf also reads `1e-4` as a number
+    return text if is_same and text is not None and given is not None else given

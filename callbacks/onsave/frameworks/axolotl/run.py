@@ -12,6 +12,7 @@ from onsave.trainer import internals
 
 _SHARDING_KEYS = ("fsdp", "fsdp_config")
 _PARALLEL_KEYS = ("tensor_parallel_size", "context_parallel_size", "expert_parallel_size", "dp_shard_size")
+_FIXED_FORMATS = ("chatml", "llama3")  # types such as `chatml.intel` write that template's text themselves
 
 
 class AxolotlRun:
@@ -62,14 +63,16 @@ class AxolotlRun:
         return original(resume_from_checkpoint, *args, **kwargs)
 
     def _use_template_of_datasets(self, tokenizer: Any) -> None:
-        """axolotl gives the tokenizer the config's `chat_template`, but not one that is set in a data set's entry."""
-        from axolotl.utils.chat_templates import get_chat_template_from_config
+        """axolotl gives the tokenizer the config's `chat_template`, but not one that a data set's entry sets."""
+        from axolotl.utils.chat_templates import get_chat_template, get_chat_template_from_config
 
         cfg = self._cfg
         if cfg.processor_type or cfg.tokenizer_use_mistral_common:  # these ignore the data sets' templates
             return
         chats = [entry for entry in cfg.datasets or [] if "chat_template" in str(entry.get("type"))]
         templates = [get_chat_template_from_config(cfg, entry, tokenizer) for entry in chats]
+        formats = [str(entry.get("type")).partition(".")[0] for entry in cfg.datasets or []]
+        templates += [get_chat_template(name) for name in formats if name in _FIXED_FORMATS]
         if any(template != templates[0] for template in templates):
             if ranks.is_main():
                 logger.warning(

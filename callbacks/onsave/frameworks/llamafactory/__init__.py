@@ -16,5 +16,5 @@ def run_experiment(stock: Callable[..., Any], args: Any = None, callbacks: list[
 
     from onsave.frameworks.llamafactory.run import LlamaFactoryRun
 
-    run = LlamaFactoryRun(values, sys.argv[1] if args is None else None)
+    run = LlamaFactoryRun(values, sys.argv[1:] if args is None else [])
     return stock({key: value for key, value in values.items() if key not in KEYS}, [*(callbacks or []), run.prepare()])

@@ -1,25 +1,31 @@
 """A run of `llamafactory-cli train` that has onsave's keys."""
 
+import copy
 from collections.abc import Iterator
-from functools import partial
+from contextlib import suppress
+from functools import partial, reduce
+from operator import getitem
 from types import SimpleNamespace
 from typing import Any
 
 from transformers import TrainerCallback
 
 from onsave.base.errors import Problem
+from onsave.frameworks import KEYS
 from onsave.frameworks.chat_template import Messages, use_training_template
 from onsave.frameworks.config import BeforeTraining, FrameworkConfig
 from onsave.settings.recipe import DEFAULT_OUTPUT_DIR
+from onsave.settings.scalars import Unquoted
 from onsave.trainer import internals
 
 _OWN_TRAINERS = ("use_ray", "use_mca", "use_hyper_parallel", "use_kt")
 
 
 class LlamaFactoryRun:
-    def __init__(self, values: dict[str, Any], path: str | None) -> None:
+    def __init__(self, values: dict[str, Any], words: list[str]) -> None:
+        """`words` are the config's path and the overrides, if `values` come from the command line."""
         self._values = values
-        self._config = FrameworkConfig(values, path)
+        self._config = FrameworkConfig(with_text_of_overrides(values, words[1:]), words[0] if words else None)
 
     def prepare(self) -> TrainerCallback:
         """Before the model loads. Returns the callback that attaches onsave's."""
@@ -39,12 +45,26 @@ class LlamaFactoryRun:
         collator, tokenizer = trainer.data_collator, trainer.processing_class
         if self._config.settings.publishes and (template := getattr(collator, "template", None)):  # not in stage pt
             name, multimodal = self._values.get("template") or "empty", collator.processor is not None
-            use_training_template(tokenizer, partial(_encode, template, tokenizer), name, multimodal=multimodal)
+            encode = partial(_encode, template, tokenizer)
+            use_training_template(tokenizer, encode, name, multimodal=multimodal, think_tags=template.thought_words)
         self._config.attach(trainer)
         if self._config.has("auto_resume") and not self._values.get("resume_from_checkpoint"):
             # LLaMA-Factory has chosen the highest step, even if that is incomplete.
             trainer.args.resume_from_checkpoint = None
             internals.wrap(trainer, "train", _without_checkpoint)
+
+
+def with_text_of_overrides(values: dict[str, Any], overrides: list[str]) -> dict[str, Any]:
+    """LLaMA-Factory reads `hub_model_revision=1.10` as 1.1, and `onsave.slurm.time=4:00:00` as 14400."""
+    values = copy.deepcopy(values)
+    for override in overrides:
+        name, _, text = override.partition("=")
+        *blocks, key = path = name.split(".")
+        with suppress(LookupError, TypeError):
+            block = reduce(getitem, blocks, values)
+            if path[0] in KEYS and type(block[key]) in (int, float):
+                block[key] = Unquoted(text)
+    return values
 
 
 def _without_checkpoint(original: Any, resume_from_checkpoint: Any = None, **kwargs: Any) -> Any:

@@ -80,14 +80,20 @@ class SwiftRun:
         }
         for key, reason in reasons.items():
             if getattr(self._args, key):
-                yield Problem(f"auto_resume does not work with {key}, which {reason}. Remove {key}.", (key,))
+                yield Problem(f"auto_resume does not work with {key}, which {reason}. Set it to false.", (key,))
 
     def _attach(self, trainer: Any) -> None:
         template = trainer.template
         if self._config.settings.publishes:
             if template.use_chat_template and template.task_type == "causal_lm":
-                name, multimodal = template.template_meta.template_type, trainer.model_meta.is_multimodal
-                use_training_template(template.tokenizer, partial(_encode, template), name, multimodal=multimodal)
+                meta = template.template_meta
+                use_training_template(
+                    template.tokenizer,
+                    partial(_encode, template),
+                    meta.template_type,
+                    multimodal=trainer.model_meta.is_multimodal,
+                    think_tags=(meta.thinking_prefix, meta.non_thinking_prefix),
+                )
             internals.wrap(trainer.callback_handler, "on_train_begin", partial(_with_own_generation_config, trainer))
         if self._config.has("async_checkpoint"):
             internals.wrap(trainer, "save_model", partial(_save_with_arguments, trainer))
