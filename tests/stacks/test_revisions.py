@@ -1,5 +1,6 @@
 """Revisions equal `save_pretrained`'s, and checkpoints resume exactly, with the libraries of this environment."""
 
+import json
 import os
 from copy import deepcopy
 from functools import partial
@@ -150,3 +151,18 @@ def test_an_adapter_is_merged_in_the_dtype_of_its_base(tmp_path):
     whole_model(adapter, tmp_path, trust_remote_code=False)
 
     assert_same_weights(tmp_path / "merged", base)  # a new adapter adds zero
+
+
+def test_an_adapter_is_exported_merged_unless_the_config_of_its_base_would_be_misread(tmp_path, cli):
+    import peft
+
+    base = tiny.save_model(tmp_path / "base", dtype=torch.bfloat16)
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"])).save_pretrained(tmp_path / "adapter")
+
+    assert cli("export", tmp_path / "adapter", tmp_path / "merged", "--merge-adapter")[0] == 0
+    assert_same_weights(tmp_path / "merged", base)
+
+    (base / "config.json").write_text(json.dumps(config_in(base) | {"transformers_version": "5.6.0"}))
+    status, _, err = cli("export", tmp_path / "adapter", tmp_path / "other", "--merge-adapter")
+    assert (status, "rope_theta" in err) == ((2, True) if transformers.__version__.startswith("4.") else (0, False))

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import transformers
 
+from onsave.base import compat
 from onsave.base.errors import BadInput, OnsaveError
 from onsave.base.files import expanded
 from onsave.base.logging import logger
@@ -78,6 +79,11 @@ def find_base(adapter_config: Mapping[str, Any], given: str | None, label: str) 
             f"{name}, the base of {label}, is quantized, and a merge would round the adapter's changes away. "
             "Give --base with the model that it was quantized from."
         )
+    if compat.misreads_config(transformers.__version__, writer := base.config.get("transformers_version")):
+        raise BadInput(
+            f"{name}, the base of {label}, was saved by transformers {writer}, and {transformers.__version__} would "
+            "give the merged model 10,000 for rope_theta. Merge in an environment with transformers 5."
+        )
     return base
 
 
@@ -140,7 +146,7 @@ def _load(peft: Any, adapter: Path, base: Base, in_float32: bool, template: Path
     labels = next((shape[0] for name, shape in shapes.items() if _CLASSIFIER.fullmatch(name)), None)
     if config.task_type in ("SEQ_CLS", "TOKEN_CLS") and labels and "id2label" not in options:
         options["num_labels"] = labels
-    options |= {"revision": base.commit, "torch_dtype": torch.float32 if in_float32 else "auto"}
+    options |= {"revision": base.commit, compat.dtype_key(): torch.float32 if in_float32 else "auto"}
     names = [
         *trained.get("architectures", ()),
         (config.auto_mapping or {}).get("base_model_class"),
