@@ -11,7 +11,9 @@ from tests.support import ranks, runs, tiny
 
 
 def train_and_wait_for_slurm(out):
-    trainer = tiny.trainer(out, include_num_input_tokens_seen=True, logging_steps=1, hub_token="hf_" + "x" * 30)
+    trainer = tiny.trainer(
+        out, include_num_input_tokens_seen=True, logging_strategy="steps", logging_steps=1, hub_token="hf_" + "x" * 30
+    )
     manager = onsave.attach(trainer, benchmarks=[runs.probe()], scheduler="slurm", averages={"mean": "probe/step"})
     trainer.train()
     manager.wait()

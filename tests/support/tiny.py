@@ -6,8 +6,6 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from onsave.base.compat import dtype_key
-
 WORDS = ["<pad>", "<eos>", "<unk>", *"abcdefghijklmnopqrstuvwxyz", *"0123456789"]
 CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
 FSDP2 = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}}
@@ -47,7 +45,8 @@ def model(kind="dense", dtype=torch.float32, **sizes):
         vision = transformers.CLIPVisionConfig(image_size=8, patch_size=4, **vision)
         config = transformers.LlavaConfig(text_config=config, vision_config=vision)
         auto = transformers.AutoModelForImageTextToText
-    made = auto.from_config(config, **{dtype_key(): dtype})
+    key = "dtype" if hasattr(transformers.PretrainedConfig, "torch_dtype") else "torch_dtype"  # its name before 4.56
+    made = auto.from_config(config, **{key: dtype})
     if kind == "lora":
         import peft
 
