@@ -100,12 +100,13 @@ def saves_of_many_ranks(output_dir, shapes, world, *, saves=1):
         values[:] = map(pickle.loads, pickled)
 
     on_save = partial(trainer.callback_handler.on_save, trainer.args, trainer.state, trainer.control)
-    for step in range(2, saves + 1):
-        shutil.copytree(first, layout.folder_of(output_dir, step), copy_function=os.link)
+    shutil.copytree(first, unstamped := output_dir / "_unstamped", copy_function=os.link)
     with one_rank_of(world), pytest.MonkeyPatch.context() as patch:
         patch.setattr(dist, "all_gather_object", all_gather_object)
         patch.setattr(internals, "saves_only_shards", lambda trainer: True)
         for trainer.state.global_step in range(1, saves + 1):
+            if not (folder := layout.folder_of(output_dir, trainer.state.global_step)).exists():
+                shutil.copytree(unstamped, folder, copy_function=os.link)  # not earlier: that would be a rollback
             yield on_save
     for step in range(1, saves + 1):
         (entry,) = Ledger(output_dir).read_step(step)

@@ -52,7 +52,7 @@ class WatchedWorker:
         return calls
 
     def sweeps_since_start(self):
-        return int((time.monotonic() - self._started) / 20)
+        return int((time.monotonic() - self._started) / 30)
 
     def wait_for_scores(self):
         log, line = self._run.ledger.root / "events.jsonl", f'"event": "scored", "step": {self._step},'

@@ -18,7 +18,7 @@ from onsave.ledger.records import UNFINISHED, CurrentBenchmark, RunRecord
 from onsave.ledger.view import Entry, RunView
 
 _FAST_POLL, _SLOW_POLL = 0.05, 0.5  # seconds: directly after a change, and otherwise
-_SWEEP_SECONDS = 20
+_SWEEP_SECONDS = 30
 _STEPS_PER_SWEEP = 2
 
 

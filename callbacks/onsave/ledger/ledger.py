@@ -100,9 +100,7 @@ class Ledger:
     def write_save(self, save: SaveRecord) -> None:
         skip = {"skipped": save.skipped.reason, "skip_kind": save.skipped.kind} if save.skipped else {}
         # Not flushed: this runs on the training thread, where a flush would wait for the checkpoint's own data.
-        self._write(
-            self.folder_of(save.step, save.save_id) / "save.json", asdict(save) | skip, save.step, durable=False
-        )
+        self._write(self.folder_of(save.step, save.save_id) / "save.json", vars(save) | skip, save.step, durable=False)
 
     def write_push(self, entry: Entry, push: PushRecord) -> None:
         """A commit has a file of its own. So a process that stalled cannot overwrite it with its failure."""

@@ -13,7 +13,7 @@ from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import WorkerNote
 
 WAKE_UP = signal.SIGURG  # training sends it after a save. Without a handler it is ignored
-_SECONDS_BETWEEN_CHECKS = 2
+_SECONDS_BETWEEN_CHECKS = 3
 
 
 def is_alive(process: psutil.Process) -> bool:
