@@ -92,7 +92,9 @@ def test_an_adapter_is_resumed_and_published_beside_the_frameworks_own_push(fram
     out = framework.folder / "out"
     lines = lines_of_the_manual(framework, kill_at=3).replace(f"  hub_model_id: {REPO}\n", "  keep: {last: 9}\n")
     keys = LORA[framework.name] | {"hub_model_id": REPO, "max_steps": 5, "save_steps": 1}
-    keys |= {} if framework.name == "axolotl" else {"push_to_hub": True}
+    # ms-swift's own push of an adapter names its base by a local path, which the Hub refuses, also without onsave.
+    pushes = framework.name != "ms-swift"
+    keys |= {} if framework.name == "axolotl" else {"push_to_hub": pushes}
     framework.train(lines, status=KILLED, **keys)
     command = "axolotl train config.yaml" if framework.name == "axolotl" else None  # with its default launcher
     assert "resuming from" in framework.train(lines.replace("'kill_at': 3", ""), command=command, **keys)
@@ -107,7 +109,7 @@ def test_an_adapter_is_resumed_and_published_beside_the_frameworks_own_push(fram
     trained = load_file(out / "checkpoint-5" / "adapter_model.safetensors")
     assert runs.same_weights(loaded, trained)
     assert all(tensor.any() for tensor in trained.values())
-    assert "adapter_model.safetensors" in framework.hub.read(REPO, "main")
+    assert ("adapter_model.safetensors" in framework.hub.read(REPO, "main")) == pushes
 
 
 @pytest.mark.parametrize("framework", ["ms-swift", "llamafactory"], indirect=True)  # axolotl needs a GPU for each rank
