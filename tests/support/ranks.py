@@ -4,7 +4,10 @@ Importing torch and the Trainer takes seconds, so the processes are forked from 
 """
 
 import atexit
+import contextlib
+import functools
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import pickle
 import socket
@@ -12,13 +15,29 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import cloudpickle
 
 from tests.support.hub import point_client_at
 
+_PRELOAD = "tests.support.preload"
+_ENVIRONMENT_BEFORE_TESTS = dict(os.environ)
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.support.preload"])
+_context.set_forkserver_preload([_PRELOAD])
+
+
+@functools.cache
+def _start_server():
+    """The server must not depend on the test that first needs it.
+
+    It finds `tests` only in its own directory, and skips in silence a module that it cannot import.
+    """
+    with (
+        contextlib.chdir(Path(__file__).parents[2]),
+        mock.patch.dict(os.environ, _ENVIRONMENT_BEFORE_TESTS, clear=True),
+    ):
+        multiprocessing.forkserver.ensure_running()
 
 
 def free_port():
@@ -73,6 +92,7 @@ class Ranks:
             env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
             env |= {"WORLD_SIZE": str(world), "LOCAL_WORLD_SIZE": str(world)}
         call = cloudpickle.dumps((function, args, kwargs))
+        _start_server()
         self.processes = []
         for rank in range(world or 1):
             own = {"RANK": str(rank), "LOCAL_RANK": str(rank)} if world else {}
@@ -120,6 +140,7 @@ def _main(call, env, cwd, place):
     point_client_at(env)
     sys.modules.setdefault("deepspeed", None)  # accelerate imports it wherever it is installed, which takes seconds
     try:
+        assert _PRELOAD in sys.modules, f"the fork server could not import {_PRELOAD}"
         function, args, kwargs = pickle.loads(call)
         place.write_bytes(cloudpickle.dumps(function(*args, **kwargs)))
     finally:
