@@ -1,7 +1,6 @@
 import json
 import sys
 
-import psutil
 import pytest
 
 from onsave.pipeline import notify
@@ -9,6 +8,7 @@ from onsave.pipeline.events import EventLane
 from onsave.run.event_feed import EventFeed
 from onsave.run.lock import lock, unlock
 from tests.support.runs import probe
+from tests.support.waiting import gone, wait_until
 
 
 def kinds(events, *only):
@@ -83,7 +83,7 @@ def test_a_notify_that_hangs_is_ended_with_its_children(rig, tmp_path, monkeypat
     run = rig(notify=["sh", "-c", 'sleep 600 & echo $! >> "$0"; wait', str(pids := tmp_path / "pids")])
     run.save(1), run.save(2), run.upload(), run.log_events()
     [pid] = map(int, pids.read_text().split())
-    assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    wait_until(lambda: gone(pid), timeout=60)  # a killed process ends only when it next gets a core
     assert "has not been run for 1 more event" in capsys.readouterr().err
 
 
