@@ -40,6 +40,7 @@ def _rows(runs: dict[str, Figures], case: str) -> list[Row]:
         ),
         Row(f"Of that, in the save's own call, {case}", "ms", ours["call"], _PEERS["stock"], runs["stock"]["call"]),
         Row(f"Of that, waiting for a free core, {case}", "ms", ours["queued"], "all of it", ours["blocked"]),
+        Row(f"Of that, steal time of its core, {case}", "ms", ours["stolen"], "all of it", ours["blocked"]),
         Row(f"A step beside the write, {case}", "ms", ours["beside"], "a step with no write", ours["quiet"]),
     ]
 

@@ -8,6 +8,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -44,6 +45,7 @@ def train(folder: Path, scale: int, method: str, sharded: bool, saves: int) -> d
     return {
         "blocked": added_by_each_save("idle"),
         "queued": added_by_each_save("queued"),
+        "stolen": added_by_each_save("stolen"),
         "call": [1000 * call for call in clock.calls],
         "beside": [1000 * step.wall for steps in clock.after_saves for step in steps],
         "quiet": [1000 * step.wall for step in clock.quiet],
@@ -91,10 +93,15 @@ class _Step(NamedTuple):
     wall: float
     idle: float  # the part of it in which the training thread did not compute
     queued: float  # the part of that in which it waited for a free core
+    stolen: float  # for how long a hypervisor stopped the core that the thread is on, in ticks of 10 ms
 
 
 def _seconds_queued() -> float:
     return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+
+
+def _seconds_stolen() -> list[float]:
+    return [core.steal for core in psutil.cpu_times(percpu=True)]
 
 
 class _Clock(TrainerCallback):
@@ -112,7 +119,7 @@ class _Clock(TrainerCallback):
         self.calls: list[float] = []
         self.is_writing = lambda: self._saved < len(self.after_saves)
         self._trainer, self._saves, self._saved, self._was_writing = trainer, saves, 0, False
-        self._began, self._computing, self._queued = time.perf_counter(), 0.0, _seconds_queued()
+        self._start_step()
         self._count(trainer, "training_step")
         self._count(trainer, "_clip_grad_norm")
 
@@ -127,7 +134,9 @@ class _Clock(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         wall = time.perf_counter() - self._began
-        step = _Step(wall, wall - self._computing, _seconds_queued() - self._queued)
+        core = psutil.Process().cpu_num()
+        stolen = _seconds_stolen()[core] - self._stolen[core]
+        step = _Step(wall, wall - self._computing, _seconds_queued() - self._queued, stolen)
         if self._was_writing:
             self.after_saves[-1].append(step)
             self._was_writing = self.is_writing()
@@ -136,7 +145,11 @@ class _Clock(TrainerCallback):
             self.quiet.append(step)
             self.after_saves.append([])
             control.should_save = self._was_writing = True
-        self._began, self._computing, self._queued = time.perf_counter(), 0.0, _seconds_queued()
+        self._start_step()
+
+    def _start_step(self) -> None:
+        self._queued, self._stolen = _seconds_queued(), _seconds_stolen()
+        self._began, self._computing = time.perf_counter(), 0.0
 
     def _count(self, owner: Any, name: str) -> None:
         original = getattr(owner, name)
