@@ -151,6 +151,31 @@ def test_a_failed_or_second_promotion_loses_none_of_the_users_files(rig, hub, cl
     assert promoted(run, hub, cli, "--step", 1) == 1 and on_main(run, hub)["LICENSE"] == b"mine"
 
 
+@pytest.mark.parametrize(("renames", "makes_main"), [(1, False), (1, True), (2, False), (3, False)])
+def test_a_killed_promotion_loses_none_of_the_users_files(rig, hub, cli, monkeypatch, tmp_path, renames, makes_main):
+    def rename(path, target, stock=Path.rename):
+        """A kill leaves the disk as it is at that moment."""
+        moved = stock(path, target)
+        copies.append(run.copy_to(tmp_path / f"killed-{len(copies)}"))
+        (copies[-1].ledger.root / "promote.lease").unlink()  # it expires
+        return moved
+
+    run, copies = trained(rig()), []
+    put_on_main(run, hub, {"LICENSE": b"mine", "README.md": b"My own text.\n"})
+    with monkeypatch.context() as patched:
+        patched.setattr(Path, "rename", rename)
+        promoted(run, hub, cli, "--step", 1)
+    killed = copies[renames - 1]
+    if makes_main:
+        put_on_main(killed, hub, {"NOTES": b"new"})
+    status, _, errors = cli("promote", killed.out, "--step", 2)
+    assert status == 0 and promoted(killed, hub, cli, "--step", 3) == 3
+    kept = list(killed.ledger.root.glob("*main*"))
+    assert len(kept) == (makes_main or renames == 2) and all(str(folder) in errors for folder in kept)
+    folder = kept[0] if makes_main else killed.ledger.revisions / "main"
+    assert (folder / "LICENSE").read_text() == "mine" and "My own text." in (folder / "README.md").read_text()
+
+
 @pytest.mark.parametrize(
     ("repo", "base"),
     [

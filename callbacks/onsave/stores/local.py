@@ -1,6 +1,7 @@
 """Revisions as plain model folders."""
 
 import errno
+import secrets
 import shutil
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any
 
 from onsave.base.errors import OnsaveError
 from onsave.base.files import atomic_file, files_in, remove_folder, remove_temporary_folders, whole_folder
+from onsave.base.logging import logger
 from onsave.checkpoints.layout import is_weights_file
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import PushRecord
@@ -31,6 +33,7 @@ class LocalStore:
     def __init__(self, settings: Settings, ledger: Ledger) -> None:
         self._ledger = ledger
         self._root = ledger.revisions
+        self._previous_main = ledger.root / "previous-main"  # where `main` is while a promotion replaces it
         self.location = str(self._root)
         self.description = f"the local store {self._root}"
 
@@ -85,15 +88,28 @@ class LocalStore:
         return _commit_of(manifest)
 
     def promote(self, promotion: Promotion, parent: Head | None) -> str:
-        """One at a time, because each removes the temporary folders of others, in which the user's files are."""
+        """One at a time, because each cleans up after the one before it."""
         from onsave.ledger.lease import Lease  # slow to import
 
         if not (lease := Lease(self._ledger.root / "promote.lease")).acquire(_WAIT_FOR_A_PROMOTION):
             raise OnsaveError(f"another `onsave promote` is running ({lease.holder}). Try again when it has ended.")
         try:
+            self._restore_main()
             return self._promote(promotion, parent)
         finally:
             lease.release()
+
+    def _restore_main(self) -> None:
+        """After a promotion that was killed. If `main` comes back, it has moved, and the caller reads it again."""
+        main, previous = self._root / MAIN, self._previous_main
+        if previous.exists() and main.exists():  # the user may have made this `main`, without the earlier files
+            kept = previous.rename(previous.with_name(f"{previous.name}-{secrets.token_hex(4)}"))
+            logger.warning(
+                f"an interrupted promotion left the earlier main in {kept}. Delete it if you do not need it."
+            )
+        elif previous.exists():
+            previous.rename(main)
+            logger.info("restored main, which an interrupted promotion had moved away.")
 
     def _promote(self, promotion: Promotion, parent: Head | None) -> str:
         """`main` is a folder of its own, which stays when `keep_revisions` deletes the revision."""
@@ -119,7 +135,8 @@ class LocalStore:
         head = self.head(branch.name)
         if (head and head.commit) != (parent and parent.commit):
             raise changed
-        old = new.with_name(f"{new.name}-old")
+        # `main` may hold the only copy of the user's files, so it never gets the name of a temporary folder.
+        old = self._previous_main if branch.name == MAIN else new.with_name(f"{new.name}-old")
         try:
             if parent:
                 branch.rename(old)
@@ -129,9 +146,9 @@ class LocalStore:
         except OSError as error:
             raise changed if error.errno in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST) else error from None
         finally:
-            if old.exists() and not branch.exists():  # `main` may hold the only copy of the user's files
+            if old.exists() and not branch.exists():
                 old.rename(branch)
-        shutil.rmtree(old, ignore_errors=True)
+        remove_folder(old)
 
     def point(self, branch: str, source: str, commit: str) -> None:
         with atomic_file(self._root / branch, durable=False) as link:
