@@ -210,6 +210,20 @@ def test_an_adapter_given_as_a_model_has_its_base_pinned(out, hub, bench, tmp_pa
     assert bases(out) == [("acme/base", commit)]
 
 
+@pytest.mark.parametrize(("own", "in_recipe"), [(None, None), ("v2", None), (None, "v2")])
+def test_the_adapters_of_a_hub_repo_have_one_pinned_base(out, hub, bench, queue, own, in_recipe):
+    commits = {name: hub.write("acme/base", name, {"config.json": CONFIG, name: b""}) for name in ("main", "v2")}
+    config = json.dumps({"base_model_name_or_path": "acme/base", "revision": own}).encode()
+    for name in ("step1", "step2"):
+        hub.write("acme/adapter", name, {"adapter_config.json": config, name: b""})
+        status, _, message = bench("--model", "acme/adapter", "--revision", name, top={"model_revision": in_recipe})
+        assert status == 0 and ("does not say which commit" in message) == (name == "step1" and own == in_recipe)
+        hub.write("acme/base", "main", {name: b"moved"})
+    pinned = commits[own or in_recipe or "main"]
+    assert bases(out) == [("acme/base", pinned)] * 2
+    assert [pinned in repr(job) for job in queue.submitted] == [True, True]
+
+
 def test_the_recipe_names_an_adapters_base_that_has_moved(out, bench, tmp_path):
     write_adapter(out, 10, str(tmp_path / "gone"))
     status, _, message = bench()

@@ -13,17 +13,20 @@ from onsave.base.files import absolute, whole_folder
 from onsave.base.logging import logger
 from onsave.checkpoints import layout
 from onsave.checkpoints.export import source_files
-from onsave.checkpoints.export.model_files import CONFIG
+from onsave.checkpoints.export.model_files import CONFIG, read_config
 from onsave.checkpoints.formats import safetensors
 from onsave.ledger.ledger import Ledger, id_of
 from onsave.ledger.records import PushRecord, SaveRecord
 from onsave.ledger.view import Entry, RunView
-from onsave.pipeline.starting_model import find_adapter_base
+from onsave.pipeline.starting_model import AdapterBase, find_adapter_base
 from onsave.settings.run import Settings
 from onsave.stores.manifest import Digest, Manifest, write_manifest
-from onsave.stores.model_facts import describe_model
+from onsave.stores.model_facts import Json, describe_base, describe_model
 from onsave.stores.registry import open_store_of
 from onsave.stores.store import Store
+
+Start = tuple[str | None, str | None]  # the recipe's model and its revision
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 @dataclass(frozen=True)
@@ -50,11 +53,11 @@ def find_models(
     model: str,
     revisions: Sequence[str],
     step: int | None,
-    start: tuple[str | None, str | None] = (None, None),
+    start: Start = (None, None),
 ) -> list[GivenModel]:
     """As for `from_pretrained`, `model` is a folder if there is one of that name, and a Hub repo otherwise.
 
-    `start` is the recipe's model and its revision, for an adapter that does not name its base exactly.
+    `start` is for an adapter that does not name its base exactly.
     """
     if (folder := absolute(model)).is_dir():
         if revisions:
@@ -63,10 +66,12 @@ def find_models(
     if folder.exists() or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model):
         raise BadInput(f"--model: {model} is not a folder or a Hub repo. Give a model's folder, or owner/name.")
     (hub := open_store_of(PushRecord(repo=model), settings, ledger)).set_timeouts()
-    return [GivenModel(entry) for entry in _from_hub(ledger, view, hub, revisions or ["main"], step)]
+    return [GivenModel(entry) for entry in _from_hub(ledger, view, hub, revisions or ["main"], step, start)]
 
 
-def _from_hub(ledger: Ledger, view: RunView, hub: Store, revisions: Sequence[str], step: int | None) -> list[Entry]:
+def _from_hub(
+    ledger: Ledger, view: RunView, hub: Store, revisions: Sequence[str], step: int | None, start: Start
+) -> list[Entry]:
     found = list(_revisions_named(hub, revisions))
     if step is not None and len(found) > 1:
         raise BadInput(f"--step places one revision, and {len(found)} are given. Leave it out, or give one.")
@@ -82,9 +87,26 @@ def _from_hub(ledger: Ledger, view: RunView, hub: Store, revisions: Sequence[str
             # `last` gives it every benchmark. Of those that a pattern matches, `every` chooses.
             last = revision in revisions or own_step == max(each or 0 for _, _, each in found)
             entry = _new_entry(ledger, [*others, *entries], push, place or 0, last)
+            entry.push = replace(push, model=_facts_from_hub(hub, push, start, [*view.current, *entries]))
         if entry not in entries:
             entries.append(entry)
     return entries
+
+
+def _facts_from_hub(hub: Store, push: PushRecord, start: Start, others: list[Entry]) -> Json:
+    """The adapters of one repo that do not name their base's commit all get the same one."""
+    if not (facts := hub.model_facts(str(push.revision), str(push.commit))).get("adapter"):
+        return facts
+    name, revision = facts.get("base_model"), facts.get("base_revision")
+    same_base = (e.push.model for e in others if hub.holds(e.push) and e.push.model.get("base_model") == name)
+    commits = (each["base_revision"] for each in same_base if _COMMIT.fullmatch(each.get("base_revision") or ""))
+    earlier = None if revision or start[1] else next(commits, None)
+    config = {"base_model_name_or_path": name, "revision": revision}
+    return _with_base(facts, find_adapter_base(f"{hub.location}@{push.revision}", config, *start, earlier))
+
+
+def _with_base(facts: Json, base: AdapterBase) -> Json:
+    return facts | describe_base(base.folder) | {"base_model": base.name, "base_revision": base.commit}
 
 
 def _revisions_named(hub: Store, revisions: Sequence[str]) -> Iterator[tuple[str, str, int | None]]:
@@ -111,9 +133,7 @@ def _step_in(name: str) -> int | None:
     return int(match[1]) * (1000 if match[2] else 1) if match else None
 
 
-def _from_folder(
-    ledger: Ledger, view: RunView, folder: Path, step: int | None, start: tuple[str | None, str | None]
-) -> GivenModel:
+def _from_folder(ledger: Ledger, view: RunView, folder: Path, step: int | None, start: Start) -> GivenModel:
     """Jobs get a copy, because the folder may change before they run. Its commit is a digest of its files."""
     has_config = (folder / CONFIG).exists() or (folder / layout.ADAPTER_CONFIG).exists()
     if not has_config or layout.weights_format_of(folder) is not layout.WeightsFormat.PLAIN:
@@ -125,9 +145,9 @@ def _from_folder(
     commit = id_of({name: digest.sha256 for name, digest in files.items()})
     if known := _known(view.current, commit, step):
         return GivenModel(known)
-    base = find_adapter_base(folder, *start) if (folder / layout.ADAPTER_CONFIG).exists() else None
-    facts = describe_model(folder, base.folder if base else None)
-    facts |= {"base_model": base.name, "base_revision": base.commit} if base else {}
+    facts = describe_model(folder, None)
+    if (adapter := folder / layout.ADAPTER_CONFIG).exists():
+        facts = _with_base(facts, find_adapter_base(folder, read_config(adapter), *start))
     push = PushRecord(state="published", revision=folder.name, commit=commit, model=facts, foreign=True)
     entry = _new_entry(ledger, view.current, push, step or 0, last=True)
     entry.push = replace(push, path=str((entry.folder / "model").relative_to(ledger.root)))

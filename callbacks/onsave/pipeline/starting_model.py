@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from onsave.base.errors import BadInput
 from onsave.base.files import expanded, whole_folder, write_text
@@ -63,9 +64,10 @@ def find_starting_model(ledger: Ledger, name: str | None, revision: str | None) 
     return None
 
 
-def find_adapter_base(adapter: Path, name: str | None, revision: str | None, earlier: str | None = None) -> AdapterBase:
+def find_adapter_base(
+    adapter: Path | str, config: dict[str, Any], name: str | None, revision: str | None, earlier: str | None = None
+) -> AdapterBase:
     """The base that the adapter names, or the recipe's if that folder is gone. `earlier` is the commit used so far."""
-    config = read_config(adapter / layout.ADAPTER_CONFIG)
     base = str(config.get("base_model_name_or_path") or "")
     if not base or (base.startswith(("/", ".", "~")) and not expanded(base).is_dir()):
         problem = f"the base model of {adapter}, {base}, is not there" if base else f"{adapter} names no base model"
@@ -93,7 +95,8 @@ def find_adapter_base(adapter: Path, name: str | None, revision: str | None, ear
 def _of_adapter(
     ledger: Ledger, adapter: Path, has_tokenizer: bool, name: str | None, revision: str | None
 ) -> StartingModel:
-    base = find_adapter_base(adapter, name, revision, trained_adapter(ledger.template).base_commit)
+    config = read_config(adapter / layout.ADAPTER_CONFIG)
+    base = find_adapter_base(adapter, config, name, revision, trained_adapter(ledger.template).base_commit)
     files = allowed_files_in(base.folder)
     if has_tokenizer or (name and name != base.name):  # a mix of two tokenizers would load but tokenize wrongly
         files = {file: path for file, path in files.items() if not is_tokenizer_or_processor(file)}

@@ -26,6 +26,11 @@ def describe_model(folder: Path, template: Path | None) -> Json:
     return _facts(config, counts, adapter, has_template)
 
 
+def describe_base(folder: Path) -> Json:
+    """The facts that an adapter gets from the config of its base model."""
+    return _facts(_read_json(folder / "config.json"), {}, {}, has_chat_template=False)
+
+
 def describe_hub_model(repo: str, commit: str) -> Json:
     """The facts of a model on the Hub, without downloading its weights."""
     from huggingface_hub import HfApi
