@@ -232,6 +232,45 @@ def test_the_recipe_names_an_adapters_base_that_has_moved(out, bench, tmp_path):
     assert bases(out) == [(str(base), None)]
 
 
+def write_shards(out, step, weights):
+    from tests.support.exports import save_shards
+
+    save_shards(out / f"checkpoint-{step}", weights)
+    write(out, step, only=[STATE], age=-1)
+
+
+@pytest.mark.slow
+def test_the_advice_for_a_sharded_adapter_without_its_config_works(out, hub, bench):
+    from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
+
+    from tests.support import tiny
+    from tests.support.exports import trained
+
+    commit = hub.write("acme/base", "main", {"config.json": CONFIG})
+    weights = get_peft_model_state_dict(trained(get_peft_model(tiny.model(), LoraConfig(lora_alpha=3))))
+    write_shards(out, 10, weights), write_shards(out, 20, weights)
+    status, _, message = bench(top={"model_name_or_path": "acme/base"})
+    assert status == 2 and f"save_pretrained({str(out)!r})" in message and "--base" not in message
+
+    LoraConfig(lora_alpha=3).save_pretrained(str(out))
+    assert bench(top={"model_name_or_path": "acme/base"})[0] == 0 and bases(out) == [("acme/base", commit)] * 2
+    loaded = PeftModel.from_pretrained(tiny.model(), runs.published(out)[10]["path"])
+    assert loaded.peft_config["default"].lora_alpha == 3
+    assert runs.same_weights(get_peft_model_state_dict(loaded), weights)
+
+
+@pytest.mark.slow
+def test_the_advice_for_shards_with_the_wrong_config_works(out, bench, tmp_path):
+    from tests.support import tiny
+
+    write_shards(out, 10, tiny.model().state_dict())
+    status, _, message = bench(
+        top={"model_name_or_path": str(tiny.save_model(tmp_path / "wrong", num_hidden_layers=1))}
+    )
+    assert status == 1 and "model_name_or_path in the recipe" in message
+    assert bench(top={"model_name_or_path": str(tiny.save_model(tmp_path / "right"))})[0] == 0
+
+
 @pytest.mark.slow
 def test_pickled_weights_are_scored_unless_they_are_of_a_wrapped_model(out, bench, queue, tmp_path):
     import torch

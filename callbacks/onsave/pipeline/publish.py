@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from onsave.base.errors import OnsaveError
+from onsave.base.errors import BadInput, OnsaveError
 from onsave.base.files import (
     DamagedFile,
     files_in,
@@ -314,6 +314,8 @@ class PublishLane:
         cause = error if isinstance(error, OSError) else error.__cause__
         if isinstance(cause, OSError) and cause.errno in _DISK_ERRORS:
             return StoreUnavailable(f"the disk failed: {cause}")
+        if isinstance(error, BadInput) and "--base" in str(error) and self._ledger.read_run().external:
+            return BadInput(f"{error} For `onsave bench`, model_name_or_path in the recipe takes the place of --base.")
         if isinstance(error, OnsaveError):
             return error
         message = redact(f"{type(error).__name__}: {error}")

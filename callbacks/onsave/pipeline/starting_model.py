@@ -1,11 +1,12 @@
 """The model that a training without onsave started from: the files that its checkpoints lack, and an adapter's base."""
 
 import json
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from onsave.base.errors import BadInput
+from onsave.base.errors import BadInput, OnsaveError
 from onsave.base.files import expanded, whole_folder, write_text
 from onsave.base.logging import logger
 from onsave.checkpoints import layout
@@ -20,6 +21,7 @@ from onsave.checkpoints.export.model_files import (
     read_config,
     trained_adapter,
 )
+from onsave.checkpoints.formats import dcp
 from onsave.checkpoints.integrity import find_damage
 from onsave.ledger.ledger import Ledger
 
@@ -38,12 +40,14 @@ class AdapterBase:
 class StartingModel:
     files: dict[str, Path]
     base: AdapterBase | None = None  # if the checkpoints are adapters
+    adapter_config: dict[str, Any] = field(default_factory=dict)  # for those that lack their own
 
     def store(self, ledger: Ledger) -> None:
         with whole_folder(ledger.template) as template:
             copy_files(self.files, template)
             if self.base:
-                write_text(template / layout.ADAPTER_CONFIG, json.dumps({"base_model_name_or_path": self.base.name}))
+                config = self.adapter_config | {"base_model_name_or_path": self.base.name}
+                write_text(template / layout.ADAPTER_CONFIG, json.dumps(config))
                 write_mapping(template, None, TrainedAdapter(base_commit=self.base.commit))
 
 
@@ -54,6 +58,18 @@ def find_starting_model(ledger: Ledger, name: str | None, revision: str | None) 
         if not (folder / CONFIG).exists() or (folder / layout.ADAPTER_CONFIG).exists():
             for config in (*folder.glob(layout.ADAPTER_CONFIG), *folder.glob(f"*/{layout.ADAPTER_CONFIG}")):
                 return _of_adapter(ledger, config.parent, (folder / _TOKENIZER_CONFIG).exists(), name, revision)
+    if whole and _is_sharded_adapter(newest := whole[-1]):
+        config = ledger.output_dir / layout.ADAPTER_CONFIG
+        if not config.exists():
+            raise BadInput(
+                f"{newest} holds an adapter but no {config.name}, and the weights do not show its lora_alpha. Save the "
+                f"config that was trained with `peft_config.save_pretrained({str(config.parent)!r})`, and run this "
+                "command again."
+            )
+        logger.warning(
+            f"the checkpoints have no {config.name}, so {config} is used. It must be the one that was trained."
+        )
+        return _of_adapter(ledger, config.parent, (newest / _TOKENIZER_CONFIG).exists(), name, revision)
     if whole and all((folder / file).exists() for folder in whole for file in (CONFIG, _TOKENIZER_CONFIG)):
         return None
     if name:
@@ -62,6 +78,13 @@ def find_starting_model(ledger: Ledger, name: str | None, revision: str | None) 
         if not (folder / CONFIG).exists():
             raise BadInput(f"{folder} has no {CONFIG}. {_ADD_THE_MODEL}")
     return None
+
+
+def _is_sharded_adapter(folder: Path) -> bool:
+    with suppress(OnsaveError, OSError):  # the export reports what is wrong with it
+        if layout.weights_format_of(folder) is layout.WeightsFormat.DCP:
+            return any(f".{layout.ADAPTER_PREFIX}" in f".{name}" for name in dcp.read_weights(folder))
+    return False
 
 
 def find_adapter_base(
@@ -103,4 +126,4 @@ def _of_adapter(
     if not has_tokenizer and name and name != base.name:
         given = allowed_files_in(base_folder(name, revision))
         files |= {file: path for file, path in given.items() if is_tokenizer_or_processor(file)}
-    return StartingModel(files, base)
+    return StartingModel(files, base, config)
