@@ -1,14 +1,20 @@
 import json
+import shutil
 import sys
+from dataclasses import replace
 
 import pytest
 
-from onsave.pipeline import notify
+from onsave.pipeline import maintenance, notify
 from onsave.pipeline.events import EventLane
 from onsave.run.event_feed import EventFeed
 from onsave.run.lock import lock, unlock
-from tests.support.runs import probe
+from onsave.run.startup import fetch_state
+from tests.support.commands import queue, recipe  # noqa: F401
+from tests.support.runs import REPO, probe
 from tests.support.waiting import gone, wait_until
+
+# ruff: noqa: F811
 
 
 def kinds(events, *only):
@@ -62,6 +68,46 @@ def test_a_notify_that_is_added_later_hears_only_what_is_new(rig, tmp_path):
     run.restart(1, notify=recorder(calls := tmp_path / "calls")).save(2)
     run.upload(), run.log_events()
     assert kinds(heard(calls)) == [("published", 2)]
+
+
+@pytest.mark.parametrize("added_by", ["restart", "bench"])
+def test_a_notify_that_is_added_to_a_run_without_a_log_hears_only_what_is_new(
+    rig, cli, queue, recipe, tmp_path, added_by
+):
+    run, command = rig(benchmarks=[probe()]), recorder(calls := tmp_path / "calls")
+    run.queue = queue
+    run.save(1), run.save(2), run.save(3, last=True)
+    run.score({1: 0.9, 2: 0.1}, m_stderr=0.02)  # as an earlier release does it: no event is logged
+    queue.end(queue.active()[0], m=0.9)
+    if added_by == "restart":
+        run.restart(3, notify=command).dispatch()
+        run.log_events()
+    else:
+        assert cli("bench", run.out, "--config", recipe(notify=command), "--wait")[0] == 0
+    assert kinds(heard(calls)) == [("scored", 3), ("finished", 3)]
+
+
+@pytest.mark.parametrize("has_older_records", [False, True])
+def test_scores_from_the_repo_reach_neither_notify_nor_trackers(rig, hub, tmp_path, monkeypatch, has_older_records):
+    keys = {"hub_model_id": REPO, "score_card": True, "resume_from_hub": True, "averages": {"mean": ["probe/m"]}}
+    command, sent = recorder(calls := tmp_path / "calls"), []
+    run = rig(**keys, callbacks=["push_to_hub_revision", "auto_resume"], benchmarks=[probe()], notify=command)
+    older = run.copy_to(tmp_path / "older")
+    run.save(1), run.save(2)
+    run.score({1: 0.9, 2: 0.1}, m_stderr=0.02), run.upload()
+    shutil.rmtree(run.out)
+    if has_older_records:
+        older.out.rename(run.out)
+    fetch_state(run.ledger, run.settings)
+    run.restart(2).save(3)
+    run.score({3: 0.2}, m_stderr=0.02)
+    assert ("scored", 1) in kinds(run.log_events())  # callbacks need the whole curve
+    assert sorted(set(kinds(heard(calls)))) == [("published", 3), ("regressed", 3), ("scored", 3)]
+
+    monkeypatch.setattr(maintenance, "deliver", lambda tracker, address, scores: sent.extend(scores))
+    run.ledger.write_run(replace(run.ledger.read_run(), trackers={"wandb": {}}))
+    run.maintain()
+    assert [(scores.step, scores.benchmark) for scores in sent] == [(3, "probe"), (3, "averages")]
 
 
 def test_a_failing_notify_is_tried_three_times_and_blocks_no_other_event(rig, tmp_path, capsys, monkeypatch):

@@ -3,16 +3,20 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from onsave.base.files import FORMAT, DamagedFile, parse_json
+from onsave.ledger.backlog import Backlog
+from onsave.ledger.lease import Lease, lane_lease
 from onsave.ledger.ledger import Ledger, id_of
 from onsave.ledger.line_file import LineFile
-from onsave.ledger.records import AVERAGES
-from onsave.ledger.view import Entry
+from onsave.ledger.records import AVERAGES, RunRecord
+from onsave.ledger.view import Entry, RunView
 
 Event = dict[str, Any]  # JSON, as `notify` and callbacks get it
 EVENTS = ("published", "scored", "regressed", "failed", "finished")
+LANE = "events"  # the name of the lease under which the log is written
 
 
 def event_at(entry: Entry, kind: str, identity: object, **fields: Any) -> Event:
@@ -50,7 +54,9 @@ def scored_event(entry: Entry, benchmark: str) -> Event:
     if job := entry.scored_job(benchmark):
         attempt, definition = job.attempt, job.definition
     else:
-        defined = {name: entry.benchmarks[name].definition for name in _averaged(entry) if name in entry.benchmarks}
+        defined = {
+            name: each.definition for name, each in entry.benchmarks.items() if name in entry.averaged_benchmarks
+        }
         attempt, definition = 0, id_of({AVERAGES: entry.averages, "definitions": defined})
     identity = [benchmark, attempt, definition, scores]
     return event_at(entry, "scored", identity, benchmark=benchmark, scores=scores, stderr=errors, definition=definition)
@@ -60,8 +66,29 @@ def _due_averages(entry: Entry) -> list[str]:
     return [name for name, parts in entry.averages.items() if all(p.partition("/")[0] in entry.jobs for p in parts)]
 
 
-def _averaged(entry: Entry) -> set[str]:
-    return {part.partition("/")[0] for parts in entry.averages.values() for part in parts}
+def finished_events(ledger: Ledger, view: RunView) -> list[Event]:
+    """While training goes on, the last step is that of an earlier start."""
+    if not (view.has_ended and (backlog := Backlog(ledger, view)).is_over) or Lease(ledger.training_lease).is_held():
+        return []
+    last = ([entry for entry in view.curve if entry.is_trained_here] or view.curve)[-1]
+    failures = len(backlog.failed) + len(backlog.lost) + len(backlog.failed_jobs)
+    return [event_at(last, "finished", None, scores=last.all_scores(), failures=failures)]
+
+
+def is_from_repo(event: Event, entry: Entry) -> bool:
+    """Whether it happened on another disk, where `notify` has heard it."""
+    if event["event"] == "scored":
+        return entry.has_scores_from_repo(event["benchmark"])
+    return event["event"] == "published" and entry.is_from_repo
+
+
+def log_past_events(ledger: Ledger, run: RunRecord) -> None:
+    """`run` is about to add `notify`, which must not hear what has already happened. Earlier releases kept no log."""
+    with lane_lease(ledger.root, LANE):
+        view, log = replace(ledger.read(), run=run), EventLog(ledger)
+        log.read_new()
+        events = [event for entry in view.curve for event in events_of(entry)] + finished_events(ledger, view)
+        log.append([(event, False) for event in events if event["id"] not in log.ids])
 
 
 class EventLog:
@@ -72,12 +99,12 @@ class EventLog:
         self._path = ledger.root / "events.jsonl"
         self._file = LineFile(self._path)
 
-    def append(self, events: list[Event], *, to_notify: bool) -> None:
-        """The empty first line ends a line that a crash has cut off."""
-        self._file.append("", *(json.dumps(event | {"notify": to_notify}) for event in events))
+    def append(self, events: list[tuple[Event, bool]]) -> None:
+        """Each comes with whether `notify` is to hear it. The empty first line ends a line that a crash has cut off."""
+        self._file.append("", *(json.dumps(event | {"notify": to_notify}) for event, to_notify in events))
 
     def read_new(self) -> list[tuple[Event, bool]]:
-        """Each event once, with whether the run had a `notify` command at the time."""
+        """Each event once, with whether `notify` is to hear it."""
         found = []
         for line in filter(None, self._file.follow()[0]):
             with suppress(DamagedFile, KeyError):  # the worker then logs that event again

@@ -123,6 +123,20 @@ class Entry:
         """Whether this run published this save, and the store still holds it."""
         return self.state == "published" and not self.push.foreign
 
+    @property
+    def is_from_repo(self) -> bool:
+        """Whether it was published from another disk, and a resume has taken its record from the repo."""
+        return self.state == "pruned" if self.push.foreign else bool(self.push.commit and not self.save.files)
+
+    def has_scores_from_repo(self, benchmark: str) -> bool:
+        """Whether a resume has taken these scores, or all that are averaged, from the repo. Such a job has no name."""
+        jobs = map(self.scored_job, self.averaged_benchmarks if benchmark == AVERAGES else [benchmark])
+        return not any(job and job.name for job in jobs)
+
+    @property
+    def averaged_benchmarks(self) -> set[str]:
+        return {part.partition("/")[0] for parts in self.averages.values() for part in parts}
+
     def job_folder(self, job: JobRecord) -> Path:
         return self.folder / "jobs" / job.name
 

@@ -5,9 +5,7 @@ from collections.abc import Iterator
 from onsave.base.errors import unknown
 from onsave.base.logging import logger
 from onsave.base.ranking import best_first
-from onsave.ledger.backlog import Backlog
-from onsave.ledger.events import Event, EventLog, event_at, events_of, scored_event
-from onsave.ledger.lease import Lease
+from onsave.ledger.events import LANE, Event, EventLog, event_at, events_of, finished_events, is_from_repo, scored_event
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.view import Entry, RunView, mode_of
 from onsave.pipeline.notify import Notifier
@@ -15,7 +13,7 @@ from onsave.settings.run import Settings
 
 
 class EventLane:
-    name = "events"
+    name = LANE
     label = "the work on events"
 
     def __init__(self, ledger: Ledger, settings: Settings) -> None:
@@ -29,11 +27,13 @@ class EventLane:
     def advance(self, view: RunView, last_pass: bool) -> None:
         self._read_log()
         changed = [entry for entry in view.curve if self._logged.get(str(entry.folder)) != _records_of(entry)]
-        events = self._unlogged([event for entry in changed for event in events_of(entry)])
-        scored = [event for event in events if event["event"] == "scored"]
+        found = [(event, entry) for entry in changed for event in events_of(entry)]
+        old = {event["id"] for event, entry in found if is_from_repo(event, entry)}
+        events = self._unlogged([event for event, _ in found])
+        scored = [event for event in events if event["event"] == "scored" and event["id"] not in old]
         self._warn_of_missing_parts(scored, view)
-        if events := self._unlogged([*events, *self._regressions(scored, view), *_finished(self._ledger, view)]):
-            self._log.append(events, to_notify=self._notifies)
+        if events := self._unlogged([*events, *self._regressions(scored, view), *finished_events(self._ledger, view)]):
+            self._log.append([(event, self._notifies and event["id"] not in old) for event in events])
             self._read_log()
         self._logged |= {str(entry.folder): _records_of(entry) for entry in changed}
         self._notifier.run(view.run.cwd, last_pass)
@@ -97,12 +97,3 @@ class EventLane:
 
 def _records_of(entry: Entry) -> object:
     return entry.save, entry.push, entry.job_records, entry.benchmarks
-
-
-def _finished(ledger: Ledger, view: RunView) -> list[Event]:
-    """While training goes on, the last step is that of an earlier start."""
-    if not (view.has_ended and (backlog := Backlog(ledger, view)).is_over) or Lease(ledger.training_lease).is_held():
-        return []
-    last = ([entry for entry in view.curve if entry.is_trained_here] or view.curve)[-1]
-    failures = len(backlog.failed) + len(backlog.lost) + len(backlog.failed_jobs)
-    return [event_at(last, "finished", None, scores=last.all_scores(), failures=failures)]

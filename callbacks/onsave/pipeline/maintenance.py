@@ -64,6 +64,7 @@ class MaintenanceLane:
             key: Scores(entry.step, benchmark, scores)
             for entry in view.curve
             for benchmark, scores in entry.all_scores().items()
+            if not entry.has_scores_from_repo(benchmark)  # they were sent from the other disk
             if (key := _delivery_key(entry, benchmark)) not in known
         }
         if not fresh:
