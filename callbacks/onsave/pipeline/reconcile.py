@@ -56,12 +56,15 @@ def lanes_of(ledger: Ledger) -> list[Lane]:
 def reconcile(
     ledger: Ledger,
     goal: Goal,
-    timeout: float,
+    timeout: float | None = None,
     *,
     is_training: Callable[[], bool] = lambda: False,
     show: Callable[[Backlog], object] = lambda backlog: None,
 ) -> bool:
-    """Work until the goal is reached, and return True. Return False after `timeout` seconds without progress."""
+    """Work until the goal is reached, and return True. Return False after `timeout` seconds without progress.
+
+    The default is the run's `drain_timeout`, which `onsave bench --config` can change meanwhile.
+    """
     lanes = [_LaneThread(ledger, lane) for lane in lanes_of(ledger)]
 
     def on_tick(backlog: Backlog) -> None:
@@ -87,8 +90,8 @@ def _require_alive(lanes: list["_LaneThread"]) -> None:
             raise OnsaveError(f"the thread for {each.lane.label} has died. Run the command again.")
 
 
-def _wait_for(ledger: Ledger, goal: Goal, timeout: float, show: Callable[[Backlog], None]) -> bool:
-    last_progress, deadline = None, 0.0
+def _wait_for(ledger: Ledger, goal: Goal, timeout: float | None, show: Callable[[Backlog], None]) -> bool:
+    last_progress, progress_at = None, time.monotonic()
     for backlog in watch_backlog(ledger):
         show(backlog)
         if backlog.has_reached(goal):
@@ -97,8 +100,10 @@ def _wait_for(ledger: Ledger, goal: Goal, timeout: float, show: Callable[[Backlo
                 break
             continue
         if (progress := ledger.progress.read()) != last_progress or backlog.waits_for_jobs(goal):
-            last_progress, deadline = progress, time.monotonic() + timeout
-        elif time.monotonic() > deadline:
+            last_progress, progress_at = progress, time.monotonic()
+            continue
+        limit = stored_settings(backlog.view.run.settings).drain_timeout if timeout is None else timeout
+        if time.monotonic() - progress_at > limit:
             return False
     return True
 
@@ -206,9 +211,7 @@ def sync(
     if retry_failed:
         _retry_everything(ledger)
     with progress_bar() as show, logging_to(ledger.worker_log):
-        reconcile(
-            ledger, goal, settings.drain_timeout if timeout is None else timeout, is_training=is_training, show=show
-        )
+        reconcile(ledger, goal, timeout, is_training=is_training, show=show)
     summarize(backlog := Backlog(ledger))
     return backlog
 

@@ -26,7 +26,6 @@ def is_alive(process: psutil.Process) -> bool:
 def work(ledger: Ledger, trainer: psutil.Process, owner: str) -> None:
     from onsave.ledger.backlog import Backlog, Goal
     from onsave.pipeline.reconcile import reconcile
-    from onsave.settings.parse import stored_settings
 
     checked, is_draining = (-1, 0.0), False
 
@@ -46,14 +45,13 @@ def work(ledger: Ledger, trainer: psutil.Process, owner: str) -> None:
             exit_if_replaced()
         return not is_draining
 
-    timeout = stored_settings(ledger.read_run().settings).drain_timeout
-    reached = reconcile(ledger, Goal.LOCAL_JOBS_ENDED, timeout, is_training=is_training, show=is_training)
+    reached = reconcile(ledger, Goal.LOCAL_JOBS_ENDED, is_training=is_training, show=is_training)
     exit_if_replaced()
     is_waited_for = (ledger.worker.read() or WorkerNote()).all_jobs
     if reached and (is_waited_for or Backlog(ledger, ledger.cache.read()).unsubmitted):
         if not is_waited_for:  # the jobs are over `max_jobs`, and nobody else would submit them
             ledger.worker.write(WorkerNote(owner=owner, pid=os.getpid(), draining=True, stays=True))
-        reconcile(ledger, Goal.ALL_JOBS_ENDED, timeout, show=is_training)
+        reconcile(ledger, Goal.ALL_JOBS_ENDED, show=is_training)
         exit_if_replaced()
     ledger.worker.remove()
 
