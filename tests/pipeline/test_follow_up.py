@@ -126,6 +126,25 @@ def test_an_outage_is_tried_again_later_and_later_but_not_for_ever(rig, hub, slu
     assert next_job(work, "47") is None
 
 
+def test_the_chain_waits_for_a_score_card_and_best_branch_that_were_put_off(rig, hub, slurm, training, cli):
+    run = rig(hub_model_id=REPO, benchmarks=[probe()], score_card=True, best_branch={"by": "probe/m"})
+    run.save(1, last=True)
+    run.score({1: 0.25})
+    hub.fail(status=429, headers={"Retry-After": 3600})
+    assert follow_up.main(run.out) == 0
+    [successor] = follow_ups(slurm, "PENDING")
+    assert "is not up to date: 429" in cli("status", run.out)[2]
+    slurm.run("scancel", training)
+    assert only_waiting(slurm, "BeginTime") == successor and 2400 < seconds_until_start(slurm, successor) < 3610
+
+    hub.recover()
+    slurm.run("scontrol", "update", f"JobId={successor}", "StartTime=now")
+    slurm.wait_until_idle()
+    assert b"0.25" in hub.read(REPO, "main")["README.md"]
+    assert run.store.head("main-best").commit == run.entry(1).push.commit
+    assert "up to date" not in cli("status", run.out)[2]
+
+
 def test_the_follow_up_gets_no_hardware_from_variables_and_its_benchmarks_do(rig, hub, slurm, training, monkeypatch):
     monkeypatch.setenv("SBATCH_MEM_PER_NODE", "20000")
     monkeypatch.setenv("SBATCH_PARTITION", "short")

@@ -146,6 +146,15 @@ def test_another_runs_commit_to_main_loses_nothing(rig, hub):
     assert stored_curve() == {1: 0.1} and hub.read(REPO, "main")["README.md"].startswith(b"# Theirs\n")
 
 
+@pytest.mark.parametrize(("status", "is_put_off"), [(503, True), (403, False)])
+def test_only_a_temporary_failure_leaves_the_card_to_a_later_job(rig, hub, status, is_put_off):
+    (run := rig(**KEYS)).save(1)
+    run.score({1: 0.25})
+    hub.fail("commit", status=status)
+    run.upload()
+    assert bool(run.ledger.front_page.read() and run.ledger.front_page.read().put_off) == is_put_off
+
+
 def test_a_resume_on_an_empty_disk_has_the_whole_curve_and_measures_nothing_again(rig, hub):
     run = on_an_empty_disk(train(rig(**KEYS, **RESUMING, keep_revisions={"last": 2})))
     assert run.states() == [(1, "pruned"), (2, "published"), (3, "published")]

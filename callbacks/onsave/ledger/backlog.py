@@ -9,7 +9,7 @@ from onsave.base.errors import Exit
 from onsave.base.files import UnreadableFile
 from onsave.base.schedulers import backend_of
 from onsave.ledger.ledger import Ledger
-from onsave.ledger.records import IN_FLIGHT, JobRecord
+from onsave.ledger.records import IN_FLIGHT, FrontPageNote, JobRecord
 from onsave.ledger.view import Entry, RunView
 
 _LONG_WAIT = 120  # seconds
@@ -53,6 +53,11 @@ class Backlog:
         """The time until which the store has asked us to wait, in seconds since the epoch. 0 if it has not."""
         upload = self.ledger.state_upload.read()
         return max([upload.retry_at if upload else 0, *(entry.push.retry_at for entry in self.pending)])
+
+    @cached_property
+    def front_page(self) -> FrontPageNote:
+        """No goal includes the work that it shows as put off. Only follow-up jobs, which hold no GPU, wait for that."""
+        return self.ledger.front_page.read() or FrontPageNote()
 
     @property
     def awaits_final_model(self) -> bool:

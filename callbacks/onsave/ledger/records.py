@@ -193,6 +193,8 @@ class FrontPageNote:
 
     best: str | None = None  # the commit that the best branch points at
     card: str | None = None  # a digest of the score table
+    put_off: str | None = None  # the temporary failure that holds up these two, or `keep_revisions`
+    retry_at: float = 0  # the time until which the store has asked us to wait
 
 
 @dataclass(frozen=True, kw_only=True)

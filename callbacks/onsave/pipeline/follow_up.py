@@ -147,8 +147,8 @@ class _Chain:
         """It starts when the store's wait is over, or when there is a score to collect or room for another job."""
         idle = self._idle_jobs(backlog)
         if backlog.awaits_uploads or not (running := self._running_jobs(backlog)):
-            asked = backlog.not_before if backlog.not_before > time.time() else 0
-            return self._submit([self._allocation.job_id], asked or _retry_time(idle))
+            asked = max(backlog.not_before, backlog.front_page.retry_at)
+            return self._submit([self._allocation.job_id], asked if asked > time.time() else _retry_time(idle))
         return self._submit(running if backlog.unsubmitted else running[-1:], _retry_time(idle) if idle else 0)
 
     def _running_jobs(self, backlog: Backlog) -> list[str]:
@@ -171,6 +171,10 @@ class _Chain:
         arguments = [self._work, str(self._idle), *([self._allocation.job_id] if is_standby else [])]
         job = _renamed(_follow_up_job(self._ledger, self._allocation.job_id, arguments))
         return _submit(self._scheduler, self._settings, replace(job, after=tuple(after), not_before=not_before))
+
+
+def _is_done(backlog: Backlog) -> bool:
+    return backlog.has_reached(Goal.ALL_JOBS_ENDED) and not backlog.front_page.put_off
 
 
 def _work_left(backlog: Backlog) -> str:
@@ -197,7 +201,7 @@ def main(output_dir: Path, earlier_work: str = "", earlier_idle: str = "0", stan
     backlog = sync(ledger, Goal.IDLE)
     if backlog.unsubmitted and not (backlog.in_flight or backlog.awaits_uploads):
         backlog = sync(ledger, Goal.SUBMITTED)  # nothing else would tell a successor when to start
-    if not backlog.has_reached(Goal.ALL_JOBS_ENDED):
+    if not _is_done(backlog):
         if chain.is_stuck(backlog):
             finish = command_line(backlog, "sync", "--wait")
             logger.error(
@@ -209,7 +213,7 @@ def main(output_dir: Path, earlier_work: str = "", earlier_idle: str = "0", stan
         else:
             standby = chain.submit_standby()
             backlog = sync(ledger, Goal.ALL_JOBS_ENDED)
-    if standby and backlog.has_reached(Goal.ALL_JOBS_ENDED):
+    if standby and _is_done(backlog):
         standby.cancel()
     return backlog.exit_status()
 

@@ -31,7 +31,7 @@ from onsave.checkpoints.pin import PinnedFiles, file_signature, first_changed_fi
 from onsave.ledger.backlog import Backlog, state_to_send
 from onsave.ledger.heartbeat import keep_beating
 from onsave.ledger.ledger import Ledger
-from onsave.ledger.records import PushRecord, StateUpload
+from onsave.ledger.records import FrontPageNote, PushRecord, StateUpload
 from onsave.ledger.view import Entry, RunView
 from onsave.pipeline.front_page import FrontPage
 from onsave.pipeline.model_card import parent_name, revision_card
@@ -281,14 +281,20 @@ class PublishLane:
             self._ledger.state_upload.write(StateUpload(failed=failed, error=str(error), retry_at=_retry_at(error)))
 
     def _apply_policies(self, view: RunView, last_pass: bool) -> None:
-        if self._is_copy:  # the branches are the original's, and its records decide
-            return
+        outage = None
         try:
-            self._front_page.update(view, last_pass)
-            prune_revisions(self._ledger, view, self._settings, self._store)
+            if not self._is_copy:  # a copy's branches are the original's, whose records decide
+                self._front_page.update(view, last_pass)
+                prune_revisions(self._ledger, view, self._settings, self._store)
         except OnsaveError as error:
             logger.warning(f"the score card, best branch or keep_revisions could not be brought up to date: {error}")
             self._retry_policies_at = time.monotonic() + max(300, getattr(error, "retry_after", 0))
+            outage = error if isinstance(error, StoreUnavailable) else None
+        note = self._ledger.front_page.read() or FrontPageNote()
+        if outage:
+            self._ledger.front_page.write(replace(note, put_off=str(outage), retry_at=_retry_at(outage)))
+        elif note.put_off:
+            self._ledger.front_page.write(replace(note, put_off=None, retry_at=0))
 
     def _attempt(self, work: Callable[[], None]) -> OnsaveError | None:
         """Do the work, and return why it failed. After a temporary failure, the lane backs off."""

@@ -95,6 +95,8 @@ def warnings_of(backlog: Backlog, *, is_worked_on: bool = False) -> Iterator[str
         yield from unfinished("the newest training state is not on the Hub", backlog.state_error)
     elif backlog.state_error:
         yield f"the newest training state is not on the Hub{_because(backlog.state_error)}\nFinish with: {sync}"
+    if outage := backlog.front_page.put_off:
+        yield from unfinished("the score card, best branch or keep_revisions is not up to date", outage)
     if (final := backlog.final_model) and (final.error or not is_worked_on):
         yield f"the output folder has no final model yet{_because(final.error)}\nFinish with: {sync}"
     if waiting := backlog.unsubmitted:
