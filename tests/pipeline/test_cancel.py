@@ -7,6 +7,7 @@ import pytest
 
 from onsave.jobs.folder import JobStatus, record_outcome
 from onsave.jobs.job import SchedulerUnavailable
+from onsave.jobs.ray.waiting import is_held
 from onsave.ledger.ledger import RecordChanged
 from onsave.pipeline import cancel, dispatch
 from onsave.pipeline.retention import why_checkpoints_are_kept
@@ -14,7 +15,7 @@ from onsave.pipeline.selection import Selection
 from onsave.settings.run import Keep
 from tests.support.commands import queue  # noqa: F401
 from tests.support.runs import probe
-from tests.support.waiting import wait_until
+from tests.support.waiting import gone, wait_until
 
 
 @pytest.fixture
@@ -193,3 +194,32 @@ def test_in_slurm_one_job_is_cancelled_one_is_rerun_and_no_other_is_touched(rig,
     jobs = [entry.jobs["probe"] for entry in run.ledger.read().entries]
     assert [(job.state, job.attempt) for job in jobs] == [("cancelled", 0), ("done", 1), ("done", 0)]
     assert len(slurm.jobs()) == 4 and jobs[1].job_id not in ids and jobs[2].job_id == ids[2]
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_on_ray_a_running_a_waiting_and_a_held_job_are_cancelled_and_no_other(ray, rig, command, tmp_path):
+    gate, pid_file = tmp_path / "gate", f"{str(tmp_path / 'pid-')!r} + os.environ['ONSAVE_STEP']"
+    hold = f"import os, time\nprint(os.getpid(), file=open({pid_file}, 'w'), flush=True)\n"
+    hold += f"while not os.path.exists({str(gate)!r}): time.sleep(0.1)"
+    run = rig(benchmarks=[probe(before=hold, resources={"cpus": 8, "gpus": 0})], scheduler="ray")  # one at a time
+    run.save(1)
+    assert command("sync", run.out)[0] == 3
+    pid = int(wait_until(lambda: (tmp_path / "pid-1").exists() and (tmp_path / "pid-1").read_text(), 300))
+    for step in (2, 3, 4):
+        run.save(step)
+    assert command("sync", run.out)[0] == 3
+    held = [is_held(entry.job_folder(entry.jobs["probe"])) for entry in run.ledger.read().entries]
+    assert held == [False, False, True, True]
+
+    assert command("cancel", run.out, "--step", 2, "--step", 3)[0] == 0 and not gone(pid)
+    assert command("cancel", run.out, "--step", 1)[0] == 0
+    wait_until(lambda: gone(pid))
+    gate.touch()
+    assert command("sync", run.out, "--wait", "--retry-failed")[0] == 0
+    assert list(states(run).values()) == ["cancelled", "cancelled", "cancelled", "done"]
+    assert sorted(path.name for path in tmp_path.glob("pid-*")) == ["pid-1", "pid-4"]
+    wait_until(lambda: not ray.placement_groups())
+
+    assert command("bench", run.out, "--step", 1, "--wait")[0] == 0
+    assert list(states(run).values()) == ["done", "cancelled", "cancelled", "done"]
