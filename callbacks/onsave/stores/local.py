@@ -33,7 +33,7 @@ class LocalStore:
     def __init__(self, settings: Settings, ledger: Ledger) -> None:
         self._ledger = ledger
         self._root = ledger.revisions
-        self._previous_main = ledger.root / "previous-main"  # where `main` is while a promotion replaces it
+        self._previous_main = ledger.root / "main-before-promotion"  # where `main` is while a promotion replaces it
         self.location = str(self._root)
         self.description = f"the local store {self._root}"
 
