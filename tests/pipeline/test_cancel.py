@@ -14,6 +14,7 @@ from onsave.pipeline.retention import why_checkpoints_are_kept
 from onsave.pipeline.selection import Selection
 from onsave.settings.run import Keep
 from tests.support.commands import queue  # noqa: F401
+from tests.support.ray import ray, ray_cluster  # noqa: F401
 from tests.support.runs import probe
 from tests.support.waiting import gone, wait_until
 
@@ -198,7 +199,7 @@ def test_in_slurm_one_job_is_cancelled_one_is_rerun_and_no_other_is_touched(rig,
 
 @pytest.mark.slow
 @pytest.mark.extended
-def test_on_ray_a_running_a_waiting_and_a_held_job_are_cancelled_and_no_other(ray, rig, command, tmp_path):
+def test_on_ray_a_running_a_waiting_and_a_held_job_are_cancelled_and_no_other(ray, rig, command, tmp_path):  # noqa: F811
     gate, pid_file = tmp_path / "gate", f"{str(tmp_path / 'pid-')!r} + os.environ['ONSAVE_STEP']"
     hold = f"import os, time\nprint(os.getpid(), file=open({pid_file}, 'w'), flush=True)\n"
     hold += f"while not os.path.exists({str(gate)!r}): time.sleep(0.1)"

@@ -14,6 +14,7 @@ import pytest
 from safetensors.numpy import save
 
 from onsave.base.files import files_in
+from onsave.benchmarks.job import JobInput
 from onsave.ledger.ledger import Ledger
 from onsave.pipeline import external
 from onsave.report.overlay import overlay_of
@@ -211,17 +212,19 @@ def test_an_adapter_given_as_a_model_has_its_base_pinned(out, hub, bench, tmp_pa
 
 
 @pytest.mark.parametrize(("own", "in_recipe"), [(None, None), ("v2", None), (None, "v2")])
-def test_the_adapters_of_a_hub_repo_have_one_pinned_base(out, hub, bench, queue, own, in_recipe):
+def test_the_adapters_of_a_hub_repo_have_one_pinned_base(out, hub, cli, recipe, queue, own, in_recipe):
     commits = {name: hub.write("acme/base", name, {"config.json": CONFIG, name: b""}) for name in ("main", "v2")}
     config = json.dumps({"base_model_name_or_path": "acme/base", "revision": own}).encode()
+    served = probe(server=["python", "-m", "serve", "{model}", "{port}"])
+    scores = recipe(served, top={"model_revision": in_recipe}, scheduler="local")
     for name in ("step1", "step2"):
         hub.write("acme/adapter", name, {"adapter_config.json": config, name: b""})
-        status, _, message = bench("--model", "acme/adapter", "--revision", name, top={"model_revision": in_recipe})
+        status, _, message = cli("bench", out, "--config", scores, "--model", "acme/adapter", "--revision", name)
         assert status == 0 and ("does not say which commit" in message) == (name == "step1" and own == in_recipe)
         hub.write("acme/base", "main", {name: b"moved"})
     pinned = commits[own or in_recipe or "main"]
     assert bases(out) == [("acme/base", pinned)] * 2
-    assert [pinned in repr(job) for job in queue.submitted] == [True, True]
+    assert [JobInput.from_env(job.env).revision.facts["base_revision"] for job in queue.submitted] == [pinned] * 2
 
 
 def test_the_recipe_names_an_adapters_base_that_has_moved(out, bench, tmp_path):
@@ -256,7 +259,7 @@ def test_the_advice_for_a_sharded_adapter_without_its_config_works(out, hub, ben
     assert bench(top={"model_name_or_path": "acme/base"})[0] == 0 and bases(out) == [("acme/base", commit)] * 2
     loaded = PeftModel.from_pretrained(tiny.model(), runs.published(out)[10]["path"])
     assert loaded.peft_config["default"].lora_alpha == 3
-    assert runs.same_weights(get_peft_model_state_dict(loaded), weights)
+    assert runs.same_weights(get_peft_model_state_dict(loaded, save_embedding_layers=False), weights)
 
 
 @pytest.mark.slow
