@@ -14,6 +14,7 @@ from onsave.base.errors import Problem, warn_or_raise
 from onsave.base.logging import logger
 from onsave.benchmarks.resolve import definition_of, resolve_benchmarks
 from onsave.jobs.schedulers import resolve_scheduler
+from onsave.ledger.events import log_past_events
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import RunRecord
 from onsave.ledger.view import RunView
@@ -73,6 +74,7 @@ class Config:
         """`run` is used if the folder has no records yet."""
         before = ledger.read_run() if ledger.exists() else None
         if (after := self.applied_to(before or run)) != before:
+            log_past_events(ledger, after)
             ledger.write_run(after)
         if before and (policies := [key for key in self.changes if key in POLICY_KEYS]):
             restart = " A restart of training sets them from its own recipe." if _is_trained_with_onsave(after) else ""

@@ -83,7 +83,9 @@ def is_from_repo(event: Event, entry: Entry) -> bool:
 
 
 def log_past_events(ledger: Ledger, run: RunRecord) -> None:
-    """`run` is about to add `notify`, which must not hear what has already happened. Earlier releases kept no log."""
+    """Call before writing `run`. If it adds `notify`, that must not hear what has happened but is not logged yet."""
+    if not (run.settings.get("notify") and ledger.exists()) or ledger.read_run().settings.get("notify"):
+        return
     with lane_lease(ledger.root, LANE):
         view, log = replace(ledger.read(), run=run), EventLog(ledger)
         log.read_new()

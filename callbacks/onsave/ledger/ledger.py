@@ -95,14 +95,7 @@ class Ledger:
         return self.steps / f"{step:09d}" / save_id
 
     def write_run(self, run: RunRecord) -> None:
-        if run.settings.get("notify") and self._lacks_notify():
-            from onsave.ledger.events import log_past_events  # it imports this module
-
-            log_past_events(self, run)
         self._write(self._run, asdict(run))
-
-    def _lacks_notify(self) -> bool:
-        return self.exists() and not self.read_run().settings.get("notify")
 
     def write_save(self, save: SaveRecord) -> None:
         skip = {"skipped": save.skipped.reason, "skip_kind": save.skipped.kind} if save.skipped else {}

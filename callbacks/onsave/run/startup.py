@@ -19,6 +19,7 @@ from onsave.checkpoints.pin import pin
 from onsave.checkpoints.stamp import STAMP, read_stamp
 from onsave.jobs.schedulers import resolve_scheduler
 from onsave.ledger.backlog import Backlog
+from onsave.ledger.events import log_past_events
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import UNFINISHED, RunRecord, SkipKind
 from onsave.ledger.view import Entry
@@ -83,6 +84,7 @@ def open_records(
 
 def write_run(ledger: Ledger, run: RunRecord) -> Intake:
     """Write the run's record, and make its benchmarks the current ones."""
+    log_past_events(ledger, run)
     ledger.write_run(run)
     settings = stored_settings(run.settings)
     for benchmark in settings.benchmarks:
