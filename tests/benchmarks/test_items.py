@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from onsave.base.files import files_in
-from onsave.benchmarks.items import InvalidItems, NoItems, keep_items, read_items
+from onsave.benchmarks.items import InvalidItems, NoItems, keep_items, read_items, read_lines
 from tests.support.benchmarks import kept_answers
 
 
@@ -57,6 +57,21 @@ def test_a_malformed_file_costs_the_items_and_not_the_score(rig, capsys, line):
     with pytest.raises(InvalidItems, match=r"line 2 of items\.jsonl"):
         read_items(folder)
     assert (folder / "items.jsonl").exists() and not (folder / "items.jsonl.gz").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('{"id": 1 "scores": {}}', "it is not JSON at character 10 (Expecting ',' delimiter)."),
+        ('{"id": 1, "scores": {"m": "1"}}', """its score 'm' is "1", which is not a finite number."""),
+        ('{"id": 1, "scores": {"m": null}}', "its score 'm' is null,"),
+    ],
+)
+def test_the_message_has_one_line_number_and_the_wrong_value(tmp_path, line, cause):
+    (path := tmp_path / "items.jsonl").write_text(f"\n\n{line}\n")
+    with pytest.raises(InvalidItems) as raised:
+        list(read_lines(path))
+    assert str(raised.value).startswith(f"line 3 of items.jsonl is not valid: {cause}")
 
 
 def test_no_failure_to_keep_the_items_costs_the_score(rig, tmp_path, monkeypatch):

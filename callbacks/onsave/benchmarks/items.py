@@ -163,9 +163,16 @@ def read_lines(path: Path) -> Iterator[Answer]:
         for number, line in enumerate(file, 1):
             if line.strip():
                 try:
-                    yield _validated(json.loads(line))
+                    yield _validated(_parsed(line))
                 except (ValueError, RecursionError) as error:
                     raise InvalidItems(f"line {number} of {path.name} is not valid: {error}. {_EXAMPLE}") from None
+
+
+def _parsed(line: bytes) -> Any:
+    try:
+        return json.loads(line)
+    except json.JSONDecodeError as error:  # its own text has a line number, which counts from this line
+        raise ValueError(f"it is not JSON at character {error.pos + 1} ({error.msg})") from None
 
 
 def _validated(given: Any) -> Answer:
@@ -177,7 +184,7 @@ def _validated(given: Any) -> Answer:
         raise ValueError('its "scores" is not an object')
     for name, value in scores.items():
         if not (isinstance(value, bool) or is_finite(value)):
-            raise ValueError(f"its score {name!a:.60} is not a finite number")
+            raise ValueError(f"its score {name!a:.60} is {json.dumps(value):.60}, which is not a finite number")
     return {**given, "id": str(given["id"]), "scores": {name: float(value) for name, value in scores.items()}}
 
 
