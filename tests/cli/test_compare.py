@@ -45,6 +45,11 @@ def test_the_manual_shows_what_the_commands_do(run, cli):
     assert found == pytest.approx(expected, abs=5e-4)
 
 
+def test_a_step_that_is_compared_with_itself_gives_a_warning(run, cli):
+    status, _, err = cli("compare", "runs/sft@200", run.folder)
+    assert (status, f"step 200 of {run.folder} is compared with itself" in err) == (0, True)
+
+
 def test_without_items_it_says_so_and_the_recipe_gives_the_direction(tmp_path, cli):
     run = Run(tmp_path / "a@1", "b", keep={"best": 1, "by": "b/gap", "mode": "min"})
     for step, value in {1: 0.5, 2: 0.7}.items():
@@ -161,7 +166,7 @@ def test_a_hub_repo_is_a_run(out, hub, cli):
         (["runs/sft@150", "runs/sft"], "It has scores at steps 100, 200."),
         (["runs/sft@last", "runs/sft"], "is not a step"),
         (["runs", "runs/sft"], "has no onsave records"),
-        (["empty", "runs/sft"], "has no scores yet"),
+        (["empty", "runs/sft"], "has no scores yet. See: onsave status empty"),
         (["other", "runs/sft"], "no score in common"),
         (["edited", "runs/sft"], "different definitions"),
         (["runs/sft", "runs/sft", "--by", "dates"], "dates/exact_match"),

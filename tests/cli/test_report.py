@@ -179,6 +179,10 @@ def test_a_run_without_scores_says_so(tmp_path, cli, benchmarks, message, saves)
     assert message in (tmp_path / "new" / "page.html").read_text(encoding="utf-8")
 
 
+def test_a_folder_in_two_spellings_is_one_run(run, cli):
+    assert cli("report", "runs/sft", "runs/sft/", run.folder) == cli("report", "runs/sft")
+
+
 def test_a_damaged_record_is_named_and_the_rest_is_shown(run, cli):
     (run.ledger.read_step(10)[0].folder / "save.json").write_text("{")
     status, out, err = cli("report", run.folder, "--html", "page.html")
@@ -190,6 +194,7 @@ def test_a_damaged_record_is_named_and_the_rest_is_shown(run, cli):
     ("arguments", "message"),
     [
         (["runs"], "has no onsave records"),
+        (["runs/sft@10", "runs/sft@20"], "use `onsave compare`"),
         (["runs/sft", "--html", "runs"], "is a folder"),
         (["runs/sft", "--html", "a", "--csv", "./a"], "Give each its own file"),
         (["runs/sft", "--by", "dates"], "dates/exact_match"),

@@ -1,6 +1,7 @@
 """Finds the runs that a command names: output folders, and Hub repos that hold scores."""
 
 import re
+import shlex
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +25,15 @@ class NamedRun:
 
 def open_runs(arguments: list[str]) -> list[NamedRun]:
     """A folder's run has the folder's name. Where that is not enough to tell two apart, it has its path."""
-    found = [(argument, run) for argument in dict.fromkeys(arguments) for run in _open(argument)]
+    distinct: dict[Path, str] = {}
+    for argument in arguments:
+        name, step = _split_step(argument)
+        if step is not None:
+            raise BadInput(
+                f"{argument}: a report shows all steps, so give {name}. For two steps, use `onsave compare`."
+            )
+        distinct.setdefault(expanded(argument).resolve(), argument)
+    found = [(argument, run) for argument in distinct.values() for run in _open(argument)]
     counts = Counter(run.name for _, run in found)
     return [NamedRun(argument, run.view) if counts[run.name] > 1 else run for argument, run in found]
 
@@ -33,7 +42,11 @@ def open_steps(*arguments: str) -> list[tuple[NamedRun, Entry]]:
     """Each argument is RUN or RUN@STEP."""
     split = [_split_step(argument) for argument in arguments]
     runs = {name: _open_one(name) for name in dict.fromkeys(name for name, _ in split)}
-    return [(runs[name], _entry_at(runs[name], step)) for name, step in split]
+    sides = [(runs[name], _entry_at(runs[name], step)) for name, step in split]
+    if len({(expanded(run.name).resolve(), entry.step) for run, entry in sides}) < len(sides):
+        run, entry = sides[-1]
+        logger.warning(f"step {entry.step} of {run.name} is compared with itself. Name another with RUN@STEP.")
+    return sides
 
 
 def own_steps(entries: list[Entry]) -> list[Entry]:
@@ -85,7 +98,8 @@ def _split_step(argument: str) -> tuple[str, int | None]:
 def _entry_at(run: NamedRun, step: int | None) -> Entry:
     scored = {entry.step: entry for entry in run.view.curve if entry.all_scores()}
     if not scored:
-        raise BadInput(f"{run.name} has no scores yet. See: onsave status")
+        advice = f" See: onsave status {shlex.quote(run.name)}" if expanded(run.name).exists() else ""
+        raise BadInput(f"{run.name} has no scores yet.{advice}")
     if step is None:
         own = own_steps(run.view.curve)
         step, last = max([entry.step for entry in own if entry.step in scored] or scored), own[-1].step
