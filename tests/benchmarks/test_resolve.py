@@ -152,3 +152,42 @@ def test_no_torch_is_imported_and_results_are_read_without_pydantic():
         "import onsave.benchmarks.resolve, onsave.benchmarks.job; assert 'torch' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def install(monkeypatch, **versions):
+    """Gives these versions to the packages that the harness's interpreter finds."""
+    for name, version in versions.items():
+        (info := Path("site", f"{name}-{version}.dist-info")).mkdir(parents=True)
+        (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    monkeypatch.setenv("PYTHONPATH", str(Path("site").absolute()))
+    monkeypatch.syspath_prepend(Path("site").absolute())  # training has the same transformers
+
+
+@pytest.mark.parametrize(
+    ("lm_eval", "transformers", "keys", "is_refused"),
+    [
+        ("0.4.11", "4.52.3", {}, True),
+        ("0.4.10", "4.55.4", {"backend": "auto", "resources": {"gpus": 0}}, True),
+        ("0.4.11", "4.52.3", {"server": ["true", "{model}", "{port}"]}, False),
+        ("0.4.11", "4.56.0.dev0", {}, False),
+        ("0.4.12", "4.52.3", {}, False),
+    ],
+)
+def test_an_lm_eval_that_cannot_load_the_model_is_refused(monkeypatch, lm_eval, transformers, keys, is_refused):
+    install(monkeypatch, lm_eval=lm_eval, transformers=transformers)
+    found = problems({**DATES, **keys})
+    message = (
+        f"lm-eval {lm_eval}, which cannot load a model with its transformers {transformers}. Install lm-eval 0.4.12"
+    )
+    assert [(message in problem.message, problem.warning) for problem in found] == [(True, False)] * is_refused
+
+
+@pytest.mark.parametrize(
+    ("entry", "module", "version", "needed"),
+    [(DATES, "lm_eval", "0.4.9.2", "lm-eval 0.4.13"), (LIGHTEVAL, "lighteval", "0.10.1.dev0", "lighteval 0.13")],
+)
+def test_a_harness_that_is_too_old_is_refused(monkeypatch, entry, module, version, needed):
+    install(monkeypatch, **{module: version})
+    Path("site", f"{module}.py").touch()
+    (problem,) = problems(entry)
+    assert f"{version}, which is too old for onsave. Install {needed} " in problem.message and not problem.warning

@@ -1,4 +1,4 @@
-"""The differences between the supported versions of huggingface_hub, torch and transformers' models.
+"""The differences between the supported versions of huggingface_hub, torch, transformers' models and the harnesses.
 
 Each function looks at what the library has, and names the versions that need its fallback. When those are no longer
 supported, delete the fallback. The Trainer's differences are in `trainer/internals/compat.py`.
@@ -143,6 +143,33 @@ def current_accelerator() -> Any:
     from torch import accelerator
 
     return accelerator.current_accelerator() if accelerator.is_available() else None
+
+
+# The harnesses. They are in other interpreters and take seconds to import, so here the version number decides.
+
+# By module: the first version that has what our script imports, and the version to advise.
+_HARNESS_VERSIONS = {"lm_eval": ("0.4.10", "0.4.13"), "lighteval": ("0.11", "0.13")}
+
+
+def harness_upgrade(module: str, version: str | None) -> str | None:
+    """The version to install, if this one is too old for onsave's script. open-r1 pins such a lighteval."""
+    first, advised = _HARNESS_VERSIONS[module]
+    return advised if _is_before(version, first) else None
+
+
+def harness_upgrade_for_loading(module: str, version: str | None, transformers: str | None) -> str | None:
+    """The version to install, if this one cannot load a model with this transformers.
+
+    Before 0.4.12, lm-eval always calls `from_pretrained(dtype=...)`, which is `torch_dtype` before 4.56.
+    """
+    fails = module == "lm_eval" and _is_before(version, "0.4.12") and _is_before(transformers, "4.56")
+    return "0.4.12" if fails else None
+
+
+def _is_before(version: str | None, other: str) -> bool:
+    """A pre-release counts as its release, and an unknown version as a new one."""
+    release = re.match(r"[0-9]+(\.[0-9]+)*", version or "")
+    return bool(release and [*map(int, release[0].split("."))] < [*map(int, other.split("."))])
 
 
 # transformers: configs

@@ -68,6 +68,8 @@ class _Checker:
                 f"{name} is not installed in {python}. Install it there, or name the interpreter that has it, "
                 f"with the entry's python key or {interpreter_variable(name)}."
             )
+        elif outdated := self._old_harness_problem(entry):
+            yield outdated
         elif not is_missing:
             yield from harness.problems(entry, package)
         yield from self._old_reader_problems(python)
@@ -76,6 +78,27 @@ class _Checker:
             yield Problem(message, warning=True)
         if entry.server:
             yield from _unused_args(engine_args(entry).keys() - {"seed"}, "Put them into the server's command.")
+
+    def _old_harness_problem(self, entry: BenchmarkSettings) -> Problem | None:
+        name, python = str(entry.harness), str(entry.python)
+        module = HARNESSES[name].module
+        version, transformers = self._version_in(python, module), self._version_in(python, "transformers")
+        if needed := compat.harness_upgrade(module, version):
+            cause = "is too old for onsave"
+        elif (needed := compat.harness_upgrade_for_loading(module, version, transformers)) and self._uses_hf(entry):
+            cause = f"cannot load a model with its transformers {transformers}"
+        else:
+            return None
+        return Problem(
+            f"{python} has {name} {version}, which {cause}. Install {name} {needed} or later there, or name an "
+            f"interpreter that has it, with the entry's python key or {interpreter_variable(name)}."
+        )
+
+    def _uses_hf(self, entry: BenchmarkSettings) -> bool:
+        """Whether the harness loads the model itself."""
+        if entry.wants_vllm(self._has_gpus(entry)):
+            return not (entry.needs_vllm or find_vllm(entry, self._installed_in))
+        return not entry.server
 
     def _vllm_problems(self, entry: BenchmarkSettings) -> Iterator[Problem]:
         if python := find_vllm(entry, self._installed_in):
