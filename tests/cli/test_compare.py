@@ -50,6 +50,19 @@ def test_a_step_that_is_compared_with_itself_gives_a_warning(run, cli):
     assert (status, f"step 200 of {run.folder} is compared with itself" in err) == (0, True)
 
 
+def test_a_score_that_only_one_step_has_is_named(tmp_path, cli):
+    run = Run(tmp_path / "run", "b", "c")
+    run.job(first := run.save(1), "b", state="failed")
+    run.job(second := run.save(2), "b", {"m": 1, "n": 1})
+    for entry in (first, second):
+        run.job(entry, "c", {"m": entry.step})
+    steps, reason = (f"{run.folder}@1", run.folder), f"step 1 of {run.folder} has no current score for b."
+    status, out, err = cli("compare", *steps, "--json")
+    assert (status, json.loads(out)["refused"], err.count(reason)) == (0, {"b/m": reason, "b/n": reason}, 1)
+    status, _, err = cli("compare", *steps, "--by", "b/m")
+    assert (status, reason in err) == (2, True)
+
+
 def test_without_items_it_says_so_and_the_recipe_gives_the_direction(tmp_path, cli):
     run = Run(tmp_path / "a@1", "b", keep={"best": 1, "by": "b/gap", "mode": "min"})
     for step, value in {1: 0.5, 2: 0.7}.items():

@@ -69,6 +69,13 @@ def test_any_other_change_is_refused_and_nothing_is_applied(run, cli, recipe, co
     assert run.ledger.read_run() == before and len(folders_in(run.out)) == 3
 
 
+def test_a_misspelt_metric_gives_a_warning(run, cli, recipe):
+    policies = {"keep": {"best": 1, "by": "probe/mm"}, "averages": {"all": ["probe/m"]}}
+    status, _, said = cli("prune", run.out, "--config", recipe(**policies, best_branch={"by": "averages/all"}))
+    assert (status, said.count("unknown score")) == (0, 1)
+    assert 'keep names an unknown score "probe/mm". Did you mean "probe/m"?' in said
+
+
 def test_prune_leaves_new_benchmarks_to_bench(run, cli, recipe):
     config = recipe(probe("new"), max_jobs=5, keep_revisions={"best": 1, "by": "probe/loss", "mode": "max"})
     status, _, message = cli("prune", run.out, "--config", config)

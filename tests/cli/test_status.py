@@ -32,6 +32,13 @@ def test_a_folder_without_a_run_is_bad_input(tmp_path, cli, name):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_wrong_folder_near_a_run_names_that_run(rig, cli):
+    (run := rig()).save(1)
+    for folder in (run.out.parent, run.out / "checkpoint-1"):
+        assert f"such as {run.out}." in cli("status", folder)[2]
+    assert f"there is no folder {run.out}x." in cli("status", f"{run.out}x")[2]
+
+
 def test_status_imports_nothing_heavy(rig):
     (run := rig(benchmarks=[probe()])).save(1)
     argv = [sys.executable, "-X", "importtime", "-m", "onsave", "status", run.out]

@@ -9,6 +9,7 @@ from onsave.base.files import FORMAT
 from onsave.base.logging import logger
 
 _RUN = "An output_dir or a Hub repo. Without a step, its last."
+_HOW_TO_SCORE = "`onsave status` shows why a score is missing, and `onsave bench` measures it."
 
 
 def compare(
@@ -28,10 +29,13 @@ def compare(
     from onsave.report.runs import open_steps
 
     (run, before), (other_run, after) = sides = open_steps(first, second)
-    if not (names := differences.shared_scores(before, after)):
-        raise BadInput(f"{first} and {second} have no score in common. Add a benchmark to one with: onsave bench")
+    names, unshared = differences.shared_scores(before, after), differences.unshared_scores(sides)
+    if not names:
+        reasons = [f"{first} and {second} have no score in common.", *dict.fromkeys(unshared.values())]
+        raise BadInput("\n".join([*map(printable, reasons), _HOW_TO_SCORE]))
     if by is not None and by not in names:
-        raise BadInput(f"--by: {printable(unknown('score', by, names))}")
+        reason = f"{unshared[by]} {_HOW_TO_SCORE}" if by in unshared else unknown("score", by, names)
+        raise BadInput(f"--by: {printable(reason)}")
     if mode and not by and len(names) > 1:
         raise BadInput("--mode is the direction of one score. Name that score with --by.")
     found = [
@@ -40,6 +44,7 @@ def compare(
     ]
     compared = [difference for difference in found if not difference.is_refused]
     refused = {difference.score: str(difference.error) for difference in found if difference.is_refused}
+    refused |= {} if by else unshared
     reasons = [printable(reason) for reason in dict.fromkeys(refused.values())]
     if not compared:
         raise BadInput("\n".join(reasons))

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from onsave.base.errors import Problem, warn_or_raise
+from onsave.base.errors import Problem, unknown, warn_or_raise
 from onsave.base.logging import logger
 from onsave.benchmarks.resolve import definition_of, resolve_benchmarks
 from onsave.jobs.schedulers import resolve_scheduler
@@ -111,7 +111,7 @@ def read_config(path: Path, ledger: Ledger, view: RunView, *, sets_jobs: bool, b
     benchmarks = {each.name: each for each in stored_benchmarks(ledger)}
     benchmarks |= {each.name: each for each in resolve_benchmarks(jobs, None, [*benchmarks.values()]) if defined}
     with_all = settings.model_copy(update={"benchmarks": list(benchmarks.values())})
-    warn_or_raise(recipe.locate(_policy_problems(with_all, given, view.run)))
+    warn_or_raise(recipe.locate([*_policy_problems(with_all, given, view.run), *_unknown_metrics(recipe, view)]))
     if sets_jobs and not has_training:  # no training will say which benchmarks later checkpoints get
         settings = jobs.model_copy(update={"benchmarks": with_all.benchmarks})
     old, new = run.stored(), settings.stored()
@@ -176,6 +176,17 @@ def _job_problems(jobs: Settings, ledger: Ledger, begins_run: bool, lists_benchm
     if begins_run:
         return preflight(jobs, ledger.output_dir, for_training=False)
     return job_problems(jobs, ledger) if lists_benchmarks else []
+
+
+def _unknown_metrics(recipe: Recipe, view: RunView) -> Iterator[Problem]:
+    """Only a warning, because a changed benchmark may give other metrics than it has so far."""
+    used = [(key, str(ranking.by)) for key, ranking in recipe.settings.rankings.items()]
+    used += [("averages", part) for parts in recipe.settings.averages.values() for part in parts]
+    for key, score in used:
+        benchmark = score.partition("/")[0]
+        jobs = filter(None, (entry.scored_job(benchmark) for entry in view.curve))
+        if (known := {f"{benchmark}/{metric}" for job in jobs for metric in job.scores}) and score not in known:
+            yield Problem(f"{key} names an {unknown('score', score, known)}", ("onsave", key), warning=True)
 
 
 def _policy_problems(settings: Settings, given: Collection[str], run: RunRecord) -> list[Problem]:

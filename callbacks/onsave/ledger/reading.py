@@ -37,12 +37,23 @@ def read_run(root: Path) -> RunRecord:
     try:
         return read_record(str(root / RUN_FILE), RunRecord)
     except (FileNotFoundError, NotADirectoryError):
-        raise BadInput(
-            f"{root.parent} has no onsave records. Give the output_dir of a run that used push_to_hub_revision."
-            "\nFor checkpoints that were saved without onsave, run `onsave bench FOLDER --config RECIPE` first."
-        ) from None
+        raise BadInput(_why_no_run(root)) from None
     except DamagedFile as error:
         raise DamagedFile(f"{error}. Move it aside and start training again, which writes a new one.") from None
+
+
+def _why_no_run(root: Path) -> str:
+    folder, record = root.parent, f"{root.name}/{RUN_FILE}"
+    if not folder.is_dir():
+        return f"there is no folder {folder}. Give a run's output_dir."
+    above = (parent for parent in folder.parents if os.path.isfile(parent / record))  # noqa: PTH113  # never raises
+    below = sorted(path.parents[1] for path in folder.glob(f"*/{record}"))
+    if nearby := next(iter(below), None) or next(above, None):
+        return f"{folder} has no onsave records. Give a run's output_dir, such as {nearby}."
+    return (
+        f"{folder} has no onsave records. Give the output_dir of a run that used push_to_hub_revision."
+        "\nFor checkpoints that were saved without onsave, run `onsave bench FOLDER --config RECIPE` first."
+    )
 
 
 def read_current_benchmarks(root: Path) -> dict[str, CurrentBenchmark]:

@@ -15,6 +15,7 @@ from onsave.benchmarks.items import NoItems
 from onsave.ledger.view import Entry
 from onsave.report import printable
 from onsave.report.answers import ShownItem, changed_item
+from onsave.report.runs import NamedRun
 
 _IDS_LISTED = 20
 _TEXT_LENGTH = 2000
@@ -89,8 +90,23 @@ def difference_of(first: Entry, second: Entry, by: str, mode: str) -> Difference
 
 
 def shared_scores(first: Entry, second: Entry) -> list[str]:
-    names = [f"{benchmark}/{metric}" for benchmark, scores in first.all_scores().items() for metric in scores]
-    return [name for name in names if second.score(name) is not None]
+    return [name for name in _score_names(first) if second.score(name) is not None]
+
+
+def unshared_scores(sides: list[tuple[NamedRun, Entry]]) -> dict[str, str]:
+    """The scores that only one of the two steps has, each with a message. A benchmark's metrics share theirs."""
+    found = {}
+    for (run, entry), (_, other) in zip(sides, reversed(sides), strict=True):
+        for name in _score_names(other):
+            if entry.score(name) is None:
+                benchmark = name.partition("/")[0]
+                missing = name if entry.current_scores(benchmark) else benchmark
+                found[name] = f"step {entry.step} of {run.name} has no current score for {missing}."
+    return found
+
+
+def _score_names(entry: Entry) -> list[str]:
+    return [f"{benchmark}/{metric}" for benchmark, scores in entry.all_scores().items() for metric in scores]
 
 
 def as_json(difference: Difference) -> dict[str, Any]:
