@@ -95,7 +95,7 @@ def export(
         if early := None if hashes else _start_early_copy(stored, dtype, folder, max_shard_size):
             cleanup.callback(early.stop)
         plan = plan_export(stored, dtype)
-        warn_without_tokenizer(plan.model, dest)
+        warn_without_tokenizer(plan.model)
         plan.write_model_files(folder)
         if early and early.has_written(plan.weights, plan.casts):
             return {}
@@ -173,9 +173,9 @@ def plan_export(stored: StoredModel, dtype: str) -> ExportPlan:
     return ExportPlan(weights, casts, stored.model, stored.modules, metadata)
 
 
-def warn_without_tokenizer(model: ModelFiles, dest: Path) -> None:
+def warn_without_tokenizer(model: ModelFiles) -> None:
     if (model.config or model.is_adapter) and not model.complete and not model.has_tokenizer:
-        logger.warning(f"{dest} gets no tokenizer: neither the checkpoint nor --base has one.")
+        logger.warning("the exported model gets no tokenizer: neither its checkpoint nor its base model has one.")
 
 
 def _start_early_copy(stored: StoredModel, dtype: str, folder: Path, max_shard_size: int) -> EarlyCopy | None:

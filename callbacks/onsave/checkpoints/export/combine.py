@@ -54,7 +54,7 @@ def combine(sources: Sequence[Source], dest: Path, *, base: str | None, dtype: s
                 stored, records[-1]["merged_into"] = _merged(source, stored, base_model, dtype, scratch / str(number))
             parts.append(Part(source.name, plan_export(stored, dtype)))
         plan = average(parts) if len(parts) > 1 else parts[0].plan
-        warn_without_tokenizer(plan.model, dest)
+        warn_without_tokenizer(plan.model)
         plan.write_model_files(folder)
         if adapters and len(parts) == 1 and not plan.casts:  # the merged files are the result
             for path in stored.checkpoint.glob("model*.safetensors*"):
