@@ -2,6 +2,7 @@ import errno
 import os
 import shutil
 import subprocess
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +11,10 @@ import onsave
 from onsave.checkpoints import ranks
 from onsave.jobs import job
 from onsave.jobs.slurm import scheduler
+from onsave.ledger import reading
+from onsave.ledger.ledger import Ledger
 from onsave.pipeline.follow_up import follow_up_scheduler
+from onsave.run import disk
 from onsave.run.disk import DiskGuard, FullDisk
 from onsave.trainer.internals.full_disk import retry_writes
 from tests.support import runs
@@ -119,14 +123,52 @@ def test_a_save_that_exceeds_a_quota_gets_the_room_of_one_pin_at_a_time(rig, err
 
 def test_an_export_is_given_up_before_its_checkpoint(rig, monkeypatch):
     monkeypatch.setattr("onsave.run.disk._SECONDS_TO_FREE", 0)
+    monkeypatch.setattr("onsave.run.disk._POLL_SECONDS", 0)
     (run := rig()).save(1)
     full_disk, error = FullDisk(run.ledger), OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
     (exporting := run.entry(1).folder / "_tmp-0-staging").mkdir()
     (exporting / "model.safetensors").write_text("a copy")
-    assert full_disk.make_room(error) and exporting.exists()
-    exporting.rename(run.entry(1).staging)
+    assert not full_disk.make_room(error) and exporting.exists()  # it did not end in time
+    with monkeypatch.context() as patch:
+        patch.setattr(disk.time, "sleep", lambda _: exporting.exists() and exporting.rename(run.entry(1).staging))
+        assert full_disk.make_room(error) and run.entry(1).staging.exists()
     assert full_disk.make_room(error) and not run.entry(1).staging.exists()
     assert not full_disk.make_room(error) and run.states() == [(1, "pending")]
+
+
+def fail_on_all_ranks(out):
+    """Returns whether to repeat the write, and the steps whose records this rank has read."""
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    disk._SECONDS_TO_FREE, disk._POLL_SECONDS = 0, 0.01
+    full_disk, steps, read_entry = FullDisk(Ledger(out)), [], reading._read_entry
+
+    def sleep(seconds, original=time.sleep):
+        (out / f"waiting-{ranks.rank()}").touch()
+        original(seconds)
+
+    def read_when_the_others_wait(folder, damaged):
+        wait_until(lambda: all((out / f"waiting-{other}").exists() for other in {0, 1, 2} - {ranks.rank()}), 20)
+        steps.append(int(folder.split("/")[-2]))
+        return read_entry(folder, damaged)
+
+    disk.time, reading._read_entry = SimpleNamespace(sleep=sleep), read_when_the_others_wait
+    dist.barrier()
+    return full_disk.make_room(OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))), sorted(steps)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("can_free", [True, False])
+def test_one_rank_makes_room_for_all_and_reads_only_the_steps_that_have_files(rig, can_free):
+    run = rig()
+    for step in (1, 2, 3, 4):
+        run.save(step, rotate=can_free)
+    shutil.rmtree(run.entry(1).pin)
+    (run.ledger.root / "making-room").touch()  # a killed run has left it
+    outcomes = Ranks(fail_on_all_ranks, run.out, world=3).results()
+    assert sorted(outcomes) == [(can_free, []), (can_free, []), (can_free, [2, 3, 4])]
+    assert [step for step, state in run.states() if state == "skipped"] == ([2] if can_free else [])
 
 
 def test_a_model_that_goes_to_another_disk_gets_no_room(out, tmp_path):

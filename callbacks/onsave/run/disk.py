@@ -21,8 +21,11 @@ from onsave.ledger.view import Entry
 from onsave.settings.run import DiskSettings
 
 _WEIGHT_SUFFIXES = (".safetensors", ".distcp", ".pt", ".bin")
+_FOLDERS_WITH_WEIGHTS = ("pin", "state", "staging", "export")  # in the folder of an `Entry`
 _SECONDS_TO_FREE = 1  # a shared file system frees the space after the deletion has returned
-_WAITS_FOR_AN_EXPORT = 120
+_POLL_SECONDS = 1
+_POLLS_FOR_AN_EXPORT = 120
+_POLLS_FOR_ANOTHER_RANK = 300
 
 
 class DiskGuard:
@@ -93,28 +96,68 @@ class DiskGuard:
 
 
 class FullDisk:
-    """Makes room when a write of training's own save has failed. The guard cannot see a quota, so this can happen."""
+    """Makes room when a write of training's own save has failed. The guard cannot see a quota, so this can happen.
+
+    Hundreds of ranks may fail at the same moment. One of them makes room, and the others wait for its outcome. They
+    agree through empty files: a rank cannot use a collective here, and a full disk takes no file with content.
+    """
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._made_room = Heartbeat(ledger.root / "made-room")  # several ranks may fail at the same moment
+        self._making_room = ledger.root / "making-room"
+        self._made_room, self._no_room = Heartbeat(ledger.root / "made-room"), Heartbeat(ledger.root / "no-room")
         self._seen = self._made_room.read()
         self._unstaged: set[Path] = set()
-        self._waits = 0
+        self._end_turn()  # of a rank that was killed in an earlier run
 
     def make_room(self, error: BaseException) -> bool:
         """On any rank. Returns whether to repeat the write."""
         with suppress(OSError, OnsaveError):
             by_another_rank = self._made_room.read() != self._seen
-            if by_another_rank or (self._ledger.exists() and _is_disk_full(error, self._ledger.root) and self._free()):
+            is_full = by_another_rank or (self._ledger.exists() and _is_disk_full(error, self._ledger.root))
+            if is_full and self._free_or_wait():
                 time.sleep(_SECONDS_TO_FREE)
                 self._seen = self._made_room.read()
                 return True
         return False
 
+    def _free_or_wait(self) -> bool:
+        no_room = self._no_room.read()
+        for _ in range(_POLLS_FOR_ANOTHER_RANK):
+            if not self._making_room.exists():
+                if self._made_room.read() != self._seen:
+                    return True
+                if self._no_room.read() != no_room:
+                    return False
+                if self._begin_turn():
+                    break
+            time.sleep(_POLL_SECONDS)
+        try:
+            has_room = self._made_room.read() != self._seen or self._free()
+            if not has_room:
+                self._no_room.beat()
+            return has_room
+        finally:
+            self._end_turn()
+
+    def _begin_turn(self) -> bool:
+        """False if another rank was faster. If not even an empty file can be made, each rank acts by itself."""
+        try:
+            self._making_room.touch(exist_ok=False)
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+        return True
+
+    def _end_turn(self) -> None:
+        with suppress(OSError):
+            self._making_room.unlink()
+
     def _free(self) -> bool:
         """Gives up one thing: first what can be made again, and then a checkpoint. The one in transit goes last."""
-        entries = sorted(self._ledger.read().entries, key=lambda entry: (entry.staging.exists(), entry.save.saved_at))
+        folders = list(self._ledger.steps.glob("[0-9]*/*/*"))  # few steps still have files, so read only their records
+        steps = {int(folder.parents[1].name) for folder in folders if folder.name in _FOLDERS_WITH_WEIGHTS}
+        entries = [entry for step in steps for entry in self._ledger.read_step(step)]
+        entries.sort(key=lambda entry: (entry.staging.exists(), entry.save.saved_at))
         for entry in entries:
             staging = [] if entry.folder in self._unstaged else [entry.staging]  # the worker would export it again
             for folder in filter(_holds_space, [entry.export, entry.state_pin, *staging]):
@@ -131,10 +174,16 @@ class FullDisk:
                 remedy = "Make room. Under a quota, set disk: {budget: SIZE, when_full: wait} to lose no step."
                 _skip(self._ledger, entry, reason, remedy)
                 return True
-        # An export that is being written cannot be removed. It soon fails too, or ends.
-        is_exporting = any(self._ledger.steps.glob("*/*/_tmp-*-staging"))
-        self._waits = self._waits + 1 if is_exporting else 0
-        return 0 < self._waits <= _WAITS_FOR_AN_EXPORT
+        return self._wait_for_export([folder for folder in folders if folder.match("_tmp-*-staging")])
+
+    def _wait_for_export(self, folders: list[Path]) -> bool:
+        """An export that is being written cannot be removed. It soon fails too, or ends."""
+        for _ in range(_POLLS_FOR_AN_EXPORT if folders else 0):
+            time.sleep(_POLL_SECONDS)
+            if not all(folder.exists() for folder in folders):
+                self._made_room.beat()
+                return True
+        return False
 
 
 def _is_disk_full(error: BaseException, folder: Path) -> bool:
