@@ -95,14 +95,19 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
 
 @contextmanager
 def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
+    """Replaces attributes of an object, a module or a class. Another thread never finds one of them missing."""
+    kind: Any = type if isinstance(owner, type) else object  # not the owner's own `__setattr__`
     former = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
-    vars(owner).update(attributes)
+    for name, value in attributes.items():
+        kind.__setattr__(owner, name, value)
     try:
         yield
     finally:
         for name in attributes:
-            del vars(owner)[name]
-        vars(owner).update(former)
+            if name in former:
+                kind.__setattr__(owner, name, former[name])
+            else:
+                kind.__delattr__(owner, name)
 
 
 def is_inherited(trainer: Trainer, name: str) -> bool:

@@ -4,20 +4,17 @@ The whole save cannot be repeated: when one rank fails, the others are already w
 """
 
 import os
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed.checkpoint as dcp
 from transformers import Trainer, TrainerState
 
 from onsave.checkpoints import ranks
+from onsave.checkpoints.state.retry import MakeRoom, retry_write
 from onsave.trainer import internals
-
-MakeRoom = Callable[[BaseException], bool]  # whether the error was for lack of room, and there is more room now
 
 
 def retry_writes(trainer: Trainer, make_room: MakeRoom) -> None:
@@ -29,14 +26,14 @@ def _save_model(trainer: Trainer, make_room: MakeRoom, original: Any, *args: Any
     """Also after training. Room in the output folder is of no use to a model that goes to another disk."""
     folder = (args[0] if args else kwargs.get("output_dir")) or trainer.args.output_dir
     is_inside = Path(folder).resolve().is_relative_to(Path(trainer.args.output_dir).resolve())
-    return _retrying(lambda error: is_inside and make_room(error), original, *args, **kwargs)
+    return retry_write(lambda error: is_inside and make_room(error), original, *args, **kwargs)
 
 
 def _save_checkpoint(make_room: MakeRoom, original: Any, *args: Any, **kwargs: Any) -> Any:
     torch_save, save_state = torch.save, TrainerState.save_to_json
 
     def save_file(value: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-        write = partial(_retrying, make_room, torch_save) if isinstance(f, str | os.PathLike) else torch_save
+        write = partial(retry_write, make_room, torch_save) if isinstance(f, str | os.PathLike) else torch_save
         write(value, f, *args, **kwargs)
 
     def make_room_together(error: BaseException) -> bool:
@@ -44,17 +41,8 @@ def _save_checkpoint(make_room: MakeRoom, original: Any, *args: Any, **kwargs: A
         return isinstance(error, dcp.CheckpointException) and ranks.on_main(lambda: make_room(error))
 
     with (
-        patch.object(torch, "save", save_file),
-        patch.object(dcp, "save", partial(_retrying, make_room_together, dcp.save)),
-        patch.object(TrainerState, "save_to_json", lambda *args: _retrying(make_room, save_state, *args)),
+        internals.replaced(torch, save=save_file),
+        internals.replaced(dcp, save=partial(retry_write, make_room_together, dcp.save)),
+        internals.replaced(TrainerState, save_to_json=lambda *args: retry_write(make_room, save_state, *args)),
     ):
         return original(*args, **kwargs)
-
-
-def _retrying(make_room: MakeRoom, write: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    while True:
-        try:
-            return write(*args, **kwargs)
-        except (Exception, dcp.CheckpointException) as error:
-            if not make_room(error):
-                raise
