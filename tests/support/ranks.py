@@ -140,7 +140,8 @@ def _main(call, env, cwd, place):
     point_client_at(env)
     sys.modules.setdefault("deepspeed", None)  # accelerate imports it wherever it is installed, which takes seconds
     try:
-        assert _PRELOAD in sys.modules, f"the fork server could not import {_PRELOAD}"
+        is_forked = multiprocessing.get_start_method() == "forkserver"  # tests on a GPU spawn their ranks
+        assert _PRELOAD in sys.modules or not is_forked, f"the fork server could not import {_PRELOAD}"
         function, args, kwargs = pickle.loads(call)
         place.write_bytes(cloudpickle.dumps(function(*args, **kwargs)))
     finally:

@@ -17,7 +17,7 @@ def train_on(device, folder, mode, callbacks):
     torch.use_deterministic_algorithms(True, warn_only=True)
     options = {"use_cpu": device == "cpu", "dataloader_pin_memory": False}
     state = train_in(folder, "dense", mode, callbacks=callbacks, **options)
-    assert dist.get_backend() == ("gloo" if device == "cpu" else "nccl")
+    assert ("gloo" if device == "cpu" else "nccl") in dist.get_backend()  # accelerate may add gloo for a full state
     return state, {index for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)}
 
 
