@@ -7,8 +7,9 @@ process group, which only the training thread may use.
 import os
 import secrets
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 from onsave.base.errors import BadInput, OnsaveError
@@ -38,11 +39,24 @@ def spans_hosts() -> bool:
     return world_size() > int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
+class MissedCollective(OnsaveError):
+    """The other ranks wait in a collective, so they cannot be told. Do not catch it: this rank has to exit."""
+
+
+@contextmanager
+def in_collectives(what: str) -> Iterator[None]:
+    """For a series of collectives that a rank cannot take part in after an error."""
+    try:
+        yield
+    except Exception as error:
+        raise MissedCollective(f"rank {rank()} failed while {what}: {error!r}") from error
+
+
 class RankGroup:
     """All ranks, through the default process group. `StoreGroup` is for another thread."""
 
     def __init__(self) -> None:
-        self.size = world_size()
+        self.rank, self.size = rank(), world_size()
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -84,6 +98,10 @@ class RankGroup:
         if first := self._first_error(None):
             raise first
         return result
+
+    def taking_part(self) -> AbstractContextManager[None]:
+        """Around a series of calls. A process group needs nothing here: a rank that fails between them exits."""
+        return nullcontext()
 
     def _first_error(self, own: OnsaveError | None) -> OnsaveError | None:
         return next(filter(None, self.gather(own)), None)

@@ -50,8 +50,8 @@ class AsyncCheckpointCallback(OnsaveCallback):
         trainer = self.shared.trainer
         copy_at_once = any(word in str(args.optim).lower() for word in _COPY_AT_ONCE_FOR)
         saves_optimizer = args.save_strategy != "no" and not args.save_only_model
-        reserve = saves_optimizer and not async_save.gathers_state(trainer)
-        self._writer = AsyncWriter(trainer.model, None if copy_at_once else trainer.optimizer, reserve=reserve)
+        gathers, optimizer = async_save.gathers_state(trainer), None if copy_at_once else trainer.optimizer
+        self._writer = AsyncWriter(trainer.model, optimizer, reserve=saves_optimizer and not gathers, gathers=gathers)
 
     def _offer_finished_step(self) -> int | None:
         """Rank 0 finishes last, so it speaks for all."""

@@ -5,21 +5,24 @@ import sys
 import threading
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from onsave import CheckpointManager, OnsaveError
 from onsave.checkpoints.ranks import RankGroup
 from onsave.checkpoints.state import async_writer
 from onsave.checkpoints.state.async_writer import AsyncWriter
 from onsave.checkpoints.state.pending import PendingCheckpoint
+from onsave.checkpoints.state.snapshot import full_tensor
 from tests.support import ranks
 from tests.support.fake_cuda import FakeCuda
+from tests.support.many_ranks import one_rank_of
 from tests.support.resuming import assert_same, contents, late_copies, make_loop, run_loop, take_step, whole
 
 ASYNC = ["async_checkpoint"]
@@ -80,7 +83,7 @@ def test_tied_weights_are_gathered_alike_when_only_rank_0_lacks_memory(tmp_path)
         async_writer.available_bytes = lambda shared: 100
         mesh = init_device_mesh("cpu", (2,))
         tied, other = (distribute_tensor(torch.full((4, 2), value), mesh, [Shard(0)]) for value in (1.0, 2.0))
-        writer, checkpoint = AsyncWriter(torch.nn.Identity(), None), PendingCheckpoint(tmp_path, 1)
+        writer, checkpoint = AsyncWriter(torch.nn.Identity(), None, gathers=True), PendingCheckpoint(tmp_path, 1)
         checkpoint.add_file("weights.pt", {"embedding": tied, "head": tied, "other": other}, gather=True)
         writer.start(checkpoint, then=lambda: None)
         writer.wait()
@@ -89,6 +92,18 @@ def test_tied_weights_are_gathered_alike_when_only_rank_0_lacks_memory(tmp_path)
     ranks.run(main, world=2)
     ones = torch.ones(4, 2)
     assert_same(torch.load(tmp_path / "checkpoint-1/weights.pt"), {"embedding": ones, "head": ones, "other": 2 * ones})
+
+
+def test_an_offloaded_shard_is_gathered_on_the_device_of_its_mesh(monkeypatch):
+    """NCCL has no collective for a tensor on the CPU. `meta` stands for the GPU."""
+    monkeypatch.setattr(torch, "meta", SimpleNamespace(device_count=lambda: 8), raising=False)
+    with one_rank_of(2):
+        mesh = DeviceMesh("meta", [0, 1], _init_backend=False)
+        mesh._dim_group_names = [dist.group.WORLD.group_name]
+        mesh._dim_group_infos = [("", [0, 1], dist.group.WORLD.group_name)]  # its name in older versions of torch
+        spec = DTensor.from_local(torch.ones(2, 3, device="meta"), mesh, [Shard(0)])._spec
+        full = full_tensor(DTensor(torch.ones(2, 3), spec, requires_grad=False))
+    assert (full.device.type, full.shape) == ("meta", (4, 3))
 
 
 @pytest.mark.parametrize("where", ["mock", pytest.param("cuda", marks=pytest.mark.gpu)])

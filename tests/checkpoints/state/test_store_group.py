@@ -2,7 +2,9 @@
 
 import os
 import time
+from collections import Counter
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch.distributed as dist
@@ -13,7 +15,7 @@ from onsave.checkpoints.state import pending, store_group
 from onsave.checkpoints.state.store_group import StoreGroup
 from tests.support import ranks
 from tests.support.many_ranks import one_rank_of
-from tests.support.resuming import make_loop
+from tests.support.resuming import make_loop, take_step
 from tests.support.waiting import wait_until
 
 
@@ -31,6 +33,39 @@ def test_a_value_over_the_stores_limit_arrives_and_no_key_is_left(address, tmp_p
         dist.barrier()
 
     ranks.run(main, world=2)
+
+
+def calls_in_a_sharded_save(folder):
+    """This rank's calls to the store. A poll that finds nothing is followed by a sleep, and is not counted."""
+    calls, private_store = Counter(), store_group.ranks.private_store
+
+    class CountingStore:
+        def __init__(self):
+            self.store = private_store()
+            self.timeout = self.store.timeout
+
+        def __getattr__(self, name):
+            return lambda *args: (calls.update(["all"]), getattr(self.store, name)(*args))[1]
+
+    def sleep(seconds):
+        calls["in vain"] += 1
+        time.sleep(seconds)
+
+    store_group.ranks.private_store, store_group._HEARTBEAT_SECONDS = CountingStore, 600
+    store_group.time = SimpleNamespace(monotonic=time.monotonic, sleep=sleep)
+    loop = make_loop("dense", "fsdp2")
+    with CheckpointManager(folder, **loop, callbacks=["async_checkpoint"]) as manager:
+        take_step(loop)
+        manager.save(1)
+    return calls["all"] - calls["in vain"]
+
+
+@pytest.mark.slow
+def test_a_further_rank_costs_rank_0_six_calls_to_the_store_and_the_others_none(tmp_path):
+    """For weights and optimizer each: the rank's plan, the answer to it, and where the rank has written."""
+    two, four = (ranks.run(calls_in_a_sharded_save, tmp_path / str(world), world=world) for world in (2, 4))
+    assert four[0] - two[0] == 2 * 6 and two[0] < 120
+    assert set(four[1:]) == {two[1]}
 
 
 def test_a_rank_that_does_not_answer_is_named_after_the_runs_timeout():

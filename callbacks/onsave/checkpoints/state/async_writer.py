@@ -4,7 +4,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import nullcontext
 from itertools import chain
 from typing import Any
 
@@ -32,19 +31,21 @@ class AsyncWriter:
     """Create, use and close it on the training thread of every rank. It writes one checkpoint at a time.
 
     Most tensors are copied during the next forward and backward pass, and the optimizer step waits for that copy. If
-    `optimizer` is None, all tensors are copied before `start` returns.
+    `optimizer` is None, all tensors are copied before `start` returns. `gathers` says that checkpoints may have tensors
+    to gather on rank 0.
     """
 
-    def __init__(self, model: torch.nn.Module, optimizer: Any, *, reserve: bool = True) -> None:
+    def __init__(self, model: torch.nn.Module, optimizer: Any, *, reserve: bool = True, gathers: bool = False) -> None:
         if live.is_fsdp1(model):
             raise unsupported_error("FSDP1", "Use FSDP2")
-        self._model, self._optimizer = model, optimizer
+        self._model, self._optimizer, self._gathers = model, optimizer, gathers
         self._sharded = live.is_sharded(model)
         self.reset_change_tracking()
         self._reserve = reserve and (self._sharded or ranks.is_main())
         self._buffers = BufferPool(gpu := _gpu_of(model))
         self._group = StoreGroup() if ranks.world_size() > 1 else None
         self._thread = ThreadPoolExecutor(1, "onsave-writer", _set_up_thread, (gpu,))  # Python waits for it at exit
+        self._thread.submit(lambda: None).result()  # if the thread cannot start, fail now and not in a save
         self._former_slack = gil.set_timer_slack(gil.TRAINING_SLACK)
         self._reserving: Future[None] | None = None
         self._saving: Future[None] | None = None
@@ -61,11 +62,9 @@ class AsyncWriter:
 
     def start(self, checkpoint: PendingCheckpoint, then: Callable[[], object]) -> None:
         """Start to write a checkpoint. Call `wait` for the previous one first. Rank 0 calls `then` at the end."""
-        snapshot = None
         if self._reserving:
             wait([self._reserving])  # if the allocation failed, the copy will fail too and report it
-        with checkpoint.defer_errors():
-            snapshot = self._snapshot(checkpoint)
+        snapshot = self._snapshot(checkpoint)
         self._copied.clear()
         self._saving = self._thread.submit(self._write, checkpoint, snapshot, then)
         if snapshot is None:
@@ -92,28 +91,49 @@ class AsyncWriter:
         gil.set_timer_slack(self._former_slack)
 
     def _snapshot(self, checkpoint: PendingCheckpoint) -> Snapshot | None:
-        """None if a copy does not fit in memory. Then the original tensors are written, and training has to wait."""
-        gathers = any(deferred.gather for deferred in checkpoint.writes)
-        snapshot = Snapshot(checkpoint.writes, self._buffers)
-        needed = snapshot.missing_bytes()
-        if not needed or needed <= (available := available_bytes(shared=self._sharded and not gathers)):
-            snapshot.start(self._tracker.stable_ids() if self._tracker else set())
-            return snapshot
-        logger.warning(
-            f"saving {checkpoint.destination.name} synchronously: a copy of the state needs {needed / 2**20:,.0f} MiB "
-            f"more, and {available / 2**20:,.0f} MiB are free."
-        )
-        snapshot.gather_only()  # other ranks may have enough memory
+        """None after an error, or if a copy does not fit. Then the originals are written, and training has to wait."""
+        with checkpoint.defer_errors():
+            snapshot = Snapshot(checkpoint.writes, self._buffers)
+            fits = self._find_memory(snapshot, checkpoint)
+        # A rank that has failed may not know which tensors to gather, so then no rank gathers.
+        if any(ranks.gather(checkpoint.has_failed)) if self._gathers else checkpoint.has_failed:
+            checkpoint.writes.clear()
+            return None
+        snapshot.gather(checkpoint, into_buffers=fits)
+        with checkpoint.defer_errors():
+            if fits:
+                snapshot.start()
+                return snapshot
+            snapshot.keep_originals()
         return None
 
+    def _find_memory(self, snapshot: Snapshot, checkpoint: PendingCheckpoint) -> bool:
+        """Whether this rank has memory for a copy. Other ranks may differ."""
+        needed = snapshot.missing_bytes()
+        if needed and needed > (available := available_bytes(shared=self._sharded and not self._gathers)):
+            reason = f"{available / 2**20:,.0f} MiB are free"
+        else:
+            try:
+                snapshot.reserve(self._tracker.stable_ids() if self._tracker else set())
+                return True
+            except OSError as error:
+                reason = f"the system refused them ({error.strerror})"
+                self._buffers.close()
+        logger.warning(
+            f"saving {checkpoint.destination.name} synchronously: a copy of the state needs {needed / 2**20:,.0f} MiB "
+            f"more, and {reason}."
+        )
+        return False
+
     def _write(self, checkpoint: PendingCheckpoint, snapshot: Snapshot | None, then: Callable[[], object]) -> None:
+        group = self._group or RankGroup()
         try:
-            with gil.short_switch_interval(), self._group.heartbeat() if self._group else nullcontext():
+            with group.taking_part(), gil.short_switch_interval():
                 with checkpoint.defer_errors():
                     if snapshot:
                         snapshot.finish()
                 self._copied.set()
-                checkpoint.complete(self._group or RankGroup(), then)
+                checkpoint.complete(group, then)
         except Exception as error:
             if ranks.is_main():
                 logger.error(str(error))  # log it now: a raw loop gets the exception only at its next save

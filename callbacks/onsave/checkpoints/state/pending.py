@@ -16,8 +16,9 @@ from onsave.base.errors import BadInput, OnsaveError
 from onsave.base.files import fsync, replace_folder
 from onsave.checkpoints import layout, ranks
 from onsave.checkpoints.export import AVERAGED_WEIGHTS
-from onsave.checkpoints.ranks import RankGroup
+from onsave.checkpoints.ranks import MissedCollective, RankGroup
 from onsave.checkpoints.stamp import STAMP, sizes_of_rank, wait_for_files, write_stamp
+from onsave.checkpoints.state.retry import MakeRoom, retry_write
 from onsave.checkpoints.state.shards import ShardWriter
 
 T = TypeVar("T")
@@ -66,8 +67,7 @@ class PendingCheckpoint:
         self.destination = layout.folder_of(output_dir, step)
         self.folder = layout.folder_of(output_dir / _TEMPORARY, step)
         self.writes: list[DeferredWrite] = []
-        # Called with the error of a failed write. If it frees disk space and returns true, the write is repeated.
-        self.make_room: Callable[[BaseException], bool] = lambda error: False
+        self.make_room: MakeRoom = lambda error: False
         self._merge = merge  # if the destination exists, keep its other files, as the Trainer does
         self._stamp_fields = {"world_size": ranks.world_size(), **stamp_fields}
         self._deferred_error: Exception | None = None
@@ -76,11 +76,21 @@ class PendingCheckpoint:
 
     @contextmanager
     def defer_errors(self) -> Iterator[None]:
-        """Catch an error, and raise it in `complete` on all ranks. Raising it here would leave the others waiting."""
+        """Catch an error, and raise it in `complete` on all ranks. Raising it here would leave the others waiting.
+
+        The block must not skip a collective when it fails.
+        """
         try:
             yield
+        except MissedCollective:
+            raise
         except Exception as error:
             self._deferred_error = self._deferred_error or error
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether this rank has deferred an error."""
+        return self._deferred_error is not None
 
     def add_file(self, name: str, state: Any, *, gather: bool = False) -> None:
         self.writes.append(DeferredWrite(state, lambda state: torch.save(state, self.folder / name), gather=gather))
@@ -90,22 +100,26 @@ class PendingCheckpoint:
 
     def complete(self, group: RankGroup, then: Callable[[], object]) -> None:
         """Call on every rank. Writes the tensors and moves the folder into place. Rank 0 then calls `then`."""
+        failure = None
         try:
             _run_stage(group, self._write_files)
             for deferred in self.writes:
                 if deferred.shard_folder:
                     self._write_shards(group, ShardWriter(self.folder / deferred.shard_folder, deferred.state))
             sizes = group.to_main(_run_stage(group, self._flush_own_files))
-            _run_stage(group, lambda: self._commit(sizes) if ranks.is_main() else None)
+            _run_stage(group, lambda: self._commit(sizes) if group.rank == 0 else None)
         except OnsaveError as error:
-            raise OnsaveError(f"{self.destination} could not be saved: {error}\nOlder checkpoints are kept.") from error
+            failure = error
         finally:
             self.writes.clear()
-            if ranks.is_main():
+            if group.rank == 0:
                 shutil.rmtree(self.folder.parent, ignore_errors=True)
-            with suppress(OnsaveError):  # it fails only if a rank is lost, which another stage reports
-                _run_stage(group, lambda: None)  # the next save must not start in a folder that is being removed
-        _run_stage(group, lambda: then() if ranks.is_main() else None)
+        with suppress(OnsaveError):  # it fails only if a rank is lost, which another stage reports
+            _run_stage(group, lambda: None)  # the next save must not start in a folder that is being removed
+        if failure:
+            message = f"{self.destination} could not be saved: {failure}\nOlder checkpoints are kept."
+            raise OnsaveError(message) from failure
+        _run_stage(group, lambda: then() if group.rank == 0 else None)
 
     def _write_files(self) -> None:
         if self._deferred_error:
@@ -122,12 +136,7 @@ class PendingCheckpoint:
         _run_stage(group, lambda: self._retrying(writer.write_index, results) if results else None)
 
     def _retrying(self, write: Callable[..., T], *args: Any) -> T:
-        while True:
-            try:
-                return write(*args)
-            except Exception as error:
-                if not self.make_room(error):
-                    raise
+        return retry_write(self.make_room, write, *args)
 
     def _flush_own_files(self) -> dict[str, int]:
         """Returns their sizes, so that rank 0 can wait until it sees them."""
@@ -160,15 +169,15 @@ class PendingCheckpoint:
 
 def _run_stage(group: RankGroup, stage: Callable[[], T]) -> T:
     """Run one stage of a save on every rank. If it fails, all raise the same error, which names the rank."""
-    if ranks.world_size() != group.size:  # every rank would now act as rank 0
-        raise OnsaveError("the process group was destroyed during the save. Call manager.wait() before that.")
 
     def run() -> T:
         try:
+            if ranks.world_size() != group.size:  # every rank would now act as rank 0
+                raise OnsaveError("the process group was destroyed during the save. Call manager.wait() before that.")
             return stage()
         except Exception as error:
             text = str(error) if isinstance(error, OnsaveError | OSError) else repr(error)
-            raise OnsaveError(f"rank {ranks.rank()}: {text}" if group.size > 1 else text) from error
+            raise OnsaveError(f"rank {group.rank}: {text}" if group.size > 1 else text) from error
 
     return group.on_all(run, same_error=True)
 

@@ -66,9 +66,10 @@ class ShardReader(DcpReader):
     def read_into(self, targets: dict[str, Any]) -> None:
         # NCCL's gather and scatter would connect rank 0 to every rank, and keep those buffers on its GPU for good.
         group = StoreGroup() if ranks.world_size() > 1 else RankGroup()
-        wanted = group.to_main(group.on_all(lambda: self._wanted_rows(targets)))
-        parts = group.on_all(lambda: _split_index(self._index, wanted) if wanted else [])
-        self._reader = _ReaderOfPart(self._folder, group.from_main(parts))
+        with group.taking_part():
+            wanted = group.to_main(group.on_all(lambda: self._wanted_rows(targets)))
+            parts = group.on_all(lambda: _split_index(self._index, wanted) if wanted else [])
+            self._reader = _ReaderOfPart(self._folder, group.from_main(parts))
         super().read_into(targets)
 
     def _wanted_rows(self, targets: dict[str, Any]) -> dict[str, _Rows | None]:

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from onsave.base.errors import OnsaveError
 from onsave.checkpoints import ranks
 from onsave.checkpoints.state.buffers import BufferPool, local_tensor
-from onsave.checkpoints.state.pending import DeferredWrite
+from onsave.checkpoints.state.pending import DeferredWrite, PendingCheckpoint
 
 _IMMUTABLE = (str, int, float, bool, type(None))
 _PLAIN_TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter, DTensor)
@@ -21,8 +21,8 @@ _PLAIN_TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter, DTensor)
 class Snapshot:
     """Replaces the tensors in `writes` with copies, in two stages.
 
-    The constructor and `start` run on the training thread. `start` copies the tensors that may change at any time,
-    and `finish` the rest.
+    `reserve`, `gather` and `start` run on the training thread, in this order. Only `gather` has collectives. `start`
+    copies the tensors that may change at any time, and `finish` the rest.
     """
 
     def __init__(self, writes: list[DeferredWrite], buffers: BufferPool) -> None:
@@ -32,7 +32,9 @@ class Snapshot:
         self._to_gather: dict[int, torch.Tensor] = {}
         self._copies: dict[int, torch.Tensor] = {}
         self._gathered: dict[int, torch.Tensor | None] = {}
+        self._early: dict[int, torch.Tensor] = {}  # for `start` to copy
         self._late: dict[int, tuple[torch.Tensor, int]] = {}  # for `finish` to copy: each tensor and its version
+        self._devices: set[torch.device] = set()  # of the gathered tensors
         for deferred in writes:
             found = self._to_gather if deferred.gather else self._local
             deferred.state = map_tensors(deferred.state, partial(_remember, found))
@@ -41,22 +43,30 @@ class Snapshot:
         """How much more memory the copies need on this rank."""
         return self._buffers.missing_bytes([*filter(fits_a_buffer, self._local.values()), *self._gathered_shapes()])
 
-    def start(self, stable: set[int]) -> None:
+    def reserve(self, stable: set[int]) -> None:
         """`stable` has the ids of the tensors that change only in an optimizer step."""
-        now = {}
         for key, tensor in self._local.items():
-            if not fits_a_buffer(tensor):
-                self._copies[key] = copy.deepcopy(tensor)
-            elif key in stable:
+            if key in stable and fits_a_buffer(tensor):
                 self._late[key] = tensor, tensor._version
             else:
-                now[key] = tensor
-        self._buffers.reserve([*now.values(), *self._gathered_shapes()])
-        self._copies |= {key: self._buffers.copy(tensor) for key, tensor in now.items()}
-        devices = {local_tensor(tensor).device for tensor in self._local.values()}
+                self._early[key] = tensor
+        self._buffers.reserve([*filter(fits_a_buffer, self._early.values()), *self._gathered_shapes()])
+
+    def gather(self, checkpoint: PendingCheckpoint, *, into_buffers: bool) -> None:
+        """Call on every rank. If rank 0 cannot keep a tensor, it still takes part in gathering the others."""
         for key, tensor in self._to_gather.items():
-            devices.add((full := full_tensor(tensor)).device)
-            self._gathered[key] = self._buffers.copy(full) if ranks.is_main() else None
+            with ranks.in_collectives("the checkpoint's tensors were gathered"):
+                full = full_tensor(tensor)
+            self._devices.add(full.device)
+            self._gathered[key] = None
+            if ranks.is_main() and not checkpoint.has_failed:
+                with checkpoint.defer_errors():
+                    self._gathered[key] = self._buffers.copy(full) if into_buffers else full.cpu()
+
+    def start(self) -> None:
+        for key, tensor in self._early.items():
+            self._copies[key] = self._buffers.copy(tensor) if fits_a_buffer(tensor) else copy.deepcopy(tensor)
+        devices = self._devices | {local_tensor(tensor).device for tensor in self._local.values()}
         gpus = [device for device in devices if device.type == "cuda"]
         self._ready = {device: torch.cuda.current_stream(device).record_event() for device in gpus}
 
@@ -72,11 +82,8 @@ class Snapshot:
             )
         self._replace_tensors(self._copies)
 
-    def gather_only(self) -> None:
-        """In place of `start` and `finish`, if the copies do not fit. Its collectives are those of `start`."""
-        for key, tensor in self._to_gather.items():
-            full = full_tensor(tensor)
-            self._gathered[key] = full.cpu() if ranks.is_main() else None
+    def keep_originals(self) -> None:
+        """In place of `start` and `finish`, if the copies do not fit."""
         self._replace_tensors(self._local)
 
     def _replace_tensors(self, local: dict[int, torch.Tensor]) -> None:
@@ -113,8 +120,12 @@ def fits_a_buffer(tensor: torch.Tensor) -> bool:
 
 def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """The full tensor of a sharded one. Call on every rank."""
+    if not isinstance(tensor, DTensor):
+        return tensor
     with torch.no_grad():
-        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        if tensor.device.type != (device := tensor.device_mesh.device_type):  # offloaded: NCCL cannot gather on the CPU
+            tensor = tensor.to(device)
+        return tensor.full_tensor()
 
 
 def map_tensors(state: Any, change: Callable[[torch.Tensor], Any]) -> Any:

@@ -7,9 +7,10 @@ each rank one connection to every other rank, and gloo cannot connect where a ho
 import pickle
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from onsave.base.errors import OnsaveError
 from onsave.checkpoints import ranks
@@ -18,37 +19,56 @@ from onsave.checkpoints.ranks import RankGroup
 T = TypeVar("T")
 
 _PART_BYTES = 4 * 2**20  # the store refuses a value over 8 MiB
+_SMALL_BYTES = 1024  # values up to this size are sent to or from all ranks in one call
 _POLLS_PER_SECOND = 2000  # of all ranks together, in a long wait
-_HEARTBEAT_SECONDS = 2
+_HEARTBEAT_SECONDS = 2  # also how often a rank that waits looks whether another has failed
 _SILENCE_SECONDS = 60  # after training has failed, a rank without a heartbeat for this long counts as dead
 
 
 class StoreGroup(RankGroup):
-    """Create it on the training thread of every rank. Rank 0 talks to each rank, and the others only to rank 0."""
+    """Create it on the training thread of every rank. Rank 0 talks to each rank, and the others only to rank 0.
+
+    Rank 0 makes a fixed number of calls to the store for small values, and one more for each part of a large one. The
+    other ranks delete the keys.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self._rank, self._store = ranks.rank(), ranks.private_store()
+        self._store = ranks.private_store()
         self._timeout = self._store.timeout.total_seconds()  # `init_process_group` gives the store the run's timeout
         self._calls = 0
+        self._sent: list[str] = []  # keys to delete when rank 0 has answered, and so has read them
         self._lost: OnsaveError | None = None
         self.training_has_failed = False
 
     def to_main(self, value: T) -> list[T]:
-        self._calls += 1
-        if self._rank != 0:
-            self._put(self._rank, value)
-            return []
-        return [value, *(self._take(other, sender=other) for other in range(1, self.size))]
+        keys = self._next_keys()
+        with self._store_errors():
+            if self.rank != 0:
+                self._sent += self._put({keys[self.rank]: value})
+                return []
+            self._wait_for(keys, lambda: self._store.check(list(keys.values())), self._lacks)
+            heads = self._store.multi_get(list(keys.values()))
+            return [value, *(self._read(key, head)[0] for key, head in zip(keys.values(), heads, strict=True))]
 
     def from_main(self, values: Sequence[T]) -> T:
-        self._calls += 1
-        if self._rank != 0:
-            return self._take(self._rank, sender=0)
-        keys = {other: self._put(other, values[other]) for other in range(1, self.size)}
-        for other, key in keys.items():  # rank 0 may host the store, so it must not exit before the others have read
-            self._wait_for(other, lambda key=key: not self._store.check([key]))  # type: ignore[misc]
-        return values[0]
+        keys = self._next_keys()
+        with self._store_errors():
+            if self.rank == 0:
+                self._put({key: values[other] for other, key in keys.items()})
+                # Rank 0 may host the store, so it must not exit before the others have read.
+                self._wait_for(keys, lambda: self._store.add("read", 0) == len(keys), lambda key: not self._lacks(key))
+                self._store.delete_key("read")
+                return values[0]
+            key = keys[self.rank]
+            self._wait_for({0: key}, lambda: self._store.check([key]), self._lacks)
+            value, parts = self._read(key, self._store.get(key))
+            for done in (*self._sent, *parts, key):
+                self._store.delete_key(done)
+            self._sent = []
+        with suppress(RuntimeError):  # rank 0 may exit as soon as it sees this
+            self._store.add("read", 1)
+        return value
 
     def gather(self, value: T) -> list[T]:
         return self.from_main([self.to_main(value)] * self.size)
@@ -57,14 +77,28 @@ class StoreGroup(RankGroup):
         return self.from_main([next(filter(None, self.to_main(own)), None)] * self.size)
 
     @contextmanager
-    def heartbeat(self) -> Iterator[None]:
-        """Shows the other ranks that this one is alive, however long its disk takes."""
+    def taking_part(self) -> Iterator[None]:
+        """Around a series of calls. Shows the other ranks that this one is alive, or that it has left in between.
+
+        An `OnsaveError` is taken to come from `on_all`, so that all ranks have it already.
+        """
+        try:
+            with self._heartbeat():
+                yield
+        except BaseException as error:
+            if not isinstance(error, OnsaveError):
+                self._leave(OnsaveError(f"rank {self.rank} failed: {error!r}"))
+            raise
+
+    @contextmanager
+    def _heartbeat(self) -> Iterator[None]:
+        """It goes on however long this rank's disk takes."""
         ended = threading.Event()
 
         def beat() -> None:
             with suppress(RuntimeError):  # if the store is gone, the next collective says so
                 while not ended.wait(_HEARTBEAT_SECONDS):
-                    self._store.add(f"heartbeat/{self._rank}", 1)
+                    self._store.add(f"heartbeat/{self.rank}", 1)
 
         (thread := threading.Thread(target=beat, name="onsave-heartbeat")).start()
         try:
@@ -73,56 +107,74 @@ class StoreGroup(RankGroup):
             ended.set()
             thread.join()
 
-    def _put(self, owner: int, value: object) -> str:
-        """Returns the key that exists until the value has been taken."""
-        key, content = f"{self._calls}/{owner}", pickle.dumps(value)
-        starts = range(0, len(content), _PART_BYTES)
-        with self._store_errors():
+    def _next_keys(self) -> dict[int, str]:
+        """The keys of a new call that concern this rank, by the rank that rank 0 talks to."""
+        self._calls += 1
+        return {other: f"{self._calls}/{other}" for other in ([self.rank] if self.rank else range(1, self.size))}
+
+    def _put(self, values: dict[str, Any]) -> list[str]:
+        """A key holds a small value itself, and of a large one the number of parts. Returns all keys that were set."""
+        heads, parts = [], []
+        for key, value in values.items():
+            content = pickle.dumps(value)
+            starts = range(0, len(content) if len(content) > _SMALL_BYTES else 0, _PART_BYTES)
             for number, start in enumerate(starts):
-                self._store.set(f"{key}/{number}", content[start : start + _PART_BYTES])
-            self._store.set(key, str(len(starts)))
-        return key
+                parts.append(f"{key}/{number}")
+                self._store.set(parts[-1], content[start : start + _PART_BYTES])
+            heads.append(b"%d" % len(starts) if starts else content)
+        self._store.multi_set(list(values), heads)
+        return [*values, *parts]
 
-    def _take(self, owner: int, *, sender: int) -> T:  # type: ignore[type-var]
-        key = f"{self._calls}/{owner}"
-        self._wait_for(sender, lambda: self._store.check([key]))
-        with self._store_errors():
-            parts = [f"{key}/{number}" for number in range(int(self._store.get(key)))]
-            content = b"".join(map(self._store.get, parts))
-            for part in parts:
-                self._store.delete_key(part)
-        with suppress(RuntimeError):  # rank 0 may exit as soon as it sees this
-            self._store.delete_key(key)
-        return pickle.loads(content)
+    def _read(self, key: str, head: bytes) -> tuple[Any, list[str]]:
+        """The value, and the keys of its parts. One call for each part, so that other users of the store get a turn."""
+        parts = [f"{key}/{number}" for number in range(int(head))] if head.isdigit() else []
+        return pickle.loads(b"".join(map(self._store.get, parts)) or head), parts
 
-    def _wait_for(self, other: int, condition: Callable[[], bool]) -> None:
+    def _lacks(self, key: str) -> bool:
+        return not self._store.check([key])
+
+    def _wait_for(self, keys: dict[int, str], is_done: Callable[[], bool], is_late: Callable[[str], bool]) -> None:
         """Polls, because a blocking call would hold up every other user of the store's connection."""
-        began = last_heard = time.monotonic()
-        beats = None
-        with self._store_errors():
-            while not condition():
-                now = time.monotonic()
-                if now - began > self._timeout:
-                    raise OnsaveError(
-                        f"rank {other} has not answered within the run's timeout of {self._timeout:.0f} s. "
-                        "If its disk is that slow, raise ddp_timeout, or the timeout of init_process_group."
-                    )
-                if self.training_has_failed:
-                    if beats != (beats := self._store.add(f"heartbeat/{other}", 0)):
-                        last_heard = now
-                    elif now - last_heard > _SILENCE_SECONDS:
-                        raise OnsaveError(f"rank {other} has stopped.")
-                time.sleep(min(0.001 + (now - began) / 4, max(0.05, self.size / _POLLS_PER_SECOND)))
+        began = last_heard = last_look = time.monotonic()
+        late, heard = deque(keys), None
+        while not is_done():
+            now = time.monotonic()
+            is_overdue = now - began > self._timeout
+            if now - last_look > _HEARTBEAT_SECONDS:
+                last_look = now
+                if self._store.check(["failure"]):
+                    raise OnsaveError(self._store.get("failure").decode())
+            if is_overdue or self.training_has_failed:
+                while len(late) > 1 and not is_late(keys[late[0]]):
+                    late.popleft()
+            if is_overdue:
+                raise OnsaveError(
+                    f"rank {late[0]} has not answered within the run's timeout of {self._timeout:.0f} s. "
+                    "If its disk is that slow, raise ddp_timeout, or the timeout of init_process_group."
+                )
+            if self.training_has_failed:
+                if heard != (heard := (late[0], self._store.add(f"heartbeat/{late[0]}", 0))):
+                    last_heard = now
+                elif now - last_heard > _SILENCE_SECONDS:
+                    raise OnsaveError(f"rank {late[0]} has stopped.")
+            time.sleep(min(0.001 + (now - began) / 4, max(0.05, self.size / _POLLS_PER_SECOND)))
 
     @contextmanager
     def _store_errors(self) -> Iterator[None]:
         """After one failure the ranks are out of step, so every later call fails at once."""
-        if self._lost is None:
-            try:
-                yield
-                return
-            except OnsaveError as error:
-                self._lost = error
-            except RuntimeError as error:
-                self._lost = OnsaveError(f"rank {self._rank} cannot reach the store of torch.distributed: {error}")
-        raise self._lost
+        if self._lost:
+            raise self._lost
+        try:
+            yield
+        except OnsaveError as error:
+            raise self._leave(error) from None
+        except RuntimeError as error:
+            text = f"rank {self.rank} cannot reach the store of torch.distributed: {error}"
+            raise self._leave(OnsaveError(text)) from error
+
+    def _leave(self, error: OnsaveError) -> OnsaveError:
+        """The ranks that wait for this one get the error too."""
+        self._lost = error
+        with suppress(RuntimeError):  # without the store, they fail by themselves
+            self._store.compare_set("failure", "", str(error))  # the first one stays
+        return error

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from onsave.base.errors import BadInput
 from onsave.base.files import FORMAT, read_json, write_json
@@ -14,6 +13,7 @@ from onsave.checkpoints import layout, ranks
 from onsave.checkpoints.formats.with_torch import load_file
 from onsave.checkpoints.state import live
 from onsave.checkpoints.state.shards import copy_local_part
+from onsave.checkpoints.state.snapshot import full_tensor
 
 
 @dataclass
@@ -40,9 +40,10 @@ def write_supplement(
                 shard: Any = getattr(value, "ds_tensor", value)
                 shards[label][name] = shard.detach().to("cpu", copy=True)
                 continue
-            value = value.full_tensor() if isinstance(value, DTensor) else value
-            if ranks.is_main():
-                whole[label][name] = value.detach().to("cpu", copy=True)  # a view would be saved with its whole base
+            with ranks.in_collectives(f"{name} was gathered"):
+                value = full_tensor(value)
+                if ranks.is_main():
+                    whole[label][name] = value.detach().to("cpu", copy=True)  # a view is saved with its whole base
     content = {"format": FORMAT, "own": own, "whole": whole, "shards": shards}
     path = folder / layout.supplement_file(ranks.rank(), ranks.world_size())
     path.unlink(missing_ok=True)  # an earlier save of this step may be pinned

@@ -17,10 +17,12 @@ from onsave.checkpoints.state.pending import PendingCheckpoint
 from onsave.checkpoints.state.saving import ProcessorFiles
 from onsave.trainer import internals
 
+_WRITES = ("_save", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
+
 
 def intercept_saves(trainer: Trainer, *, save: Any, loop: Any, finalize: Any) -> None:
     """Each function replaces a method of the trainer, and gets the original method as its first argument."""
-    internals.require(trainer, "_get_output_dir", "_save", "_save_optimizer_and_scheduler", "_push_from_checkpoint")
+    internals.require(trainer, "_get_output_dir", "_push_from_checkpoint", *_WRITES)
     internals.wrap(trainer, internals.SAVE, save)
     internals.wrap(trainer, "_inner_training_loop", loop)
     internals.wrap(trainer, internals.FINALIZE, finalize)
@@ -38,23 +40,34 @@ def gathers_state(trainer: Trainer) -> bool:
 def capture(
     trainer: Trainer, save: Callable[[], None], checkpoint: PendingCheckpoint, folder: str, files: ProcessorFiles
 ) -> None:
-    """`save` is the Trainer's own save. `folder` is the output folder, as `run_dir` gives it."""
-    original_save_model = trainer.save_model
+    """`save` is the Trainer's own save. `folder` is the output folder, as `run_dir` gives it.
 
-    def save_model(*args: Any, **kwargs: Any) -> None:
-        with checkpoint.defer_errors():  # a barrier follows, at which the other ranks would wait for ever
-            original_save_model(*args, **kwargs)
+    The errors of its single writes are deferred, so a rank that fails still joins the collectives between them. Any
+    other error is raised at once: the rank may have missed a collective, and only its exit ends the others' wait.
+    """
+    writes: dict[str, Any] = {name: getattr(trainer, name) for name in _WRITES}
+    if internals.is_inherited(trainer, "_save") and not trainer.is_fsdp_enabled:
+        writes["_save"] = partial(_add_weights, trainer, checkpoint, files, trainer._save)
+    if internals.is_inherited(trainer, "_save_optimizer_and_scheduler"):
+        writes["_save_optimizer_and_scheduler"] = partial(_add_optimizer, trainer, checkpoint)
+    elif trainer.is_fsdp_enabled:
+        del writes["_save_optimizer_and_scheduler"]  # the subclass's has collectives
+
+    def deferring(write: Callable[..., object], *args: Any, **kwargs: Any) -> None:
+        with checkpoint.defer_errors():
+            write(*args, **kwargs)
 
     changes: dict[str, Any] = {
-        "save_model": save_model,
+        **{name: partial(deferring, write) for name, write in writes.items()},
         "_get_output_dir": lambda trial: str(checkpoint.folder.parent),  # so rotation finds nothing to delete yet
         "_push_from_checkpoint": lambda checkpoint_folder: None,
     }
-    if internals.is_inherited(trainer, "_save") and not trainer.is_fsdp_enabled:
-        changes["_save"] = partial(_add_weights, trainer, checkpoint, files, trainer._save)
-    if internals.is_inherited(trainer, "_save_optimizer_and_scheduler"):
-        changes["_save_optimizer_and_scheduler"] = partial(_add_optimizer, trainer, checkpoint)
-    with checkpoint.defer_errors(), internals.replaced(trainer, **changes):
+    state = trainer.state
+
+    def save_state(path: str) -> None:
+        deferring(type(state).save_to_json, state, path)  # looked up now, because `retry_writes` replaces it
+
+    with internals.replaced(trainer, **changes), internals.replaced(state, save_to_json=save_state):
         save()
     with checkpoint.defer_errors():
         _correct_best_path(trainer, checkpoint, folder)

@@ -44,8 +44,10 @@ def micro_batch(trainer: Trainer) -> int:
 
 def _save(hooks: ResumeHooks, original: Any, output_dir: str) -> None:
     """Every rank saves its RNG state, and does so before the checkpoint is complete."""
-    original(output_dir)
-    hooks.save(Path(output_dir))
+    try:
+        original(output_dir)
+    finally:
+        hooks.save(Path(output_dir))  # it may have collectives, in which the other ranks would wait
 
 
 def _load_progress(
