@@ -98,23 +98,24 @@ class AutoResumeCallback(OnsaveCallback):
         """Add what the Trainer does not save."""
         trainer = self.shared.trainer
         self._saved = Supplement()  # close its mapped files, which this save may replace or delete
-        position, generators = self._position.state()
-        common = {
-            "position": position,
-            "stop": self._end.state(),
-            "settings": self._settings,
-            "trackers": self._tracker_runs | tracker_runs.active_runs(),
-        }
-        own = {
-            "generators": generators,
-            "generations": None if self._position.is_within_step else trl_state.generations_of(trainer),
-            "norm_statistics": live.norm_statistics(trainer.model),
-        }
-        synced = trl_state.synced_models(trainer)
-        models = {label: (model, list(live.named_parameters(model))) for label, model in synced.items()}
-        if not trainer.is_deepspeed_enabled:  # DeepSpeed saves every trained parameter
-            names = live.trained_outside_adapters(trainer.model, only_active=trainer.is_fsdp_enabled)
-            models[_TRAINED_MODEL] = trainer.model, names
+        with ranks.in_collectives("its state was collected"):  # `write_supplement` gathers tensors
+            position, generators = self._position.state()
+            common = {
+                "position": position,
+                "stop": self._end.state(),
+                "settings": self._settings,
+                "trackers": self._tracker_runs | tracker_runs.active_runs(),
+            }
+            own = {
+                "generators": generators,
+                "generations": None if self._position.is_within_step else trl_state.generations_of(trainer),
+                "norm_statistics": live.norm_statistics(trainer.model),
+            }
+            synced = trl_state.synced_models(trainer)
+            models = {label: (model, list(live.named_parameters(model))) for label, model in synced.items()}
+            if not trainer.is_deepspeed_enabled:  # DeepSpeed saves every trained parameter
+                names = live.trained_outside_adapters(trainer.model, only_active=trainer.is_fsdp_enabled)
+                models[_TRAINED_MODEL] = trainer.model, names
         write_supplement(folder, common, own, models)
 
     def _load_weights(self, model: Any, folder: Path) -> None:

@@ -12,15 +12,15 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from transformers import Trainer, TrainerState
 
-from onsave import OnsaveError
+from onsave import CheckpointManager, OnsaveError
 from onsave.checkpoints.layout import folders_in
 from onsave.checkpoints.ranks import MissedCollective, rank
-from onsave.checkpoints.state import async_writer, pending, saving, store_group
+from onsave.checkpoints.state import async_writer, live, pending, saving, store_group
 from onsave.checkpoints.state.async_writer import AsyncWriter
 from onsave.checkpoints.state.buffers import BufferPool
 from onsave.checkpoints.state.pending import PendingCheckpoint
 from tests.support import ranks
-from tests.support.resuming import assert_same, make_trainer
+from tests.support.resuming import assert_same, make_loop, make_trainer
 
 pytestmark = pytest.mark.slow
 NO_MEMORY = OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
@@ -90,11 +90,13 @@ def test_all_ranks_fail_together(tmp_path):
 
     def main():
         state = start_ranks()
-        return {
+        errors = {
             (failing, name): save(tmp_path / f"{failing}{name}", state, failing, owner, name, raising(error))
             for owner, name, error in places
             for failing in (0, 1)
         }
+        dist.barrier()  # rank 0 hosts the store, from which the others read the last error
+        return errors
 
     for errors in ranks.run(main, world=3):
         assert {place: error for place, error in errors.items() if NO_MEMORY.strerror not in str(error)} == {}
@@ -149,9 +151,39 @@ def test_a_trainer_that_fails_before_its_collectives_raises_at_once(tmp_path):
         if os.environ["RANK"] == "0":
             Trainer._save_checkpoint = raising(NO_MEMORY)
         trainer = make_trainer(tmp_path, "dense", "fsdp2-full", ("async_checkpoint",), max_steps=1, ddp_timeout=20)
-        with pytest.raises((OSError, RuntimeError)) as caught:
+        with pytest.raises((OSError, RuntimeError, OnsaveError)) as caught:
             trainer.train()
         return str(caught.value)
 
     first, second = ranks.run(main, world=2)
     assert first == str(NO_MEMORY) and "timed out" not in second.lower()
+
+
+def test_a_loop_that_fails_before_it_saves_averaged_shards_raises_at_once(tmp_path):
+    def main():
+        from schedulefree import AdamWScheduleFree
+
+        model = make_loop(mode="fsdp2")["model"]
+        (optimizer := AdamWScheduleFree(model.parameters())).train()
+        if rank() == 1:
+            optimizer.eval = raising(NO_MEMORY)
+        manager = CheckpointManager(tmp_path, model=model, optimizer=optimizer, callbacks=["push_to_hub_revision"])
+        with pytest.raises(MissedCollective) as caught:
+            manager.save(1)
+        return str(caught.value)
+
+    first, second = ranks.run(main, world=2)
+    assert NO_MEMORY.strerror in second and "timed out" not in first.lower()
+
+
+def test_a_rank_that_fails_before_auto_resume_gathers_raises_at_once(tmp_path):
+    def main():
+        if os.environ["RANK"] == "1":
+            live.norm_statistics = raising(NO_MEMORY)
+        options = {"callbacks": ("auto_resume", "async_checkpoint"), "max_steps": 1, "ddp_timeout": 20}
+        with pytest.raises((OnsaveError, RuntimeError)) as caught:
+            make_trainer(tmp_path, "dense", "fsdp2-full", **options).train()
+        return caught.type, str(caught.value)
+
+    (_, first), (kind, second) = ranks.run(main, world=2)
+    assert kind is MissedCollective and NO_MEMORY.strerror in second and "timed out" not in first.lower()

@@ -56,10 +56,12 @@ def save_for_loop(checkpoint: Path, model: torch.nn.Module, optimizer: Any) -> N
     if not has_averaged_weights(optimizer):
         return
     folder, inner = checkpoint / AVERAGED_WEIGHTS, live.unwrap(model)
-    with averaged_weights(optimizer):
-        if live.is_sharded(model):
+    if live.is_sharded(model):
+        with ranks.in_collectives("the averaged weights were saved"), averaged_weights(optimizer):
             dcp.save({"model": live.sharded_weights(model)}, checkpoint_id=folder / DCP_WEIGHTS)
-        elif ranks.is_main() and hasattr(inner, "save_pretrained"):
+        return
+    with averaged_weights(optimizer):
+        if ranks.is_main() and hasattr(inner, "save_pretrained"):
             inner.save_pretrained(folder)
         elif ranks.is_main():
             folder.mkdir(parents=True)
