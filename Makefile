@@ -49,7 +49,7 @@ test-scoring: $(VENV)/.developing .venv-lighteval/.installed .venv-vllm-parser/.
 	$(BIN)/pytest --numprocesses 2 -m extended tests/benchmarks
 
 quick: $(VENV)/.developing
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --quiet -m "not slow"
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --quiet -m "not slow and not extended and not stacks"
 
 lint: $(VENV)/.developing
 	$(BIN)/ruff check .

@@ -71,6 +71,7 @@ def test_the_time_limit_ends_a_job(make_job):
     assert (status.state, status.reason) == ("failed", "it reached its time limit of 1 s")
 
 
+@pytest.mark.slow
 def test_cancelling_ends_all_that_a_job_started_even_if_it_ignores_sigterm(make_job):
     code = "import subprocess, sys; subprocess.run([sys.executable, '-c', sys.argv[1]], start_new_session=True)"
     job = make_job(code, IGNORES_SIGTERM)

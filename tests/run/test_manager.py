@@ -45,7 +45,8 @@ def test_after_a_rollback_the_newest_is_not_the_highest_step(manager, tmp_path, 
         manager.save(step)
     manager.load(tmp_path / "checkpoint-2")
     manager.save(3)
-    copied = shutil.copytree(tmp_path, tmp_path_factory.mktemp("copy") / "run", copy_function=shutil.copy)
+    copied, leases = tmp_path_factory.mktemp("copy") / "run", shutil.ignore_patterns("*.lease")
+    shutil.copytree(tmp_path, copied, ignore=leases, copy_function=shutil.copy)
     again = CheckpointManager(copied, **make_loop())
     assert again.latest().step == again.load().step == 3
     assert "a rollback left behind (4, 6)" in capsys.readouterr().err
