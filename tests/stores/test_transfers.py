@@ -2,9 +2,9 @@
 
 import errno
 import os
+import threading
 from pathlib import Path
 
-import psutil
 import pytest
 
 from onsave.base.processes import in_background
@@ -12,7 +12,7 @@ from onsave.pipeline.publish import Publisher
 from onsave.stores import hub as hub_store
 from onsave.stores import hub_transfer
 from onsave.stores.manifest import Digest, Manifest
-from onsave.stores.progress import BLOCK
+from onsave.stores.progress import BLOCK, ProgressFile
 from onsave.stores.store import StoreUnavailable, Upload
 from tests.support.runs import REPO
 from tests.support.waiting import wait_until
@@ -93,11 +93,17 @@ def test_after_one_shard_fails_only_that_one_is_sent_again(store, hub, tmp_path)
 
 def test_the_files_of_many_ranks_are_not_all_open_at_once(store, hub, tmp_path, monkeypatch):
     monkeypatch.setattr(hub_transfer, "_MOST_IN_A_BATCH", 2)
-    files, counts = shards(tmp_path, 40, size=10), []
-    names = {str(path) for path in files.values()}
-    opened = psutil.Process().open_files
-    commit(store, files, on_progress=lambda: counts.append(sum(file.path in names for file in opened())))
-    assert 0 < max(counts) <= 16
+    opened, counts, one_at_a_time = [], [], threading.Lock()
+
+    def open_and_count(*arguments):
+        with one_at_a_time:
+            opened.append(ProgressFile(*arguments))
+            counts.append(sum(not file.closed for file in opened))
+            return opened[-1]
+
+    monkeypatch.setattr(hub_transfer, "ProgressFile", open_and_count)
+    commit(store, shards(tmp_path, 40, size=10))
+    assert len(opened) == 40 and max(counts) <= 16
 
 
 @pytest.mark.parametrize("has_links", [True, False])
