@@ -188,5 +188,6 @@ def test_in_process_a_sample_that_was_cut_off_gets_no_second_chance(monkeypatch)
     def generate(requests):
         return [draws.choice(["<think>a</think>right", "<think>cut off"]) for _ in requests]
 
-    answers = script.sample_in_process(SimpleNamespace(think_end_token=None, world_size=1), generate, requests)
+    model = SimpleNamespace(think_end_token=None, rank=0, world_size=1)
+    answers = script.sample_in_process(model, generate, requests)
     assert sum(samples.count("right") for samples in answers) / 2000 == pytest.approx(0.5, abs=0.04)

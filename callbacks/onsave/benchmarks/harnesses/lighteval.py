@@ -43,7 +43,7 @@ class Lighteval:
             "override_chat_template": evaluation.uses_chat_template,
             "add_special_tokens": False if evaluation.uses_chat_template else None,  # the template has them
             "generation_parameters": rename_keys(evaluation.generation, stop="stop_tokens"),
-            "cache_dir": str(evaluation.output / "cache"),  # a shared cache would reuse old answers for an edited task
+            "cache_dir": str(evaluation.output / "cache"),  # not used, but lighteval creates it
         }
         if evaluation.is_served:
             given = {key: value for key, value in given.items() if key in self.client_args | SHARED_ARGS}

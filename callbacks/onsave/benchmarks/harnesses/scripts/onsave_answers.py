@@ -34,6 +34,11 @@ def read_input() -> tuple[Path, dict[str, Any], dict[str, Any]]:
     return folder, yaml.safe_load(config), json.loads(options)
 
 
+def seed_of(sample: int, rank: int, ranks: int) -> int:
+    """Copies of the model that shared a seed would make the same random choices for different items."""
+    return SEED + sample * ranks + rank
+
+
 def opens_reasoning(prompt: str, text: str) -> bool:
     """A chat template may open the tag, so that the model writes only its end."""
     return text.lstrip().startswith(THINK_START) or prompt.rstrip().endswith(THINK_START)

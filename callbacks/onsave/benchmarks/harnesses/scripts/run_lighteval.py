@@ -21,7 +21,17 @@ from lighteval.models.transformers.transformers_model import TransformersModelCo
 from lighteval.pipeline import ParallelismManager, Pipeline, PipelineParameters
 from lighteval.tasks.prompt_manager import PromptManager
 from lighteval.tasks.requests import Doc, SamplingMethod
-from onsave_answers import SEED, final_answer, finite_scores, is_number, likeliest, output_of, read_input, write_items
+from onsave_answers import (
+    SEED,
+    final_answer,
+    finite_scores,
+    is_number,
+    likeliest,
+    output_of,
+    read_input,
+    seed_of,
+    write_items,
+)
 from onsave_client import Client, Question
 from transformers import AutoTokenizer
 
@@ -100,7 +110,6 @@ class Served(LightevalModel):
 
 
 def sample_in_process(model: Any, docs: list[Doc], samples: int) -> list[list[ModelResponse]]:
-    model._cache = None  # it would give the first answers again
     settings = model.generation_config_dict
     settings["output_scores"] = False  # nothing reads them, and a long answer's take gigabytes
     stop = settings.pop("stop_strings", None) or ()  # `generate` would need the tokenizer for them
@@ -111,7 +120,7 @@ def sample_in_process(model: Any, docs: list[Doc], samples: int) -> list[list[Mo
             doc.generation_size = max_tokens
     prompts, rounds = [model.prompt_manager.prepare_prompt(doc) for doc in docs], []
     for sample in range(samples):
-        torch.manual_seed(SEED + sample)
+        torch.manual_seed(seed_of(sample, model.accelerator.process_index, model.accelerator.num_processes))
         rounds.append(model.greedy_until(docs))
     # Not `text_post_processed`: some metrics ignore it.
     return [
@@ -124,6 +133,8 @@ class SampledPipeline(Pipeline):
     """Grades each sample alone. An item's score is their mean, so standard errors are over items."""
 
     def _run_model_sync(self) -> dict[SamplingMethod, list[ModelResponse]]:
+        # The cache would repeat the first sample, confuse the items of two splits, and be written by all ranks at once.
+        self.model._cache = None
         self._samples: list[list[ModelResponse]] = []
         self._generative_docs = self.sampling_docs.pop(SamplingMethod.GENERATIVE, [])
         if self._generative_docs and isinstance(self.model, Served):

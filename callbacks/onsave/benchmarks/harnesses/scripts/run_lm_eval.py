@@ -28,6 +28,7 @@ from onsave_answers import (
     may_have_stopped_too_early,
     output_of,
     read_input,
+    seed_of,
     write_items,
 )
 from onsave_client import Client, Question
@@ -145,8 +146,8 @@ def sample_in_process(model: Any, generate: Callable[..., list[str]], requests: 
     stops = [normalize_gen_kwargs(request.args[1])["until"] for request in requests]
     asked, rounds = list(requests), []
     for sample in range(OPTIONS["samples"]):
-        if sample:  # lm-eval has set the seed of the first
-            torch.manual_seed(SEED + sample)
+        if (seed := seed_of(sample, model.rank, model.world_size)) != SEED:  # lm-eval has set that one
+            torch.manual_seed(seed)
         texts = generate(asked)
         # With the user's think_end_token, lm-eval has removed the reasoning itself. It is not the default, because
         # it strips white space from every answer, and grades unfinished reasoning.
@@ -251,7 +252,17 @@ def tasks_in(task_dict: dict[Any, Any]) -> dict[str, Any]:
     return {name: task for part in parts for name, task in part.items()}
 
 
+def fewest_items(task_dict: dict[Any, Any]) -> int:
+    counts = [len(task.eval_docs) for task in tasks_in(task_dict).values()]
+    return min(*counts, CONFIG.get("limit", sys.maxsize))
+
+
 def evaluate(original: Callable[..., Any], lm: Any, task_dict: Any, **arguments: Any) -> Any:
+    if lm.world_size > 1 and fewest_items(task_dict) < lm.world_size:  # lm-eval fails on a rank that gets no item
+        if lm.rank:
+            return None  # as lm-eval does on these ranks
+        print(f"warning: a task has fewer items than the {lm.world_size} copies of the model, so only one is used.")
+        lm._world_size = 1
     if not isinstance(lm, Served):
         lm.generate_until = partial(sample_in_process, lm, lm.generate_until)
     sampled = [SampledTask(name, task) for name, task in tasks_in(task_dict).items()]
