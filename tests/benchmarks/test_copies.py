@@ -19,7 +19,24 @@ import os, torch
 torch.cuda.device_count = lambda: int(os.environ["TEST_GPUS"])
 """
 LM_EVAL = {"harness": "lm-eval", "task_files": "tasks"}
-LIGHTEVAL = {"harness": "lighteval", "tasks": "letters", "task_files": "tasks/letters.py"}
+# With a larger batch, the first copy would get all items.
+LIGHTEVAL = {"harness": "lighteval", "tasks": "letters", "task_files": "tasks/letters.py", "batch_size": 1}
+FOUR_TASKS = """
+from dataclasses import replace
+
+def ending_in(letter):
+    return lambda row, name: question({**row, "question": f"{row['question']} {letter}"}, name)
+
+TASKS_TABLE = [replace(TASKS_TABLE[0], name=letter, prompt_function=ending_in(letter)) for letter in "abcd"]
+"""
+# lighteval's search for a batch size then ends as it does when even one item is too large.
+NO_MEMORY_ON_RANK_1 = """
+import os
+from lighteval.models.transformers import transformers_model
+
+if os.environ.get("RANK") == "1":
+    transformers_model.STARTING_BATCH_SIZE = 0
+"""
 
 
 @pytest.fixture
@@ -48,6 +65,11 @@ def edit(file, old, new):
     text = Path(file).read_text()
     assert old in text
     Path(file).write_text(text.replace(old, new))
+
+
+def add_to_task_file(code):
+    with Path("tasks/letters.py").open("a") as file:
+        file.write(code)
 
 
 def test_lm_eval_gives_the_answers_of_one_process(score):
@@ -88,6 +110,20 @@ def test_lighteval_gives_the_answers_of_one_process(score, items, batch_size):
     scores, answers = score(entry | {"batch_size": batch_size}, gpus=2)
     assert (scores, answers) == score(entry, gpus=0)
     assert len(answers) == items
+
+
+def test_lighteval_grades_each_answer_against_its_own_task(score, monkeypatch):
+    """It takes the order of its tasks from a set, and gathers the copies' answers by position."""
+    monkeypatch.setenv("PYTHONHASHSEED", "random")
+    add_to_task_file(FOUR_TASKS)
+    entry = LIGHTEVAL | {"tasks": list("abcd")}
+    assert score(entry, gpus=2) == score(entry, gpus=0)
+
+
+@pytest.mark.extended
+def test_the_copies_of_lighteval_agree_on_a_batch_size(score):
+    add_to_task_file(NO_MEMORY_ON_RANK_1)
+    assert score(LIGHTEVAL | {"batch_size": None}, gpus=2) == score(LIGHTEVAL, gpus=0)
 
 
 @pytest.mark.extended

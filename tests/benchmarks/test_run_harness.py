@@ -130,6 +130,22 @@ def test_lighteval_leaves_a_local_revision_as_it_was(tmp_path, rows, lighteval):
     assert len({answer["id"] for answer in kept_answers(job.folder)}) == 2 * len(rows)
 
 
+@pytest.mark.extended
+def test_lighteval_takes_a_generation_size_of_minus_one_as_no_limit(tmp_path, tasks, lighteval):
+    folder = tiny.save_model(tmp_path / "model", max_position_embeddings=16, **LARGE_WEIGHTS)
+    task = tasks / "letters.py"
+    task.write_text(task.read_text().replace("generation_size=6", "generation_size=-1"))
+    entry = {"name": "b", "harness": "lighteval", "tasks": "letters", "task_files": "tasks/letters.py"}
+    revision = Revision(str(folder), "", 1, describe_model(folder, None))
+    run(job := job_for(entry | {"chat_template": False}, tmp_path, revision))
+    model, answers = AutoModelForCausalLM.from_pretrained(folder), kept_answers(job.folder)
+    assert len(answers) == 6
+    for answer in answers:
+        prompt = ids(answer["input"])
+        tokens = model.generate(prompt, max_length=16)[0, prompt.shape[1] :]
+        assert answer["output"] == tiny.tokenizer().decode(tokens, skip_special_tokens=True)
+
+
 def test_a_harness_that_fails_fails_the_job(tmp_path, tasks):
     entry = {"name": "b", "harness": "lm-eval", "tasks": "letters", "task_files": "tasks", "python": "/bin/false"}
     job = job_for(entry, tmp_path, Revision(str(tasks), "", 1))

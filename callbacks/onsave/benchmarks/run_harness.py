@@ -4,6 +4,7 @@ Queued job scripts contain this module's name.
 """
 
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -35,6 +36,10 @@ _OPTIONS = "onsave.json"
 _ANSWER_COUNTS = "answers.json"
 _ITEMS = "items-*.jsonl"
 
+# Harnesses take the order of tasks, and sometimes of choices, from sets. It must be the same on all ranks, which
+# gather their answers by position, and at all steps.
+_SAME_ORDER = {"PYTHONHASHSEED": "0"}
+
 _REQUESTS_PER_COPY = 256
 _REQUESTS_ON_CPU = 4
 
@@ -63,7 +68,7 @@ def run(job_input: JobInput) -> None:
             output=output,
         )
         write_text(output / _CONFIG, yaml.safe_dump(harness.config(evaluation), sort_keys=False))
-        status = _run_served(evaluation, vllm) if is_served else subprocess.run(_prepare(evaluation)).returncode
+        status = _run_served(evaluation, vllm) if is_served else _run_in_process(evaluation)
     if status:
         raise OnsaveError(f"the harness ended with status {status}. See its output above.")
     if not (reports := sorted(output.rglob("results_*.json"))):
@@ -98,6 +103,10 @@ def _usable_gpus(python: str, allocated: int) -> int:
     return gpus
 
 
+def _run_in_process(evaluation: Evaluation) -> int:
+    return subprocess.run(_prepare(evaluation), env={**os.environ, **_SAME_ORDER}).returncode
+
+
 def _run_served(evaluation: Evaluation, vllm: str | None) -> int:
     model = evaluation.revision.model
     # Only its owner can open this folder. It is not in the job's folder, because a socket's path must be short.
@@ -110,7 +119,7 @@ def _run_served(evaluation: Evaluation, vllm: str | None) -> int:
         with serving(command, evaluation.output.parent) as server:
             argv = _prepare(evaluation, {**address, **client_limits(evaluation)})
             # Not OPENAI_API_KEY, which a task may need for a model that judges the answers.
-            return server.run_client(argv, {"ONSAVE_SERVER_KEY": server.key})
+            return server.run_client(argv, {"ONSAVE_SERVER_KEY": server.key, **_SAME_ORDER})
 
 
 def client_limits(evaluation: Evaluation) -> dict[str, Any]:

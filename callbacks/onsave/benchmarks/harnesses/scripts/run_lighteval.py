@@ -6,8 +6,9 @@ The prompts, metrics and standard errors stay lighteval's own.
 import logging
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
@@ -36,6 +37,12 @@ from onsave_client import Client, Question
 from transformers import AutoTokenizer
 
 _SAMPLING = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty"}
+
+
+def token_limit(doc: Doc, given: int | None) -> int | None:
+    """Some tasks write "no limit" as -1. lighteval's transformers model would then answer with one token."""
+    limit = given or doc.generation_size
+    return None if limit == -1 else limit
 
 
 class ServedConfig(ModelConfig):
@@ -79,8 +86,7 @@ class Served(LightevalModel):
         for doc, prompt in zip(docs, prompts, strict=True):
             # As in lighteval's own models, a task's stop strings are for prompts without a chat template.
             stop = parameters.stop_tokens or ([] if self._prompts.use_chat_template else doc.stop_sequences or [])
-            max_tokens, item = parameters.max_new_tokens or doc.generation_size, f"{doc.task_name} {doc.id}"
-            max_tokens = None if max_tokens == -1 else max_tokens  # some tasks write "no limit" so
+            max_tokens, item = token_limit(doc, parameters.max_new_tokens), f"{doc.task_name} {doc.id}"
             count = samples * doc.num_samples
             questions += [Question(prompt, item, number, max_tokens, stop, sampling) for number in range(count)]
         answers = iter(self._client.generate(questions))
@@ -115,9 +121,9 @@ def sample_in_process(model: Any, docs: list[Doc], samples: int) -> list[list[Mo
     stop = settings.pop("stop_strings", None) or ()  # `generate` would need the tokenizer for them
     if settings.get("temperature"):
         settings["do_sample"] = True
-    if max_tokens := settings.pop("max_new_tokens", None):  # as a setting of the model, it truncates the prompt
-        for doc in docs:
-            doc.generation_size = max_tokens
+    max_tokens = settings.pop("max_new_tokens", None)  # as a setting of the model, it truncates the prompt
+    for doc in docs:
+        doc.generation_size = token_limit(doc, max_tokens)
     prompts, rounds = [model.prompt_manager.prepare_prompt(doc) for doc in docs], []
     for sample in range(samples):
         torch.manual_seed(seed_of(sample, model.accelerator.process_index, model.accelerator.num_processes))
@@ -129,12 +135,25 @@ def sample_in_process(model: Any, docs: list[Doc], samples: int) -> list[list[Mo
     ]
 
 
+def agreed_batch_size(model: Any, find: Callable[..., int], **arguments: Any) -> int:
+    """lighteval finds a size on each rank alone, but can gather only batches of one size."""
+    try:
+        size = find(**arguments)
+    except RuntimeError as error:
+        if "No executable batch size" not in str(error):
+            raise
+        size = 1  # the search keeps the logits of all positions, which generation does not
+    return int(model.accelerator.gather(torch.tensor([size], device=model.device)).min())
+
+
 class SampledPipeline(Pipeline):
     """Grades each sample alone. An item's score is their mean, so standard errors are over items."""
 
     def _run_model_sync(self) -> dict[SamplingMethod, list[ModelResponse]]:
         # The cache would repeat the first sample, confuse the items of two splits, and be written by all ranks at once.
         self.model._cache = None
+        if not isinstance(self.model, Served):
+            self.model._get_batch_size = partial(agreed_batch_size, self.model, self.model._get_batch_size)
         self._samples: list[list[ModelResponse]] = []
         self._generative_docs = self.sampling_docs.pop(SamplingMethod.GENERATIVE, [])
         if self._generative_docs and isinstance(self.model, Served):
