@@ -9,7 +9,7 @@ from onsave.benchmarks.result import read_result
 from onsave.benchmarks.revision import Revision
 from onsave.stores.model_facts import describe_model
 from tests.support import tiny
-from tests.support.benchmarks import job_for, kept_answers, run
+from tests.support.benchmarks import edit, job_for, kept_answers, run
 
 pytestmark = pytest.mark.slow
 
@@ -59,12 +59,6 @@ def score(tmp_path, tasks, lighteval, monkeypatch):
         return read_result(job.folder).scores, answers
 
     return score
-
-
-def edit(file, old, new):
-    text = Path(file).read_text()
-    assert old in text
-    Path(file).write_text(text.replace(old, new))
 
 
 def add_to_task_file(code):

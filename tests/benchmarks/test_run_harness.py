@@ -17,7 +17,7 @@ from onsave.benchmarks.result import read_result
 from onsave.benchmarks.revision import Revision
 from onsave.stores.model_facts import describe_model
 from tests.support import tiny
-from tests.support.benchmarks import job_for, kept_answers, run, upload
+from tests.support.benchmarks import edit, job_for, kept_answers, run, upload
 
 pytestmark = pytest.mark.slow
 LARGE_WEIGHTS = {"initializer_range": 0.5}  # so that the answers depend on the prompt
@@ -119,7 +119,7 @@ def test_lighteval_leaves_a_local_revision_as_it_was(tmp_path, rows, lighteval):
     folder = tiny.save_model(tmp_path / "a, model", **LARGE_WEIGHTS)
     before = sorted(folder.rglob("*"))
     task = Path("tasks/letters.py")  # with two splits, which lighteval both numbers from 0
-    task.write_text(task.read_text().replace('evaluation_splits=["test"]', 'evaluation_splits=["test", "test"]'))
+    edit(task, 'evaluation_splits=["test"]', 'evaluation_splits=["test", "test"]')
     entry = {"name": "b", "harness": "lighteval", "tasks": "letters", "task_files": "tasks/letters.py"}
     job = job_for(entry, tmp_path, Revision(str(folder), "", 1, describe_model(folder, None)), {"gpus_per_node": 1})
     run(job)
@@ -133,8 +133,7 @@ def test_lighteval_leaves_a_local_revision_as_it_was(tmp_path, rows, lighteval):
 @pytest.mark.extended
 def test_lighteval_takes_a_generation_size_of_minus_one_as_no_limit(tmp_path, tasks, lighteval):
     folder = tiny.save_model(tmp_path / "model", max_position_embeddings=16, **LARGE_WEIGHTS)
-    task = tasks / "letters.py"
-    task.write_text(task.read_text().replace("generation_size=6", "generation_size=-1"))
+    edit(tasks / "letters.py", "generation_size=6", "generation_size=-1")
     entry = {"name": "b", "harness": "lighteval", "tasks": "letters", "task_files": "tasks/letters.py"}
     revision = Revision(str(folder), "", 1, describe_model(folder, None))
     run(job := job_for(entry | {"chat_template": False}, tmp_path, revision))

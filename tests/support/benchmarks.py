@@ -49,3 +49,9 @@ def kept_answers(folder):
 def upload(hub, repo, folder, branch="main"):
     """The commit that holds the folder's files."""
     return hub.write(repo, branch, {name: path.read_bytes() for name, path in files_in(folder).items()})
+
+
+def edit(file, old, new):
+    text = Path(file).read_text()
+    assert old in text
+    Path(file).write_text(text.replace(old, new))

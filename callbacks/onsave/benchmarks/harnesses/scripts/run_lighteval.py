@@ -39,9 +39,9 @@ from transformers import AutoTokenizer
 _SAMPLING = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty"}
 
 
-def token_limit(doc: Doc, given: int | None) -> int | None:
+def token_limit(doc: Doc, max_new_tokens: int | None) -> int | None:
     """Some tasks write "no limit" as -1. lighteval's transformers model would then answer with one token."""
-    limit = given or doc.generation_size
+    limit = max_new_tokens or doc.generation_size
     return None if limit == -1 else limit
 
 
@@ -136,13 +136,13 @@ def sample_in_process(model: Any, docs: list[Doc], samples: int) -> list[list[Mo
 
 
 def agreed_batch_size(model: Any, find: Callable[..., int], **arguments: Any) -> int:
-    """lighteval finds a size on each rank alone, but can gather only batches of one size."""
+    """The smallest batch size of all ranks. lighteval finds one on each rank, but gathers only equal batches."""
     try:
         size = find(**arguments)
     except RuntimeError as error:
         if "No executable batch size" not in str(error):
             raise
-        size = 1  # the search keeps the logits of all positions, which generation does not
+        size = 1  # may still fit: the search keeps the logits of all positions, and generation does not
     return int(model.accelerator.gather(torch.tensor([size], device=model.device)).min())
 
 
