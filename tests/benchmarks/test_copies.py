@@ -18,6 +18,11 @@ COUNT_GPUS = """
 import os, torch
 torch.cuda.device_count = lambda: int(os.environ["TEST_GPUS"])
 """
+# An open process group aborts a process at its exit only now and then. This makes it fail each time.
+FAIL_IF_GROUP_IS_OPEN = """
+import atexit
+atexit.register(lambda: torch.distributed.is_initialized() and os._exit(99))
+"""
 LM_EVAL = {"harness": "lm-eval", "task_files": "tasks"}
 # With a larger batch, the first copy would get all items.
 LIGHTEVAL = {"harness": "lighteval", "tasks": "letters", "task_files": "tasks/letters.py", "batch_size": 1}
@@ -45,7 +50,7 @@ def score(tmp_path, tasks, lighteval, monkeypatch):
     model = tiny.save_model(tmp_path / "model", initializer_range=0.5)
     edit("tasks/letters/test.jsonl", "m p x", "m p x a b c")  # so that a batch needs padding
     (site := tmp_path / "site").mkdir()
-    (site / "sitecustomize.py").write_text(COUNT_GPUS)
+    (site / "sitecustomize.py").write_text(COUNT_GPUS + FAIL_IF_GROUP_IS_OPEN)
     monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")

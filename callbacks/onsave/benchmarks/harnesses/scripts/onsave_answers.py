@@ -1,4 +1,4 @@
-"""What the scripts of both harnesses share: their input, which part of an answer is graded, and its record.
+"""What the scripts of both harnesses share: their start and end, which part of an answer is graded, and its record.
 
 The files in this folder run in the harness's interpreter, so they must not import onsave. Their names have a prefix,
 because the user's task files share `sys.path` with them.
@@ -32,6 +32,13 @@ def read_input() -> tuple[Path, dict[str, Any], dict[str, Any]]:
     folder = Path(sys.argv[1])
     config, options = (folder / "config.yaml").read_bytes(), (folder / "onsave.json").read_bytes()
     return folder, yaml.safe_load(config), json.loads(options)
+
+
+def close_process_group() -> None:
+    """The harnesses leave it open. Its threads can then abort a rank at exit, which fails a finished job."""
+    distributed = sys.modules.get("torch.distributed")  # with a server as its model, lm-eval needs no torch
+    if distributed and distributed.is_initialized():
+        distributed.destroy_process_group()
 
 
 def seed_of(sample: int, rank: int, ranks: int) -> int:

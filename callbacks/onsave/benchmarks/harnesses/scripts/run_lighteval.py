@@ -24,6 +24,7 @@ from lighteval.tasks.prompt_manager import PromptManager
 from lighteval.tasks.requests import Doc, SamplingMethod
 from onsave_answers import (
     SEED,
+    close_process_group,
     final_answer,
     finite_scores,
     is_number,
@@ -233,6 +234,7 @@ def main() -> None:
     pipeline.evaluate()
     pipeline.show_results()
     pipeline.save_and_push_results()
+    close_process_group()
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from onsave_answers import (
     SEED,
     THINK_END,
+    close_process_group,
     final_answer,
     finite_scores,
     has_reasoning,
@@ -286,3 +287,4 @@ if __name__ == "__main__":
         skip_index_of_built_in_tasks()
     sys.argv[1:] = ["run", "--config", str(FOLDER / "config.yaml")]
     runpy.run_module("lm_eval", run_name="__main__")
+    close_process_group()
