@@ -10,7 +10,7 @@ RESOLVE := $(BIN)/uv pip compile --quiet --python $(BIN)/python --python-platfor
 # Named by their version of transformers. Each has a file in configs/stacks.
 STACKS := 4.52 4.57 5.6
 STACK_TESTS := -m stacks tests/stacks --ignore tests/stacks/test_resolution.py
-OLDEST_TESTS := $(addprefix tests/,base checkpoints cli ledger pipeline report settings stores)
+OLDEST_TESTS := $(addprefix tests/,base checkpoints checks cli export intake ledger publish report scoring settings state stores worker)
 # These compare with the exact output of newer libraries: a tokenizer's files, the key `dtype`, the width of a table.
 NEWER_OUTPUT := only_the_model_is_read or only_unchanged_weights or dtype_of_the_base or sum_is_in_float32 or the_manual_shows
 # These train what the floors do not have.
@@ -46,7 +46,7 @@ test-scoring: $(VENV)/.developing .venv-lighteval/.installed .venv-vllm-parser/.
 	$(RESOLVE) configs/vllm.txt > /dev/null
 	$(RESOLVE) configs/lighteval.txt > /dev/null
 	$(RESOLVE) $(PINS) --extra trl --extra lm-eval pyproject.toml > /dev/null
-	$(BIN)/pytest --numprocesses 2 -m extended tests/benchmarks
+	$(BIN)/pytest --numprocesses 2 -m extended tests/benchmarks tests/evaluate
 
 quick: $(VENV)/.developing
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --quiet -m "not slow and not extended and not stacks"
@@ -61,7 +61,7 @@ perf: $(VENV)/.developing
 	$(BIN)/python -m perf $(PARTS)
 
 test-extended: $(VENV)/.developing
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m extended --ignore tests/benchmarks --ignore tests/frameworks
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m extended --ignore tests/benchmarks --ignore tests/evaluate --ignore tests/frameworks
 
 test-gpu: $(VENV)/.developing
 	$(BIN)/pytest -m gpu

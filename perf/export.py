@@ -96,7 +96,7 @@ def _write_checkpoint(run: str, scale: str) -> None:
     import transformers
     from torch.distributed.fsdp import fully_shard
 
-    from onsave.checkpoints.export.template import write_template
+    from onsave.export.template import write_template
 
     torch.distributed.init_process_group("gloo")
     layers = round(int(scale) * 0.4e9 / _LAYER_BYTES) - 1  # the embeddings are as large as a layer
@@ -134,7 +134,7 @@ def _average_in_memory(dest: str, *folders: str) -> None:
 
 
 def _time_export(checkpoint: str, dest: str, template: str) -> None:
-    from onsave.checkpoints.export import export
+    from onsave.export.model import export
 
     print(seconds(lambda: export(Path(checkpoint), Path(dest), base=Path(template))))
 

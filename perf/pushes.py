@@ -130,7 +130,7 @@ def _to_revision(out: Path, checkpoint: Path) -> float:
     """From the end of a save until its record says published. The worker's loop runs in a thread of this process."""
     from onsave.base.processes import in_background
     from onsave.ledger.backlog import Goal
-    from onsave.pipeline.reconcile import reconcile
+    from onsave.worker.reconcile import reconcile
     from tests.support.rig import Rig
 
     run = Rig(out, hub_model_id=_repo())

@@ -6,10 +6,10 @@ import shutil
 import sys
 from pathlib import Path
 
-from onsave.benchmarks.items import ANSWERS, keep_items
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import JobRecord, PushRecord, RunRecord, SaveRecord
 from onsave.ledger.view import Entry
+from onsave.scores.items import ANSWERS, keep_items
 from perf.measure import Row, interleave, process_cost
 
 CHECKPOINTS, ITEMS = 200, 10_000

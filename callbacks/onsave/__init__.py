@@ -3,8 +3,9 @@
 The names below are the public interface. Everything in a submodule is private.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING
+
+from onsave._public import __all__, __dir__, __getattr__  # noqa: F401
 
 if TYPE_CHECKING:
     from onsave.base.errors import OnsaveError as OnsaveError
@@ -18,29 +19,3 @@ if TYPE_CHECKING:
     from onsave.trainer.registry import CALLBACKS as CALLBACKS
     from onsave.trainer.registry import get_callbacks as get_callbacks
     from onsave.trainer.registry import register_callback as register_callback
-
-# Loaded on first use, so that `import onsave` costs nothing and imports no torch.
-_MODULES = {
-    "CALLBACKS": "trainer.registry",
-    "get_callbacks": "trainer.registry",
-    "register_callback": "trainer.registry",
-    "attach": "trainer.attach",
-    "PushToHubRevisionCallback": "trainer.push_to_hub_revision",
-    "CheckpointManager": "run.manager",
-    "Benchmark": "benchmarks.function",
-    "register_benchmark": "benchmarks.catalogue",
-    "launch": "launching.launch",
-    "RayResourceManager": "jobs.ray.resources",
-    "OnsaveError": "base.errors",
-}
-__all__ = list(_MODULES)
-
-
-def __getattr__(name: str) -> object:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'onsave' has no attribute {name!r}")
-    return getattr(import_module(f"onsave.{_MODULES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return sorted(__all__)

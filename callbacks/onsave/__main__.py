@@ -1,3 +1,3 @@
-from onsave.cli import main
+from onsave.cli.app import main
 
 main()

@@ -5,10 +5,7 @@ import pytest
 
 import onsave
 from onsave.benchmarks.catalogue import Catalogue
-from onsave.benchmarks.harnesses.lighteval import tasks_of
-from onsave.benchmarks.resolve import definition_of, resolve_benchmarks
-from onsave.settings.benchmarks import BenchmarkSettings
-from onsave.settings.parse import parse_settings
+from onsave.evaluate.harnesses.lighteval import tasks_of
 from tests.support.benchmarks import problems, resolved
 
 REASONING = ["math_500", "aime24", "aime25", "gpqa", "lcb", "lcb_v4"]
@@ -31,24 +28,6 @@ def test_overrides_are_merged_into_blocks():
     (entry,) = resolved({"name": "math-500", "generation": {"temperature": "0"}})
     assert entry.name == "math_500"
     assert entry.generation.model_dump(exclude_none=True) == {"max_new_tokens": 32768, "temperature": 0, "top_p": 0.95}
-
-
-def test_a_run_keeps_the_entries_that_it_began_with(capsys):
-    stored = {"name": "aime24", "harness": "lighteval", "tasks": ["aime24"], "backend": "auto", "resolved": {}}
-    stored["generation"] = {"max_new_tokens": 32768, "temperature": 0.6, "top_p": 0.95}
-    old = BenchmarkSettings.model_validate(stored)
-
-    def again(*entries, **keys):
-        return resolve_benchmarks(parse_settings({"benchmarks": list(entries), **keys}), None, earlier=[old])
-
-    assert again({"name": "aime24", "samples": 64})[0].samples == 64
-    assert again("aime24", system_prompt="A new definition anyway.")[0].samples == 64
-    assert not capsys.readouterr().err
-    kept, added = again({"name": "aime24", "every": 5}, "aime25")
-    assert (definition_of(kept), kept.every, added.samples) == (definition_of(old), 5, 64)
-    (notice,) = capsys.readouterr().err.splitlines()
-    assert "{name: aime24, samples: 64}" in notice
-    assert [entry.samples for entry in again("all")] == [4, None, 64, 8, 16, 16]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])

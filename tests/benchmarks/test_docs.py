@@ -10,12 +10,12 @@ import yaml
 
 from onsave.base.files import files_in
 from onsave.benchmarks.catalogue import Catalogue
-from onsave.benchmarks.harnesses import HARNESSES
 from onsave.benchmarks.job import GpuLayout, choose_layout
-from onsave.benchmarks.resolve import benchmark_problems
-from onsave.benchmarks.result import read_result
 from onsave.benchmarks.revision import Revision
-from onsave.benchmarks.vllm import IGNORED_ARGS
+from onsave.checks.benchmarks import benchmark_problems
+from onsave.evaluate.harnesses.registry import HARNESSES
+from onsave.evaluate.vllm import IGNORED_ARGS
+from onsave.scores.result import read_result
 from onsave.settings.benchmarks import BenchmarkSettings, Generation
 from onsave.settings.parse import parse_settings
 from tests.support.benchmarks import job_for, resolved, run

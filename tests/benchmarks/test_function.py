@@ -9,8 +9,8 @@ import pytest
 from onsave import Benchmark, OnsaveError, register_benchmark
 from onsave.benchmarks.objects import pack
 from onsave.benchmarks.resolve import definition_of
-from onsave.benchmarks.result import read_result
 from onsave.benchmarks.revision import Revision
+from onsave.scores.result import read_result
 from tests.support.benchmarks import job_for, problems, resolved, run
 
 MODULE = """

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from onsave.base.errors import OnsaveError
 from onsave.benchmarks.job import GpuLayout, JobInput, choose_layout, for_trial, layout_on_node
-from onsave.benchmarks.result import read_result
 from onsave.benchmarks.revision import Revision
+from onsave.scores.result import read_result
 from onsave.settings.jobs import ClusterSettings
 from tests.support.benchmarks import REVISION, job_for, resolved, run
 

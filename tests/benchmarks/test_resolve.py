@@ -148,7 +148,7 @@ def test_the_definition_follows_the_content_of_files_and_not_their_location(tmp_
 
 def test_no_torch_is_imported_and_results_are_read_without_pydantic():
     code = (
-        "import sys, onsave.benchmarks.result; assert 'pydantic' not in sys.modules\n"
+        "import sys, onsave.scores.result; assert 'pydantic' not in sys.modules\n"
         "import onsave.benchmarks.resolve, onsave.benchmarks.job; assert 'torch' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

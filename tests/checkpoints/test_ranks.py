@@ -7,7 +7,7 @@ import pytest
 
 from onsave.base.errors import BadInput
 from onsave.checkpoints.ranks import RankGroup, rank
-from onsave.checkpoints.state.store_group import StoreGroup
+from onsave.state.store_group import StoreGroup
 from tests.support import ranks
 
 

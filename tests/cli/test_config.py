@@ -7,7 +7,7 @@ import pytest
 from onsave.checkpoints.layout import folders_in
 from onsave.cli.config import POLICY_KEYS
 from onsave.ledger.backlog import Goal
-from onsave.pipeline.reconcile import reconcile
+from onsave.worker.reconcile import reconcile
 from tests.support.commands import queue, recipe  # noqa: F401
 from tests.support.runs import probe
 from tests.support.waiting import wait_until

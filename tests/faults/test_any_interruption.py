@@ -23,9 +23,10 @@ from onsave.checkpoints.stamp import write_stamp
 from onsave.ledger import lease
 from onsave.ledger.backlog import Backlog
 from onsave.ledger.ledger import Ledger
-from onsave.pipeline import backfill, reconcile
-from onsave.pipeline.summary import warnings_of
-from onsave.pipeline.verify import verify_revisions
+from onsave.publish.verify import verify_revisions
+from onsave.scoring import backfill
+from onsave.worker import reconcile
+from onsave.worker.summary import warnings_of
 from tests.support.hub import TOKEN
 from tests.support.rig import Queue, Rig, value_in
 from tests.support.runs import branch, probe

@@ -20,9 +20,10 @@ from onsave.checkpoints.layout import folders_in
 from onsave.jobs.folder import JobStatus, record_outcome
 from onsave.ledger.backlog import Goal
 from onsave.ledger.ledger import RecordChanged
-from onsave.pipeline import maintenance, publish, reconcile
+from onsave.publish import publish
 from onsave.settings.parse import parse_settings, stored_settings
 from onsave.stores.local import LocalStore
+from onsave.worker import maintenance, reconcile
 from tests.support import ranks, runs, tiny
 from tests.support.runs import REPO, branch, probe
 from tests.support.waiting import gone, wait_until

@@ -109,7 +109,8 @@ assert plugin.get_input_args() is None
 print(*(name for name in sys.modules if name.startswith(("onsave.", "torch"))))
 """
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert sorted(loaded) == [f"onsave.frameworks{end}" for end in ("", ".axolotl", ".llamafactory", ".swift")]
+    plugins = [f"onsave.frameworks{end}" for end in ("", ".axolotl", ".llamafactory", ".swift")]
+    assert sorted(loaded) == ["onsave._public", *plugins]
 
 
 @pytest.mark.slow

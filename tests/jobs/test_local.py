@@ -9,6 +9,7 @@ from dataclasses import asdict, replace
 
 import pytest
 
+from onsave.base import versions
 from onsave.base.files import UnreadableFile, write_json
 from onsave.jobs.folder import Accepted, read_record, runner_command
 from onsave.jobs.local import LocalScheduler
@@ -27,7 +28,7 @@ def local(**settings):
 
 def rewrite_accepted(job, **changes):
     path = job.folder / "accepted.json"
-    write_json(path, asdict(replace(read_record(path, Accepted), **changes)))
+    write_json(path, asdict(replace(read_record(path, Accepted), **changes)), versions.JOB)
 
 
 def test_a_job_starts_without_the_answers_of_an_earlier_start(make_job, tmp_path):
@@ -136,7 +137,7 @@ def test_a_job_on_another_host_is_followed_and_cancelled_through_its_folder(make
 
 def test_a_job_on_a_host_that_has_long_been_silent_is_lost(make_job):
     job = make_job()
-    write_json(job.folder / "accepted.json", {"job_id": str(os.getpid()), "host": "elsewhere"})
+    write_json(job.folder / "accepted.json", {"job_id": str(os.getpid()), "host": "elsewhere"}, versions.JOB)
     os.utime(job.folder / "accepted.json", (time.time() - 3600,) * 2)
     assert status_of(local(), job).state == "lost"
 

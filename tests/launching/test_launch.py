@@ -181,7 +181,7 @@ def test_a_dry_run_shows_a_recipes_job_with_flags_overriding_it(cli, here):
     assert status == 0
     for expected in ("--partition=train", "--account=lab", "--nodes=3", "--time=4:00:00", "--signal=B:USR1@300"):
         assert f"#SBATCH {expected}\n" in out
-    assert f'"onsave.trainer.script", "dpo", "--config", "{here}/r.yaml", "--max_steps", "1"' in out
+    assert f'"onsave.trl.script", "dpo", "--config", "{here}/r.yaml", "--max_steps", "1"' in out
     assert "--nproc-per-node=8 --node-rank=2" in out
     assert [path.name for path in here.iterdir()] == ["r.yaml"]
 

@@ -120,7 +120,7 @@ def checkout(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["fsdp2", "zero3", "slurm", "ray"])
 def test_each_recipe_can_be_launched(cli, checkout, name):
     status, out, _ = cli("launch", "--config", f"recipes/{name}.yaml", "--dry-run")
-    assert status == 0 and "onsave.trainer.script" in out
+    assert status == 0 and "onsave.trl.script" in out
 
 
 def test_the_commands_and_recipes_in_the_manual(cli, checkout):

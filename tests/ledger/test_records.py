@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 
+from onsave.intake.intake import Intake
 from onsave.ledger.records import SkipKind
-from onsave.pipeline.intake import Intake
 from tests.support.runs import REPO, branch, probe
 
 

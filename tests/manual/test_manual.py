@@ -11,7 +11,7 @@ import yaml
 from pydantic import BaseModel
 
 import onsave
-from onsave import cli as commands
+from onsave.cli import app as commands
 from onsave.settings.parse import parse_settings
 from onsave.settings.recipe import read_recipe
 from onsave.settings.run import TOP_LEVEL_KEYS, TRAINER_KEYS, Settings

@@ -13,10 +13,10 @@ from onsave.jobs import job
 from onsave.jobs.slurm import scheduler
 from onsave.ledger import reading
 from onsave.ledger.ledger import Ledger
-from onsave.pipeline.follow_up import follow_up_scheduler
 from onsave.run import disk
 from onsave.run.disk import DiskGuard, FullDisk
 from onsave.trainer.internals.full_disk import retry_writes
+from onsave.worker.follow_up import follow_up_scheduler
 from tests.support import runs
 from tests.support.needs import missing
 from tests.support.ranks import Ranks

@@ -24,7 +24,7 @@ def loss_of(model, row):
 def test_likelihoods_and_generated_answers(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "datasets"))
-    shutil.copytree(ROOT / "tests/benchmarks/tasks", "tasks")
+    shutil.copytree(ROOT / "tests/evaluate/tasks", "tasks")
     model = tiny.save_model(tmp_path / "model", initializer_range=0.2)
     entry = {"name": "lm", "harness": "lm-eval", "task_files": "tasks", "tasks": ["letters", "spell"]}
     job = benchmarks.job_for(entry, tmp_path, Revision(str(model), "", 2, path=model), scheduler="local")

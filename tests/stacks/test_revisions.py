@@ -15,9 +15,9 @@ from torch.distributed.tensor import DTensor
 import onsave
 from onsave.base.compat import dtype_key
 from onsave.base.errors import BadInput
-from onsave.checkpoints.export import export
-from onsave.checkpoints.export.check import Training, check_model
 from onsave.checkpoints.ranks import on_main
+from onsave.checks.model import Training, check_model
+from onsave.export.model import export
 from tests.support import ranks, tiny
 from tests.support.exports import assert_same_weights, config_in, sharded_run, tensors_in
 from tests.support.model_setups import WithExtraLayer
@@ -140,8 +140,8 @@ def test_float32_modules_are_not_cast(tmp_path):
 def test_an_adapter_is_merged_in_the_dtype_of_its_base(tmp_path):
     import peft
 
-    from onsave.benchmarks.model_folder import whole_model
     from onsave.benchmarks.revision import Revision
+    from onsave.evaluate.model_folder import whole_model
 
     base = tiny.save_model(tmp_path / "base", dtype=torch.bfloat16)
     model = transformers.AutoModelForCausalLM.from_pretrained(base)

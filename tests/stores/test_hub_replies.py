@@ -5,9 +5,9 @@ The messages are those that users of the Hub have reported.
 
 import pytest
 
-from onsave.pipeline.reconcile import retry_blocked
 from onsave.stores.manifest import Manifest
 from onsave.stores.store import StoreRefused, StoreUnavailable, Upload
+from onsave.worker.reconcile import retry_blocked
 from tests.support.hub import TOKEN
 from tests.support.rig import value_in
 from tests.support.runs import REPO, branch

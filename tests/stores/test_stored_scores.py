@@ -10,8 +10,8 @@ import pytest
 
 from onsave.base.errors import BadInput
 from onsave.base.files import UnreadableFile
-from onsave.pipeline import backfill
 from onsave.run.startup import fetch_state
+from onsave.scoring import backfill
 from onsave.stores.stored_scores import views_of_repo
 from tests.support.commands import queue, recipe  # noqa: F401
 from tests.support.hub import TOKEN

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from onsave.base.processes import in_background
-from onsave.pipeline.publish import Publisher
+from onsave.publish.publish import Publisher
 from onsave.stores import hub as hub_store
 from onsave.stores import hub_transfer
 from onsave.stores.manifest import Digest, Manifest

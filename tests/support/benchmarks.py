@@ -8,8 +8,9 @@ from pathlib import Path
 
 from onsave.base.files import files_in
 from onsave.benchmarks.job import build_job
-from onsave.benchmarks.resolve import benchmark_problems, resolve_benchmarks
+from onsave.benchmarks.resolve import resolve_benchmarks
 from onsave.benchmarks.revision import Revision
+from onsave.checks.benchmarks import benchmark_problems
 from onsave.settings.benchmarks import BenchmarkSettings
 from onsave.settings.jobs import ClusterSettings
 from onsave.settings.parse import parse_settings

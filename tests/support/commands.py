@@ -3,9 +3,10 @@
 import pytest
 import yaml
 
+from onsave.checks import preflight  # noqa: F401  (it must import the real open_scheduler)
 from onsave.jobs import schedulers
-from onsave.pipeline import backfill, reconcile
-from onsave.run import preflight  # noqa: F401  (it must import the real open_scheduler)
+from onsave.scoring import backfill
+from onsave.worker import reconcile
 from tests.support.rig import Queue
 
 

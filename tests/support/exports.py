@@ -8,7 +8,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
-from onsave.checkpoints.export.template import write_template
+from onsave.export.template import write_template
 
 
 class MakesAFolder:

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import torch
 
-from onsave.checkpoints.state import async_writer, buffers, snapshot
+from onsave.state import async_writer, buffers, snapshot
 
 
 class FakeCuda:

@@ -9,7 +9,7 @@ import pytest
 @pytest.fixture
 def cli(capsys):
     """Run an `onsave` command in this process: `status, out, err = cli("status", folder)`."""
-    from onsave.cli import main
+    from onsave.cli.app import main
 
     def run(*arguments):
         capsys.readouterr()

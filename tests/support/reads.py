@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from onsave.checkpoints import layout
-from onsave.checkpoints.state import live
-from onsave.checkpoints.state.restoring import restore_optimizer, restore_weights
+from onsave.state import live
+from onsave.state.restoring import restore_optimizer, restore_weights
 from tests.support import tiny
 from tests.support.resuming import assert_same, state_of
 

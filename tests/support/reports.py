@@ -5,10 +5,10 @@ import math
 import random
 import statistics
 
-from onsave.benchmarks.items import keep_items
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import JobRecord, PushRecord, RunRecord, SaveRecord, Skip, SkipKind
 from onsave.ledger.view import Entry
+from onsave.scores.items import keep_items
 
 
 class Run:

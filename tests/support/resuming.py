@@ -25,13 +25,14 @@ from torch.utils._pytree import tree_flatten_with_path, tree_map_only
 from transformers import TrainerCallback
 
 import onsave
+from onsave.base import versions
 from onsave.base.files import read_json, write_json
 from onsave.checkpoints import layout
 from onsave.checkpoints.formats.with_torch import load_copy
 from onsave.checkpoints.ranks import on_main
 from onsave.checkpoints.stamp import STAMP
-from onsave.checkpoints.state.async_writer import AsyncWriter
-from onsave.checkpoints.state.snapshot import Snapshot
+from onsave.state.async_writer import AsyncWriter
+from onsave.state.snapshot import Snapshot
 from onsave.trainer.async_checkpoint import AsyncCheckpointCallback
 from onsave.trainer.auto_resume import AutoResumeCallback
 from onsave.trainer.callback import SharedCallback
@@ -290,9 +291,9 @@ def as_release_b5d6982(checkpoint):
     """Remove the files that `auto_resume` did not add in that release."""
     for path in [checkpoint / layout.SUPPLEMENT, *checkpoint.glob("onsave_state*.pt")]:
         path.unlink()
-    stamp = read_json(checkpoint / STAMP)
+    stamp = read_json(checkpoint / STAMP, versions.STAMP)
     files = {name: size for name, size in stamp["files"].items() if (checkpoint / name).exists()}
-    write_json(checkpoint / STAMP, stamp | {"files": files})
+    write_json(checkpoint / STAMP, stamp | {"files": files}, versions.STAMP)
 
 
 def finish(trainer, callbacks=("auto_resume",)):

@@ -14,20 +14,20 @@ from onsave.base.errors import warn_or_raise
 from onsave.benchmarks.resolve import resolve_benchmarks
 from onsave.checkpoints.pin import prepare_rewrite
 from onsave.checkpoints.stamp import write_stamp
+from onsave.checks.preflight import preflight
+from onsave.intake.intake import Intake
 from onsave.jobs.folder import JobStatus
 from onsave.ledger.events import EventLog
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import RunRecord
-from onsave.pipeline.dispatch import DispatchLane
-from onsave.pipeline.events import EventLane
-from onsave.pipeline.intake import Intake
-from onsave.pipeline.maintenance import MaintenanceLane
-from onsave.pipeline.publish import PublishLane
+from onsave.publish.publish import PublishLane
 from onsave.run import startup
-from onsave.run.preflight import preflight
+from onsave.scoring.dispatch import DispatchLane
 from onsave.settings.jobs import ClusterSettings
 from onsave.settings.parse import parse_settings
 from onsave.stores.registry import open_store
+from onsave.worker.events import EventLane
+from onsave.worker.maintenance import MaintenanceLane
 
 
 class Queue:

@@ -102,8 +102,8 @@ def same_weights(ours, theirs):
 
 
 def status(out):
-    from onsave.pipeline.collect import read_with_results
     from onsave.report.status import as_json
+    from onsave.scoring.collect import read_with_results
 
     return as_json(read_with_results(Path(out)))["checkpoints"]
 

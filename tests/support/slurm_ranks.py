@@ -12,7 +12,7 @@ HOLD = "hold"  # while this file exists, the ranks stay in step 3
 
 _SITECUSTOMIZE = """
 import sys
-if "onsave.trainer.script" in sys.orig_argv:
+if "onsave.trl.script" in sys.orig_argv:
     from tests.support.slurm_ranks import watch
     watch()
 """

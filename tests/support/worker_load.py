@@ -82,7 +82,7 @@ def watched_worker(out, checkpoints, benchmarks=1):
         missing("needs strace")
     run = long_run(out, checkpoints, benchmarks)
     run.ledger.worker.write(WorkerNote(owner="owner"))
-    argv = [sys.executable, "-m", "onsave.pipeline.worker", str(out), str(os.getpid()), "owner"]
+    argv = [sys.executable, "-m", "onsave.worker.process", str(out), str(os.getpid()), "owner"]
     with subprocess.Popen(argv, stdout=subprocess.DEVNULL) as process:
         try:
             worker = WatchedWorker(run, checkpoints, process)

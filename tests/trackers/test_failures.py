@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from onsave.base.errors import OnsaveError
-from onsave.trackers import Scores, deliver, locate
+from onsave.trackers.delivery import Scores, deliver, locate
 from tests.support import ranks, trackers
 from tests.support.waiting import gone, wait_until
 
@@ -24,7 +24,7 @@ def broken_mlflow(tmp_path, monkeypatch):
 
 def test_importing_loads_no_tracker():
     heavy = [*trackers.ALL, "torch", "pydantic"]
-    code = f"import sys, onsave.trackers; assert not sys.modules.keys() & {heavy}"
+    code = f"import sys, onsave.trackers.delivery; assert not sys.modules.keys() & {heavy}"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 from onsave.ledger.ledger import Ledger
-from onsave.trackers import Scores, deliver
+from onsave.trackers.delivery import Scores, deliver
 from tests.support import ranks, trackers
 
 pytestmark = pytest.mark.slow

@@ -8,7 +8,7 @@ from urllib.request import urlopen
 import psutil
 import pytest
 
-from onsave.trackers import Scores, deliver
+from onsave.trackers.delivery import Scores, deliver
 from tests.support import trackers
 from tests.support.ranks import free_port
 

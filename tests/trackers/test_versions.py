@@ -2,7 +2,7 @@
 
 import pytest
 
-from onsave.trackers import Scores, deliver, locate
+from onsave.trackers.delivery import Scores, deliver, locate
 from tests.support import ranks, trackers
 
 pytestmark = pytest.mark.slow

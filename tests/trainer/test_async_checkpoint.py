@@ -15,7 +15,7 @@ from onsave import OnsaveError
 from onsave.base.errors import BadInput, Exit
 from onsave.checkpoints.integrity import why_unresumable
 from onsave.checkpoints.layout import folders_in
-from onsave.checkpoints.state import pending
+from onsave.state import pending
 from onsave.trainer.async_checkpoint import AsyncCheckpointCallback
 from tests.support import ranks, tiny
 from tests.support.deepspeed_cpu import require_deepspeed

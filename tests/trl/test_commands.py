@@ -79,7 +79,7 @@ def test_stock_sft_on_two_ranks_keeps_the_token_out_of_their_arguments(project, 
     keys = {"hub_model_id": "acme/tiny", "benchmarks": [BENCHMARK], "onsave": {"scheduler": "local"}}
     recipe = project.recipe("torch_dtype: float32\nnproc_per_node: 2", logging_steps=1, **keys)
     with started(BIN / "trl", "sft", "--config", recipe, "--hub_token", TOKEN) as process:
-        wait_until(lambda: sum("onsave.trainer.script" in rank.cmdline() for rank in process.children()) == 2, 700)
+        wait_until(lambda: sum("onsave.trl.script" in rank.cmdline() for rank in process.children()) == 2, 700)
         assert not any(TOKEN in word for rank in process.children() for word in rank.cmdline())
         status = process.wait(700)
     log = Path("log").read_text()

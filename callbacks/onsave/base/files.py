@@ -12,7 +12,6 @@ from typing import Any
 
 from onsave.base.errors import OnsaveError
 
-FORMAT = 1
 NFS_PATIENCE = 90  # seconds; NFS may hide another host's new file for 60
 
 
@@ -80,25 +79,25 @@ def write_text(path: Path, text: str, *, durable: bool = True) -> None:
         temporary.write_bytes(text.encode())
 
 
-def write_json(path: Path, fields: dict[str, Any], *, durable: bool = True) -> None:
-    """Store a JSON object under the current format version."""
-    write_text(path, json.dumps({"format": FORMAT, **fields}, indent=1) + "\n", durable=durable)
+def write_json(path: Path, fields: dict[str, Any], version: int, *, durable: bool = True) -> None:
+    """Store a JSON object with its format version, which is one of `base/versions.py`."""
+    write_text(path, json.dumps({"format": version, **fields}, indent=1) + "\n", durable=durable)
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """Read what `write_json` stored. A missing file raises `FileNotFoundError`."""
-    return parse_json(path.read_bytes(), str(path))
+def read_json(path: Path, newest: int) -> dict[str, Any]:
+    """Read what `write_json` stored, in a format up to `newest`. A missing file raises `FileNotFoundError`."""
+    return parse_json(path.read_bytes(), str(path), newest)
 
 
-def parse_json(content: bytes, name: str) -> dict[str, Any]:
+def parse_json(content: bytes, name: str, newest: int) -> dict[str, Any]:
     try:
         fields = json.loads(content.decode())
     except (ValueError, RecursionError) as error:
         raise DamagedFile(f"{name} is damaged: {error}") from None
     if not isinstance(fields, dict) or not isinstance(version := fields.pop("format", None), int):
         raise DamagedFile(f"{name} is damaged: it has no format version")
-    if version > FORMAT:
-        raise UnreadableFile(f"{name} has format {version}, and this onsave reads up to {FORMAT}. Upgrade onsave.")
+    if version > newest:
+        raise UnreadableFile(f"{name} has format {version}, and this onsave reads up to {newest}. Upgrade onsave.")
     return fields
 
 

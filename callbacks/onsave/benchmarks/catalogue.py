@@ -57,11 +57,6 @@ def is_all(entry: BenchmarkSettings) -> bool:
     return not entry.is_defined and canonical(entry.name) == ALL
 
 
-def built_in_samples(name: str) -> int | None:
-    entry = _built_in().get(name)
-    return entry.samples if entry else None
-
-
 def _with_overrides(base: BenchmarkSettings, overrides: BenchmarkSettings) -> BenchmarkSettings:
     keys, changes = base.stored(), overrides.model_dump(mode="json", exclude_unset=True)
     for block in _MERGED_BLOCKS:

@@ -11,14 +11,15 @@ from typing import Self
 
 from pydantic import ValidationError
 
+from onsave.base import versions
 from onsave.base.errors import OnsaveError
-from onsave.base.files import FORMAT, parse_json
+from onsave.base.files import parse_json
 from onsave.base.processes import module_command
 from onsave.benchmarks.interpreters import with_interpreters
 from onsave.benchmarks.objects import unpack
-from onsave.benchmarks.result import RESULT, WRITTEN_ITEMS
 from onsave.benchmarks.revision import MODEL_DIR_VARIABLE, Revision, folder_in
 from onsave.jobs.job import Job
+from onsave.scores.result import RESULT, WRITTEN_ITEMS
 from onsave.settings.benchmarks import BenchmarkSettings, Resolved
 from onsave.settings.jobs import ClusterSettings, Resources
 from onsave.settings.parse import validation_problems
@@ -61,7 +62,7 @@ class JobInput:
         if self.benchmark.command and not self.benchmark.server:
             return env
         details = {
-            "format": FORMAT,
+            "format": versions.JOB_INPUT,
             "benchmark": self.benchmark.model_dump(mode="json", exclude_defaults=True, exclude={"resolved": {"sizer"}}),
             "facts": self.revision.facts,
             "objects": str(self.objects),
@@ -72,7 +73,7 @@ class JobInput:
 
     @classmethod
     def from_env(cls, env: Mapping[str, str] = os.environ) -> Self:
-        details = parse_json(env[_INPUT_VARIABLE].encode(), _INPUT_VARIABLE)
+        details = parse_json(env[_INPUT_VARIABLE].encode(), _INPUT_VARIABLE, versions.JOB_INPUT)
         benchmark = BenchmarkSettings.model_validate(details["benchmark"], context=STORED)
         model, commit = env["ONSAVE_MODEL"], env.get("ONSAVE_REVISION", "")
         revision = Revision(
@@ -161,12 +162,12 @@ def _local_folder(model: str, commit: str) -> Path | None:
 
 def _command_of(benchmark: BenchmarkSettings, revision: Revision) -> list[str]:
     if benchmark.harness:
-        return module_command("onsave.benchmarks.run_harness")
+        return module_command("onsave.evaluate.run_harness")
     if benchmark.server:
-        return module_command("onsave.benchmarks.run_served")
+        return module_command("onsave.evaluate.run_served")
     if benchmark.command and revision.path:
-        return module_command("onsave.benchmarks.run_command", *benchmark.command)
-    return benchmark.command or module_command("onsave.benchmarks.run_function")
+        return module_command("onsave.evaluate.run_command", *benchmark.command)
+    return benchmark.command or module_command("onsave.evaluate.run_function")
 
 
 def _resources_for(benchmark: BenchmarkSettings, revision: Revision, hardware: ClusterSettings) -> Resources:

@@ -10,7 +10,8 @@ from typing import Any
 
 import cloudpickle
 
-from onsave.base.files import FORMAT, UnreadableFile, atomic_file, parse_json
+from onsave.base import versions
+from onsave.base.files import UnreadableFile, atomic_file, parse_json
 
 
 class _StablePickler(cloudpickle.Pickler):
@@ -51,14 +52,14 @@ def _tensor_from(content: bytes) -> Any:
 def pack(value: Any) -> bytes:
     """A line with the format version, then a pickle."""
     buffer = io.BytesIO()
-    buffer.write(json.dumps({"format": FORMAT}).encode() + b"\n")
+    buffer.write(json.dumps({"format": versions.OBJECT}).encode() + b"\n")
     _StablePickler(buffer, protocol=5).dump(value)
     return buffer.getvalue()
 
 
 def unpack(content: bytes, name: str) -> Any:
     buffer = io.BytesIO(content)
-    parse_json(buffer.readline(), name)
+    parse_json(buffer.readline(), name, versions.OBJECT)
     return _StableUnpickler(buffer).load()
 
 

@@ -1,1 +1,1 @@
-"""Checkpoint folders: their files, and how they are saved, checked, listed, pinned, restored and exported."""
+"""Checkpoint folders: their files, and how they are read, identified, checked, listed and pinned."""

@@ -18,6 +18,9 @@ DCP_WEIGHTS = "pytorch_model_fsdp_0"
 DCP_OPTIMIZER = "optimizer_0"
 GATHERED_WEIGHTS = "pytorch_model_fsdp.bin"
 GATHERED_OPTIMIZER = "optimizer.bin"
+# In a checkpoint, the weights that a schedule-free optimizer gives for evaluation. It is two levels deep, because the
+# Trainer resumes every subfolder that holds an adapter.
+AVERAGED_WEIGHTS = "averaged/model"
 
 SUPPLEMENT = "onsave-resume.json"  # what `auto_resume` adds to a checkpoint, with one `supplement_file` for each rank
 RUN_END = "_onsave-end.json"  # in the output folder, if the newest checkpoint does not say that training ended

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from onsave.base.files import files_in, link_or_copy, remove_folder, whole_folder
-from onsave.checkpoints.export import AVERAGED_WEIGHTS
-from onsave.checkpoints.layout import SUPPLEMENT, TRAINER_STATE
+from onsave.checkpoints.layout import AVERAGED_WEIGHTS, SUPPLEMENT, TRAINER_STATE
 from onsave.checkpoints.stamp import STAMP
 
 PinnedFiles = dict[str, list[int]]  # each file's `file_signature`, by its name

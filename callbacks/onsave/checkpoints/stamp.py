@@ -10,10 +10,10 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
+from onsave.base import versions
 from onsave.base.files import NFS_PATIENCE, UnreadableFile, read_json, write_json
 from onsave.checkpoints import layout
-from onsave.checkpoints.export import AVERAGED_WEIGHTS
-from onsave.checkpoints.layout import DCP_OPTIMIZER, DCP_WEIGHTS, step_of
+from onsave.checkpoints.layout import AVERAGED_WEIGHTS, DCP_OPTIMIZER, DCP_WEIGHTS, step_of
 
 STAMP = "onsave-checkpoint.json"
 
@@ -68,7 +68,7 @@ def write_stamp(
     stamp = make_stamp(folder, step, abandons=sorted(later), **fields)
     stamp = replace(stamp, files=stamp.files | dict(sizes or {}))
     # No fsync: it would wait until the whole checkpoint is on disk, and a checkpoint is usable without its stamp.
-    write_json(folder / STAMP, vars(stamp), durable=False)
+    write_json(folder / STAMP, vars(stamp), versions.STAMP, durable=False)
     return stamp
 
 
@@ -103,7 +103,7 @@ def _current_size(path: Path) -> int | None:
 def read_stamp(folder: Path) -> Stamp | None:
     """None if there is no readable stamp: the folder was written without onsave, or never finished."""
     try:
-        return Stamp(**read_json(folder / STAMP))
+        return Stamp(**read_json(folder / STAMP, versions.STAMP))
     except (FileNotFoundError, UnreadableFile, TypeError):
         return None
 

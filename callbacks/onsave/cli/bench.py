@@ -16,11 +16,11 @@ from onsave.cli.options import Benchmarks, Wait
 from onsave.ledger.backlog import Goal
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.view import Entry, RunView
-from onsave.pipeline.selection import Selection
+from onsave.scoring.selection import Selection
 
 if TYPE_CHECKING:
     from onsave.cli.config import Config
-    from onsave.pipeline.dispatch import BenchmarkPlan
+    from onsave.scoring.dispatch import BenchmarkPlan
 
 
 def bench(
@@ -53,13 +53,14 @@ def bench(
 ) -> None:
     """Run benchmarks on the checkpoints that lack their scores. The run need not have used onsave."""
     from onsave.cli.config import read_config
-    from onsave.pipeline import backfill, external
-    from onsave.pipeline.models import find_models
-    from onsave.pipeline.publish import mark_pending
-    from onsave.pipeline.reconcile import sync
-    from onsave.pipeline.starting_model import find_starting_model
-    from onsave.pipeline.watch import watch as watch_run
+    from onsave.intake import external
+    from onsave.intake.models import find_models
+    from onsave.intake.starting_model import find_starting_model
+    from onsave.publish.publish import mark_pending
+    from onsave.scoring import backfill
     from onsave.settings.parse import stored_settings
+    from onsave.worker.reconcile import sync
+    from onsave.worker.watch import watch as watch_run
 
     steps = step or []
     for is_wrong, message in [
@@ -144,8 +145,8 @@ def _plans(
     ledger: Ledger, view: RunView, given: "Config | None", dry_run: bool
 ) -> tuple[list["BenchmarkPlan"], list[str]]:
     """The recipe's benchmarks, or else the run's. Also the names of those that the run no longer lists."""
-    from onsave.pipeline.backfill import plans_of_recipe, plans_of_run
-    from onsave.pipeline.dispatch import SCHEDULING_KEYS
+    from onsave.scoring.backfill import plans_of_recipe, plans_of_run
+    from onsave.scoring.dispatch import SCHEDULING_KEYS
 
     if given and given.recipe.settings.benchmarks:
         return plans_of_recipe(given.jobs, ledger, dry_run=dry_run), []
@@ -158,7 +159,7 @@ def _plans(
 
 
 def _record_arguments(ledger: Ledger, given: "Config | None") -> None:
-    from onsave.pipeline.external import recorded_settings
+    from onsave.intake.external import recorded_settings
 
     run = ledger.read_run()
     arguments = run.arguments | (given.training_arguments() if given else {}) | recorded_settings(ledger.output_dir)
@@ -189,7 +190,7 @@ def _require_writable(ledger: Ledger) -> None:
 
 
 def _require_revisions(view: RunView, selection: Selection) -> None:
-    from onsave.pipeline.backfill import scorable
+    from onsave.scoring.backfill import scorable
 
     usable = {entry.step for entry in scorable(view)}
     for entry in view.current:
@@ -210,7 +211,7 @@ def _wait_for_a_checkpoint(ledger: Ledger, timeout: float | None) -> None:
     Only a whole checkpoint shows whether it is an adapter, and which files it lacks.
     """
     from onsave.checkpoints.listing import complete_checkpoints
-    from onsave.pipeline.external import QUIET_SECONDS
+    from onsave.intake.external import QUIET_SECONDS
 
     def has_saved() -> bool:
         """A second folder means that the first stays incomplete, which the records will show."""

@@ -8,13 +8,13 @@ from onsave.base.errors import Exit
 from onsave.base.logging import counted, logger, logging_to
 from onsave.cli.options import Benchmarks, Out, Steps
 from onsave.ledger.ledger import Ledger
-from onsave.pipeline.selection import Selection
+from onsave.scoring.selection import Selection
 
 
 def cancel(out: Out, step: Steps = None, benchmark: Benchmarks = None) -> None:
     """Cancel the jobs that have no score yet. --benchmark without --step also drops it from later checkpoints."""
     from onsave.jobs.schedulers import open_scheduler
-    from onsave.pipeline.cancel import cancel_jobs
+    from onsave.scoring.cancel import cancel_jobs
 
     ledger, selection = Ledger(out), Selection(step or (), benchmark or ())
     with logging_to(ledger.worker_log):

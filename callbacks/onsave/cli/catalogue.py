@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from onsave.base import versions
+
 if TYPE_CHECKING:
     from onsave.settings.benchmarks import BenchmarkSettings
 
@@ -19,13 +21,14 @@ def catalogue(
     from rich.console import Console
     from rich.table import Column, Table
 
-    from onsave.base.files import FORMAT
     from onsave.benchmarks.catalogue import Catalogue
 
     known = Catalogue(files or [])
     entries, in_all = known.entries.values(), [entry.name for entry in known.in_all]
     if as_json:
-        print(json.dumps({"format": FORMAT, "benchmarks": [entry.stored() for entry in entries], "all": in_all}))
+        print(
+            json.dumps({"format": versions.OUTPUT, "benchmarks": [entry.stored() for entry in entries], "all": in_all})
+        )
         return
     table = Table(Column("name", no_wrap=True), "in all", "kind", Column("runs", overflow="fold"), box=None)
     for entry in entries:

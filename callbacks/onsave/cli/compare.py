@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 import typer
 
+from onsave.base import versions
 from onsave.base.errors import BadInput, unknown
-from onsave.base.files import FORMAT
 from onsave.base.logging import logger
 
 _RUN = "An output_dir or a Hub repo. Without a step, its last."
@@ -25,8 +25,9 @@ def compare(
     from rich.text import Text
 
     from onsave.ledger.view import mode_of
-    from onsave.report import differences, printable
+    from onsave.report import differences
     from onsave.report.runs import open_steps
+    from onsave.report.text import printable
 
     (run, before), (other_run, after) = sides = open_steps(first, second)
     names, unshared = differences.shared_scores(before, after), differences.unshared_scores(sides)
@@ -57,7 +58,7 @@ def compare(
     }
     if as_json:
         comparisons = list(map(differences.as_json, compared))
-        print(json.dumps({"format": FORMAT, **steps, "comparisons": comparisons, "refused": refused}))
+        print(json.dumps({"format": versions.OUTPUT, **steps, "comparisons": comparisons, "refused": refused}))
         return
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # for outputs, in an ASCII locale
     console = Console()

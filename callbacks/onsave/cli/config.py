@@ -13,15 +13,15 @@ from typing import Any
 from onsave.base.errors import Problem, unknown, warn_or_raise
 from onsave.base.logging import logger
 from onsave.benchmarks.resolve import definition_of, resolve_benchmarks
+from onsave.checks.preflight import job_problems, policy_problems, preflight
 from onsave.jobs.schedulers import resolve_scheduler
 from onsave.ledger.events import log_past_events
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import RunRecord
 from onsave.ledger.view import RunView
-from onsave.pipeline.backfill import stored_benchmarks
-from onsave.pipeline.dispatch import SCHEDULING_KEYS
 from onsave.run.changed_settings import recipe_settings
-from onsave.run.preflight import job_problems, policy_problems, preflight
+from onsave.scoring.backfill import stored_benchmarks
+from onsave.scoring.dispatch import SCHEDULING_KEYS
 from onsave.settings.parse import stored_settings
 from onsave.settings.recipe import OUR_KEYS, Recipe, apply_environment, read_recipe
 from onsave.settings.run import PUSH, TOP_LEVEL_KEYS, TRAINER_KEYS, Ranking, Settings
@@ -109,7 +109,7 @@ def read_config(path: Path, ledger: Ledger, view: RunView, *, sets_jobs: bool, b
         jobs = jobs.model_copy(update={"scheduler": resolve_scheduler(jobs.scheduler)})
         warn_or_raise(recipe.locate(_job_problems(jobs, ledger, begins_run, bool(defined))))
     benchmarks = {each.name: each for each in stored_benchmarks(ledger)}
-    benchmarks |= {each.name: each for each in resolve_benchmarks(jobs, None, [*benchmarks.values()]) if defined}
+    benchmarks |= {each.name: each for each in resolve_benchmarks(jobs, None) if defined}
     with_all = settings.model_copy(update={"benchmarks": list(benchmarks.values())})
     warn_or_raise(recipe.locate([*_policy_problems(with_all, given, view.run), *_unknown_metrics(recipe, view)]))
     if sets_jobs and not has_training:  # no training will say which benchmarks later checkpoints get
@@ -141,7 +141,7 @@ def _differs(key: str, given: Settings, view: RunView, ledger: Ledger) -> bool:
     """What an earlier `bench --config` has set for the jobs counts as the run's too."""
     if key in _BENCHMARK_KEYS and given.benchmarks:
         current = {name: each.definition for name, each in view.benchmarks.items()}
-        benchmarks = resolve_benchmarks(given, None, stored_benchmarks(ledger)) if key == "benchmarks" else []
+        benchmarks = resolve_benchmarks(given, None) if key == "benchmarks" else []
         return any(current.get(each.name) != definition_of(each) for each in benchmarks)
     if key == "callbacks":  # as with benchmarks, a recipe need not list all that the run has
         return not {*given.callbacks} <= {*stored_settings(view.run.settings).callbacks, PUSH}

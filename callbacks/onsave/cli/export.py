@@ -15,7 +15,7 @@ from onsave.base.logging import logger
 from onsave.ledger.ledger import Ledger
 
 if TYPE_CHECKING:
-    from onsave.checkpoints.export.combine import Source
+    from onsave.export.combine import Source
 
 _HUB_REVISION = re.compile(r"\w[\w.-]*/\w[\w.-]*@.+")
 _STEP_FOLDER = re.compile(r"(checkpoint-|.*-step-)[0-9]+")
@@ -44,7 +44,7 @@ def export(
     ] = False,
 ) -> None:
     """Turn a plain, FSDP or DeepSpeed checkpoint into a folder that from_pretrained loads, or average several."""
-    from onsave.checkpoints import export as exporter
+    from onsave.export import model as exporter
 
     *checkpoints, dest = paths
     if not checkpoints:
@@ -58,7 +58,7 @@ def export(
         with _no_garbage_collection():
             exporter.export(folder, target, base=base or _template_near(folder), dtype=dtype, hashes=False)
     else:
-        from onsave.checkpoints.export.combine import combine
+        from onsave.export.combine import combine
 
         sources = [_source(name, folders[name], is_on_hub=not local[name]) for name in checkpoints]
         combine(sources, target, base=base, dtype=dtype, merge_adapters=merge_adapter)
@@ -83,7 +83,7 @@ def _is_hub_revision(name: str) -> bool:
 
 
 def _download(name: str) -> Path:
-    from onsave.checkpoints.export.model_files import download
+    from onsave.export.model_files import download
 
     return download(name, name, weights=True)
 
@@ -105,9 +105,9 @@ def _check_dest(given: str, dest: Path, sources: Mapping[str, Path | None]) -> N
 
 
 def _source(name: str, folder: Path, is_on_hub: bool) -> "Source":
-    from onsave.checkpoints.export.combine import Source
     from onsave.checkpoints.layout import step_of
     from onsave.checkpoints.stamp import read_stamp
+    from onsave.export.combine import Source
     from onsave.stores.manifest import read_manifest
 
     saved = read_manifest(folder) or read_stamp(folder)

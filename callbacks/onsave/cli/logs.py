@@ -17,9 +17,9 @@ from onsave.jobs.folder import recorded_outcome
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import UNFINISHED, JobRecord
 from onsave.ledger.view import Entry
-from onsave.pipeline.selection import Selection
-from onsave.report import printable
 from onsave.report.status import training_state
+from onsave.report.text import printable
+from onsave.scoring.selection import Selection
 
 _FOLLOW_INTERVAL = 1
 _BLOCK = 2**20  # bytes; also the longest piece of an unfinished line that is held back

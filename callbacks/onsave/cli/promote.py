@@ -14,8 +14,8 @@ def promote(
     mode: Annotated[Literal["max", "min"] | None, typer.Option(help="Whether higher or lower is better.")] = None,
 ) -> None:
     """Put a revision on main, in one verified commit. Your own card text and files stay."""
-    from onsave.pipeline import promote as promotion
-    from onsave.pipeline.collect import read_with_results
+    from onsave.publish import promote as promotion
+    from onsave.scoring.collect import read_with_results
 
     if step is not None and (by or mode):
         raise BadInput("--by and --mode choose the best step. Leave them out, or leave out --step.")

@@ -10,7 +10,7 @@ from onsave.base.errors import BadInput
 from onsave.base.logging import logging_to
 from onsave.cli.options import Out
 from onsave.ledger.ledger import Ledger
-from onsave.report import printable
+from onsave.report.text import printable
 
 
 def prune(
@@ -23,10 +23,10 @@ def prune(
     """Show what keep and keep_revisions delete, and why the rest is kept."""
     from onsave.cli.config import read_config
     from onsave.ledger.lease import lane_lease
-    from onsave.pipeline import retention
-    from onsave.pipeline.collect import read_with_results
-    from onsave.pipeline.ownership import original_of
-    from onsave.pipeline.publish import PublishLane
+    from onsave.publish import retention
+    from onsave.publish.ownership import original_of
+    from onsave.publish.publish import PublishLane
+    from onsave.scoring.collect import read_with_results
     from onsave.settings.parse import stored_settings
     from onsave.stores.registry import open_store
 

@@ -11,9 +11,9 @@ from onsave.base.logging import logger
 from onsave.cli.options import Out
 from onsave.ledger.backlog import Backlog
 from onsave.ledger.ledger import Ledger
-from onsave.pipeline.collect import read_with_results
-from onsave.pipeline.summary import warnings_of
 from onsave.report.status import as_json, as_lines
+from onsave.scoring.collect import read_with_results
+from onsave.worker.summary import warnings_of
 
 _WATCH_INTERVAL = 2
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"

@@ -20,9 +20,9 @@ def sync(
     ] = None,
 ) -> None:
     """Finish what is pending: uploads, submissions and scores."""
-    from onsave.pipeline.reconcile import sync as sync_run
-    from onsave.pipeline.summary import is_destination_empty
-    from onsave.pipeline.watch import watch as watch_run
+    from onsave.worker.reconcile import sync as sync_run
+    from onsave.worker.summary import is_destination_empty
+    from onsave.worker.watch import watch as watch_run
 
     goal = Goal.ALL_JOBS_ENDED if wait else Goal.SUBMITTED
     if watch:

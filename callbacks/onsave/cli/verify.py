@@ -8,7 +8,7 @@ from onsave.ledger.ledger import Ledger
 
 def verify(out: Out) -> None:
     """Compare each published revision with its manifest, without downloading weights."""
-    from onsave.pipeline.verify import verify_revisions
+    from onsave.publish.verify import verify_revisions
 
     view = (ledger := Ledger(out)).read()
     ours, mismatches = [entry for entry in view.entries if entry.is_ours], 0

@@ -13,8 +13,8 @@ from transformers import Trainer, TrainerCallback
 
 from onsave.base.errors import OnsaveError, Problem, Problems, report_error, warn_early
 from onsave.base.files import absolute
+from onsave.checks.preflight import preflight
 from onsave.frameworks import KEYS
-from onsave.run.preflight import preflight
 from onsave.settings.parse import flattened, parse_settings
 from onsave.settings.recipe import Recipe, load_recipe, our_keys
 from onsave.settings.run import TRAINER_KEYS

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal, Self, TypeVar
 
+from onsave.base import versions
 from onsave.base.files import DamagedFile, read_json, write_json
 from onsave.base.processes import module_command
 
@@ -60,11 +61,11 @@ class JobSpec:
         return sum(self.slots)
 
     def store(self, folder: Path) -> None:
-        write_json(folder / SPEC, asdict(self))
+        write_json(folder / SPEC, asdict(self), versions.JOB)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        return cls(**read_json(folder / SPEC))
+        return cls(**read_json(folder / SPEC, versions.JOB))
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,7 @@ def read_record(path: Path, kind: Callable[..., Record]) -> Record | None:
     A record of a later format raises `UnreadableFile`, because its job may be running or done.
     """
     try:
-        return kind(**read_json(path))
+        return kind(**read_json(path, versions.JOB))
     except (FileNotFoundError, NotADirectoryError, DamagedFile, TypeError):
         return None
 
@@ -132,7 +133,7 @@ def recorded_outcome(folder: Path) -> JobStatus | None:
 
 
 def record_outcome(folder: Path, status: JobStatus) -> None:
-    write_json(folder / OUTCOME, asdict(status))
+    write_json(folder / OUTCOME, asdict(status), versions.JOB)
 
 
 def record_outcome_if_missing(folder: Path, status: JobStatus) -> JobStatus:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from onsave.base import versions
 from onsave.base.errors import Problem
 from onsave.base.files import write_json
 from onsave.jobs.folder import (
@@ -116,7 +117,7 @@ def _start_runner(job: Job, env: dict[str, str], devices: list[str]) -> str:
         runner = subprocess.Popen(argv, env=env, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True)
     try:
         accepted = Accepted(str(runner.pid), socket.gethostname(), _start_time(psutil.Process(runner.pid)), devices)
-        write_json(job.folder / ACCEPTED, asdict(accepted))
+        write_json(job.folder / ACCEPTED, asdict(accepted), versions.JOB)
     finally:
         # Closes the runner's stdin, which lets it start the job. Then waits for it, so that it leaves no zombie.
         threading.Thread(target=runner.communicate, daemon=True).start()

@@ -37,7 +37,7 @@ _CONNECTION_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_
 
 _REAPER = "onsave.jobs.reaper"
 # Meant to outlive the training that started them: the upload worker, and the runners of its local benchmarks.
-_INDEPENDENT = ("onsave.pipeline.worker", "onsave.jobs.runner")
+_INDEPENDENT = ("onsave.worker.process", "onsave.jobs.runner")
 
 _PREEMPTION_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _COMMAND_NOT_FOUND = 127  # as in a shell

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from onsave.base import versions
 from onsave.base.errors import Exit, OnsaveError, report_error
 from onsave.base.files import write_json
 from onsave.base.logging import logger
@@ -58,7 +59,7 @@ def main(folder: Path, flag: str = "", value: str = "") -> int:
 def _forget_earlier_run(folder: Path, job_id: str) -> None:
     """If someone runs the job's script again, the folder must describe the new job."""
     if (accepted := read_record(folder / ACCEPTED, Accepted)) and accepted.job_id != job_id:
-        write_json(folder / ACCEPTED, asdict(replace(accepted, job_id=job_id)))
+        write_json(folder / ACCEPTED, asdict(replace(accepted, job_id=job_id)), versions.JOB)
         (folder / CANCEL).unlink(missing_ok=True)
     (folder / OUTCOME).unlink(missing_ok=True)  # last, so that nobody looks up the old id and finds it lost
 
@@ -80,7 +81,7 @@ def _run(allocation: Allocation, spec: JobSpec, folder: Path) -> JobStatus | Non
 def _record_start(folder: Path, job_id: str) -> None:
     log = folder / LOG
     started = Started(job_id, log_offset=log.stat().st_size if log.exists() else 0)
-    write_json(folder / STARTED, asdict(started), durable=False)
+    write_json(folder / STARTED, asdict(started), versions.JOB, durable=False)
 
 
 class _Heartbeat:

@@ -118,7 +118,7 @@ def _full_command(arguments: list[str], settings: Settings, config: Path | None)
         return ["python", *arguments] if arguments[0].endswith(".py") else arguments
     if not config:
         raise BadInput("there is nothing to launch. Give a command, as in `-- train.py --lr 1e-5`, or a recipe.")
-    return ["python", "-m", "onsave.trainer.script", settings.launch.trl, "--config", str(absolute(config)), *arguments]
+    return ["python", "-m", "onsave.trl.script", settings.launch.trl, "--config", str(absolute(config)), *arguments]
 
 
 def _unique_name(arguments: list[str], config: Path | None) -> str:

@@ -6,7 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from onsave.base.files import FORMAT, DamagedFile, parse_json
+from onsave.base import versions
+from onsave.base.files import DamagedFile, parse_json
 from onsave.ledger.backlog import Backlog
 from onsave.ledger.lease import Lease, lane_lease
 from onsave.ledger.ledger import Ledger, id_of
@@ -23,7 +24,7 @@ def event_at(entry: Entry, kind: str, identity: object, **fields: Any) -> Event:
     """Every process computes the same id. It begins with the id of the save."""
     name = f"{entry.save.save_id}/{entry.step}/{kind}/{id_of({'identity': identity})}"
     foreign = {} if entry.is_trained_here else {"foreign": True}
-    return {"format": FORMAT, "event": kind, "step": entry.step, **fields, **foreign, "id": name}
+    return {"format": versions.EVENT, "event": kind, "step": entry.step, **fields, **foreign, "id": name}
 
 
 def is_about(event: Event, saves: set[tuple[str, int]]) -> bool:
@@ -110,7 +111,7 @@ class EventLog:
         found = []
         for line in filter(None, self._file.follow()[0]):
             with suppress(DamagedFile, KeyError):  # the worker then logs that event again
-                event: Event = {"format": FORMAT} | parse_json(line.encode(), str(self._path))
+                event: Event = {"format": versions.EVENT} | parse_json(line.encode(), str(self._path), versions.EVENT)
                 if event["id"] not in self.ids:
                     found.append((event, event.pop("notify")))
                     self.ids.add(event["id"])

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 from urllib.parse import quote
 
+from onsave.base import versions
 from onsave.base.errors import OnsaveError
 from onsave.base.files import DamagedFile, UnreadableFile, absolute, read_json, write_json
 from onsave.ledger import reading
@@ -52,12 +53,12 @@ class NoteFile(Generic[Note]):
 
     def read(self) -> Note | None:
         try:
-            return checked(read_json(self._path), self._kind, str(self._path))
+            return checked(read_json(self._path, versions.RUN), self._kind, str(self._path))
         except (FileNotFoundError, DamagedFile):
             return None
 
     def write(self, note: Note) -> None:
-        write_json(self._path, _without_empty_fields(note), durable=False)
+        write_json(self._path, _without_empty_fields(note), versions.RUN, durable=False)
         self._changes.add()
 
     def remove(self) -> None:
@@ -139,7 +140,7 @@ class Ledger:
                 self._activity.unlink()
             elif self.exists():
                 activity = Activity(host=socket.gethostname(), pid=os.getpid(), at=time.time())
-                write_json(self._activity, asdict(activity), durable=False)
+                write_json(self._activity, asdict(activity), versions.RUN, durable=False)
 
     def is_worked_on(self) -> bool:
         """Whether a worker, a follow-up job or `onsave sync` is doing the run's work now."""
@@ -154,19 +155,19 @@ class Ledger:
     def write_plan(self, plan: dict[str, Any]) -> str:
         """Store how a benchmark is to be run, and return the id by which records name it."""
         if not (path := self._plan(plan_id := id_of(plan))).exists():
-            write_json(path, plan)
+            write_json(path, plan, versions.RUN)
         return plan_id
 
     def read_plan(self, plan_id: str) -> dict[str, Any]:
         try:
-            return read_json(self._plan(plan_id))
+            return read_json(self._plan(plan_id), versions.RUN)
         except FileNotFoundError:
             raise UnreadableFile(f"{self._plan(plan_id)} is missing. `onsave bench` writes it again.") from None
 
     def read_delivered(self) -> dict[str, list[str]]:
         """For each tracker, the names of the jobs whose scores it has received."""
         try:
-            return read_json(self._delivered)
+            return read_json(self._delivered, versions.RUN)
         except (FileNotFoundError, DamagedFile):
             return {}
 
@@ -200,7 +201,7 @@ class Ledger:
         return self.root / "plans" / f"{plan_id}.json"
 
     def _write(self, path: Path, fields: dict[str, Any], step: int | None = None, durable: bool = True) -> None:
-        write_json(path, fields, durable=durable)
+        write_json(path, fields, versions.RUN, durable=durable)
         self.changes.add(step)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import GenericAlias
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
+from onsave.base import versions
 from onsave.base.errors import BadInput
 from onsave.base.files import DamagedFile, parse_json
 from onsave.ledger.records import (
@@ -124,7 +125,7 @@ def _read_entry(folder: str, damaged: list[str]) -> Entry | None:
 
 def read_record(path: str, kind: type[Record]) -> Record:
     with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-        stored = parse_json(file.read(), path)
+        stored = parse_json(file.read(), path, versions.RUN)
     if isinstance(reason := stored.get("skipped"), str):
         stored["skipped"] = Skip(_skip_kind(reason, stored.get("skip_kind")), reason)
     return checked(stored, kind, path)

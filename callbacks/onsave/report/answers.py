@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from onsave.benchmarks.comparison import averaged_items, items_of
 from onsave.ledger.view import Entry, parts_of
+from onsave.scores.comparison import averaged_items, items_of
 
 
 @dataclass(frozen=True)

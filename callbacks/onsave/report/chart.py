@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 
-from onsave.report import abbreviated
 from onsave.report.curve import Curve, Gap, Point
+from onsave.report.text import abbreviated
 
 _MAX_ERROR_BARS = 48  # more would overlap, so they are drawn as a band
 _MAX_TOOLTIPS = 50  # for each of several lines

@@ -5,11 +5,11 @@ from functools import cached_property
 from pathlib import Path
 
 from onsave.base.ranking import best_first
-from onsave.benchmarks.comparison import CannotCompare, NoUncertainty, items_of, p_value
-from onsave.benchmarks.items import NoItems
-from onsave.benchmarks.significance import alpha_among
 from onsave.ledger.records import AVERAGES, UNFINISHED, JobRecord
 from onsave.ledger.view import Entry
+from onsave.scores.comparison import CannotCompare, NoUncertainty, items_of, p_value
+from onsave.scores.items import NoItems
+from onsave.scores.significance import alpha_among
 
 _MAX_STEPS_LISTED = 8
 

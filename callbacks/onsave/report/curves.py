@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from onsave.base.logging import counted
-from onsave.benchmarks.items import InvalidItems
 from onsave.ledger.records import AVERAGES, MANY_TRUNCATED, JobRecord
 from onsave.ledger.view import Entry, RunView, mode_of
 from onsave.report.curve import Curve, Gap, Point, Slot, describe_steps
+from onsave.scores.items import InvalidItems
 
 _DEFAULT_REASONS = {  # for a job whose record gives none
     "pending": "the job is not submitted yet",

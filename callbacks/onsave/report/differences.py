@@ -10,12 +10,12 @@ from rich.table import Table
 from rich.text import Text
 
 from onsave.base.logging import counted
-from onsave.benchmarks.comparison import CannotCompare, Comparison, NoUncertainty, compare_scores
-from onsave.benchmarks.items import NoItems
 from onsave.ledger.view import Entry
-from onsave.report import printable
 from onsave.report.answers import ShownItem, changed_item
 from onsave.report.runs import NamedRun
+from onsave.report.text import printable
+from onsave.scores.comparison import CannotCompare, Comparison, NoUncertainty, compare_scores
+from onsave.scores.items import NoItems
 
 _IDS_LISTED = 20
 _TEXT_LENGTH = 2000

@@ -8,12 +8,12 @@ from typing import Any
 
 from onsave.base.errors import BadInput, unknown
 from onsave.ledger.view import Entry, RunView, parts_of
-from onsave.report import abbreviated
 from onsave.report.chart import Series
 from onsave.report.curve import Curve, Point, describe_steps
 from onsave.report.curves import Report, report_of
 from onsave.report.differences import Difference, difference_of
 from onsave.report.runs import NamedRun, own_steps
+from onsave.report.text import abbreviated
 
 _COUNT_TOKENS = (
     "To count them, train with include_num_input_tokens_seen: true. "

@@ -9,11 +9,11 @@ from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from onsave.report import abbreviated, printable
 from onsave.report.chart import Chart, Series
 from onsave.report.curves import Report, checkpoint_gap
 from onsave.report.overlay import Overlay
 from onsave.report.panels import has_items, panels_of
+from onsave.report.text import abbreviated, printable
 
 _MAX_PAGE_BYTES = 4_700_000  # items get what the rest leaves of this
 _MAX_ITEM_BYTES = 3_000_000
@@ -23,7 +23,7 @@ def as_html(overlay: Overlay, folder: Path) -> str:
     """`folder` is where the page will be written. Links to local files are relative to it."""
     href = cache(partial(_href, page_folder=folder.resolve()))
     templates = Environment(
-        loader=PackageLoader("onsave.report"),
+        loader=PackageLoader("onsave.report.text"),
         autoescape=True,
         finalize=_printable_value,
         undefined=StrictUndefined,

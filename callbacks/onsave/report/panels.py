@@ -8,13 +8,13 @@ from pathlib import Path
 
 from markupsafe import escape
 
-from onsave.benchmarks.items import ANSWERS, NoItems
 from onsave.ledger.view import Entry
-from onsave.report import printable
 from onsave.report.answers import ShownItem, changed_item, wrong_item, wrong_items
 from onsave.report.curve import Curve, Point, Slot
 from onsave.report.differences import Difference, difference_of
 from onsave.report.overlay import Match, Overlay
+from onsave.report.text import printable
+from onsave.scores.items import ANSWERS, NoItems
 
 _TEXT_LENGTH = 400
 _MAX_ROWS = 100  # of one list

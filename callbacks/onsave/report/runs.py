@@ -10,9 +10,9 @@ from onsave.base.errors import BadInput, OnsaveError, unknown
 from onsave.base.files import expanded
 from onsave.base.logging import logger
 from onsave.ledger.view import Entry, RunView
-from onsave.pipeline.collect import read_with_results
-from onsave.report import printable
 from onsave.report.curve import describe_steps
+from onsave.report.text import printable
+from onsave.scoring.collect import read_with_results
 
 _HUB_RUN = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?", re.ASCII)
 

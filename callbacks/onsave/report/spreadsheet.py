@@ -5,11 +5,11 @@ import io
 from collections.abc import Iterator
 from typing import Any
 
-from onsave.benchmarks.comparison import count_items
 from onsave.ledger.view import RunView
-from onsave.report import printable
 from onsave.report.curve import Slot
 from onsave.report.curves import BenchmarkCurves, Report, report_of
+from onsave.report.text import printable
+from onsave.scores.comparison import count_items
 
 _COLUMNS = (
     *("step", "benchmark", "metric", "value", "stderr", "best", "state", "reason"),

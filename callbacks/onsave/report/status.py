@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from onsave.base.files import FORMAT
+from onsave.base import versions
 from onsave.base.schedulers import backend_of
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import MANY_TRUNCATED, JobRecord
 from onsave.ledger.view import Entry, RunView
-from onsave.report import printable
+from onsave.report.text import printable
 
 _METRICS_SHOWN = 3
 _TRAINING = {
@@ -23,7 +23,7 @@ _WORKER = {"running": "A worker is running.", "stopped": "No worker is running."
 def as_json(view: RunView) -> dict[str, Any]:
     checkpoints = [_checkpoint(view, entry) for entry in view.entries]
     return {
-        "format": FORMAT,
+        "format": versions.OUTPUT,
         "run_id": view.run.run_id,
         "training": training_state(view),
         "worker": _worker_state(view),

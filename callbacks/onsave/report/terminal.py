@@ -9,10 +9,10 @@ from rich.table import Table
 from rich.text import Text
 
 from onsave.base.logging import counted
-from onsave.report import printable
 from onsave.report.curve import Curve, describe_steps
 from onsave.report.curves import Column, Report
 from onsave.report.overlay import Overlay
+from onsave.report.text import printable
 
 _COLOURS = {"waiting": "yellow", "failed": "red", "absent": "dim"}
 _BEST_STYLE = "bold green"

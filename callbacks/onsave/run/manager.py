@@ -18,34 +18,33 @@ from onsave.base.logging import logger
 from onsave.benchmarks.catalogue import Catalogue
 from onsave.benchmarks.resolve import resolve_benchmarks
 from onsave.checkpoints import layout, listing, ranks
-from onsave.checkpoints.export import averaged_weights
-from onsave.checkpoints.export.check import Training, check_model
-from onsave.checkpoints.export.generation_config import allow_saving_generation_config
-from onsave.checkpoints.export.template import write_template
 from onsave.checkpoints.integrity import find_damage
 from onsave.checkpoints.listing import Checkpoint, Resumed
 from onsave.checkpoints.progress import Progress
 from onsave.checkpoints.ranks import RankGroup
 from onsave.checkpoints.stamp import read_stamp
-from onsave.checkpoints.state import live
-from onsave.checkpoints.state.async_writer import AsyncWriter
-from onsave.checkpoints.state.loop import LoopState
-from onsave.checkpoints.state.pending import PendingCheckpoint, prepare_output_dir
+from onsave.checks.model import Training, check_model
+from onsave.checks.preflight import preflight_unless_just_passed
+from onsave.export.generation_config import allow_saving_generation_config
+from onsave.export.template import write_template
+from onsave.intake.intake import Intake
 from onsave.ledger.ledger import Ledger
-from onsave.pipeline import final_model
-from onsave.pipeline.collect import read_with_results
-from onsave.pipeline.intake import Intake
-from onsave.pipeline.retention import prune_checkpoints
+from onsave.publish.retention import prune_checkpoints
 from onsave.report.spreadsheet import score_rows
 from onsave.run import startup
 from onsave.run.changed_settings import describe_training
 from onsave.run.disk import DiskGuard, FullDisk
 from onsave.run.lock import lock, unlock
-from onsave.run.preflight import preflight_unless_just_passed
 from onsave.run.supervisor import WorkerSupervisor
 from onsave.run.trials import folder_for, for_trial, tune_trial
+from onsave.scoring.collect import read_with_results
 from onsave.settings.parse import parse_settings
 from onsave.settings.run import PUSH, Settings
+from onsave.state import averaged_weights, live
+from onsave.state.async_writer import AsyncWriter
+from onsave.state.loop import LoopState
+from onsave.state.pending import PendingCheckpoint, prepare_output_dir
+from onsave.worker import final_model
 
 _ASYNC = "async_checkpoint"
 _NEED_A_TRAINER = {

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from onsave import trackers
+from onsave.base import versions
 from onsave.base.errors import BadInput, OnsaveError
 from onsave.base.files import files_in, remove_temporary_folders, whole_folder, write_json
 from onsave.base.logging import logger
@@ -17,26 +17,26 @@ from onsave.checkpoints import layout, ranks
 from onsave.checkpoints.listing import abandoned_saves, first_resumable_step, newest_first
 from onsave.checkpoints.pin import pin
 from onsave.checkpoints.stamp import STAMP, read_stamp
+from onsave.intake.intake import Intake, record_from
 from onsave.jobs.schedulers import resolve_scheduler
 from onsave.ledger.backlog import Backlog
 from onsave.ledger.events import log_past_events
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import UNFINISHED, RunRecord, SkipKind
 from onsave.ledger.view import Entry
-from onsave.pipeline import final_model
-from onsave.pipeline.backfill import stored_benchmarks
-from onsave.pipeline.collect import next_attempt
-from onsave.pipeline.dispatch import BenchmarkPlan
-from onsave.pipeline.front_page import scores_in_repo, take_up_scores
-from onsave.pipeline.intake import Intake, record_from
-from onsave.pipeline.ownership import HOW_TO_FORK, is_fork, is_from_a_copy, known_run_id
-from onsave.pipeline.reconcile import retry_blocked
-from onsave.pipeline.summary import outdated_warning
+from onsave.publish.ownership import HOW_TO_FORK, is_fork, is_from_a_copy, known_run_id
+from onsave.publish.score_card import scores_in_repo, take_up_scores
+from onsave.scoring.collect import next_attempt
+from onsave.scoring.dispatch import BenchmarkPlan
 from onsave.settings.parse import stored_settings
 from onsave.settings.run import Settings
 from onsave.stores.manifest import Digest, Manifest, write_manifest
 from onsave.stores.registry import open_store
 from onsave.stores.store import Store, StoreUnavailable, with_timeout
+from onsave.trackers.delivery import locate
+from onsave.worker import final_model
+from onsave.worker.reconcile import retry_blocked
+from onsave.worker.summary import outdated_warning
 
 
 def open_records(
@@ -55,7 +55,7 @@ def open_records(
         _close_previous_start(ledger)
         if step == 0 and training_args:  # a loop without a Trainer may still call `load`
             _warn_of_a_fresh_start(ledger)
-    benchmarks = resolve_benchmarks(settings, ledger.objects, stored_benchmarks(ledger))
+    benchmarks = resolve_benchmarks(settings, ledger.objects)
     scheduler = resolve_scheduler(settings.scheduler) if benchmarks and settings.worker else settings.scheduler
     settings = settings.model_copy(update={"benchmarks": benchmarks, "scheduler": scheduler})
     run = replace(
@@ -63,7 +63,7 @@ def open_records(
         run_id=run_id if run_id and not is_a_fork else uuid.uuid4().hex,
         settings=settings.stored(),
         cwd=str(cwd or Path.cwd()),
-        trackers=trackers.locate(settings.report_to, training_args),
+        trackers=locate(settings.report_to, training_args),
         output_dir=str(ledger.output_dir.resolve()),
         arguments=arguments,
         external=False,
@@ -178,7 +178,7 @@ def _download_state(store: Store, branch: str, commit: str, manifest: Manifest, 
                 )
         if stamp := read_stamp(folder):  # it also lists files that were not uploaded, such as PEFT's model card
             sent = {name: size for name, size in stamp.files.items() if name in manifest.files}
-            write_json(folder / STAMP, asdict(replace(stamp, files=sent)))
+            write_json(folder / STAMP, asdict(replace(stamp, files=sent)), versions.STAMP)
 
 
 def _rebuild_records(ledger: Ledger, settings: Settings, store: Store, state: Manifest) -> None:

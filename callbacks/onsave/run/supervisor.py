@@ -24,13 +24,14 @@ from onsave.jobs.schedulers import current_allocation
 from onsave.ledger.backlog import Backlog, Goal
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import WorkerNote
-from onsave.pipeline import final_model, worker
-from onsave.pipeline.follow_up import FollowUp, follow_up_this_job
-from onsave.pipeline.reconcile import watch_backlog
-from onsave.pipeline.summary import command_line, is_destination_empty, progress_bar, summarize
 from onsave.run.event_feed import EventFeed
 from onsave.settings.run import Settings
 from onsave.stores.registry import open_store
+from onsave.worker import final_model
+from onsave.worker import process as worker
+from onsave.worker.follow_up import FollowUp, follow_up_this_job
+from onsave.worker.reconcile import watch_backlog
+from onsave.worker.summary import command_line, is_destination_empty, progress_bar, summarize
 
 _MAX_CRASHES = 5  # in a row, after which a process that is about to exit stops waiting
 

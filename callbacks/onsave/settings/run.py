@@ -42,6 +42,10 @@ Dtype = Annotated[
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
+def is_due(every: int | None, step: int, last: bool) -> bool:
+    return last or every is None or step % every == 0
+
+
 def name_and_options(entry: Any) -> tuple[Any, dict[str, Any]]:
     """An entry of `callbacks` is a name, or a name with a block. Options may hold secrets, so they are not stored."""
     if not isinstance(entry, Mapping):

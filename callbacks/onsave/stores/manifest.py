@@ -6,7 +6,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Self
 
-from onsave.base.files import FORMAT, UnreadableFile, parse_json, sha256_of, write_text
+from onsave.base import versions
+from onsave.base.files import UnreadableFile, parse_json, sha256_of, write_text
 
 MANIFEST = "onsave.json"
 
@@ -39,7 +40,7 @@ class Manifest:
 
     @classmethod
     def parse(cls, content: bytes, name: str) -> Self:
-        stored = parse_json(content, name)
+        stored = parse_json(content, name, versions.MANIFEST)
         try:
             manifest = cls(
                 run_id=str(stored["run_id"]),
@@ -62,7 +63,7 @@ class Manifest:
     def encode(self) -> bytes:
         optional = ("training", "ancestors", "origin")
         fields = {name: value for name, value in asdict(self).items() if value or name not in optional}
-        return json.dumps({"format": FORMAT, **fields}, indent=1).encode() + b"\n"
+        return json.dumps({"format": versions.MANIFEST, **fields}, indent=1).encode() + b"\n"
 
     def differences(self, found: dict[str, Digest]) -> list[str]:
         """A line for each file that is not as listed here."""

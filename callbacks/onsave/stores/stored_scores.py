@@ -10,8 +10,9 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator
 
+from onsave.base import versions
 from onsave.base.errors import BadInput, OnsaveError
-from onsave.base.files import FORMAT, DamagedFile, UnreadableFile, parse_json
+from onsave.base.files import DamagedFile, UnreadableFile, parse_json
 from onsave.base.logging import logger
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import CurrentBenchmark, JobRecord, PushRecord, RunRecord, SaveRecord
@@ -145,7 +146,7 @@ class StoredScores(_Stored):
     @classmethod
     def parse(cls, content: bytes, name: str) -> Self:
         try:
-            return cls.model_validate(parse_json(content, name))
+            return cls.model_validate(parse_json(content, name, versions.STORED_SCORES))
         except ValidationError as error:
             first = error.errors()[0]
             place = ".".join(map(str, first["loc"]))
@@ -153,7 +154,7 @@ class StoredScores(_Stored):
 
     def encode(self) -> bytes:
         """One line for each step, so that the repo's history shows what a commit added."""
-        head = json.dumps({"format": FORMAT, **self.model_dump(exclude={"steps"})})
+        head = json.dumps({"format": versions.STORED_SCORES, **self.model_dump(exclude={"steps"})})
         steps = ",\n".join(step.model_dump_json(exclude_defaults=True) for step in self.steps)
         return f'{head.removesuffix("}")}, "steps": [\n{steps}\n]}}\n'.encode()
 

@@ -10,6 +10,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol, cast
 
+from onsave.base import versions
 from onsave.base.errors import BadInput, OnsaveError, unknown
 from onsave.base.files import read_json, write_json
 
@@ -56,10 +57,10 @@ def extend_history(file: Path, scores: list[Scores]) -> list[Scores]:
     """Add scores to a file, and return all so far in order of arrival. For trackers that rewrite the whole curve."""
     history = []
     with suppress(FileNotFoundError):
-        history = [Scores(**stored) for stored in read_json(file)["scores"]]
+        history = [Scores(**stored) for stored in read_json(file, versions.TRACKER_SCORES)["scores"]]
     latest = {(old.step, old.benchmark): old for old in history}
     history += [new for new in scores if latest.get((new.step, new.benchmark)) != new]  # a retry adds nothing
-    write_json(file, {"scores": [asdict(item) for item in history]})
+    write_json(file, {"scores": [asdict(item) for item in history]}, versions.TRACKER_SCORES)
     return history
 
 

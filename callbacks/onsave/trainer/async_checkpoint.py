@@ -11,9 +11,9 @@ from transformers import Trainer, TrainerControl, TrainerState
 
 from onsave.base.logging import logger
 from onsave.checkpoints import ranks
-from onsave.checkpoints.state.async_writer import AsyncWriter, unsupported_error
-from onsave.checkpoints.state.pending import PendingCheckpoint, prepare_output_dir
-from onsave.checkpoints.state.saving import ProcessorFiles
+from onsave.state.async_writer import AsyncWriter, unsupported_error
+from onsave.state.pending import PendingCheckpoint, prepare_output_dir
+from onsave.state.saving import ProcessorFiles
 from onsave.trainer import internals
 from onsave.trainer.callback import OnsaveCallback
 from onsave.trainer.internals import async_save

@@ -10,11 +10,11 @@ from onsave.base.errors import BadInput
 from onsave.base.files import absolute
 from onsave.base.logging import logger
 from onsave.checkpoints import layout, listing, ranks
-from onsave.checkpoints.state import live
-from onsave.checkpoints.state.restoring import check_zero_partitions, restore_weights
-from onsave.checkpoints.state.supplement import Supplement, read_supplement, restore_parameters, write_supplement
 from onsave.run.changed_settings import settings_in_effect, training_settings, warn_of_changes
 from onsave.run.lock import unlock
+from onsave.state import live
+from onsave.state.restoring import check_zero_partitions, restore_weights
+from onsave.state.supplement import Supplement, read_supplement, restore_parameters, write_supplement
 from onsave.trainer import internals, tracker_runs
 from onsave.trainer.arguments import NOTHING_TO_RESUME
 from onsave.trainer.callback import OnsaveCallback

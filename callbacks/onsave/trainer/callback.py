@@ -10,11 +10,10 @@ from onsave.base.errors import BadInput, warn_or_raise
 from onsave.base.files import remove_folder
 from onsave.base.logging import logger
 from onsave.checkpoints import layout, ranks
-from onsave.checkpoints.export.generation_config import allow_saving_generation_config
-from onsave.checkpoints.export.template import loaded_dtypes
 from onsave.checkpoints.pin import prepare_rewrite
 from onsave.checkpoints.stamp import STAMP, file_stats, read_stamp, sizes_of_rank, wait_for_files, write_stamp
-from onsave.checkpoints.state.pending import prepare_output_dir
+from onsave.export.generation_config import allow_saving_generation_config
+from onsave.export.template import loaded_dtypes
 from onsave.ledger.ledger import Ledger
 from onsave.run.lock import unlock
 from onsave.run.manager import CheckpointManager
@@ -22,6 +21,7 @@ from onsave.run.trials import folder_for, for_trial, tune_trial
 from onsave.settings.parse import flattened, parse_settings
 from onsave.settings.run import TRAINER_KEYS, Settings
 from onsave.settings.types import parse_duration
+from onsave.state.pending import prepare_output_dir
 from onsave.trainer import internals
 from onsave.trainer.arguments import argument_problems
 from onsave.trainer.exchange import Exchange

@@ -1,7 +1,7 @@
 """push_to_hub_revision: each checkpoint becomes a revision, and each revision gets its benchmarks.
 
 The training thread only pins and records a checkpoint. The worker process exports, uploads and verifies it, submits
-its benchmarks and collects their scores: see `pipeline/reconcile.py`.
+its benchmarks and collects their scores: see `worker/reconcile.py`.
 """
 
 from pathlib import Path
@@ -11,9 +11,9 @@ from transformers import Trainer, TrainerState
 
 from onsave.base.errors import BadInput
 from onsave.checkpoints import layout, ranks
-from onsave.checkpoints.export.averaged_weights import schedule_free
 from onsave.checkpoints.progress import Progress
 from onsave.settings.run import PUSH
+from onsave.state.averaged_weights import schedule_free
 from onsave.trainer import internals
 from onsave.trainer.callback import OnsaveCallback
 from onsave.trainer.events import EventRelay

@@ -135,7 +135,7 @@ def _options_of(name: str, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _plateau_problems(options: dict[str, Any], settings: Settings) -> list[str]:
-    from onsave.run.preflight import score_problems
+    from onsave.checks.preflight import score_problems
 
     if not settings.publishes:
         return [f"{_PLATEAU} needs scores. Add {PUSH} to callbacks, and a benchmark."]

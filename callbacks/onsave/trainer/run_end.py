@@ -9,6 +9,7 @@ from typing import Any
 from transformers import DefaultFlowCallback, EarlyStoppingCallback, Trainer
 from transformers.trainer_callback import ExportableState
 
+from onsave.base import versions
 from onsave.base.files import read_json, write_json
 from onsave.base.logging import logger
 from onsave.checkpoints import layout, listing, ranks
@@ -59,7 +60,11 @@ class RunEnd:
         if step is None or self._stop_in_checkpoint == (step, stop):
             return
         try:
-            write_json(output_dir / layout.RUN_END, {"save_id": save_id_of(folders[step], step), "stop": asdict(stop)})
+            write_json(
+                output_dir / layout.RUN_END,
+                {"save_id": save_id_of(folders[step], step), "stop": asdict(stop)},
+                versions.RUN_END,
+            )
         except OSError as error:
             logger.warning(f"cannot record that training has ended, so the same command would train on: {error}")
 
@@ -103,7 +108,9 @@ class RunEnd:
 
     def _stop_in_force(self, folder: Path, saved: dict[str, Any] | None) -> Stop | None:
         state, path = self._trainer.state, folder.parent / layout.RUN_END
-        if path.exists() and (recorded := read_json(path))["save_id"] == save_id_of(folder, state.global_step):
+        if path.exists() and (recorded := read_json(path, versions.RUN_END))["save_id"] == save_id_of(
+            folder, state.global_step
+        ):
             saved = recorded["stop"]
         stop = Stop(**saved) if saved else None if (folder / layout.SUPPLEMENT).exists() else self._early_stop()
         if stop is None or state.max_steps > stop.max_steps:

@@ -9,13 +9,11 @@ from rich.filesize import decimal
 
 from onsave.base.errors import Exit, Problems
 from onsave.base.logging import logger
-from onsave.benchmarks.data_sets import access_problem, describe_cost, gated_repos
 from onsave.benchmarks.resolve import resolve_benchmarks
+from onsave.checks.data_sets import access_problem, describe_cost, gated_repos
+from onsave.checks.preflight import describe_destination
 from onsave.jobs.schedulers import resolve_scheduler
 from onsave.launching.job import launch_problems
-from onsave.ledger.ledger import Ledger
-from onsave.pipeline.backfill import stored_benchmarks
-from onsave.run.preflight import describe_destination
 from onsave.settings.benchmarks import BenchmarkSettings
 from onsave.settings.recipe import Recipe
 from onsave.settings.run import Settings
@@ -84,7 +82,7 @@ def describe_plan(command: str, parsed: ParsedRecipe, estimate: StorageEstimate 
     if settings.publishes:
         rows.append(("Store", describe_destination(settings, output_dir_of(parsed))))
         rows.append(("Revisions", _describe_revisions(settings, values)))
-        benchmarks = resolve_benchmarks(settings, None, stored_benchmarks(Ledger(output_dir_of(parsed))))
+        benchmarks = resolve_benchmarks(settings, None)
         rows.append(("Jobs", f"scheduler {resolve_scheduler(settings.scheduler)}" if benchmarks else "none"))
         for benchmark in benchmarks:
             rows.append(("", _describe_jobs(benchmark, settings, values)))

@@ -39,7 +39,7 @@ def train(command: str, recipe: Recipe, flags: Sequence[Flag]) -> int:
     os.environ[_LAUNCHED] = "1"
     if any(token in flag.values for flag in flags):
         os.environ[_TOKEN] = token
-    return launchers.launch(for_launcher, "onsave.trainer.script", [command, *words_of(for_ranks)])
+    return launchers.launch(for_launcher, "onsave.trl.script", [command, *words_of(for_ranks)])
 
 
 def train_as_rank(command: str, recipe: Recipe, flags: Sequence[Flag]) -> int:

@@ -10,15 +10,15 @@ from onsave.base.errors import BadInput, Exit, OnsaveError
 from onsave.base.logging import logger
 from onsave.benchmarks.job import build_job, for_trial
 from onsave.benchmarks.resolve import resolve_benchmarks
-from onsave.benchmarks.result import InvalidResult, read_result
 from onsave.benchmarks.revision import Revision
 from onsave.jobs.folder import LOG, JobStatus, recorded_outcome
 from onsave.jobs.job import Job, Scheduler, SchedulerUnavailable
 from onsave.jobs.schedulers import open_scheduler
 from onsave.ledger.ledger import Ledger
-from onsave.pipeline.collect import log_tail
-from onsave.pipeline.dispatch import hardware_of
-from onsave.report import printable
+from onsave.report.text import printable
+from onsave.scores.result import InvalidResult, read_result
+from onsave.scoring.collect import log_tail
+from onsave.scoring.dispatch import hardware_of
 from onsave.settings.run import Settings
 from onsave.stores.model_facts import describe_model
 

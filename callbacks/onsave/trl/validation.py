@@ -12,7 +12,7 @@ from transformers import TrainingArguments
 
 from onsave.base.errors import KeyPath, Problem, Problems
 from onsave.base.files import absolute
-from onsave.run.preflight import preflight
+from onsave.checks.preflight import preflight
 from onsave.settings.recipe import DEFAULT_OUTPUT_DIR, Recipe
 from onsave.trl import internals
 from onsave.trl.flags import Flag

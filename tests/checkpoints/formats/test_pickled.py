@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 from onsave.base.errors import OnsaveError
-from onsave.checkpoints.export import export
 from onsave.checkpoints.integrity import find_damage
+from onsave.export.model import export
 from tests.support.exports import MakesAFolder
 
 SHARED = torch.arange(6.0).reshape(2, 3)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from onsave.base.errors import OnsaveError
-from onsave.checkpoints.export import export
 from onsave.checkpoints.formats.zero import read_weights
+from onsave.export.model import export
 from tests.support import ranks, tiny
 from tests.support.deepspeed_cpu import deepspeed_on_cpu, require_deepspeed, zero
 from tests.support.exports import MakesAFolder

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from onsave.base.errors import BadInput
-from onsave.checkpoints.formats import DamagedCheckpoint, check_size, parsing
+from onsave.checkpoints.formats.errors import DamagedCheckpoint, check_size, parsing
 from onsave.checkpoints.formats.lazy_tensor import (
     BLOCK_SIZE,
     FROM_TORCH,

@@ -12,7 +12,7 @@ from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from onsave.checkpoints.formats import parsing
+from onsave.checkpoints.formats.errors import parsing
 
 if TYPE_CHECKING:
     import torch

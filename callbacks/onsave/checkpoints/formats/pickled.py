@@ -4,7 +4,7 @@ import json
 from functools import partial
 from pathlib import Path
 
-from onsave.checkpoints.formats import DamagedCheckpoint, parsing
+from onsave.checkpoints.formats.errors import DamagedCheckpoint, parsing
 from onsave.checkpoints.formats.lazy_tensor import FROM_TORCH, LazyTensor, Span, from_function, from_spans, torch_name
 from onsave.checkpoints.formats.torch_save import Archive, NeedsTorch
 from onsave.checkpoints.layout import PICKLED_ADAPTER, PICKLED_INDEX, PICKLED_WEIGHTS, is_pickled_weights_file

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from onsave.base.errors import BadInput
-from onsave.checkpoints.formats import DamagedCheckpoint, check_size, parsing
+from onsave.checkpoints.formats.errors import DamagedCheckpoint, check_size, parsing
 from onsave.checkpoints.formats.lazy_tensor import ITEM_SIZE, LazyTensor, Span, from_spans
 from onsave.checkpoints.layout import ADAPTER_WEIGHTS, WEIGHTS, WEIGHTS_INDEX, is_weights_file
 

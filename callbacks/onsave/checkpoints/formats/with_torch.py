@@ -17,8 +17,8 @@ import torch.distributed.checkpoint as dcp
 
 from onsave.base import compat
 from onsave.base.errors import OnsaveError
-from onsave.checkpoints.formats import parsing
 from onsave.checkpoints.formats.dcp import Index, read_index
+from onsave.checkpoints.formats.errors import parsing
 from onsave.checkpoints.formats.lazy_tensor import LazyTensor, from_function, torch_dtype
 
 # The functions and classes that unpickle NumPy arrays and scalars. The Trainer's RNG files contain an array.

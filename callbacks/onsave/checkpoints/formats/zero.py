@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from onsave.base.errors import OnsaveError
-from onsave.checkpoints.formats import DamagedCheckpoint, parsing
+from onsave.checkpoints.formats.errors import DamagedCheckpoint, parsing
 from onsave.checkpoints.formats.lazy_tensor import ITEM_SIZE, LazyTensor, Span, from_spans
 from onsave.checkpoints.formats.torch_save import Archive, NeedsTorch
 

@@ -14,7 +14,7 @@ from transformers import TrainerCallback
 
 from onsave.base.errors import Problem
 from onsave.checkpoints import layout
-from onsave.checkpoints.export.tracing import base_of
+from onsave.export.tracing import base_of
 from onsave.frameworks.chat_template import Messages, use_training_template
 from onsave.frameworks.config import BeforeTraining, FrameworkConfig
 from onsave.trainer import internals

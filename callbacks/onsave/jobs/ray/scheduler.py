@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from onsave.base import versions
 from onsave.base.errors import BadInput, Problem
 from onsave.base.files import write_json
 from onsave.jobs.folder import (
@@ -57,7 +58,7 @@ class RayScheduler(Scheduler):
         earlier = last_in_line(self._waiting[request]) if request in self._waiting else None
         if earlier and is_waiting(earlier):
             (job.folder / HELD).touch()
-            write_json(job.folder / ACCEPTED, asdict(Accepted(job.name)))
+            write_json(job.folder / ACCEPTED, asdict(Accepted(job.name)), versions.JOB)
             put_behind(earlier, job.folder)
         if not (earlier and is_waiting(earlier)):  # asked again, because its runner may have just missed our note
             self.send(job.folder)
@@ -70,7 +71,7 @@ class RayScheduler(Scheduler):
         env = {"RAY_JOB_STOP_WAIT_TIME_S": str(math.ceil(spec.grace) + 10)}  # or Ray kills the runner after 3 s
         with self._request(ignore="already exists") as client:
             client.submit_job(entrypoint=_entrypoint(folder), submission_id=spec.name, runtime_env={"env_vars": env})
-        write_json(folder / ACCEPTED, asdict(Accepted(spec.name)))
+        write_json(folder / ACCEPTED, asdict(Accepted(spec.name)), versions.JOB)
         (folder / HELD).unlink(missing_ok=True)
 
     def look_up(self, folders: Mapping[str, Path]) -> dict[str, JobStatus]:

@@ -7,6 +7,7 @@ next, and its runner sends that one to Ray when it has got its own nodes. So the
 from collections.abc import Iterator
 from pathlib import Path
 
+from onsave.base import versions
 from onsave.base.files import write_json
 from onsave.jobs.folder import STARTED, read_record, recorded_outcome
 
@@ -28,7 +29,7 @@ def last_in_line(folder: Path) -> Path:
 
 
 def put_behind(earlier: Path, folder: Path) -> None:
-    write_json(earlier / _NEXT, {"folder": str(folder.absolute())}, durable=False)
+    write_json(earlier / _NEXT, {"folder": str(folder.absolute())}, versions.JOB, durable=False)
 
 
 def next_to_send(folder: Path) -> Path | None:

@@ -10,6 +10,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
+from onsave.base import versions
 from onsave.base.errors import Problem
 from onsave.base.files import write_json, write_text
 from onsave.jobs.folder import (
@@ -74,7 +75,7 @@ class SlurmScheduler(Scheduler):
         if not (found := re.findall(r"(?m)^(\d+)(?:;(\S+))?$", output)):
             raise SubmissionFailed(f"sbatch printed no job id. Its output was: {output.strip()}")
         job_id, cluster = found[-1]
-        write_json(job.folder / ACCEPTED, asdict(Accepted(job_id, cluster=cluster, user=os.getuid())))
+        write_json(job.folder / ACCEPTED, asdict(Accepted(job_id, cluster=cluster, user=os.getuid())), versions.JOB)
         return job_id
 
     def look_up(self, folders: Mapping[str, Path]) -> dict[str, JobStatus]:

@@ -12,9 +12,9 @@ import torch
 from transformers import Trainer, TrainerState
 
 from onsave.checkpoints import layout
-from onsave.checkpoints.state import saving
-from onsave.checkpoints.state.pending import PendingCheckpoint
-from onsave.checkpoints.state.saving import ProcessorFiles
+from onsave.state import saving
+from onsave.state.pending import PendingCheckpoint
+from onsave.state.saving import ProcessorFiles
 from onsave.trainer import internals
 
 _WRITES = ("_save", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")

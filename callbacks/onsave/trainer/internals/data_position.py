@@ -20,8 +20,8 @@ from transformers.trainer_utils import has_length
 
 from onsave.base.logging import logger
 from onsave.checkpoints import ranks
-from onsave.checkpoints.state.generators import GeneratorStates, generator_owners, read_generators, restore_generators
-from onsave.checkpoints.state.supplement import Supplement
+from onsave.state.generators import GeneratorStates, generator_owners, read_generators, restore_generators
+from onsave.state.supplement import Supplement
 from onsave.trainer import internals
 from onsave.trainer.internals import compat
 

@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 from transformers import Trainer, TrainerState
 
 from onsave.checkpoints import ranks
-from onsave.checkpoints.state.retry import MakeRoom, retry_write
+from onsave.state.retry import MakeRoom, retry_write
 from onsave.trainer import internals
 
 

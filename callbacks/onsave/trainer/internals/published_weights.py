@@ -8,10 +8,10 @@ import torch
 from transformers import PreTrainedModel, Trainer
 
 from onsave.checkpoints import layout
-from onsave.checkpoints.export import AVERAGED_WEIGHTS
-from onsave.checkpoints.export.averaged_weights import averaged_weights, has_averaged_weights
-from onsave.checkpoints.export.tracing import has_adapter
-from onsave.checkpoints.state import live
+from onsave.checkpoints.layout import AVERAGED_WEIGHTS
+from onsave.export.tracing import has_adapter
+from onsave.state import live
+from onsave.state.averaged_weights import averaged_weights, has_averaged_weights
 from onsave.trainer import internals
 
 

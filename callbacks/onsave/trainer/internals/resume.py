@@ -12,7 +12,7 @@ from transformers import Trainer
 from onsave.checkpoints import layout, ranks
 from onsave.checkpoints.formats.with_torch import load_copy
 from onsave.checkpoints.layout import DCP_OPTIMIZER
-from onsave.checkpoints.state.restoring import restore_optimizer
+from onsave.state.restoring import restore_optimizer
 from onsave.trainer import internals
 
 

@@ -1,0 +1,35 @@
+"""The format version of each kind of stored file, and of the JSON that commands print. docs/formats.md describes them.
+
+Raise a version when an older onsave would misread the file. A new key with an empty default needs no new version.
+"""
+
+# The ledger
+RUN = 1
+PLAN = 1
+OBJECT = 1  # a pickle. Its digest includes this number, so a new version changes each benchmark that has parameters
+NOTE = 1
+EXPORT_RECORD = 1
+TEMPLATE = 1
+
+# A job's folder
+JOB = 1
+JOB_INPUT = 1
+HARNESS_FILES = 1
+ANSWERS = 1
+ITEM_SCORES = 1
+
+# A checkpoint
+STAMP = 1
+RESUME = 1
+RANK_STATE = 1
+RUN_END = 1
+
+# A store, an exported model, or a tracker's folder
+MANIFEST = 1
+STORED_SCORES = 1
+EXPORT_SOURCES = 1
+TRACKER_SCORES = 1
+
+# What other programs read
+EVENT = 1
+OUTPUT = 1  # of `--json`

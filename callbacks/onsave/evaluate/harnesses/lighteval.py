@@ -1,0 +1,93 @@
+"""Hugging Face's lighteval."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from onsave.base.errors import Problem
+from onsave.evaluate.harnesses.harness import SCRIPTS, SHARED_ARGS, Evaluation, Source, rename_keys, without_none
+from onsave.settings.benchmarks import BenchmarkSettings
+
+_AVERAGE = ":_average"  # the row for a group of tasks, such as mmlu:*
+
+
+class Lighteval:
+    module = "lighteval"
+    script = SCRIPTS / "run_lighteval.py"
+    loads_adapters = False  # its code for that fails
+    client_args = frozenset(
+        {
+            "system_prompt",
+            "override_chat_template",
+            "generation_parameters",
+            "add_special_tokens",
+            "pairwise_tokenization",
+        }
+    )
+
+    def problems(self, benchmark: BenchmarkSettings, package: Path) -> Iterator[Problem]:
+        for task in benchmark.tasks or []:
+            if not re.fullmatch(r"[^|,]+(\|[0-9]+)?", task):
+                legacy = re.fullmatch(r"[^|,]+\|([^|,]+\|[0-9]+)(\|[0-9]+)?", task)
+                yield Problem(f'lighteval does not take "{task}". Write "{legacy[1] if legacy else "task|few-shots"}".')
+        if benchmark.task_files and Path(benchmark.task_files).is_dir():
+            yield Problem("lighteval's task_files is one Python file with a TASKS_TABLE, not a folder. Name the file.")
+
+    def config(self, evaluation: Evaluation) -> dict[str, Any]:
+        benchmark, given = evaluation.benchmark, evaluation.benchmark.model_args or {}
+        parameters = {
+            "model_name": evaluation.revision.model,
+            "trust_remote_code": benchmark.trust_remote_code,
+            "system_prompt": benchmark.system_prompt,
+            "override_chat_template": evaluation.uses_chat_template,
+            "add_special_tokens": False if evaluation.uses_chat_template else None,  # the template has them
+            "generation_parameters": rename_keys(evaluation.generation, stop="stop_tokens"),
+            "cache_dir": str(evaluation.output / "cache"),  # not used, but lighteval creates it
+        }
+        if evaluation.is_served:
+            given = {key: value for key, value in given.items() if key in self.client_args | SHARED_ARGS}
+        else:
+            parameters |= _in_process_args(evaluation)
+        pipeline = {"custom_tasks_directory": benchmark.task_files, "max_samples": benchmark.limit}
+        return {
+            "tasks": tasks_of(benchmark),
+            "model_parameters": {**without_none(parameters), **given},
+            "pipeline_parameters": without_none(pipeline),
+        }
+
+    def scores(self, benchmark: BenchmarkSettings, report: dict[str, Any]) -> dict[str, dict[str, Any]]:
+        return {task: report["results"][row] for task, row in _rows(benchmark, report).items()}
+
+    def sources(self, benchmark: BenchmarkSettings, report: dict[str, Any]) -> dict[str, Source]:
+        results, sources = report["results"], {}
+        for task, row in _rows(benchmark, report).items():
+            members = [name for name in results if _AVERAGE not in name and row in (name, _group_row(name))]
+            sources[task] = Source(members, {metric: metric for metric in results[row]})
+        return sources
+
+
+def _rows(benchmark: BenchmarkSettings, report: dict[str, Any]) -> dict[str, str]:
+    """Each task's name in the scores, and its row in the results file."""
+    rows = {name: name for name, metrics in report["results"].items() if name != "all" and metrics}
+    asked = {task: re.sub(r"@[^|]*", "", task) for task in tasks_of(benchmark)}  # without its metrics' options
+    found = {task: rows.get(name) or rows.get(name.replace("|", _AVERAGE + "|"), "") for task, name in asked.items()}
+    rows = found if all(found.values()) else rows
+    names = [task.partition("|")[0] for task in rows]
+    return dict(zip(names, rows.values(), strict=True)) if len(set(names)) == len(rows) else rows
+
+
+def _group_row(task: str) -> str:
+    name, _, few_shots = task.partition("|")
+    return f"{name.partition(':')[0]}{_AVERAGE}|{few_shots}"
+
+
+def tasks_of(benchmark: BenchmarkSettings) -> list[str]:
+    """The entry's tasks in lighteval's syntax, `task|few-shots`."""
+    return [task if "|" in task else f"{task}|{benchmark.num_fewshot or 0}" for task in benchmark.tasks or []]
+
+
+def _in_process_args(evaluation: Evaluation) -> dict[str, Any]:
+    # The automatic batch size needs a GPU: it is found by running out of GPU memory.
+    batch_size = evaluation.benchmark.batch_size or (None if evaluation.has_gpus else 1)
+    return {"model_parallel": evaluation.layout.split > 1, "batch_size": batch_size}

@@ -1,0 +1,129 @@
+"""EleutherAI's lm-evaluation-harness."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from onsave.base.errors import Problem
+from onsave.benchmarks.revision import Revision
+from onsave.benchmarks.sources import task_files_in
+from onsave.evaluate.harnesses.harness import (
+    SCRIPTS,
+    SHARED_ARGS,
+    Evaluation,
+    Source,
+    rename_keys,
+    without_none,
+)
+from onsave.evaluate.model_folder import base_model_of, tokenizer_of
+from onsave.scores.result import STDERR
+from onsave.settings.benchmarks import BenchmarkSettings
+
+
+class LmEval:
+    module = "lm_eval"
+    script = SCRIPTS / "run_lm_eval.py"
+    loads_adapters = True
+    client_args = frozenset(
+        {
+            *("add_bos_token", "prefix_token_id", "max_gen_toks", "truncation_side"),
+            *("enable_thinking", "chat_template_args", "think_end_token"),
+        }
+    )
+
+    def problems(self, benchmark: BenchmarkSettings, package: Path) -> Iterator[Problem]:
+        folders = [folder for folder in (_task_folder(benchmark), package / "tasks") if folder]
+        for task in benchmark.tasks or []:
+            is_name = re.fullmatch(r"[\w.-]+", task) and not Path(task).exists()  # not a pattern or a path
+            if is_name and not any(_mentions_task(folder, task) for folder in folders):
+                yield Problem(f'lm-eval has no task "{task}". See `lm-eval ls tasks`, or give your own task_files.')
+
+    def config(self, evaluation: Evaluation) -> dict[str, Any]:
+        benchmark, folder = evaluation.benchmark, _task_folder(evaluation.benchmark)
+        generation = rename_keys(evaluation.generation, max_new_tokens="max_gen_toks", stop="until")
+        if "temperature" in generation:
+            generation["do_sample"] = generation["temperature"] > 0  # most tasks turn sampling off
+        given = benchmark.model_args or {}
+        if evaluation.is_served:
+            used = {"tokenizer_revision", *self.client_args, *SHARED_ARGS}
+            given = {key: value for key, value in given.items() if key in used}
+        return without_none(
+            {
+                "model": "onsave-server" if evaluation.is_served else "hf",
+                "model_args": {
+                    **_model_args(evaluation.revision),
+                    **({"parallelize": True} if evaluation.layout.split > 1 and not evaluation.is_served else {}),
+                    **given,
+                },
+                "device": "cuda" if evaluation.has_gpus else None,
+                "batch_size": benchmark.batch_size or ("auto" if evaluation.has_gpus else 1),
+                "tasks": benchmark.tasks,
+                "include_path": str(folder) if folder else None,
+                "num_fewshot": benchmark.num_fewshot,
+                "limit": benchmark.limit,
+                "apply_chat_template": evaluation.uses_chat_template,
+                "system_instruction": benchmark.system_prompt,
+                "gen_kwargs": generation,
+                "trust_remote_code": benchmark.trust_remote_code,
+                "output_path": str(evaluation.output / "results.json"),
+            }
+        )
+
+    def scores(self, benchmark: BenchmarkSettings, report: dict[str, Any]) -> dict[str, dict[str, Any]]:
+        tasks = {task: metrics for task, row in report["results"].items() if (metrics := _metrics(row))}
+        # If a group has its own score, report only that and not its members' (MMLU has 57).
+        asked = benchmark.tasks or []
+        return {task: tasks[task] for task in asked} if tasks.keys() >= set(asked) else tasks
+
+    def sources(self, benchmark: BenchmarkSettings, report: dict[str, Any]) -> dict[str, Source]:
+        groups = report.get("group_subtasks", {})
+        return {
+            task: Source(_members(task, groups), _metric_names(report["results"][task]))
+            for task in self.scores(benchmark, report)
+        }
+
+
+def _members(task: str, groups: dict[str, list[str]]) -> list[str]:
+    return [leaf for member in groups.get(task, []) for leaf in _members(member, groups)] or [task]
+
+
+def _task_folder(benchmark: BenchmarkSettings) -> Path | None:
+    if not benchmark.task_files:
+        return None
+    path = Path(benchmark.task_files)
+    return path if path.is_dir() else path.parent
+
+
+def _mentions_task(folder: Path, task: str) -> bool:
+    """Search the task files as text. lm-eval's own index is slow: it parses over ten thousand files."""
+    word = re.compile(rb"(?<![\w.-])" + re.escape(task.encode()) + rb"(?![\w.-])")
+    likely_folder = folder / task.partition("_")[0]
+    roots = [likely_folder, folder] if likely_folder.is_dir() else [folder]
+    files = (file for root in roots for file in task_files_in(root))
+    return any(task.encode() in (text := file.read_bytes()) and word.search(text) for file in files)
+
+
+def _model_args(revision: Revision) -> dict[str, Any]:
+    if not revision.facts.get("adapter"):
+        return {"pretrained": revision.model}
+    base = {"pretrained": base_model_of(revision), "revision": revision.facts.get("base_revision")}
+    return without_none({**base, "peft": revision.model, "tokenizer": tokenizer_of(revision)})
+
+
+def _metrics(row: dict[str, Any]) -> dict[str, Any]:
+    metrics = {}
+    for key, name in _metric_names(row).items():
+        metrics[name] = row[key]
+        metrics[name + STDERR] = row.get(key.replace(",", f"{STDERR},", 1))
+    return metrics
+
+
+def _metric_names(row: dict[str, Any]) -> dict[str, str]:
+    """lm-eval writes `metric,filter`. A metric's first filter gets the plain name, and others `metric.filter`."""
+    names: dict[str, str] = {}
+    for key in row:
+        metric, _, filter_name = key.partition(",")
+        if filter_name and not metric.endswith(STDERR):
+            names[key] = f"{metric}.{filter_name}" if metric in names.values() else metric
+    return names

@@ -1,0 +1,21 @@
+"""The entry point of a job that runs a program: `run_command PROGRAM ARGUMENT...`.
+
+It clears `ONSAVE_MODEL_DIR` if that folder was removed while the job waited in the queue, and then becomes the
+program. It imports little, because every rank runs it.
+"""
+
+import os
+import signal
+import sys
+
+from onsave.benchmarks.revision import MODEL_DIR_VARIABLE, folder_in
+from onsave.jobs.processes import report_failed_start
+
+if __name__ == "__main__":
+    os.environ[MODEL_DIR_VARIABLE] = str(folder_in(os.environ) or "")
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):  # the program would inherit that
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execvp(sys.argv[1], sys.argv[1:])
+    except OSError as error:
+        sys.exit(report_failed_start(sys.argv[1], error))

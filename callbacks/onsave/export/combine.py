@@ -1,0 +1,84 @@
+"""Exports that make a new model: the average of checkpoints, an adapter merged into its base, or both."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from onsave.base import versions
+from onsave.base.errors import BadInput
+from onsave.base.files import whole_folder, write_json
+from onsave.base.logging import logger
+from onsave.checkpoints.layout import ADAPTER_CONFIG
+from onsave.export.average import Part, average
+from onsave.export.model import StoredModel, plan_export, read_model, warn_without_tokenizer
+from onsave.export.model_files import TEMPLATE_FILE, base_folder
+
+RECORD = "onsave-export.json"  # in the result; says what it was made from
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # as the user gave it
+    folder: Path
+    template: Path | None = None  # of the run that it is a checkpoint of
+    identity: dict[str, Any] = field(default_factory=dict)  # its step, ids and commit, as far as they are known
+
+
+def combine(sources: Sequence[Source], dest: Path, *, base: str | None, dtype: str, merge_adapters: bool) -> None:
+    """Write `dest` atomically. With `merge_adapters`, a `base` that is a full model replaces each adapter's own."""
+    base_files = None if base is None else base_folder(base)
+    describes_adapter = base_files and any((base_files / name).exists() for name in (ADAPTER_CONFIG, TEMPLATE_FILE))
+    base_model = base if merge_adapters and not describes_adapter else None
+
+    def read(source: Source) -> StoredModel:
+        if not base_model:
+            return read_model(source.folder, base_files or source.template)
+        is_adapter = (source.folder / ADAPTER_CONFIG).exists()  # it gets the base's files later, at the right commit
+        return read_model(source.folder, source.template or (None if is_adapter else base_files))
+
+    models = [read(source) for source in sources]
+    adapters = [source.name for source, stored in zip(sources, models, strict=True) if stored.model.is_adapter]
+    if adapters and not merge_adapters:
+        raise BadInput(
+            f"{adapters[0]} is an adapter, and the average of adapters' factors is not the average of their models. "
+            "Give --merge-adapter to merge each into its base model first."
+        )
+    if merge_adapters and not adapters:
+        logger.warning("--merge-adapter has no effect, because no checkpoint is an adapter.")
+    with whole_folder(dest) as folder:
+        scratch, parts, records = folder / "_merging", [], []
+        for number, (source, stored) in enumerate(zip(sources, models, strict=True)):
+            records.append({"source": source.name, **source.identity})
+            if stored.model.is_adapter:
+                stored, records[-1]["merged_into"] = _merged(source, stored, base_model, dtype, scratch / str(number))
+            parts.append(Part(source.name, plan_export(stored, dtype)))
+        plan = average(parts) if len(parts) > 1 else parts[0].plan
+        warn_without_tokenizer(plan.model)
+        plan.write_model_files(folder)
+        if adapters and len(parts) == 1 and not plan.casts:  # the merged files are the result
+            for path in stored.checkpoint.glob("model*.safetensors*"):
+                path.rename(folder / path.name)
+        else:
+            plan.write_weights(folder)
+        if adapters:
+            shutil.rmtree(scratch)
+        write_json(folder / RECORD, {"sources": records}, versions.EXPORT_SOURCES, durable=False)
+
+
+def _merged(
+    source: Source, stored: StoredModel, base_model: str | None, dtype: str, scratch: Path
+) -> tuple[StoredModel, dict[str, str | None]]:
+    """The full model, in a folder below `scratch`, and its base."""
+    from onsave.export.merge import find_base, merge_adapter
+
+    base = find_base(stored.model.adapter_config, base_model, source.name)
+    logger.info(f"merging {source.name} into {base}")
+    (adapter := scratch / "adapter").mkdir(parents=True)
+    plan = plan_export(stored, "auto")
+    plan.write_model_files(adapter)
+    plan.write_weights(adapter)
+    merged = scratch / "merged"
+    merge_adapter(adapter, base, merged, source.name, in_float32=dtype == "float32", template=stored.model.template)
+    return read_model(merged, str(base)), {"model": base.name, "commit": base.commit}

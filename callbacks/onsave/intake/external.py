@@ -1,0 +1,263 @@
+"""Takes the checkpoints of a training that runs, or ran, without onsave.
+
+Nothing is ever written into a checkpoint: that would change the folder's time, by which the Trainer rotates.
+"""
+
+import math
+import shutil
+import time
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from onsave.base.errors import OnsaveError
+from onsave.base.files import files_in, remove_folder
+from onsave.base.logging import counted, logger
+from onsave.checkpoints import layout
+from onsave.checkpoints.integrity import find_damage, world_size_of
+from onsave.checkpoints.pin import PinnedFiles, file_signature
+from onsave.checkpoints.progress import Progress
+from onsave.checkpoints.stamp import make_stamp
+from onsave.export.model import source_files
+from onsave.export.model_files import read_config
+from onsave.intake.intake import Intake, ends_training
+from onsave.ledger.ledger import Ledger
+from onsave.ledger.records import Skip, SkipKind
+from onsave.ledger.view import Entry
+from onsave.stores.registry import open_store
+
+QUIET_SECONDS = 24 * 3600  # without a new checkpoint for this long, training counts as ended
+_SETTLE_SECONDS = 2  # how long the files of a copied checkpoint must stay the same
+_COPY_SECONDS = 60  # no training starts, reaches a step and saves it again in less time
+_FULL_SCAN_SECONDS = 5
+_GAP = "not-taken"  # the save id in the record of a checkpoint that could not be taken
+
+
+def intake_of(ledger: Ledger) -> Intake:
+    """For a process other than training. It leaves to `onsave bench` to decide that a silent training has ended."""
+    return ExternalIntake(ledger, math.inf) if ledger.read_run().external else Intake(ledger)
+
+
+def take_checkpoints(ledger: Ledger) -> None:
+    """Record those that are there now."""
+    known = len(ledger.read().entries)
+    (intake := ExternalIntake(ledger)).adopt()
+    logger.info(f"{counted(len(ledger.read().entries) - known, 'new checkpoint')} found.")
+    for step, reason in intake.not_whole.items():
+        logger.warning(f"checkpoint-{step} is not taken: {reason}.")
+
+
+def recorded_settings(output_dir: Path) -> dict[str, Any]:
+    """What the newest checkpoint shows of how it was trained. training_args.bin is a pickle, and is never opened."""
+    for folder in reversed(layout.folders_in(output_dir).values()):
+        if state := _trainer_state(folder):
+            shown = {key: state.get(key) for key in ("max_steps", "num_train_epochs", "train_batch_size")}
+            rates = [logged["learning_rate"] for logged in _logged(state, "learning_rate")]
+            shown["highest_learning_rate"] = max(rates, default=None)
+            numbers = {key: value for key, value in shown.items() if isinstance(value, int | float)}
+            ranks = {"world_size": world_size_of(folder)} if any(folder.glob("rng_state*.pth")) else {}
+            return {"trainer_state": numbers, **ranks}
+    return {}
+
+
+def warn_of_mixed_trainings(ledger: Ledger) -> None:
+    """A checkpoint's log goes on from that of the one before it, unless the output folder was used twice."""
+    abandoned = {entry.step for entry in ledger.read().current if entry.abandoned}
+    before: tuple[Path, list[tuple[Any, float]]] | None = None
+    for step, folder in layout.folders_in(ledger.output_dir).items():
+        losses = [(logged.get("step"), logged["loss"]) for logged in _logged(_trainer_state(folder), "loss")]
+        if not losses or step in abandoned:
+            continue
+        if before and losses[: len(before[1])] != before[1]:
+            logger.warning(
+                f"{before[0].name} and {folder.name} have logged different losses, so they seem to come from "
+                "different trainings. If so, the curve mixes them: link the checkpoints of one into a new folder, "
+                "and give that folder instead."
+            )
+        before = folder, losses
+
+
+def _trainer_state(folder: Path) -> dict[str, Any]:
+    with suppress(OnsaveError):
+        return read_config(folder / layout.TRAINER_STATE)
+    return {}
+
+
+def _logged(state: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    """The lines of the Trainer's log that have a finite number under this key."""
+    lines = state.get("log_history") or []
+    return [line for line in lines if isinstance(line.get(key), int | float) and math.isfinite(line[key])]
+
+
+class _NotWhole(Exception):
+    """The checkpoint cannot be taken as it is now. The message says why."""
+
+
+class ExternalIntake(Intake):
+    def __init__(self, ledger: Ledger, timeout: float | None = None) -> None:
+        """Training counts as ended after `timeout` seconds from now, or from a later save, without a checkpoint."""
+        super().__init__(ledger)
+        self._timeout = QUIET_SECONDS if timeout is None else timeout
+        self._started_at = time.time()
+        self._quiet_since = -math.inf if timeout is None else self._started_at
+        self._names: set[str] = set()
+        self._next_full_scan = 0.0
+        self._recorded: dict[int, list[int] | None] = {}  # by step: its trainer state's signature at that time
+        self.not_whole: dict[int, str] = {}  # by step: why
+        self._settling: dict[int, tuple[PinnedFiles, float]] = {}  # by step: its files, and since when they are so
+        self._unexported: int | None = None  # the bytes of the pending checkpoints, once a scan has counted them
+        self.has_ended = False
+
+    def adopt(self) -> None:
+        self.scan()
+        if self._settling:
+            time.sleep(_SETTLE_SECONDS)
+            self.scan()
+        for folder in self._ledger.without_save_record():
+            self._rebuild_record(folder)
+
+    def retry_skipped(self, entry: Entry) -> None:
+        """`adopt` has already tried every folder that has no revision."""
+
+    def poll(self) -> None:
+        """`scan`, if there may be something new. This is cheap enough to call several times a second."""
+        names = {path.name for path in self._ledger.output_dir.glob("checkpoint-*")}
+        is_saving = self._settling or max(self.not_whole, default=-1) > max(self._recorded, default=-1)
+        if names != self._names or is_saving or time.monotonic() >= self._next_full_scan:
+            self._names, self._next_full_scan = names, time.monotonic() + _FULL_SCAN_SECONDS
+            before = dict(self._recorded)
+            self.scan()
+            for step in sorted(self._recorded.keys() - before.keys()):
+                logger.info(f"found checkpoint-{step}.")
+
+    def scan(self) -> None:
+        """Record each whole checkpoint that is new or was saved again, and a gap for each that cannot be had."""
+        with suppress(OSError):
+            self.write_unwritten()
+        folders, self._unexported = layout.folders_in(self._ledger.output_dir), None
+        states = {step: _signature(folder / layout.TRAINER_STATE) for step, folder in folders.items()}
+        for step, folder in folders.items():
+            if step not in self._recorded or self._recorded[step] != states[step]:
+                self._recorded.pop(step, None)
+                try:
+                    self._take(folder, step)
+                except (_NotWhole, OnsaveError, OSError) as error:
+                    self.not_whole[step] = str(error).rstrip(".")
+                else:
+                    self._recorded[step] = states[step]
+                    self.not_whole.pop(step, None)
+                    self._settling.pop(step, None)
+        self._notice_end(folders, [state[1] / 1e9 for state in states.values() if state])
+        for step, reason in list(self.not_whole.items()):
+            if step not in folders:
+                self._record_gap(step, "it was deleted before it could be taken")
+                del self.not_whole[step]
+                self._settling.pop(step, None)
+            elif step not in self._settling and (step < max(folders) or self.has_ended):  # it is not being saved
+                self._record_gap(step, f"it is incomplete: {reason}")
+
+    def _take(self, folder: Path, step: int) -> None:
+        if damage := find_damage(folder):
+            raise _NotWhole(damage)
+        files = {name: file_signature(folder / name) for name in source_files(folder)}
+        earlier = self._ledger.read_step(step)
+        if earlier and _same(earlier[-1].save.files, files) and not earlier[-1].is_lost:
+            return
+        taken = [entry.save.files for entry in earlier if entry.save.files]
+        self._require_one_save(folder, step, files, is_known=bool(taken))
+        save = self._new_record(step, make_stamp(folder, step).save_id, earlier, _is_last(folder, step))
+        if earlier and earlier[-1].is_off_cadence and save.skipped:
+            return
+        # New weights for a known step mean that training went back, which takes the later steps off the curve.
+        is_trained_again = bool(taken) and not _same(_weights(taken[-1]), _weights(files))
+        save = replace(save, adopted=not is_trained_again, **asdict(Progress.of_checkpoint(folder)))
+        if not save.skipped and not self._has_room(folder, files):
+            self._record_gap(step, "a copy of it would leave no room on the disk for another checkpoint")
+            return
+        save = self._pin(folder, save)
+        if not save.skipped and not (_same(save.files, files) and _is_intact_or_gone(folder, files)):
+            remove_folder(self._ledger.folder_of(step, save.save_id) / "pin")
+            raise _NotWhole("it changed while it was read")
+        self._write(save)
+        if self._unexported is not None:
+            self._unexported += _size(save.files)
+        logger.debug(f"recorded {folder}")
+
+    def _require_one_save(self, folder: Path, step: int, files: PinnedFiles, is_known: bool) -> None:
+        """The Trainer writes its state last, and saves a step again in place. So newer weights may be half written.
+
+        A copy may have its files in any order. One is accepted if all its weights are newer, the first of them by
+        no more than `_COPY_SECONDS`, and they have stopped changing.
+        """
+        state, times = _signature(folder / layout.TRAINER_STATE), [each[1] for each in _weights(files).values()]
+        if state is None or max(times, default=0) <= state[1]:  # without a state, it has onsave's stamp
+            return
+        if is_known or not 0 < min(times) - state[1] <= _COPY_SECONDS * 10**9:
+            self._settling.pop(step, None)
+            raise _NotWhole(
+                f"it has weights that are newer than its {layout.TRAINER_STATE}, as when a step is being saved again. "
+                "If the folder was only copied, touch that file"
+            )
+        if self._settling.get(step, (None,))[0] != files:
+            self._settling[step] = (files, time.monotonic())
+        if time.monotonic() - self._settling[step][1] < _SETTLE_SECONDS:
+            raise _NotWhole("its weights may still be being written")
+
+    def _has_room(self, folder: Path, files: PinnedFiles) -> bool:
+        """Whether training could still save after this one is exported. The local store keeps every export."""
+        if self._unexported is None:
+            self._unexported = sum(_size(entry.save.files) for entry in self._ledger.read().in_state("pending"))
+        needed = _size(files) + (0 if open_store(self._settings, self._ledger).is_remote else self._unexported)
+        next_save = sum(path.stat().st_size for path in files_in(folder).values())
+        return shutil.disk_usage(self._ledger.output_dir).free >= needed + next_save
+
+    def _notice_end(self, folders: dict[int, Path], saved_at: list[float]) -> None:
+        quiet_since = max(self._quiet_since, *saved_at) if saved_at else self._started_at
+        is_quiet = time.time() - quiet_since > self._timeout and not self._settling
+        step = max(self._recorded.keys() & folders.keys(), default=None)
+        newest = next(reversed(self._ledger.read_step(step)), None) if step is not None else None
+        if is_quiet and newest and not newest.save.last:
+            logger.info(f"no checkpoint has come for {self._timeout / 3600:.2g} h, so step {step} counts as the last.")
+            self.mark_last(newest)
+        is_last = newest and newest.save.last and step == max(folders)
+        self.has_ended = is_quiet or bool(is_last and self._ledger.read().has_ended)  # not if training went back
+
+    def _record_gap(self, step: int, reason: str) -> None:
+        earlier = self._ledger.read_step(step)
+        if all(entry.save.save_id == _GAP and entry.reason != reason for entry in earlier):
+            save = self._new_record(step, _GAP, earlier, last=False)
+            self._write(replace(save, adopted=True, skipped=save.skipped or Skip(SkipKind.ERROR, reason)))
+
+
+def _is_last(folder: Path, step: int) -> bool:
+    """Also if early stopping has ended training there. Other stops, such as for a preemption, may be resumed."""
+    with suppress(LookupError, TypeError):
+        callbacks = _trainer_state(folder)["stateful_callbacks"]
+        if callbacks["TrainerControl"]["args"]["should_training_stop"] and "EarlyStoppingCallback" in callbacks:
+            return True
+    return ends_training(folder, step)
+
+
+def _signature(path: Path) -> list[int] | None:
+    with suppress(FileNotFoundError):
+        return file_signature(path)
+    return None
+
+
+def _weights(files: PinnedFiles) -> PinnedFiles:
+    suffixes = (".safetensors", ".bin", ".distcp", ".metadata", "_states.pt")
+    return {name: signature for name, signature in files.items() if name.endswith(suffixes)}
+
+
+def _size(files: PinnedFiles) -> int:
+    return sum(size for size, *_ in files.values())
+
+
+def _same(ours: PinnedFiles, theirs: PinnedFiles) -> bool:
+    """By size and time. The inodes differ where a pin had to be a copy."""
+    return {name: each[:2] for name, each in ours.items()} == {name: each[:2] for name, each in theirs.items()}
+
+
+def _is_intact_or_gone(folder: Path, files: PinnedFiles) -> bool:
+    return all(_signature(folder / name) in (None, signature) for name, signature in files.items())

@@ -1,0 +1,1 @@
+"""From a recorded save to a verified revision, and the policies that act on revisions."""

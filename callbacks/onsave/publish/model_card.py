@@ -1,0 +1,133 @@
+"""The text of model cards: each revision's own, and the parts of the card on `main` that onsave writes."""
+
+import html
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from onsave.checkpoints.layout import ADAPTER_CONFIG
+from onsave.export.model_files import read_config
+from onsave.ledger.records import RunRecord, SaveRecord
+from onsave.ledger.view import Entry, RunView
+
+_HUB_ID = re.compile(r"(?!.*(--|\.\.))([A-Za-z0-9]([\w.-]{0,94}\w)?/)?[A-Za-z0-9]([\w.-]{0,94}\w)?", re.ASCII)
+_IN_HUB_CACHE = re.compile(r".*/models--([^/]+)/snapshots/[0-9a-f]+/?")
+_FRONT_MATTER = re.compile(r"\ufeff?\s*---[ \t]*\r?\n(.*?)^---[ \t]*\r?$", re.DOTALL | re.MULTILINE)
+_OUR_KEY = "  # set by onsave promote"
+_SCORES_START = "<!-- onsave scores: "
+
+
+def parent_name(run: RunRecord, *folders: Path | None) -> str | None:
+    """The name of the model that training began from, if it can be a Hub id. `folders` may hold an adapter's config."""
+    configs = [folder / ADAPTER_CONFIG for folder in folders if folder and (folder / ADAPTER_CONFIG).exists()]
+    names = [read_config(path).get("base_model_name_or_path") for path in configs]
+    name = str(next(filter(None, names), None) or run.arguments.get("model") or "")
+    cached = repo_of_cached(name)
+    name = cached or name
+    return name if _HUB_ID.fullmatch(name) and (cached or not Path(run.cwd, name).exists()) else None
+
+
+def repo_of_cached(folder: str) -> str | None:
+    """The repo that a folder in the Hub client's cache came from."""
+    return found[1].replace("--", "/") if (found := _IN_HUB_CACHE.fullmatch(folder)) else None
+
+
+def revision_card(folder: Path, save: SaveRecord, run_id: str, parent: str | None) -> str:
+    is_adapter = (folder / ADAPTER_CONFIG).exists()
+    front_matter: dict[str, Any] = {"library_name": "peft" if is_adapter else "transformers", "tags": ["onsave"]}
+    if parent:
+        front_matter["base_model"] = parent
+    return (
+        f"---\n{_yaml_lines(front_matter)}---\n\n# {save.revision}\n\n"
+        f"The {'adapter' if is_adapter else 'model'} after {save.step:,} steps of the training run `{run_id}`.\n"
+        + (f"Its parent model is `{parent}`.\n" if parent else "")
+        + "`onsave.json` lists the size and sha256 of each file.\n"
+    )
+
+
+def score_names(entry: Entry) -> list[str]:
+    return [f"{benchmark}/{metric}" for benchmark, scores in entry.all_scores().items() for metric in scores]
+
+
+def score_table(view: RunView) -> str:
+    """Markdown, or nothing while there is no score."""
+    scored = [entry for entry in view.curve if entry.all_scores()]
+    names = {name for entry in scored for name in score_names(entry)}
+    columns = sorted(names, key=lambda name: (not name.startswith("averages/"), name))
+    rows = [["Step", "Revision", *map(_escaped, columns)], ["---:", "---", *["---:"] * len(columns)]]
+    for entry in scored:
+        revision = _escaped(entry.push.revision or "") if entry.state == "published" else ""
+        revision = "another model" if entry.push.foreign else revision
+        rows.append([str(entry.step), revision, *(_number(entry.score(column)) for column in columns)])
+    return _table(rows) + _definitions_of_averages(view, columns) if scored else ""
+
+
+def with_table(card: str, prefix: str, table: str) -> str:
+    """The card with this prefix's table replaced or added. What people wrote around it stays."""
+    return _with_section(card, f"scores: {prefix}", f"## Scores of {_escaped(prefix)}\n\n{table}", len(card))
+
+
+def with_promoted(card: str, view: RunView, entry: Entry, card_of_revision: str) -> str:
+    """The card of `main`, which now holds this revision. What people wrote stays, in the front matter too."""
+    text = (
+        f"## This model\n\n`main` holds step {entry.step:,} of the training run `{view.run.run_id}`: "
+        f"the revision `{entry.push.revision}`, commit `{entry.push.commit}`.\n"
+    )
+    if names := score_names(entry):
+        rows = [[_escaped(name), _number(entry.score(name)), _number(entry.stderr(name))] for name in names]
+        text += "\n" + _table([["Score", "Value", "Standard error"], ["---", "---:", "---:"], *rows])
+        text += _definitions_of_averages(view, names)
+    card = _with_section(card, "model", text, len(card.partition(_SCORES_START)[0]))
+    found = _FRONT_MATTER.match(card_of_revision)
+    return _with_front_matter(card, yaml.safe_load(found[1]) if found else {})
+
+
+def _with_section(card: str, name: str, text: str, position: int) -> str:
+    """Replace the section of this name, or add it at the position."""
+    start, end = f"<!-- onsave {name} -->", f"<!-- end of onsave {name} -->"
+    head, ended, after = card.rpartition(end)
+    before, started, _ = head.rpartition(start)  # the last one: an earlier one may have lost its end
+    if started and ended:
+        return f"{before}{start}\n{text}{end}{after}"
+    parts = (card[:position].rstrip("\r\n"), f"{start}\n{text}{end}", card[position:].rstrip("\r\n"))
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _with_front_matter(card: str, keys: dict[str, Any]) -> str:
+    """Replace the keys that an earlier promotion set, and add those that the user has not set."""
+    if (found := _FRONT_MATTER.match(card)) is None:
+        return f"---\n{_yaml_lines(keys, _OUR_KEY)}---\n\n{card}"
+    own = "".join(line for line in found[1].splitlines(keepends=True) if not line.rstrip().endswith(_OUR_KEY))
+    with suppress(yaml.YAMLError):  # YAML in a style that lines cannot be added to stays as it is
+        if isinstance(given := yaml.safe_load(own) or {}, dict):
+            lines = own + _yaml_lines({key: value for key, value in keys.items() if key not in given}, _OUR_KEY)
+            if yaml.safe_load(lines) == keys | given:
+                return card[: found.start(1)] + lines + card[found.end(1) :]
+    return card
+
+
+def _yaml_lines(keys: dict[str, Any], comment: str = "") -> str:
+    """JSON is valid YAML, and invalid front matter would make the Hub refuse the whole commit."""
+    return "".join(f"{key}: {json.dumps(value)}{comment}\n" for key, value in keys.items())
+
+
+def _definitions_of_averages(view: RunView, shown: Sequence[str]) -> str:
+    means = {f"averages/{name}": ", ".join(parts) for name, parts in view.averages.items()}
+    return "".join(f"\n{_escaped(f'{name} is the mean of {means[name]}')}.\n" for name in shown if name in means)
+
+
+def _table(rows: list[list[str]]) -> str:
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.4g}"
+
+
+def _escaped(name: str) -> str:
+    return re.sub(r"[\\`*\[\]|$~]", lambda match: f"&#{ord(match[0])};", html.escape(name))

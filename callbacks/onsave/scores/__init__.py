@@ -1,0 +1,1 @@
+"""What a job leaves behind, its scores and its answers, and the statistics that compare two jobs."""

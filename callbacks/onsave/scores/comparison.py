@@ -1,0 +1,277 @@
+"""Whether one checkpoint's score is really better than another's: paired over items, or from the standard errors."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onsave.base.errors import OnsaveError
+from onsave.base.ranking import best_first
+from onsave.ledger.view import Entry, parts_of
+from onsave.scores import significance
+from onsave.scores.items import Items, ItemScores, NoItems, read_items
+from onsave.scores.significance import Uncertainty
+
+_ROUNDED_DIGITS = (3, 4, 5, 6)  # a program may have rounded its score
+
+
+class CannotCompare(OnsaveError):
+    """Nothing can be said about the two scores. The message is the reason."""
+
+
+class NoUncertainty(CannotCompare):
+    """The scores measure the same thing, but nothing tells how much of their difference is chance."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """The second score minus the first."""
+
+    score: str
+    items: int | None  # None if it comes from the standard errors
+    difference: float
+    low: float  # of the 95% interval
+    high: float
+    p: float
+    gained: list[str]  # the items on which the second is better, the largest change first
+    lost: list[str]
+    first: float
+    second: float
+    lower_is_better: bool
+    why_unpaired: str | None
+
+    def verdict(self, alpha: float = significance.ALPHA) -> Literal["better", "worse", "too close"]:
+        """What the second is, compared with the first."""
+        if self.p >= alpha:
+            return "too close"
+        return "better" if (self.difference < 0) == self.lower_is_better else "worse"
+
+
+@dataclass(frozen=True)
+class _Pairs:
+    """One metric on the same items, at two checkpoints."""
+
+    by: str
+    first: ItemScores
+    second: ItemScores
+    strata: list[slice]  # the score is the mean of the means of these
+
+
+class _Estimate(NamedTuple):
+    pairs: list[_Pairs]  # one for each part of the score, or none
+    why_unpaired: str | None
+    difference: float
+    uncertainty: Uncertainty
+
+
+def compare_scores(first: Entry, second: Entry, by: str, mode: str) -> Comparison:
+    """`by` is benchmark/metric, or an average. `mode` is max or min."""
+    before, after = _scores(first, second, by)
+    pairs, why_unpaired, difference, uncertainty = _estimate(first, second, by)
+    low, high, p = uncertainty.test(difference)
+    lower_is_better = mode == "min"
+    if pairs and all(_is_right_or_wrong(pair) for pair in pairs):
+        low, high = max(low, -1.0), min(high, 1.0)
+    gained, lost = _changed_items(pairs, lower_is_better)
+    return Comparison(
+        score=by,
+        items=count_items(second, by) if pairs else None,
+        difference=difference,
+        low=low,
+        high=high,
+        p=p,
+        gained=gained,
+        lost=lost,
+        first=before,
+        second=after,
+        lower_is_better=lower_is_better,
+        why_unpaired=why_unpaired,
+    )
+
+
+def p_value(first: Entry, second: Entry, by: str) -> float:
+    """That of `compare_scores`, without the cost of listing the items that changed."""
+    estimate = _estimate(first, second, by)
+    return estimate.uncertainty.test(estimate.difference)[2]
+
+
+def worse_than_best(entry: Entry, curve: Iterable[Entry], by: str, mode: str) -> tuple[Entry, Comparison] | None:
+    """The best step of the curve and the comparison with it, if `entry` is significantly worse than that step.
+
+    It allows for the number of steps that have the score. It is None also where nothing can be said.
+    """
+    scored = {other.step: other for other in [*curve, entry] if other.score(by) is not None}
+    if entry.step not in scored:
+        return None
+    best = scored[best_first({step: other.score(by) for step, other in scored.items()}, mode)[0]]
+    try:
+        comparison = compare_scores(best, entry, by, mode)
+    except CannotCompare:
+        return None
+    return (best, comparison) if comparison.verdict(significance.alpha_among(len(scored))) == "worse" else None
+
+
+def items_of(entry: Entry, benchmark: str) -> Items:
+    job = entry.scored_job(benchmark)
+    if job is None or not job.name:  # a run that was read from a Hub repo has no job folders
+        raise NoItems("it has no items")
+    return read_items(entry.job_folder(job))
+
+
+def count_items(entry: Entry, by: str) -> int | None:
+    """How many items a score has. In an average, the metrics of one task share theirs."""
+    counts: dict[str, int] = {}
+    for part in parts_of(by, entry.averages):
+        benchmark, _, metric = part.partition("/")
+        try:
+            counts[part.rpartition("/")[0]] = items_of(entry, benchmark).counts[metric]
+        except (NoItems, KeyError):
+            return None
+    return sum(counts.values())
+
+
+def averaged_items(entry: Entry, by: str) -> tuple[ItemScores, list[slice]]:
+    """The items' scores, and the groups of them whose means the score is the mean of. Usually that is one group."""
+    benchmark, _, metric = by.partition("/")
+    scores, reported = items_of(entry, benchmark).scores(metric), entry.current_scores(benchmark)[metric]
+    if _agrees(float(scores.means.mean()), reported):
+        return scores, [slice(None)]
+    tasks = _tasks(scores.ids)  # a group of tasks in which each counts equally, whatever its size
+    if _agrees(float(np.mean([scores.means[task].mean() for task in tasks])), reported):
+        return scores, tasks
+    raise NoItems("it is not the mean of its items")
+
+
+def _agrees(mean: float, reported: float) -> bool:
+    is_close = math.isclose(mean, reported, rel_tol=1e-6, abs_tol=1e-12)
+    return is_close or any(round(mean, digits) == reported for digits in _ROUNDED_DIGITS)
+
+
+def _tasks(ids: list[str]) -> list[slice]:
+    tasks, start = [], 0
+    for _, own in groupby(ids, key=lambda name: name.rpartition("/")[0]):
+        tasks.append(slice(start, start := start + len(list(own))))
+    return tasks
+
+
+def _scores(first: Entry, second: Entry, by: str) -> tuple[float, float]:
+    before, after = first.score(by), second.score(by)
+    if before is None or after is None or not math.isfinite(after - before):
+        raise CannotCompare("one of the two steps has no finite score")
+    return before, after
+
+
+def _estimate(first: Entry, second: Entry, by: str) -> _Estimate:
+    before, after = _scores(first, second, by)
+    pairs, why_unpaired = [], None
+    for part in _shared_parts(first, second, by):  # all of them, because any may have different items
+        try:
+            pairs.append(_pairs(first, second, part))
+        except NoItems as error:
+            why_unpaired = str(error)
+    if why_unpaired:
+        return _Estimate([], why_unpaired, after - before, _from_standard_errors(first, second, by, why_unpaired))
+    with np.errstate(over="ignore", invalid="ignore"):
+        difference, uncertainty = _from_items(pairs)
+    if not math.isfinite(uncertainty.stderr):
+        raise NoUncertainty("the scores of its items are too large")
+    return _Estimate(pairs, None, difference, uncertainty)
+
+
+def _shared_parts(first: Entry, second: Entry, by: str) -> list[str]:
+    parts = parts_of(by, first.averages)
+    if sorted(parts) != sorted(parts_of(by, second.averages)):
+        raise CannotCompare("the two runs average different scores under this name. Compare the parts")
+    for benchmark in dict.fromkeys(part.partition("/")[0] for part in parts):
+        # An earlier release recorded no definition.
+        if len({job.definition for entry in (first, second) if (job := entry.scored_job(benchmark))} - {""}) > 1:
+            raise CannotCompare(
+                f'the two were measured with different definitions of "{benchmark}". '
+                "Score both runs with one recipe: onsave bench OUT --config RECIPE"
+            )
+    return parts
+
+
+def _pairs(first: Entry, second: Entry, by: str) -> _Pairs:
+    benchmark, _, metric = by.partition("/")
+    sides = []
+    for entry in (first, second):
+        try:
+            sides.append(items_of(entry, benchmark).scores(metric))
+        except NoItems as error:
+            raise NoItems(f"{by} at step {entry.step}: {error}") from None
+    _require_same_items(benchmark, *sides)
+    try:
+        # One score may agree with both kinds of mean, as 0 does. Then the other one tells which kind it is.
+        strata = max((averaged_items(entry, by)[1] for entry in (first, second)), key=len)
+    except NoItems:
+        raise NoItems(f"{by} is not the mean of its items") from None
+    if any(len(sides[0].means[stratum]) < 2 for stratum in strata):
+        raise NoItems(f"{by} has too few items")
+    return _Pairs(by, sides[0], sides[1], strata)
+
+
+def _require_same_items(benchmark: str, first: ItemScores, second: ItemScores) -> None:
+    if first.ids is not second.ids and first.ids != second.ids:
+        shared = len(set(first.ids) & set(second.ids))
+        details = f"{len(first.ids):,} and {len(second.ids):,} items, of which {shared:,} are in both"
+    elif (differs := (first.targets != second.targets) & (first.targets > 0) & (second.targets > 0)).any():
+        details = f"item {first.ids[differs.argmax()]!a:.60} has different targets"
+    else:
+        return
+    raise CannotCompare(
+        f'the two were measured on different items of "{benchmark}": {details}. '
+        "Score both on the same data: onsave bench OUT --force"
+    )
+
+
+def _is_right_or_wrong(pair: _Pairs) -> bool:
+    return pair.first.is_right_or_wrong and pair.second.is_right_or_wrong
+
+
+def _from_items(pairs: list[_Pairs]) -> tuple[float, Uncertainty]:
+    """Different items are independent. Metrics of the same items are not, so they are added item by item.
+
+    The difference is that of the items too. The reported scores may be rounded by more than its standard error.
+    """
+    terms: dict[tuple[str, ...], list[tuple[NDArray[np.float64], float, float]]] = {}
+    for pair in pairs:
+        weight = 1 / len(pairs) / len(pair.strata)
+        for stratum in pair.strata:
+            ids, before, after = pair.first.ids[stratum], pair.first.means[stratum], pair.second.means[stratum]
+            spread = float(np.ptp(before)) or abs(float(before[0]))
+            term = (weight * (after - before), weight * _is_right_or_wrong(pair), weight * spread)
+            terms.setdefault((pair.by.partition("/")[0], *ids), []).append(term)
+    difference, strata = 0.0, []
+    for same_items in terms.values():
+        differences, flips, spreads = zip(*same_items, strict=True)
+        by_item = np.sum(differences, axis=0)
+        difference += float(by_item.mean())
+        strata.append(significance.paired(by_item, flip=sum(flips), spread=sum(spreads)))
+    return difference, significance.of_sum(strata)
+
+
+def _from_standard_errors(first: Entry, second: Entry, by: str, why_unpaired: str) -> Uncertainty:
+    errors = [error for entry in (first, second) if (error := entry.stderr(by)) is not None and math.isfinite(error)]
+    if len(errors) < 2:
+        raise NoUncertainty(f"{why_unpaired}, and a standard error is missing")
+    if not any(errors):  # all answers of each step have one score, which says nothing of how many there were
+        raise NoUncertainty(f"{why_unpaired}, and both standard errors are 0")
+    return Uncertainty(math.hypot(*errors))
+
+
+def _changed_items(pairs: list[_Pairs], lower_is_better: bool) -> tuple[list[str], list[str]]:
+    """Those gained and those lost. In an average, an item's id follows the name of its score."""
+    if not pairs:
+        return [], []
+    ids = pairs[0].first.ids if len(pairs) == 1 else [f"{pair.by}/{name}" for pair in pairs for name in pair.first.ids]
+    before = np.concatenate([pair.first.means for pair in pairs])
+    after = np.concatenate([pair.second.means for pair in pairs])
+    gains = (before - after if lower_is_better else after - before) * ~np.isclose(before, after, rtol=1e-12, atol=0)
+    order = np.argsort(-np.abs(gains), kind="stable")
+    gained, lost = order[gains[order] > 0].tolist(), order[gains[order] < 0].tolist()
+    return [ids[index] for index in gained], [ids[index] for index in lost]

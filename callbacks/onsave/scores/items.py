@@ -1,0 +1,274 @@
+"""A job's answers, as they are kept in its folder.
+
+`items.jsonl.gz` has one line for each answer. It is a series of small gzip members, so that one answer can be read
+without the others. `item-scores.npz` has only the scores and each answer's position, which is all that statistics need.
+"""
+
+import gzip
+import json
+import os
+import stat
+import zipfile
+import zlib
+from array import array
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from io import BytesIO
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onsave.base import versions
+from onsave.base.errors import OnsaveError
+from onsave.base.files import UnreadableFile, atomic_file, parse_json
+from onsave.scores.result import WRITTEN_ITEMS, is_finite
+
+ANSWERS = "items.jsonl.gz"
+_SCORES = "item-scores.npz"
+_MEMBER_BYTES = 2**15
+_EXAMPLE = 'Write one object on each line, such as {"id": "17", "scores": {"accuracy": 1}}.'
+_READ_ERRORS = (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile, zlib.error, UnreadableFile)
+
+Answer = dict[str, Any]
+Arrays = dict[str, NDArray[Any]]
+
+
+class NoItems(OnsaveError):
+    """A job's answers are not there, or cannot be used. The message is the reason."""
+
+
+class InvalidItems(NoItems):
+    """The job wrote answers, but they are malformed or damaged."""
+
+
+@dataclass(frozen=True)
+class ItemScores:
+    """One metric, item by item. Equal sets of items are in the same order."""
+
+    ids: list[str]
+    means: NDArray[np.float64]  # over each item's samples
+    targets: NDArray[np.uint32]  # checksums, or 0 for an item without a target
+    is_right_or_wrong: bool  # every answer has the score 0 or 1
+
+    def of(self, item: str) -> float:
+        return float(self.means[_position(self.ids, item)])
+
+    def names(self, positions: NDArray[Any]) -> list[str]:
+        return list(map(self.ids.__getitem__, positions.tolist()))
+
+
+@dataclass(frozen=True, eq=False)
+class Items:
+    """The answers of one job."""
+
+    texts: Path | bytes  # the compressed file, or its content if the job is not collected yet
+    ids: list[str]
+    counts: dict[str, int]  # of the items that have each metric
+    read_arrays: Callable[[Iterable[str]], Arrays]  # see `_compress`
+    _arrays: Arrays = field(default_factory=dict)
+    _scores: dict[str, ItemScores] = field(default_factory=dict)
+
+    def scores(self, metric: str) -> ItemScores:
+        if metric not in self._scores:
+            answers, values = self._values(metric)
+            items = self._arrays["answer_item"].take(answers)
+            samples = np.bincount(items)
+            scored = np.flatnonzero(samples)
+            self._scores[metric] = ItemScores(
+                ids=self.ids if len(scored) == len(self.ids) else [self.ids[item] for item in scored],
+                means=np.bincount(items, values)[scored] / samples[scored],
+                targets=self._arrays["item_target"][scored],
+                is_right_or_wrong=bool(((values == 0) | (values == 1)).all()),
+            )
+        return self._scores[metric]
+
+    def answer(self, item: str, metric: str, *, highest: bool) -> Answer:
+        """The item's answer with the highest or the lowest score."""
+        answers, values = self._values(metric)
+        self._read("answer_member", "answer_line")
+        own = np.flatnonzero((self._arrays["answer_item"] == _position(self.ids, item)).take(answers))
+        chosen = answers[own[values[own].argmax() if highest else values[own].argmin()]]
+        try:
+            with self.texts.open("rb") if isinstance(self.texts, Path) else BytesIO(self.texts) as file:
+                file.seek(self._arrays["answer_member"][chosen])
+                lines = islice(gzip.GzipFile(fileobj=file), int(self._arrays["answer_line"][chosen]), None)
+                return json.loads(next(lines, b""))
+        except _READ_ERRORS as error:
+            raise InvalidItems(f"{ANSWERS} cannot be read: {error}") from None
+
+    def _read(self, *names: str) -> None:
+        """Only on demand, because a report needs no more than the scores of most steps."""
+        try:
+            if names[0] not in self._arrays:
+                self._arrays.update(self.read_arrays(names))
+        except _READ_ERRORS as error:
+            raise InvalidItems(f"{_SCORES} cannot be read: {error}") from None
+
+    def _values(self, metric: str) -> tuple[NDArray[Any], NDArray[np.float64]]:
+        """The answers that have this metric, and their scores."""
+        if metric not in self.counts:
+            raise NoItems("its items have no score of this name")
+        self._read("metric_start", "score_answer", "score_value", "answer_item", "item_target")
+        number = list(self.counts).index(metric)
+        own = slice(*self._arrays["metric_start"][number : number + 2])
+        return self._arrays["score_answer"][own], self._arrays["score_value"][own]
+
+
+def read_items(folder: Path) -> Items:
+    """The answers in a job's folder. This writes nothing."""
+    try:
+        for name in (_SCORES, WRITTEN_ITEMS, _SCORES):  # the worker may replace one with the other meanwhile
+            with suppress(FileNotFoundError):
+                if stat.S_ISREG((status := (path := folder / name).stat()).st_mode):
+                    return _load(path, (status.st_mtime_ns, status.st_size))
+    except _READ_ERRORS as error:
+        raise InvalidItems(f"the items in {folder} cannot be read: {error}") from None
+    raise NoItems("it has no items")
+
+
+def keep_written_items(folder: Path) -> str | None:
+    """Replace the file that a program wrote to ONSAVE_ITEMS with the kept form. Returns a warning if that fails."""
+    written = folder / WRITTEN_ITEMS
+    if not os.path.isfile(written):  # noqa: PTH113  # unlike Path.is_file, it never raises
+        return None
+    if not (warning := keep_items(folder, read_lines(written))):
+        with suppress(OSError):  # readers prefer the kept form
+            written.unlink()
+    return warning
+
+
+def keep_items(folder: Path, answers: Iterable[Any]) -> str | None:
+    """Returns a warning if they cannot be kept. It does not raise, because that would cost the score."""
+    try:
+        try:
+            with atomic_file(folder / ANSWERS) as temporary, temporary.open("wb") as file:
+                header, arrays = _compress(answers, file)
+        except InvalidItems as error:
+            header, arrays = {"error": str(error)}, {}  # so that reports give the reason, and do not parse it again
+        encoded = np.frombuffer(json.dumps({"format": versions.ITEM_SCORES, **header}).encode(), np.uint8)
+        with atomic_file(folder / _SCORES) as temporary:
+            np.savez_compressed(temporary, header=encoded, **arrays)  # type: ignore[arg-type]
+    except Exception as error:  # also of the code that yields the answers
+        header = {"error": f"{type(error).__name__}: {error}"}
+    return f"the score counts, but its items are not kept: {header['error']}" if "error" in header else None
+
+
+def read_lines(path: Path) -> Iterator[Answer]:
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if line.strip():
+                try:
+                    yield _validated(_parsed(line))
+                except (ValueError, RecursionError) as error:
+                    raise InvalidItems(f"line {number} of {path.name} is not valid: {error}. {_EXAMPLE}") from None
+
+
+def _parsed(line: bytes) -> Any:
+    try:
+        return json.loads(line)
+    except json.JSONDecodeError as error:  # its own text has a line number, which counts from this line
+        raise ValueError(f"it is not JSON at character {error.pos + 1} ({error.msg})") from None
+
+
+def _validated(given: Any) -> Answer:
+    if not isinstance(given, dict):
+        raise ValueError("it is not an object")
+    if type(given.get("id")) not in (str, int):
+        raise ValueError('its "id" is not text or a whole number')
+    if not isinstance(scores := given.get("scores"), dict):
+        raise ValueError('its "scores" is not an object')
+    for name, value in scores.items():
+        if not (isinstance(value, bool) or is_finite(value)):
+            raise ValueError(f"its score {name!a:.60} is {json.dumps(value):.60}, which is not a finite number")
+    return {**given, "id": str(given["id"]), "scores": {name: float(value) for name, value in scores.items()}}
+
+
+def _compress(answers: Iterable[Answer], file: IO[bytes]) -> tuple[dict[str, Any], Arrays]:
+    """Write the answers, and return the content of the scores file. An array's name begins with what its rows are."""
+    numbers: dict[str, int] = {}  # of the items, in the order in which they come
+    metrics: dict[str, tuple[array[int], array[float]]] = {}  # the answers that have each, and their scores
+    samples, targets = array("I"), array("I")  # by item
+    items, members, places = array("I"), array("Q"), array("I")  # by answer
+    lines: list[bytes] = []
+    size = offset = 0
+    for index, answer in enumerate(answers):
+        if (item := numbers.setdefault(answer["id"], len(numbers))) == len(samples):
+            samples.append(0)
+            targets.append(_checksum(answer.get("target")))
+        for name, value in answer["scores"].items():
+            scored, values = metrics.setdefault(name, (array("I"), array("d")))
+            scored.append(index)
+            values.append(value)
+        items.append(item)
+        places.append(len(lines))
+        members.append(offset)
+        row = {"id": answer["id"], "sample": samples[item], **answer, "format": versions.ANSWERS}
+        samples[item] += 1
+        lines.append(json.dumps(row, ensure_ascii=False).encode(errors="replace") + b"\n")
+        if (size := size + len(lines[-1])) >= _MEMBER_BYTES:
+            offset += file.write(_member(lines))
+            lines, size = [], 0
+    file.write(_member(lines))
+
+    ids = sorted(numbers, key=_order)
+    order = np.array([numbers[name] for name in ids], np.int64)
+    answer_item = order.argsort().astype(np.uint32)[np.array(items)]
+    counts = {name: len(np.unique(answer_item[np.array(scored)])) for name, (scored, _) in metrics.items()}
+    return {"ids": ids, "counts": counts}, {
+        "item_target": np.array(targets)[order],
+        "answer_item": answer_item,
+        "answer_member": np.array(members),  # where its gzip member begins
+        "answer_line": np.array(places),  # in that member
+        "metric_start": np.cumsum([0, *(len(scored) for scored, _ in metrics.values())]),  # in the next two
+        "score_answer": np.frombuffer(b"".join(scored for scored, _ in metrics.values()), np.uint32),
+        "score_value": np.frombuffer(b"".join(values for _, values in metrics.values())),
+    }
+
+
+def _order(item: str) -> tuple[str, int, str]:
+    return item.rpartition("/")[0], len(item), item  # "9" before "10"
+
+
+def _position(ids: list[str], item: str) -> int:
+    return bisect_left(ids, _order(item), key=_order)
+
+
+def _member(lines: list[bytes]) -> bytes:
+    return gzip.compress(b"".join(lines), compresslevel=6, mtime=0)
+
+
+def _checksum(target: Any) -> int:
+    return 0 if target is None else zlib.crc32(json.dumps(target, sort_keys=True).encode())
+
+
+@lru_cache(maxsize=24)
+def _load(path: Path, version: tuple[int, int]) -> Items:
+    if path.name == WRITTEN_ITEMS:
+        header, arrays = _compress(read_lines(path), texts := BytesIO())
+        return Items(texts.getvalue(), header["ids"], header["counts"], lambda _: arrays)
+    header = _read_header(path, version)
+    if "error" in header:
+        raise InvalidItems(f"its items were not kept: {header['error']}")
+    return Items(path.with_name(ANSWERS), header["ids"], header["counts"], partial(_read_arrays, path))
+
+
+@lru_cache(maxsize=4096)
+def _read_header(path: Path, version: tuple[int, int]) -> dict[str, Any]:
+    return _parse_header(_read_arrays(path, ["header"])["header"].tobytes())
+
+
+def _read_arrays(path: Path, names: Iterable[str]) -> Arrays:
+    with path.open("rb") as file, np.load(file) as stored:
+        return {name: stored[name] for name in names}
+
+
+@lru_cache(maxsize=128)
+def _parse_header(content: bytes) -> dict[str, Any]:
+    """All steps of a benchmark have the same header, so they share one list of ids."""
+    return parse_json(content, _SCORES, versions.ITEM_SCORES)

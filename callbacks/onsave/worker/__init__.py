@@ -1,0 +1,1 @@
+"""The processes that do a run's work beside training, and `reconcile`, which all of them run."""

@@ -1,0 +1,234 @@
+"""Does the work that a run's records show as pending. The worker, the follow-up job and `onsave sync` all use this.
+
+The work is split into four lanes. Each has its own thread and lease, so that a long upload delays no score.
+A lease only avoids double work: parent commits, job names and the way records are written keep the results right.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+from onsave.base.errors import OnsaveError
+from onsave.base.logging import logger, logging_to
+from onsave.intake.external import intake_of
+from onsave.jobs.schedulers import open_scheduler
+from onsave.ledger.backlog import Backlog, Goal
+from onsave.ledger.heartbeat import keep_beating
+from onsave.ledger.lease import LEASE_SECONDS, Lease, lane_lease
+from onsave.ledger.ledger import ACTIVITY_SECONDS, Ledger, RecordChanged
+from onsave.ledger.view import RunView
+from onsave.publish.publish import PublishLane, mark_pending
+from onsave.scoring.collect import next_attempt
+from onsave.scoring.dispatch import DispatchLane
+from onsave.settings.parse import stored_settings
+from onsave.stores.registry import open_store
+from onsave.worker import final_model
+from onsave.worker.events import EventLane
+from onsave.worker.maintenance import MaintenanceLane
+from onsave.worker.summary import progress_bar, summarize
+
+_TICK = 0.03
+_IDLE_PAUSE = 30  # seconds between the passes of a lane that has nothing to wait for
+_LANES_THAT_CANNOT_HANG = (MaintenanceLane.name, EventLane.name)  # the others may, in a network call
+
+
+class Lane(Protocol):
+    name: str  # of its lease
+    label: str  # in messages
+
+    def advance(self, view: RunView, last_pass: bool) -> None:
+        """Do what can be done now. The last pass postpones nothing."""
+
+
+def lanes_of(ledger: Ledger) -> list[Lane]:
+    settings = stored_settings(ledger.read_run().settings)
+    (store := open_store(settings, ledger)).set_timeouts()
+    return [
+        DispatchLane(ledger, open_scheduler),
+        PublishLane(ledger, settings, store),
+        MaintenanceLane(ledger, settings),
+        EventLane(ledger, settings),
+    ]
+
+
+def reconcile(
+    ledger: Ledger,
+    goal: Goal,
+    timeout: float | None = None,
+    *,
+    is_training: Callable[[], bool] = lambda: False,
+    show: Callable[[Backlog], object] = lambda backlog: None,
+) -> bool:
+    """Work until the goal is reached, and return True. Return False after `timeout` seconds without progress.
+
+    The default is the run's `drain_timeout`, which `onsave bench --config` can change meanwhile.
+    """
+    lanes = [_LaneThread(ledger, lane) for lane in lanes_of(ledger)]
+
+    def on_tick(backlog: Backlog) -> None:
+        _require_alive(lanes)
+        show(backlog)
+
+    with _running(ledger, lanes):
+        while is_training():
+            _require_alive(lanes)
+            ledger.cache.poll()
+        final_model.make_ready(ledger)
+        reached = _wait_for(ledger, goal, timeout, on_tick)
+        for each in lanes:
+            if reached or each.lane.name in _LANES_THAT_CANNOT_HANG:
+                each.finish()
+    return reached
+
+
+def _require_alive(lanes: list["_LaneThread"]) -> None:
+    """Without one of its threads the process would look healthy and do nothing. If it ends, it is restarted."""
+    for each in lanes:
+        if not each.thread.is_alive():
+            raise OnsaveError(f"the thread for {each.lane.label} has died. Run the command again.")
+
+
+def _wait_for(ledger: Ledger, goal: Goal, timeout: float | None, show: Callable[[Backlog], None]) -> bool:
+    last_progress, progress_at = None, time.monotonic()
+    for backlog in watch_backlog(ledger):
+        show(backlog)
+        if backlog.has_reached(goal):
+            # A process that was killed may not have logged its last change.
+            if Backlog(ledger, ledger.cache.read(everything=True)).has_reached(goal):
+                break
+            continue
+        if (progress := ledger.progress.read()) != last_progress or backlog.waits_for_jobs(goal):
+            last_progress, progress_at = progress, time.monotonic()
+            continue
+        limit = stored_settings(backlog.view.run.settings).drain_timeout if timeout is None else timeout
+        if time.monotonic() - progress_at > limit:
+            return False
+    return True
+
+
+def watch_backlog(ledger: Ledger) -> Iterator[Backlog]:
+    """The backlog, several times a second. It is computed again only when the records may have changed."""
+    while True:
+        seen, read_at = ledger.cache.version, time.monotonic()
+        backlog = Backlog(ledger, ledger.cache.read())
+        while True:
+            yield backlog
+            if ledger.cache.poll() != seen or time.monotonic() - read_at > 5:
+                break
+
+
+class _LaneThread:
+    def __init__(self, ledger: Ledger, lane: Lane) -> None:
+        self.lane = lane
+        self.lease = Lease(ledger.root / f"{lane.name}.lease")
+        self.stop = threading.Event()
+        self.thread = threading.Thread(target=self._loop, name=lane.name, daemon=True)
+        self._ledger = ledger
+        self._settings = ledger.read_run().settings
+        self._last_error = ""
+
+    def finish(self) -> None:
+        self.stop.set()
+        self.thread.join()
+        self._advance(last_pass=True)
+
+    def _loop(self) -> None:
+        cache, changed_at = self._ledger.cache, time.monotonic()
+        while not self.stop.is_set():
+            seen = cache.version
+            is_idle = self._advance(last_pass=False)
+            # Nothing signals a finished job or the end of an outage, so poll, with backoff.
+            pause = _IDLE_PAUSE if is_idle else min(max(0.2, (time.monotonic() - changed_at) / 20), _IDLE_PAUSE)
+            again_at = time.monotonic() + pause
+            while cache.version == seen and time.monotonic() < again_at and not self.stop.wait(_TICK):
+                pass
+            if cache.version != seen:
+                changed_at = time.monotonic()
+
+    def _advance(self, last_pass: bool) -> bool:
+        """One pass. Returns whether the lane has nothing to wait for."""
+        try:
+            if self._ledger.exists() and self.lease.acquire(timeout=LEASE_SECONDS + 5 if last_pass else 0):
+                try:
+                    self._take_up_new_settings(view := self._ledger.cache.read())
+                    self.lane.advance(view, last_pass)
+                    return not _is_waiting(self.lane, Backlog(self._ledger, view))
+                finally:
+                    self.lease.release()
+        except RecordChanged:
+            pass  # another process has done this work, and the next pass reads its records
+        except Exception as error:
+            if self._last_error != repr(error):
+                message = f"{self.lane.label} failed, and will be tried again: {error!r}"
+                logger.warning(message, exc_info=True)
+            self._last_error = repr(error)
+        return False
+
+    def _take_up_new_settings(self, view: RunView) -> None:
+        """`onsave bench --config` can change a run's policies while this process works on it."""
+        if view.run.settings != self._settings:
+            self.lane = next(lane for lane in lanes_of(self._ledger) if lane.name == self.lane.name)
+            self._settings = view.run.settings
+
+
+def _is_waiting(lane: Lane, backlog: Backlog) -> bool:
+    """Whether the lane may get work without any change to the records."""
+    if lane.name == DispatchLane.name:
+        return bool(backlog.unsubmitted or backlog.in_flight)
+    return lane.name == PublishLane.name and bool(backlog.pending or backlog.state)
+
+
+@contextmanager
+def _running(ledger: Ledger, lanes: list[_LaneThread]) -> Iterator[None]:
+    ledger.show_activity()
+    for each in lanes:
+        each.thread.start()
+    try:
+        with keep_beating(ledger.show_activity, every=ACTIVITY_SECONDS):
+            yield
+    finally:
+        ledger.show_activity(False)
+        for each in lanes:
+            each.stop.set()
+            each.lease.release()  # its thread may be in the middle of an upload
+
+
+def sync(
+    ledger: Ledger,
+    goal: Goal,
+    *,
+    timeout: float | None = None,
+    retry_failed: bool = False,
+    is_training: Callable[[], bool] = lambda: False,
+) -> Backlog:
+    """Finish a run's work from outside the training process, and print a summary."""
+    settings = stored_settings(ledger.read().run.settings)  # all records, so that a later format is refused at once
+    if settings.publishes:
+        intake_of(ledger).adopt()
+    retry_blocked(ledger)
+    if retry_failed:
+        _retry_everything(ledger)
+    with progress_bar() as show, logging_to(ledger.worker_log):
+        reconcile(ledger, goal, timeout, is_training=is_training, show=show)
+    summarize(backlog := Backlog(ledger))
+    return backlog
+
+
+def retry_blocked(ledger: Ledger) -> None:
+    """Retry the uploads that the store refused. The user may have fixed the token or the quota before this start."""
+    mark_pending(ledger, [entry for entry in ledger.read().in_state("failed") if entry.push.blocked])
+    if (upload := ledger.state_upload.read()) and upload.failed:
+        ledger.state_upload.remove()
+
+
+def _retry_everything(ledger: Ledger) -> None:
+    with lane_lease(ledger.root, DispatchLane.name):
+        backlog, intake = Backlog(ledger), intake_of(ledger)
+        mark_pending(ledger, backlog.failed)
+        for entry in backlog.lost:
+            intake.retry_skipped(entry)
+        for entry, job in backlog.failed_jobs:
+            if entry.state == "published":
+                ledger.write_job(entry, next_attempt(job))

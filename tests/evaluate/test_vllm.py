@@ -1,0 +1,149 @@
+"""`backend: vllm`: where vLLM is looked for, the command that starts it, and what the real parser makes of that."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from onsave.benchmarks.job import choose_layout, for_trial
+from onsave.benchmarks.revision import Revision
+from onsave.evaluate.harnesses.harness import Evaluation
+from onsave.evaluate.harnesses.registry import HARNESSES
+from onsave.evaluate.run_harness import client_limits
+from onsave.evaluate.vllm import INSTALL, engine_options, find_vllm, vllm_command
+from tests.support.benchmarks import job_for, problems, resolved, run
+from tests.support.needs import missing
+from tests.support.recipes import ROOT
+from tests.support.serving import SCRIPTED, install_scripted_vllm
+
+GSM8K = {"name": "gsm8k", "backend": "vllm"}
+GPUS = {"cluster": {"gpus_per_node": 8}}
+LM_EVAL_ARGS = {"dtype": "float16", "max_length": 4096, "enforce_eager": True, "enable_prefix_caching": False}
+LM_EVAL_ARGS |= {"hf_overrides": {"rope_theta": 1e6}, "add_bos_token": True, "swap_space": 4, "seed": 7}
+LIGHTEVAL_ARGS = {"max_model_length": 8192, "gpu_memory_utilization": 0.8, "tensor_parallel_size": 4}
+LIGHTEVAL_ARGS |= {"max_num_batched_tokens": 4096, "pairwise_tokenization": True, "is_async": True}
+
+
+def evaluation(entry, billions=32, heads=40, kv_heads=8, **keys):
+    facts = {"parameters": billions * 1e9, "attention_heads": heads, "key_value_heads": kv_heads, "dtype": "bfloat16"}
+    revision = Revision(str(Path.cwd()), "", 1, {**facts, "context_length": 131072})
+    layout = choose_layout(revision, 8, 80 * 10**9)
+    (benchmark,) = resolved(entry, **keys)
+    return Evaluation(
+        benchmark=benchmark, revision=revision, is_served=True, layout=layout, has_gpus=True, output=Path()
+    )
+
+
+def arguments(built):
+    return vllm_command("python", built, Path("vllm.sock")).argv[4:]
+
+
+def test_the_command_has_the_layout_and_no_ray():
+    assert " ".join(arguments(built := evaluation("aime24"))[1:]) == (
+        "--uds vllm.sock --tensor-parallel-size 2 --data-parallel-size 4 --data-parallel-backend mp "
+        "--distributed-executor-backend mp --max-model-len 40960 --generation-config vllm --seed 0"
+    )
+    assert client_limits(built) == {"context": 40960, "in_flight": 1024}
+
+
+def test_a_trial_has_short_answers_and_the_real_server():
+    real = evaluation("aime24")
+    trial = Evaluation(**{**vars(real), "benchmark": for_trial(real.benchmark)})
+    assert (trial.generation["max_new_tokens"], arguments(trial)) == (64, arguments(real))
+
+
+def test_model_args_go_to_the_engine_or_to_the_client():
+    built = evaluation({"name": "aime24", "model_args": LIGHTEVAL_ARGS, "batch_size": 16})
+    options = engine_options(built)
+    assert [options[key] for key in ("tensor_parallel_size", "data_parallel_size", "gpu_memory_utilization")] == [
+        4,
+        2,
+        0.8,
+    ]
+    assert client_limits(built) == {"context": 8192, "in_flight": 32}
+    for_client = HARNESSES["lighteval"].config(built)["model_parameters"].keys()
+    assert for_client & LIGHTEVAL_ARGS.keys() == {"pairwise_tokenization"}
+    assert not options.keys() & {"pairwise_tokenization", "is_async", "max_model_length"}
+
+
+def test_vllm_is_found_as_the_harnesses_are(monkeypatch):
+    assert find_vllm(*resolved(GSM8K)) is None
+    python = install_scripted_vllm()
+    (stored,) = resolved(GSM8K)
+    monkeypatch.setenv("ONSAVE_VLLM_PYTHON", sys.executable)
+    assert (find_vllm(stored), find_vllm(*resolved(GSM8K))) == (str(python), None)
+    monkeypatch.delenv("ONSAVE_VLLM_PYTHON")
+    monkeypatch.chdir(".venv-vllm")
+    assert find_vllm(*resolved({**GSM8K, "python": str(python)})) == str(python)
+
+
+def test_a_missing_vllm_is_reported_if_the_job_has_gpus(tmp_path):
+    auto = {"name": "gsm8k", "backend": "auto"}
+    sampled = {**auto, "samples": 4, "generation": {"temperature": 1}}
+    (warning,), (error,) = problems(auto, **GPUS), problems({**sampled, "resources": {"gpus": 1}})
+    assert (warning.warning, error.warning) == (True, False)
+    assert INSTALL in warning.message and INSTALL in error.message
+    assert INSTALL in run(job_for(sampled, tmp_path, cluster=GPUS["cluster"]), status=1)
+    assert problems({**sampled, "resources": {"gpus": 0}}, **GPUS) == []
+    assert problems({**sampled, "server": SCRIPTED}, **GPUS) == []
+    install_scripted_vllm()
+    assert problems(sampled, **GPUS) == []
+
+
+def test_model_args_that_have_no_effect_are_reported():
+    install_scripted_vllm()
+    (ignored,) = problems({**GSM8K, "model_args": LM_EVAL_ARGS})
+    (custom,) = problems({**GSM8K, "server": SCRIPTED, "model_args": {"dtype": "float16", "add_bos_token": True}})
+    assert ignored.warning and "server: swap_space." in ignored.message
+    assert custom.warning and "server: dtype." in custom.message
+
+
+def test_an_environment_with_transformers_4_is_refused():
+    python = install_scripted_vllm()
+    (info := Path(".venv-vllm/site/transformers-4.57.1.dist-info")).mkdir()
+    (info / "METADATA").write_text("Name: transformers\nVersion: 4.57.1\n")
+    server = [str(python), *SCRIPTED[1:]]
+    for entry in (GSM8K, {"name": "gsm8k", "python": str(python)}, {"name": "gsm8k", "server": server}):
+        (problem,) = problems(entry)
+        assert f"{python} has transformers 4.57.1" in problem.message and "rope_theta" in problem.message
+        assert not problem.warning
+
+
+def test_the_advice_installs_the_pinned_version():
+    assert INSTALL.split()[-1] == (ROOT / "configs/vllm.txt").read_text().splitlines()[-1]
+
+
+PARSE = """
+import json, sys
+from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+parser = make_arg_parser(FlexibleArgumentParser())
+parsed = [parser.parse_args(arguments) for arguments in json.load(sys.stdin)]
+for options in parsed:
+    validate_parsed_serve_args(options)
+print(json.dumps([vars(options) for options in parsed], default=str))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_the_real_parser_accepts_the_commands_for_the_sizing_table():
+    if not (folder := ROOT / ".venv-vllm-parser").exists():
+        missing("needs vLLM's parser: make test-scoring")
+    table = re.findall(r"\| ([\d.]+)B \| (\d+) \| (\d+) \|", (ROOT / "docs/benchmarks.md").read_text(encoding="utf-8"))
+    built = [evaluation("aime24", float(size), int(heads), int(kv_heads)) for size, heads, kv_heads in table]
+    assert len(built) == 4
+    built.append(evaluation({**GSM8K, "model_args": LM_EVAL_ARGS, "batch_size": 8}, trust_remote_code=True))
+    built.append(evaluation({"name": "aime24", "model_args": LIGHTEVAL_ARGS}))
+    env = {**os.environ, "PYTHONPATH": str(folder), "VLLM_TARGET_DEVICE": "cpu", "HF_HUB_OFFLINE": "1"}
+    env |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    commands = json.dumps([arguments(each) for each in built])
+    output = subprocess.check_output([sys.executable, "-c", PARSE], input=commands, env=env, text=True)
+    for each, parsed in zip(built, json.loads(output.splitlines()[-1]), strict=True):
+        expected = {**engine_options(each), "uds": "vllm.sock", "model_tag": each.revision.model}
+        assert {name: parsed[name] for name in expected} == expected
