@@ -6,11 +6,9 @@ import shutil
 import sys
 from pathlib import Path
 
-from onsave.ledger.ledger import Ledger
-from onsave.ledger.records import JobRecord, PushRecord, RunRecord, SaveRecord
-from onsave.ledger.view import Entry
 from onsave.scores.items import ANSWERS, keep_items
 from perf.measure import Row, interleave, process_cost
+from tests.support.reports import Run
 
 CHECKPOINTS, ITEMS = 200, 10_000
 _DISTINCT = 10  # sets of answers. The checkpoints take turns, because making each takes a second
@@ -62,15 +60,11 @@ def _answers(scratch: Path) -> list[tuple[Path, float]]:
 
 
 def _run(folder: Path, answers: list[tuple[Path, float]] | None) -> Path:
-    ledger = Ledger(folder)
-    ledger.write_run(RunRecord(run_id="0" * 32, settings={"callbacks": ["push_to_hub_revision"]}, cwd=str(folder)))
+    run = Run(folder, "b")
     for step in range(1, CHECKPOINTS + 1):
         source, score = answers[step % _DISTINCT] if answers else (None, 0.5 + step % _DISTINCT / 100)
-        ledger.write_save(save := SaveRecord(step=step, save_id="0", saved_at=step, plans={"b": "0"}, loss=1 / step))
-        entry = Entry(ledger.folder_of(step, save.save_id), save)
-        ledger.write_push(entry, PushRecord(state="published", repo="acme/model", revision="main", commit="0" * 40))
-        job = JobRecord(benchmark="b", name="job", state="done", scores={"acc": score}, stderr={"acc": 0.005})
-        ledger.write_job(entry, job)
+        save = run.save(step, repo="acme/model", progress={"loss": 1 / step})
         if source:
-            shutil.copytree(source, entry.job_folder(job), copy_function=os.link)
+            shutil.copytree(source, run.job_folder(save, "b"), copy_function=os.link)
+        run.job(save, "b", {"acc": score}, stderr={"acc": 0.005})
     return folder

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from onsave.checks.preflight import preflight
-from onsave.ledger.records import PushRecord
+from onsave.publish.outcomes import mark_pending
 from onsave.settings.parse import parse_settings
 from tests.support.hub import TOKEN
 from tests.support.runs import REPO, branch
@@ -33,7 +33,7 @@ def test_branches_of_another_run_are_refused(rig, hub, repo):
     second.upload()
     assert "another run" in second.entry(1).reason
     second = rig(run_id="b" * 32, hub_model_id=repo, overwrite_hub_revision=True)
-    second.ledger.write_push(second.entry(1), PushRecord())
+    mark_pending(second.ledger, [second.entry(1)])
     second.upload()
     assert second.states() == [(1, "published")]
 

@@ -95,7 +95,7 @@ def test_steps_with_different_items_are_named(tmp_path, cli):
     for step, items in {1: [0] * 40, 2: [1] * 30}.items():
         run.answered(run.save(step), "b", items)
     out = cli("report", tmp_path)[1]
-    assert "b/acc at step 1 cannot be compared with step 2: the two were measured on different items" in out
+    assert "outdated: b at step 1" in out and "measured on different items" in " ".join(out.split())
 
 
 def test_outputs_of_only_line_breaks_do_not_make_the_page_too_large(tmp_path, cli, monkeypatch):

@@ -197,7 +197,9 @@ def test_revisions_are_averaged_and_named(cli, rig, hub, tmp_path, on_hub):
     run.save(2), run.save(6)
     run.upload()
     entries = [run.entry(step) for step in (2, 6)]
-    names = [f"{REPO}@{e.save.revision}" if on_hub else str(run.ledger.revisions / e.save.revision) for e in entries]
+    names = [
+        f"{REPO}@{e.record.revision}" if on_hub else str(run.ledger.revisions / e.record.revision) for e in entries
+    ]
 
     assert cli("export", *names)[0] == 2
     assert cli("export", *names, "soup")[0] == 0
@@ -205,8 +207,8 @@ def test_revisions_are_averaged_and_named(cli, rig, hub, tmp_path, on_hub):
     assert tensors_in(tmp_path / "soup")["w"].tolist() == [4.0] * 4
     assert not (tmp_path / "soup/onsave.json").exists()
     assert config_in(tmp_path / "soup", "onsave-export.json")["sources"] == [
-        {"source": name, "run_id": "a" * 32, "save_id": entry.save.save_id, "step": entry.step}
-        | ({"commit": entry.push.commit} if on_hub else {})
+        {"source": name, "run_id": "a" * 32, "save_id": entry.record.save_id, "step": entry.step}
+        | ({"commit": entry.commit} if on_hub else {})
         for name, entry in zip(names, entries, strict=True)
     ]
 

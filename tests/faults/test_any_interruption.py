@@ -24,7 +24,7 @@ from onsave.ledger import lease
 from onsave.ledger.backlog import Backlog
 from onsave.ledger.ledger import Ledger
 from onsave.publish.verify import verify_revisions
-from onsave.scoring import backfill
+from onsave.scoring import backfill, definitions
 from onsave.worker import reconcile
 from onsave.worker.summary import warnings_of
 from tests.support.hub import TOKEN
@@ -93,7 +93,7 @@ class World:
         (self.rig.out / "notes.txt").write_text("the user's")
         self.truth = {}  # step -> the value that it was last trained to
         self.curve = []  # the steps that led to the newest
-        self.rotated = set()
+        self.scored_commits = {}  # job -> the commit that it was given
         self.values, self.version = itertools.count(100), 0
 
     def do(self, action, count=NEVER, fault="kill"):
@@ -154,7 +154,7 @@ class World:
         self.rig.restart(max(self.curve, default=0), benchmarks=[probe(before=f"# {self.version}")])
 
     def empty_leases(self):
-        for name in ("uploads", "jobs", "chores"):
+        for name in ("uploads", "jobs", "maintenance"):
             (self.rig.ledger.root / f"{name}.lease").write_bytes(b"")
 
     def train_a_copy(self):
@@ -176,6 +176,9 @@ class World:
         for job in self.rig.queue.active():
             with suppress(FileNotFoundError):  # a local revision that is being replaced
                 value = self.value_at(job.env["ONSAVE_MODEL"], job.env["ONSAVE_REVISION"])
+                self.scored_commits[job.name] = (
+                    job.env["ONSAVE_REVISION"] or self.rig.store.head(Path(job.env["ONSAVE_MODEL"]).name).commit
+                )
                 self.rig.queue.end(job, value=value + 1000 * int(job.command[-1].split()[1]))
 
     def check_scores(self):
@@ -192,19 +195,19 @@ class World:
         self.work()
         if (backlog := Backlog(rig.ledger)).outdated:  # 6: follow the advice
             view = backlog.view
-            backfill.enqueue_missing(rig.ledger, view.curve, backfill.plans_of_run(rig.ledger, view))
+            backfill.request_missing(rig.ledger, view.curve, definitions.plans_of_run(rig.ledger, view))
             self.work()
 
         view, backlog = rig.ledger.read(), Backlog(rig.ledger)
         assert backlog.exit_status() == 0 and not list(warnings_of(backlog))  # 6
         assert {entry.step: entry.state for entry in view.current} == dict.fromkeys(self.truth, "published")  # 1, 8
         for entry in view.current:  # 2
-            assert self.value_at(self.repo or view.path_of(entry), entry.save.revision) == self.truth[entry.step]
+            assert self.value_at(self.repo or view.path_of(entry), entry.record.revision) == self.truth[entry.step]
         assert [differences for _, differences in verify_revisions(rig.ledger, view.current) if differences] == []
         assert [entry.step for entry in view.curve] == self.curve  # 4
         for entry in view.curve:  # 3
             assert entry.score("probe/value") == self.truth[entry.step] + 1000 * self.version
-            assert entry.jobs["probe"].commit == entry.push.commit
+            assert self.scored_commits[entry.job_folder(entry.result("probe").folder).name] == entry.commit
         if self.curve:  # 4
             assert rig.store.head("main-best").commit == rig.store.head(branch(self.curve[-1])).commit
             assert (rig.out / f"checkpoint-{self.curve[-1]}").is_dir()  # 8

@@ -191,7 +191,7 @@ def test_a_long_upload_delays_no_score(out, hub, slurm):
     gate.touch()
     wait_until(lambda: hub.count("lfs_put") == 2)
     gate.with_name("gate2").touch()
-    wait_until(lambda: '"done"' in "".join(path.read_text() for path in out.glob("_onsave/steps/*/*/job-probe.json")))
+    wait_until(lambda: list(out.glob("_onsave/steps/*/*/result-probe-*.json")))
     assert runs.states(out) == [(2, "published"), (4, "pending")]
     hub.recover()
     training.results()

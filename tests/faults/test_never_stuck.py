@@ -20,7 +20,7 @@ from onsave.checkpoints.layout import folders_in
 from onsave.jobs.folder import JobStatus, record_outcome
 from onsave.ledger.backlog import Goal
 from onsave.ledger.ledger import RecordChanged
-from onsave.publish import publish
+from onsave.publish import lane, publish
 from onsave.settings.parse import parse_settings, stored_settings
 from onsave.stores.local import LocalStore
 from onsave.worker import maintenance, reconcile
@@ -51,8 +51,8 @@ def full_disk(name=""):
 @pytest.mark.parametrize("content", [b"", b"\0\0\0"])
 def test_a_lease_without_an_owner_expires(rig, command, content):
     (run := rig(benchmarks=[probe()])).save(1)
-    for lane in ("uploads", "jobs", "chores"):
-        (run.ledger.root / f"{lane}.lease").write_bytes(content)
+    for name in ("uploads", "jobs", "maintenance"):
+        (run.ledger.root / f"{name}.lease").write_bytes(content)
     assert command("sync", run.out, "--wait", "--retry-failed")[0] == 0
     assert run.entry(1).score("probe/step") == 1
 
@@ -73,7 +73,7 @@ def test_a_publisher_that_stalled_undoes_nothing(rig, hub, monkeypatch, repo, me
     monkeypatch.setattr(type(run.store), "commit", stall)
     run.upload()
     assert run.entry(1).state == "published"
-    assert run.store.head(branch(1)).manifest.save_id == run.entry(1).save.save_id
+    assert run.store.head(branch(1)).manifest.save_id == run.entry(1).record.save_id
 
 
 def test_the_local_store_refuses_a_commit_whose_parent_has_changed(rig, monkeypatch):
@@ -232,12 +232,12 @@ def test_an_unexpected_error_is_named_and_not_retried_for_ever(rig, monkeypatch,
         raise error
 
     monkeypatch.setattr(LocalStore, "commit", fail)
-    monkeypatch.setattr(publish, "_LONGEST_BACKOFF", 0)
+    monkeypatch.setattr(lane, "_LONGEST_BACKOFF", 0)
     (run := rig()).save(1)
-    lane = publish.PublishLane(run.ledger, run.settings, run.store)
+    publishing = lane.PublishLane(run.ledger, run.settings, run.store)
     for _ in range(5):
-        lane.advance(run.ledger.read(), False)
-    assert (run.entry(1).state, run.entry(1).push.attempts) == ("failed", attempts)
+        publishing.advance(run.ledger.read(), False)
+    assert (run.entry(1).state, run.entry(1).upload.attempts) == ("failed", attempts)
     assert run.entry(1).reason.startswith(type(error).__name__)
 
 
@@ -266,14 +266,14 @@ def test_status_advises_a_sync_only_when_nobody_is_working(rig, hub, cli):
     assert "Finish with: onsave sync" in cli("status", run.out)[2]
 
 
-@pytest.mark.parametrize("name", ["save.json", "push.json", "job-probe.json"])
+@pytest.mark.parametrize("name", ["save.json", "publication.json", "attempt-a.json", "result-probe-0.json"])
 def test_a_record_of_a_later_format_is_refused_and_left_as_it_is(rig, cli, name):
     (run := rig(benchmarks=[probe()])).save(1)
-    (path := run.entry(1).folder / name).write_text('{"format": 2}')
+    (path := run.entry(1).folder / name).write_text('{"format": 3}')
     for command in ("sync", "status"):
         status, _, message = cli(command, run.out)
-        assert status == 1 and f"{name} has format 2" in message
-    assert path.read_text() == '{"format": 2}' and not run.ledger.revisions.exists()
+        assert status == 1 and f"{name} has format 3" in message
+    assert path.read_text() == '{"format": 3}' and not run.ledger.revisions.exists()
 
 
 def test_a_failed_job_that_is_run_again_by_hand_is_collected(rig):

@@ -75,7 +75,7 @@ def test_an_old_run_gets_its_curve_and_no_checkpoint_changes(out, bench, queue, 
     for job in queue.active():
         queue.end(job, m=1)
     assert cli("sync", out, "--wait")[0] == bench()[0] == 0 and len(queue.submitted) == 3
-    saves = [entry.save for entry in Ledger(out).read().curve]
+    saves = [entry.record for entry in Ledger(out).read().curve]
     assert [(s.tokens, s.epoch, s.loss, s.last) for s in saves] == [(1000 * n, n, 0.5, n == 3) for n in (1, 2, 3)]
     assert snapshot(out) == before
 
@@ -186,7 +186,7 @@ def write_adapter(out, step, base):
 
 
 def bases(out):
-    facts = [entry.push.model for entry in Ledger(out).read().curve]
+    facts = [entry.publication.model for entry in Ledger(out).read().curve]
     return [(each["base_model"], each.get("base_revision")) for each in facts]
 
 
@@ -433,7 +433,7 @@ def test_a_stock_fsdp_run_gets_its_curve_while_it_trains(out, recipe, tmp_path):
             assert watcher.wait(600) == 0
         finally:
             watcher.kill()
-    assert [entry.score("probe/step") for entry in Ledger(out).read().entries] == [2, 4, 6]
+    assert [entry.score("probe/step") for entry in Ledger(out).read().saves] == [2, 4, 6]
     assert [path.name for path in out.glob("checkpoint-*")] == ["checkpoint-6"]
     assert (out / "checkpoint-6" / "pytorch_model_fsdp_0").is_dir()
     ranks.run(runs.assert_right_revisions, out, [2, 4, 6])

@@ -164,7 +164,8 @@ def test_a_job_whose_submitter_died_before_recording_it_never_runs(make_job):
 def test_the_runner_imports_little():
     code = """
 import sys, onsave.jobs.runner
-from onsave.jobs.allocation import SCHEDULERS, allocation_class
+from onsave.base.schedulers import SCHEDULERS
+from onsave.jobs.allocation import allocation_class
 list(map(allocation_class, SCHEDULERS))
 print(*{"pydantic", "torch", "ray", "psutil", "yaml"} & set(sys.modules))
 """

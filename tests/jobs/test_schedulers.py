@@ -137,7 +137,8 @@ def test_what_a_class_tells_without_being_opened(name, runs_here, shows_job_ids,
 def test_looking_up_the_classes_imports_neither_ray_nor_torch():
     code = """
 import sys
-from onsave.jobs.schedulers import SCHEDULERS, current_allocation, scheduler_class
+from onsave.base.schedulers import SCHEDULERS
+from onsave.jobs.schedulers import current_allocation, scheduler_class
 list(map(scheduler_class, SCHEDULERS)), current_allocation()
 print(*{"ray", "torch"} & set(sys.modules))
 """

@@ -1,4 +1,5 @@
 import errno
+import re
 import shutil
 from dataclasses import replace
 
@@ -7,17 +8,25 @@ import pytest
 from onsave.ledger import cache, reading
 from onsave.ledger.ledger import Ledger, RecordChanged
 from onsave.ledger.line_file import LineFile
+from onsave.ledger.view import Has
 from tests.support import worker_load
 from tests.support.runs import probe
 
 
 @pytest.fixture
 def steps_read(monkeypatch):
-    read, stock = [], reading.read_step_folder
-    monkeypatch.setattr(
-        reading, "read_step_folder", lambda path, damaged: read.append(int(path[-9:])) or stock(path, damaged)
-    )
+    read, stock = [], reading.read_record
+
+    def noting(path, kind):
+        read.extend(int(step) for step in re.findall(r"/steps/(\d+)/", path))
+        return stock(path, kind)
+
+    monkeypatch.setattr(reading, "read_record", noting)
     return read
+
+
+def shown(view):
+    return view.records, view.saves, [dict(save.jobs) for save in view.saves], {mark: view.count(mark) for mark in Has}
 
 
 def test_another_process_sees_each_change_and_reads_only_that_step(rig, steps_read):
@@ -26,7 +35,8 @@ def test_another_process_sees_each_change_and_reads_only_that_step(rig, steps_re
         run.save(step)
     run.score({1: 0.1, 2: 0.2})
     other = Ledger(run.out)
-    assert other.cache.read() == other.read()
+    view = other.cache.update()
+    assert shown(view) == shown(other.read())
     changes = [
         (lambda: None, set()),
         (lambda: run.score({3: 0.3}), {3}),
@@ -37,14 +47,15 @@ def test_another_process_sees_each_change_and_reads_only_that_step(rig, steps_re
     for change, steps in changes:
         change()
         steps_read.clear()
-        assert other.cache.read() == other.read() and set(steps_read) == steps
+        other.cache.update(view)
+        assert set(steps_read) == steps and shown(view) == shown(other.read())
 
 
-def test_a_caller_may_change_its_entries(rig):
+def test_what_a_caller_adds_to_its_view_is_in_no_other(rig):
     (run := rig(benchmarks=[probe()])).save(1)
     run.score({1: 0.5})
-    run.ledger.cache.read().entries[0].job_records.clear()
-    assert run.ledger.cache.read().entries[0].score("probe/m") == 0.5
+    (save := run.ledger.cache.update().saves[0]).add({"result-probe-0.json": replace(save.result("probe"), scores={})})
+    assert save.score("probe/m") is None and run.ledger.cache.update().saves[0].score("probe/m") == 0.5
 
 
 def test_changes_that_were_not_logged_are_found_by_the_sweep(rig, monkeypatch):
@@ -52,31 +63,31 @@ def test_changes_that_were_not_logged_are_found_by_the_sweep(rig, monkeypatch):
     for step in range(1, 6):
         run.save(step)
     other = Ledger(run.out)
-    other.cache.read()
+    other.cache.update()
 
     def full(*lines):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(LineFile, "append", full)
-    run.ledger.cache.read()
+    run.ledger.cache.update()
     run.save(6)
     run.score({1: 0.5})
-    assert run.ledger.cache.read() == run.ledger.read() != other.cache.read()
+    assert shown(run.ledger.cache.update()) == shown(run.ledger.read()) != shown(other.cache.update())
     monkeypatch.setattr(cache, "_SWEEP_SECONDS", 0)
     for _ in range(3):
         other.cache.poll()
-    assert other.cache.read() == other.read()
+    assert shown(other.cache.update()) == shown(other.read())
 
 
 def test_a_stale_record_is_never_written_over_and_is_then_read_again(rig):
     (run := rig(benchmarks=[probe()])).save(1)
     run.score({})
-    [stale] = run.ledger.cache.read().entries
-    path = stale.folder / "job-probe.json"
+    [stale] = run.ledger.cache.update().saves
+    path = next(stale.folder.glob("attempt-*.json"))
     path.write_text(path.read_text().replace('"submitted"', '"cancelled"'))
     with pytest.raises(RecordChanged):
-        run.ledger.write_job(stale, replace(stale.jobs["probe"], state="running"))
-    assert run.ledger.cache.read().entries[0].jobs["probe"].state == "cancelled"
+        run.ledger.write_attempt(stale, replace(stale.jobs["probe"].attempt, state="running"))
+    assert run.ledger.cache.update().saves[0].jobs["probe"].state == "cancelled"
 
 
 def test_a_damaged_record_and_a_replaced_folder_are_read_again(rig, tmp_path):
@@ -85,13 +96,13 @@ def test_a_damaged_record_and_a_replaced_folder_are_read_again(rig, tmp_path):
     record = run.entry(1).folder / "save.json"
     whole = record.read_bytes()
     record.write_text("{")
-    assert run.ledger.cache.read().damaged
+    assert run.ledger.cache.update().damaged
     record.write_bytes(whole)
     run.save(2)
-    assert [entry.step for entry in run.ledger.cache.read().entries] == [1, 2]
+    assert [entry.step for entry in run.ledger.cache.update().saves] == [1, 2]
     shutil.rmtree(run.ledger.root)
     (tmp_path / "backup").rename(run.ledger.root)
-    assert [entry.step for entry in run.ledger.cache.read().entries] == [1]
+    assert [entry.step for entry in run.ledger.cache.update().saves] == [1]
 
 
 def test_a_line_is_read_only_once_it_is_whole(tmp_path):

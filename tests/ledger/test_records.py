@@ -4,30 +4,29 @@ from dataclasses import replace
 import pytest
 
 from onsave.intake.intake import Intake
-from onsave.ledger.records import SkipKind
 from tests.support.runs import REPO, branch, probe
 
 
-@pytest.mark.parametrize("content", ["", "{", "[]", '{"format": 1, "state": 7, "step": "x"}'])
-@pytest.mark.parametrize("name", ["save.json", "push.json", "job-probe.json"])
+@pytest.mark.parametrize("content", ["", "{", "[]", '{"format": 2, "state": 7, "step": "x"}'])
+@pytest.mark.parametrize("name", ["save.json", "publication.json", "result-probe-0.json", "attempt-*.json"])
 def test_a_damaged_record_is_reported_and_written_anew(rig, hub, cli, name, content):
     run = rig(hub_model_id=REPO, benchmarks=[probe()])
     run.save(1)
     run.score({1: 0.5})
-    (run.entry(1).folder / name).write_text(content)
+    (path := next(run.entry(1).folder.glob(name))).write_text(content)
     run.save(2)
     status, table, warnings = cli("status", run.out)
-    assert status == 0 and branch(2) in table and f"{name} is damaged" in warnings
+    assert status == 0 and branch(2) in table and f"{path.name} is damaged" in warnings
 
     Intake(run.ledger).adopt()
     run.score({2: 0.7})
-    assert [entry.score("probe/m") for entry in run.ledger.read().entries] == [0.5, 0.7]
+    assert [entry.score("probe/m") for entry in run.ledger.read().saves] == [0.5, 0.7]
     assert hub.count("commit") == len(run.queue.submitted) == 2
 
 
 def test_records_of_a_later_format_are_refused(rig, cli):
     run = rig()
-    (run.ledger.root / "run.json").write_text('{"format": 2}')
+    (run.ledger.root / "run.json").write_text('{"format": 3}')
     status, _, message = cli("status", run.out)
     assert status == 1 and "Upgrade onsave" in message
 
@@ -37,7 +36,7 @@ def test_every_stored_json_file_has_a_format_version(rig):
     run.save(1)
     run.score({})
     ours = [path for path in run.ledger.root.rglob("*.json") if path.name != "config.json"]
-    assert len(ours) > 5 and all(json.loads(path.read_text())["format"] == 1 for path in ours)
+    assert len(ours) > 5 and all(json.loads(path.read_text())["format"] in (1, 2) for path in ours)
 
 
 @pytest.mark.parametrize("published", [True, False])
@@ -57,22 +56,6 @@ def test_settings_that_cannot_be_read_back_are_a_clear_error(rig, cli):
     run.ledger.write_run(replace(run.ledger.read_run(), settings={"from_the_future": 1}))
     status, _, message = cli("sync", run.out)
     assert status == 1 and "from_the_future" in message and "upgrade" in message
-
-
-@pytest.mark.parametrize(
-    ("stored", "kind"),
-    [
-        ({"skipped": "publish_every is 10"}, SkipKind.OFF_CADENCE),
-        ({"skipped": "it was in the output folder before this run began"}, SkipKind.NOT_OURS),
-        ({"skipped": "unpublished checkpoints exceed disk.budget (1GiB)"}, SkipKind.ERROR),
-        ({"skipped": "publish_every/x could not be read", "skip_kind": "error"}, SkipKind.ERROR),
-    ],
-)
-def test_the_kind_of_a_skip_is_read_from_old_and_new_records(rig, stored, kind):
-    (run := rig()).save(1)
-    path = run.entry(1).folder / "save.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | stored))
-    assert (run.entry(1).skip_kind, run.entry(1).reason) == (kind, stored["skipped"])
 
 
 @pytest.mark.parametrize(("stored", "state"), [({"held": True}, "held"), ({}, "ready"), ({"error": "x"}, "failed")])

@@ -24,14 +24,14 @@ def test_an_abandoned_step_is_shown_and_kept_but_is_never_the_best(rig, hub, cli
     run.restart(2).save(3)
     run.score({3: 0.3})
     run.upload()
-    assert hub.repos[REPO].find("main-best").sha == run.entry(3).push.commit
+    assert hub.repos[REPO].find("main-best").sha == run.entry(3).commit
     assert run.states() == [(2, "pruned"), (3, "published"), (4, "published"), (6, "published")]
     assert [found["abandoned"] for found in runs.status(run.out)] == [False, False, True, True]
     report = cli("report", run.out)[1]
     assert "Best: step 3" in report and "0.9" not in report and "Not shown: 2 checkpoints" in report
 
 
-def test_a_rollback_that_an_earlier_release_made_is_recognised(rig):
+def test_a_rollback_without_a_restart_is_recognised(rig):
     run = rig()
     for step in (2, 4, 6, 4):
         run.save(step)
@@ -53,7 +53,7 @@ def test_the_curve_is_the_history_of_the_newest_save(starts):
             if not saves and step:
                 newest = histories[step]
             not_saved_over = [save for save in newest if histories[save[0]][-1] == save]
-            assert [(entry.step, entry.save.save_id) for entry in run.ledger.read().curve] == not_saved_over
+            assert [(entry.step, entry.record.save_id) for entry in run.ledger.read().curve] == not_saved_over
 
 
 def test_a_checkpoint_that_is_adopted_twice_abandons_nothing(rig):

@@ -24,7 +24,7 @@ def test_the_export_stays_until_its_last_job_has_ended(run):
     run.save(2, rotate=True)
     first, second = run.queue.active()
     folder = Path(first.env["ONSAVE_MODEL_DIR"])
-    assert first.env["ONSAVE_REVISION"] == run.entry(1).push.commit
+    assert first.env["ONSAVE_REVISION"] == run.entry(1).commit
     for job in (first, second):
         run.maintain()
         assert value_in((folder / "model.safetensors").read_bytes()) == 1
@@ -71,7 +71,7 @@ def test_a_wait_that_the_hub_asks_for_binds_every_process_and_costs_no_second_ex
     assert len(hub.calls) == calls and Backlog(run.ledger).not_before > time.time() + 3000
 
     later = time.time() + 3601
-    monkeypatch.setattr(publish.time, "time", lambda: later)
+    monkeypatch.setattr(time, "time", lambda: later)
     run.upload()
     assert run.states() == [(1, "published"), (2, "published")] and len(exported) == 2
 
@@ -82,7 +82,7 @@ def test_an_export_that_a_crash_has_damaged_is_not_used_again(rig, hub):
     run.upload()
     (config := run.entry(1).staging / "model" / "config.json").write_bytes(bytes(config.stat().st_size))
     run.upload()
-    assert b"llama" in hub.read(REPO, run.entry(1).push.commit)["config.json"]
+    assert b"llama" in hub.read(REPO, run.entry(1).commit)["config.json"]
 
 
 def test_the_copy_of_the_model_that_a_killed_job_left_is_removed(run):

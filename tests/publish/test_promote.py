@@ -78,7 +78,7 @@ def test_the_best_step_goes_to_main_in_one_commit_and_no_weights_move(rig, hub, 
     assert "model.safetensors" not in hub.downloads and hub.count("lfs_batch") == uploads
     files = on_main(run, hub)
     card, manifest = files["README.md"].decode(), Manifest.parse(files["onsave.json"], "")
-    assert "step 2 of" in card and run.entry(2).push.commit in card and "| probe/m | 0.75 |" in card
+    assert "step 2 of" in card and run.entry(2).commit in card and "| probe/m | 0.75 |" in card
     assert card.index("## This model") < card.index("## Scores of main") and "onsave-scores/main.json" in files
     assert (manifest.step, set(manifest.files)) == (2, {"config.json", "model.safetensors"})
 
@@ -316,7 +316,7 @@ def test_a_revision_names_its_parent_only_if_that_is_on_the_hub(rig, hub, name, 
         hub.write(repo, "main", {})
     run = from_model(rig(hub_model_id=REPO), name)
     (run.out / "acme" / "local").mkdir(parents=True)
-    card = hub.read(REPO, trained(run, {1: 0}).entry(1).push.commit)["README.md"]
+    card = hub.read(REPO, trained(run, {1: 0}).entry(1).commit)["README.md"]
     assert front_matter(card).get("base_model") == parent
     assert name == parent or str(name).encode() not in card
 

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from onsave.publish import publish
+from onsave.publish.lane import PublishLane
 from onsave.stores.hub import HubStore
 from tests.support.rig import value_in
 from tests.support.runs import REPO, branch, probe
@@ -21,9 +21,9 @@ def test_a_step_trained_again_supersedes_its_revision_job_and_files(rig, hub):
     run.save(1, value=20)
     run.score({1: 0.5})
 
-    old, new = run.ledger.read().entries
+    old, new = run.ledger.read().saves
     assert (old.state, old.jobs["probe"].state) == ("superseded", "cancelled")
-    assert run.queue.statuses[old.jobs["probe"].name].state == "cancelled"
+    assert run.queue.statuses[old.jobs["probe"].attempt.name].state == "cancelled"
     assert (new.state, new.score("probe/m")) == ("published", 0.5)
     files = hub.read(REPO, branch(1))
     assert value_in(files["model.safetensors"]) == 20 and "vocab.json" not in files
@@ -102,7 +102,7 @@ def test_finished_work_costs_no_hub_call_and_the_rest_one_query(rig, hub):
 
 def test_finished_work_costs_no_file_system_call(rig, monkeypatch):
     run = rig(benchmarks=[probe()], score_card=True, best_branch={"by": "probe/m"}, keep_revisions={"every": 1})
-    lane = publish.PublishLane(run.ledger, run.settings, run.store)
+    lane = PublishLane(run.ledger, run.settings, run.store)
 
     def calls_of_a_pass(steps):
         for step in steps:
@@ -143,10 +143,10 @@ def test_a_training_state_that_keeps_failing_holds_up_no_revision(rig, hub):
 def test_slow_uploads_whose_commits_keep_failing_are_not_progress(rig, hub, monkeypatch):
     stock = HubStore.commit
     monkeypatch.setattr(HubStore, "commit", lambda *args: (time.sleep(0.7), stock(*args))[1])
-    monkeypatch.setattr(publish, "_LONGEST_BACKOFF", 0)
+    monkeypatch.setattr("onsave.publish.lane._LONGEST_BACKOFF", 0)
     (run := rig(hub_model_id=REPO)).save(1)
     hub.fail("commit", status=500)
-    lane, beats = publish.PublishLane(run.ledger, run.settings, run.store), []
+    lane, beats = PublishLane(run.ledger, run.settings, run.store), []
     for _ in range(5):
         lane.advance(run.ledger.read(), last_pass=False)
         beats.append(run.ledger.progress.read())

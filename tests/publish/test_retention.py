@@ -128,8 +128,8 @@ def test_the_best_branch_and_the_card_follow_the_scores(rig, hub):
     for step, best in [(1, 1), (3, 3), (2, 2)]:
         run.score({step: SCORES[step]})
         run.upload()
-        assert hub.repos[REPO].find("main-best").sha == run.entry(best).push.commit
-    assert all(hub.repos[REPO].find(branch(step)).sha == run.entry(step).push.commit for step in (1, 2, 3))
+        assert hub.repos[REPO].find("main-best").sha == run.entry(best).commit
+    assert all(hub.repos[REPO].find(branch(step)).sha == run.entry(step).commit for step in (1, 2, 3))
     card = hub.read(REPO, "main")["README.md"].decode()
     assert card.startswith("# Mine\n") and card.count("## Scores") == 1 and "<b>" not in card
     assert f"| 2 | {branch(2)} | 0.9 | 0.9 |" in card

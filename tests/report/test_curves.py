@@ -3,7 +3,7 @@
 import pytest
 
 from onsave.base.errors import BadInput
-from onsave.ledger.records import NOT_OURS, off_cadence
+from onsave.ledger.records import Skip, SkipKind
 from onsave.report.curve import Gap
 from onsave.report.curves import report_of
 from onsave.report.overlay import overlay_of
@@ -131,14 +131,14 @@ def test_each_gap_has_its_reason(tmp_path):
 
 def test_steps_left_out_on_purpose_are_not_gaps(tmp_path):
     run = Run(tmp_path, ("b", 10))
-    run.save(1, skipped=off_cadence(2))
+    run.save(1, skipped=Skip(SkipKind.OFF_CADENCE, "publish_every is 2"))
     run.save(2)
-    run.save(3, skipped=NOT_OURS)
+    run.save(3, skipped=Skip(SkipKind.EARLIER_RUN, "it was there before"))
     run.save(4, "failed")
     run.save(10, "failed")
     run.save(12, "pending", last=True)
     assert list(gaps(run)) == [("b", 10), ("b", 12)]
-    assert [entry.step for entry in report(run).entries] == [2, 4, 10, 12]
+    assert [entry.step for entry in report(run).saves] == [2, 4, 10, 12]
 
 
 def test_a_benchmark_that_is_not_in_the_recipe_is_shown(tmp_path):

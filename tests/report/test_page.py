@@ -155,7 +155,7 @@ def test_runs_share_charts_by_step_or_by_tokens(tmp_path):
 def test_different_definitions_are_not_laid_over_each_other(tmp_path):
     for name in "ab":
         run = Run(tmp_path / name, "b")
-        run.job(run.save(1), "b", {"acc": 0.5}, definition=name, plan="plan")
+        run.job(run.save(1), "b", {"acc": 0.5}, definition=name)
     document = overlaid([tmp_path / "a", tmp_path / "b"])
     assert [len(figure.xpath(".//path[@class='dots']")) for figure in document.xpath("//figure")] == [1, 1]
     assert table_of(document, "list")[1][2:4] == ["refused", ""]

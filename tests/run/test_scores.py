@@ -26,11 +26,11 @@ def test_python_can_wait_for_jobs_on_slurm_and_read_their_scores(out, slurm):
     [(rows, log)] = ranks.run(train_and_wait_for_slurm, out)
     assert [(row["step"], row["value"]) for row in rows if row["benchmark"] == "averages"] == [(2, 2), (4, 4)]
     view = Ledger(out).read()
-    assert [job.state for entry in view.entries for job in entry.job_records.values()] == ["done", "done"]
-    for entry in view.entries:
+    assert [job.state for entry in view.saves for job in entry.jobs.values()] == ["done", "done"]
+    for entry in view.saves:
         [logged] = [line for line in log if line["step"] == entry.step and "loss" in line]
         wanted = logged["num_input_tokens_seen"], logged["epoch"], logged["loss"]
-        assert (entry.save.tokens, entry.save.epoch, entry.save.loss) == wanted and entry.save.tokens > 0
+        assert (entry.record.tokens, entry.record.epoch, entry.record.loss) == wanted and entry.record.tokens > 0
     assert view.run.arguments["max_steps"] == 4 and "hf_x" not in json.dumps(view.run.arguments)
 
 

@@ -2,8 +2,7 @@ import math
 
 import pytest
 
-from onsave.scores.comparison import CannotCompare, NoUncertainty, compare_scores, worse_than_best
-from onsave.scores.items import keep_items
+from onsave.scores.comparison import CannotCompare, NoUncertainty, compare_scores
 from tests.support.reports import Run
 
 BEFORE = [1] * 14 + [0] * 26
@@ -105,28 +104,17 @@ def test_tasks_that_count_equally_and_averages_are_stratified(tmp_path):
 
 
 def test_different_definitions_items_and_targets_are_refused(tmp_path):
-    def entry(name, items=BEFORE, definition="d1", targets=None):
+    def entry(name, items=BEFORE, definition="d1", **texts):
         run = Run(tmp_path / name, "b")
-        folder = run.answered(run.save(1), "b", items, definition=definition)
-        if targets:
-            keep_items(folder, [{"id": str(n), "scores": {"acc": x}, "target": targets} for n, x in enumerate(items)])
+        run.answered(run.save(1), "b", items, definition=definition, texts=texts)
         return run.ledger.read().curve[0]
 
     first = entry("first")
     for second, message in [
         (entry("edited", definition="d2"), "different definitions"),
         (entry("fewer", BEFORE[:30]), "40 and 30 items, of which 30 are in both"),
-        (entry("shuffled", targets="other"), "item '0' has different targets"),
+        (entry("shuffled", target="other"), "item '0' has different targets"),
+        (entry("reworded", input="other"), "with different questions"),
     ]:
         with pytest.raises(CannotCompare, match=message):
             compare_scores(first, second, "b/acc", "max")
-
-
-def test_worse_than_best_allows_for_the_number_of_steps_and_the_mode(tmp_path):
-    curve = steps(tmp_path, AFTER, BEFORE, AFTER, [0] * 40)
-    best, found = worse_than_best(curve[1], curve[:2], "b/acc", "max")
-    assert (best.step, found.difference) == (1, pytest.approx(-0.2))
-    assert [bool(worse_than_best(entry, curve, "b/acc", "max")) for entry in curve] == [False, False, False, True]
-    assert [bool(worse_than_best(entry, curve, "b/acc", "min")) for entry in curve] == [True, True, True, False]
-    bare = Run(tmp_path / "bare", "b").curve("b", "acc", {1: 0.9, 2: 0.1}).ledger.read().curve
-    assert worse_than_best(bare[1], bare, "b/acc", "max") is None

@@ -5,12 +5,12 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from onsave.scores.result import InvalidResult, Result, read_result
+from onsave.scores.result import InvalidResult, JobOutput, read_result
 
 
 def test_standard_errors_are_paired_with_their_metrics(tmp_path):
     (tmp_path / "result.json").write_text('\ufeff{"acc": 1, "acc_stderr": 0.25, "other_stderr": 2, "=<b>": -3}')
-    assert read_result(tmp_path) == Result({"acc": 1.0, "other_stderr": 2.0, "=<b>": -3.0}, {"acc": 0.25})
+    assert read_result(tmp_path) == JobOutput({"acc": 1.0, "other_stderr": 2.0, "=<b>": -3.0}, {"acc": 0.25})
 
 
 @pytest.mark.parametrize(

@@ -22,12 +22,12 @@ def test_an_average_has_an_error_and_needs_all_its_parts(rig):
     run.save(1), run.save(2)
     a = {"m": 0.2, "m_stderr": 0.03, "n": 0.4, "n_stderr": 0.01}
     end_jobs(run, {(1, "a"): a, (1, "b"): {"m": 0.6, "m_stderr": 0.04}, (2, "a"): {"m": 0.9, "n": 0.5}})
-    first, second = run.ledger.read().entries
+    first, second = run.ledger.read().saves
     assert (first.score("averages/both"), first.stderr("averages/both")) == pytest.approx((0.4, 0.025))
     assert first.stderr("averages/same_items") == pytest.approx(0.02)
     assert second.current_scores("averages") == {"same_items": 0.7} and second.stderr("averages/same_items") is None
     run.restart(2, benchmarks=[probe("a"), probe("b", before="'changed'")])
-    assert run.ledger.read().entries[0].score("averages/both") is None
+    assert run.ledger.read().saves[0].score("averages/both") is None
 
 
 def test_keep_the_best_branch_trackers_and_events_take_an_average(rig, monkeypatch):
@@ -40,7 +40,7 @@ def test_keep_the_best_branch_trackers_and_events_take_an_average(rig, monkeypat
     end_jobs(run, results | {(4, "a"): {"m": 0.1}, (4, "b"): {"state": "failed"}})
     run.upload(), run.maintain()
     assert sorted(path.name[-1] for path in run.out.glob("checkpoint-*")) == ["2", "4", "5"]  # 4 might be the best
-    assert run.store.head("main-best").commit == run.entry(2).push.commit
+    assert run.store.head("main-best").commit == run.entry(2).commit
     averages = {event["step"]: event["scores"] for event in run.log_events() if event.get("benchmark") == "averages"}
     assert averages == {1: {"both": 0.5}, 2: {"both": 0.6}, 3: {"both": 0.5}, 5: {"both": 0}}
     monkeypatch.setattr(maintenance, "deliver", lambda tracker, address, scores: sent.extend(scores))
@@ -77,4 +77,4 @@ def test_mistakes_are_found_before_step_1(rig, keys, message):
 def test_a_benchmark_may_still_be_named_averages_in_a_run_without_any(rig):
     (run := rig(benchmarks=[probe("averages")], best_branch={"by": "averages/m"})).restart(0).save(1)
     run.score({1: 0.5})
-    assert run.ledger.read().entries[0].all_scores() == {"averages": {"m": 0.5}}
+    assert run.ledger.read().saves[0].all_scores() == {"averages": {"m": 0.5}}

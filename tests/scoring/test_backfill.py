@@ -29,12 +29,12 @@ def test_backfill_submits_what_is_missing_or_changed_and_nothing_twice(rig, slur
 
     assert command("bench", run.out, "--config", config)[0] == 0
     assert command("bench", run.out, "--config", config, "--wait")[0] == 0
-    assert [entry.score("probe/step") for entry in run.ledger.read().entries] == [None, 2, 3]
+    assert [entry.score("probe/step") for entry in run.ledger.read().saves] == [None, 2, 3]
     command("bench", run.out, "--config", recipe(probe(every=2, resources={"cpus": 2})))
     assert len(slurm.jobs()) == 2
 
     command("bench", run.out, "--config", recipe(probe(before="import os; os.environ['ONSAVE_STEP'] += '0'")), "--wait")
-    assert [entry.score("probe/step") for entry in run.ledger.read().entries] == [10, 20, 30]
+    assert [entry.score("probe/step") for entry in run.ledger.read().saves] == [10, 20, 30]
     assert len(slurm.jobs()) == 5
 
 
@@ -48,7 +48,7 @@ def test_any_hub_model_is_scored_by_its_commit(out, hub, command, recipe, tmp_pa
     assert "0 new jobs" in command(*arguments, "--revision", branch(7))[1]
     (found,) = runs.status(out)
     assert found["step"] == 7
-    assert runs.told(found["benchmarks"]["probe"])["ONSAVE_REVISION"] == other.entry(7).push.commit
+    assert runs.told(found["benchmarks"]["probe"])["ONSAVE_REVISION"] == other.entry(7).commit
 
     status, output = command(*arguments, "--revision", "nope")
     assert status == 2 and "no revision nope" in output

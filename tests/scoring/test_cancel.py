@@ -81,7 +81,7 @@ def test_a_dropped_benchmark_gets_no_later_job_and_fails_no_sync(run, cli):
     cli("cancel", run.out, "--benchmark", "a")
     run.restart(2).save(3)
     run.score({3: 0.3})
-    assert cancelled(run) == ["a1", "a3"] and run.ledger.read().entries[1].score("a/m") == 0.2
+    assert cancelled(run) == ["a1", "a3"] and run.ledger.read().saves[1].score("a/m") == 0.2
     assert cli("sync", run.out)[0] == 0 and "Dropped by onsave cancel: a." in cli("status", run.out)[1]
     assert "3 jobs would" in cli("bench", run.out, "--force", "--dry-run")[2]  # those of b
 
@@ -125,7 +125,7 @@ def test_a_job_that_a_worker_is_just_submitting_is_cancelled(run, monkeypatch):
 
 
 def test_a_job_whose_submission_got_no_answer_is_cancelled_when_it_appears(run, cli, monkeypatch):
-    monkeypatch.setattr(dispatch, "UNANSWERED_GRACE", 3600)
+    monkeypatch.setattr("onsave.scoring.queue.UNANSWERED_GRACE", 3600)
     late, submit = [], run.queue.submit
     run.queue.submit = lambda job, secrets: unavailable(late.append(job))
     run.score({})
@@ -155,7 +155,7 @@ def test_force_keeps_the_old_score_until_there_is_a_new_one(run, cli, end, score
     (job,) = run.queue.active()
     run.queue.end(job, end, m=0.9)
     run.dispatch()
-    assert run.ledger.read().entries[0].score("a/m") == score and len(run.queue.submitted) == 5
+    assert run.ledger.read().saves[0].score("a/m") == score and len(run.queue.submitted) == 5
 
 
 @pytest.mark.parametrize("name", ["cancel", "logs", "bench"])
@@ -171,7 +171,9 @@ def test_an_idle_pass_reads_no_file_of_a_finished_job(run, monkeypatch):
         run.queue.end(job, "failed")
     lane = dispatch.DispatchLane(run.ledger, lambda settings: run.queue)
     lane.advance(run.ledger.read(), False)
-    monkeypatch.setattr(dispatch, "new_outcome", lambda entry, job: pytest.fail("it looked into a job's folder"))
+    monkeypatch.setattr(
+        "onsave.scoring.collect.recorded_outcome", lambda folder: pytest.fail("it looked into a job's folder")
+    )
     lane.advance(run.ledger.read(), False)
     assert list(states(run).values()) == ["done", "done", "failed", "failed"]
 
@@ -186,14 +188,14 @@ def test_in_slurm_one_job_is_cancelled_one_is_rerun_and_no_other_is_touched(rig,
     assert command("sync", run.out)[0] == 3
     wait_until(lambda: "started" in cli("logs", run.out, "--step", 1)[1])
     assert command("cancel", run.out, "--step", 1)[0] == 0
-    ids = [entry.jobs["probe"].job_id for entry in run.ledger.read().entries]
+    ids = [entry.jobs["probe"].job_id for entry in run.ledger.read().saves]
     wait_until(lambda: slurm.field(ids[0], "State") == "CANCELLED")
     gate.touch()
     assert command("sync", run.out, "--wait", "--retry-failed")[0] == 0
     assert command("bench", run.out, "--force", "--step", 2, "--wait")[0] == 0
 
-    jobs = [entry.jobs["probe"] for entry in run.ledger.read().entries]
-    assert [(job.state, job.attempt) for job in jobs] == [("cancelled", 0), ("done", 1), ("done", 0)]
+    jobs = [entry.jobs["probe"] for entry in run.ledger.read().saves]
+    assert [(job.state, job.assignment.number) for job in jobs] == [("cancelled", 0), ("done", 1), ("done", 0)]
     assert len(slurm.jobs()) == 4 and jobs[1].job_id not in ids and jobs[2].job_id == ids[2]
 
 
@@ -210,7 +212,7 @@ def test_on_ray_a_running_a_waiting_and_a_held_job_are_cancelled_and_no_other(ra
     for step in (2, 3, 4):
         run.save(step)
     assert command("sync", run.out)[0] == 3
-    held = [is_held(entry.job_folder(entry.jobs["probe"])) for entry in run.ledger.read().entries]
+    held = [is_held(entry.job_folder(entry.jobs["probe"].folder)) for entry in run.ledger.read().saves]
     assert held == [False, False, True, True]
 
     assert command("cancel", run.out, "--step", 2, "--step", 3)[0] == 0 and not gone(pid)

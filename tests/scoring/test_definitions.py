@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from onsave.scoring import backfill
+from onsave.scoring import backfill, definitions
 from tests.support import runs
 from tests.support.runs import REPO, probe
 
@@ -16,8 +16,8 @@ RANKED = {"best_branch": {"by": "probe/m"}, "keep_revisions": {"best": 1, "by": 
 def bench(run, *benchmarks):
     """What `onsave bench` records, without running anything."""
     view, settings = run.ledger.read(), run.settings.model_validate({"benchmarks": benchmarks, "scheduler": "local"})
-    return backfill.enqueue_missing(
-        run.ledger, view.in_state("published"), backfill.plans_of_recipe(settings, run.ledger)
+    return backfill.request_missing(
+        run.ledger, view.in_state("published"), definitions.plans_of_recipe(settings, run.ledger)
     )
 
 
@@ -34,7 +34,7 @@ def test_scores_of_an_earlier_definition_are_neither_ranked_nor_deleted(rig, hub
         run.save(step)
     run.score({2: 0.2, 3: 0.5, 4: 0.1})
     run.upload()
-    assert hub.repos[REPO].find("main-best").sha == run.entry(3).push.commit
+    assert hub.repos[REPO].find("main-best").sha == run.entry(3).commit
     assert run.states() == [(1, "published"), (2, "pruned"), (3, "published"), (4, "published")]
     _, table, warnings = cli("status", run.out)
     assert "outdated: m 0.9" in table and f"onsave bench {shlex.quote(str(run.out))}" in warnings
@@ -43,14 +43,14 @@ def test_scores_of_an_earlier_definition_are_neither_ranked_nor_deleted(rig, hub
     assert "Best: step 3" in report and "outdated: probe at step 1" in report
 
 
-def test_a_run_that_recorded_no_current_definition_goes_by_its_newest_job(rig):
+def test_without_its_record_the_current_definition_is_that_of_the_newest_result(rig):
     run = rig(benchmarks=[probe()])
     run.save(1)
     run.score({1: 0.9})
     run.restart(1, benchmarks=[CHANGED]).save(2)
     run.score({2: 0.2})
     (run.ledger.root / "benchmarks" / "probe.json").unlink()
-    assert [entry.score("probe/m") for entry in run.ledger.read().entries] == [None, 0.2]
+    assert [entry.score("probe/m") for entry in run.ledger.read().saves] == [None, 0.2]
 
 
 def test_a_change_that_cannot_affect_the_score_keeps_it(rig):
@@ -58,7 +58,7 @@ def test_a_change_that_cannot_affect_the_score_keeps_it(rig):
     run.save(1)
     run.score({1: 0.9})
     run.restart(1, benchmarks=[probe(every=5, resources={"cpus": 2})])
-    assert run.ledger.read().entries[0].score("probe/m") == 0.9
+    assert run.ledger.read().saves[0].score("probe/m") == 0.9
 
 
 def test_a_live_run_takes_up_the_benchmark_that_bench_was_given(rig):
@@ -70,7 +70,7 @@ def test_a_live_run_takes_up_the_benchmark_that_bench_was_given(rig):
     run.save(3)  # by the training process, which still has the first recipe
     run.score({1: 0.1, 2: 0.2, 3: 0.3})
     assert [list(job.command[-4:]) for job in run.queue.submitted[1:]] == [CHANGED["command"]] * 3
-    assert [entry.score("probe/m") for entry in run.ledger.read().entries] == [0.1, 0.2, 0.3]
+    assert [entry.score("probe/m") for entry in run.ledger.read().saves] == [0.1, 0.2, 0.3]
     assert run.entry(3).jobs["probe"].scheduler == "slurm"
 
 
@@ -84,10 +84,10 @@ def test_a_finished_score_stays_until_its_replacement_has_one(rig, cli):
     run.dispatch()
     shown = json.loads(cli("status", run.out, "--json")[1])["checkpoints"][0]["benchmarks"]["probe"]
     assert (shown["state"], shown["scores"], shown["outdated"]) == ("failed", {"m": 0.9}, True)
-    assert run.ledger.read().entries[0].score("probe/m") is None
+    assert run.ledger.read().saves[0].score("probe/m") is None
 
     assert bench(run, probe()) == 0  # the change is undone
-    assert run.ledger.read().entries[0].score("probe/m") == 0.9
+    assert run.ledger.read().saves[0].score("probe/m") == 0.9
 
 
 @pytest.mark.slow
@@ -97,7 +97,7 @@ def test_the_advice_measures_outdated_scores_again(rig, command, tmp_path):
     run.restart(1, benchmarks=[CHANGED])
     advice = command("sync", run.out)[1].partition("Measure them again with: ")[2].splitlines()[0]
     assert command(*shlex.split(advice)[1:], "--wait")[0] == 0
-    assert run.ledger.read().entries[0].score("probe/step") == 10
+    assert run.ledger.read().saves[0].score("probe/step") == 10
 
 
 def test_many_cut_off_answers_are_shown_and_are_no_score(rig, cli):
@@ -107,7 +107,7 @@ def test_many_cut_off_answers_are_shown_and_are_no_score(rig, cli):
         run.score({})
         run.queue.end(run.queue.active()[0], m=0.5, _truncated=share)
         run.dispatch()
-    assert run.entry(2).jobs["probe"].scores == {"m": 0.5}
+    assert run.entry(2).result("probe").scores == {"m": 0.5}
     assert cli("status", run.out)[1].count("cut off") == 1 and "up to 40% at step 2" in cli("report", run.out)[1]
 
 
@@ -125,12 +125,12 @@ def test_an_edit_of_the_script_during_training_is_a_change(rig, tmp_path, edited
     run.save(3)
     run.score({3: 0.3})
     second = 0.2 if edited == "between jobs" else None
-    assert [entry.score("b/m") for entry in run.ledger.read().entries] == [None, second, 0.3]
+    assert [entry.score("b/m") for entry in run.ledger.read().saves] == [None, second, 0.3]
 
     script.unlink()  # as on a machine that does not have it
     run.save(4)
     run.score({4: 0.4})
-    assert run.ledger.read().entries[2].score("b/m") == 0.3
+    assert run.ledger.read().saves[2].score("b/m") == 0.3
 
 
 def test_a_renamed_benchmark_costs_no_unranked_revision_but_a_step_that_it_leaves_out_may_go(rig):

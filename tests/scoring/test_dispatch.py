@@ -8,7 +8,7 @@ import pytest
 from onsave.jobs.job import JobPostponed, JobRefused, SchedulerUnavailable, SubmissionFailed
 from onsave.jobs.slurm.scheduler import SlurmScheduler
 from onsave.ledger.backlog import Backlog, Goal
-from onsave.scoring import dispatch
+from onsave.scoring import dispatch, queue
 from onsave.settings.jobs import ClusterSettings
 from tests.support.runs import probe, script
 from tests.support.waiting import wait_until
@@ -63,8 +63,8 @@ def test_an_unanswered_submission_is_given_time_to_show_up(run, monkeypatch):
     run.dispatch()
     del run.queue.submit
     run.dispatch()
-    assert not run.queue.submitted and job_of(run).name
-    monkeypatch.setattr(dispatch, "UNANSWERED_GRACE", 0)
+    assert not run.queue.submitted and job_of(run).attempt
+    monkeypatch.setattr(queue, "UNANSWERED_GRACE", 0)
     run.dispatch()
     assert len(run.queue.submitted) == 1
 
@@ -76,7 +76,7 @@ def test_a_refused_job_fails_with_the_reason(run):
 
 
 def test_a_reply_that_is_not_understood_is_tried_five_times_and_holds_up_no_other_job(run, monkeypatch):
-    monkeypatch.setattr(dispatch, "UNANSWERED_GRACE", 0)
+    monkeypatch.setattr(queue, "UNANSWERED_GRACE", 0)
     tries, submit = [], run.queue.submit
 
     def refuse_step_1(job, secrets):
@@ -108,6 +108,7 @@ def test_every_job_that_waits_shows_the_schedulers_reason(run, cli):
 def test_the_scheduler_is_asked_at_its_own_rate_and_new_jobs_do_not_wait_for_that(run, monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: now, time=time.time)
     monkeypatch.setattr(dispatch, "time", clock)
+    monkeypatch.setattr(queue, "time", clock)
     run.queue.poll_interval = SlurmScheduler(run.settings).poll_interval
     lane, asked_at = dispatch.DispatchLane(run.ledger, lambda settings: run.queue), {}
     for now in range(240):
@@ -176,7 +177,7 @@ def test_bad_jobs_fail_alone_show_why_and_are_retried_on_request(rig, command, c
     command("sync", run.out, "--wait")
     assert run.entry(1).jobs["crash"].state == "failed"
     command("sync", run.out, "--wait", "--retry-failed")
-    assert (run.entry(1).jobs["crash"].state, run.entry(1).jobs["good"].attempt) == ("done", 0)
+    assert (run.entry(1).jobs["crash"].state, run.entry(1).result("good").number) == ("done", 0)
 
 
 @pytest.mark.slow

@@ -58,7 +58,7 @@ def commit(run):
     files = {"model.safetensors": run.out / "checkpoint-1" / "model.safetensors"}
 
     def manifest(digests):
-        return Manifest(run_id="a" * 32, step=1, save_id="b" * 12, saved_at=0, files=digests)
+        return Manifest(run_id="a" * 32, step=1, save_id="b" * 12, sequence=1, files=digests)
 
     new = Upload(files=files, sha256={}, make_manifest=manifest, on_progress=lambda: None)
     return run.store.commit(branch(1), new, run.store.head(branch(1)))
@@ -219,7 +219,7 @@ def test_one_404_for_a_new_commit_gives_no_second_commit(run, hub):
 
     hub.answer = answer
     assert [upload(run)[0] for _ in range(2)] == ["pending", "published"]  # the client finds that no file is new
-    assert hub.count("commit") == 1 and run.entry(1).push.commit == hub.repos[REPO].find(branch(1)).sha
+    assert hub.count("commit") == 1 and run.entry(1).commit == hub.repos[REPO].find(branch(1)).sha
     assert_sync_publishes_it(run, hub)
 
 

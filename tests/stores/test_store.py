@@ -30,6 +30,6 @@ def test_a_revision_can_be_downloaded_after_its_history_is_forgotten(run, tmp_pa
 
 
 def test_a_store_knows_its_own_records(run, rig):
-    push = run.entry(1).push
-    assert run.store.holds(push) and not rig(hub_model_id="acme/other").store.holds(push)
-    assert run.store.model_facts(branch(1), push.commit)["dtype"] == "float32"
+    place = run.entry(1).place
+    assert run.store.holds(place) and not rig(hub_model_id="acme/other").store.holds(place)
+    assert run.store.model_facts(branch(1), place.version)["dtype"] == "float32"

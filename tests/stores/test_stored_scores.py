@@ -11,7 +11,7 @@ import pytest
 from onsave.base.errors import BadInput
 from onsave.base.files import UnreadableFile
 from onsave.run.startup import fetch_state
-from onsave.scoring import backfill
+from onsave.scoring import backfill, definitions
 from onsave.stores.stored_scores import views_of_repo
 from tests.support.commands import queue, recipe  # noqa: F401
 from tests.support.hub import TOKEN
@@ -56,8 +56,8 @@ def on_an_empty_disk(run, step=3, **changes):
 
 def missing(run):
     view = run.ledger.read()
-    tasks = backfill.missing_tasks(view.in_state("published"), backfill.plans_of_run(run.ledger, view))
-    return sorted((task.entry.step, task.benchmark) for task in tasks)
+    tasks = backfill.missing_tasks(view.in_state("published"), definitions.plans_of_run(run.ledger, view))
+    return sorted((task.save.step, task.benchmark) for task in tasks)
 
 
 def test_a_colleague_gets_each_run_of_the_repo(rig, hub, tmp_path):
@@ -68,10 +68,10 @@ def test_a_colleague_gets_each_run_of_the_repo(rig, hub, tmp_path):
     assert (lr2.run.settings["hub_model_revision"], curve(lr2)) == ("lr2", {1: 0.1})
     assert main.averages == averages and main.run.settings["keep_revisions"]["by"] == "averages/both"
     assert curve(main, "averages/both") == SCORES
-    for theirs, ours in zip(main.entries, run.ledger.read().entries, strict=True):
-        assert theirs.save == replace(ours.save, files={}, plans={})
-        assert (theirs.state, theirs.push.commit) == (ours.state, ours.push.commit)
-        assert theirs.jobs["probe"].definition == ours.jobs["probe"].definition
+    for theirs, ours in zip(main.saves, run.ledger.read().saves, strict=True):
+        assert theirs.record == replace(ours.record, files={}, plans={}, parent=None)
+        assert (theirs.state, theirs.commit) == (ours.state, ours.commit)
+        assert theirs.result("probe").measure == ours.result("probe").measure
         assert theirs.stderr("probe/m") == 0.125
     files = hub.read(REPO, "main")
     assert not any(word.encode() in files[FILE] for word in (str(tmp_path), sys.executable, TOKEN))
@@ -109,7 +109,7 @@ def test_an_edited_file_is_refused_and_hides_no_other_run(rig, hub, capsys):
     good = hub.read(REPO, "main")[FILE]
     for old, new in [
         (good, b"[]"),
-        (b'"format": 1', b'"format": 2'),
+        (b'"format": 2', b'"format": 3'),
         (b'"save_id":"', b'"save_id":"../'),
         (b'"step":1', b'"step":-1'),
         (b"0.25", b"NaN"),
@@ -128,7 +128,7 @@ def test_an_edited_file_is_refused_and_hides_no_other_run(rig, hub, capsys):
     assert stored_curve() == {1: 0.25} and FILE in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("content", "is_replaced"), [(b"{", True), (b'{"format": 2}', False)])
+@pytest.mark.parametrize(("content", "is_replaced"), [(b"{", True), (b'{"format": 3}', False)])
 def test_a_damaged_file_is_written_again_and_one_of_a_later_version_is_not(rig, hub, content, is_replaced):
     hub.write(REPO, "main", {FILE: content})
     train(rig(**KEYS), {1: 0.1})
@@ -152,13 +152,13 @@ def test_only_a_temporary_failure_leaves_the_card_to_a_later_job(rig, hub, statu
     run.score({1: 0.25})
     hub.fail("commit", status=status)
     run.upload()
-    assert bool(run.ledger.front_page.read() and run.ledger.front_page.read().put_off) == is_put_off
+    assert bool(run.ledger.policies.read() and run.ledger.policies.read().put_off) == is_put_off
 
 
 def test_a_resume_on_an_empty_disk_has_the_whole_curve_and_measures_nothing_again(rig, hub):
     run = on_an_empty_disk(train(rig(**KEYS, **RESUMING, keep_revisions={"last": 2})))
     assert run.states() == [(1, "pruned"), (2, "published"), (3, "published")]
-    assert [entry.save.tokens for entry in run.ledger.read().entries] == [100, 200, 300]
+    assert [entry.record.tokens for entry in run.ledger.read().saves] == [100, 200, 300]
     assert curve(run.ledger.read()) == SCORES and missing(run) == []
     train(run, {4: 0.6})
     assert len(run.queue.submitted) == 8 and stored_curve() == SCORES | {4: 0.6}

@@ -48,7 +48,7 @@ def shards(folder, count=8, size=5000):
 def commit(store, files, sha256=None, on_progress=list):
     def manifest(digests):
         assert digests == {name: Digest.of_file(path) for name, path in files.items()}
-        return Manifest(run_id="a", step=1, save_id="b", saved_at=0, files=digests)
+        return Manifest(run_id="a", step=1, save_id="b", sequence=1, files=digests)
 
     upload = Upload(files=files, sha256=sha256 or {}, make_manifest=manifest, on_progress=on_progress)
     return store.commit("b", upload, store.head("b"))

@@ -110,4 +110,4 @@ def saves_of_many_ranks(output_dir, shapes, world, *, saves=1):
             yield on_save
     for step in range(1, saves + 1):
         (entry,) = Ledger(output_dir).read_step(step)
-        assert entry.state == "pending" and len(entry.save.files) > world, entry
+        assert entry.state == "pending" and len(entry.record.files) > world, entry

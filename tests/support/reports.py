@@ -4,10 +4,26 @@ import hashlib
 import math
 import random
 import statistics
+from dataclasses import replace
 
 from onsave.ledger.ledger import Ledger
-from onsave.ledger.records import JobRecord, PushRecord, RunRecord, SaveRecord, Skip, SkipKind
-from onsave.ledger.view import Entry
+from onsave.ledger.measure import Measure
+from onsave.ledger.place import Place
+from onsave.ledger.records import (
+    Assignment,
+    Attempt,
+    Deletion,
+    Publication,
+    Result,
+    RunRecord,
+    SaveRecord,
+    Skip,
+    SkipKind,
+    TrainingRecord,
+    UploadRecord,
+)
+from onsave.ledger.save import Save
+from onsave.scores.description import with_answers
 from onsave.scores.items import keep_items
 
 
@@ -20,35 +36,92 @@ class Run:
         settings = {"callbacks": ["push_to_hub_revision"], "scheduler": "local", "benchmarks": listed, **settings}
         run = RunRecord(run_id="5f2c9e7a41d0", settings=settings, cwd=str(folder), arguments=arguments or {})
         self.ledger.write_run(run)
+        self._jobs, self._steps, self._training = 0, set(), TrainingRecord(training_id="t0")
+        self.ledger.write_training(self._training)
 
-    def save(self, step, state="published", *, skipped=None, last=False, progress=None, **push):
-        """`progress` holds any of tokens, epoch and loss."""
+    def save(
+        self,
+        step,
+        state="published",
+        *,
+        skipped=None,
+        last=False,
+        progress=None,
+        given=False,
+        error=None,
+        url=None,
+        repo=None,
+        revision=None,
+    ):
+        """`progress` holds any of tokens, epoch and loss. A step that is saved again is a rollback."""
         self._saves += 1
+        if step in self._steps:
+            kept = {**self._training.ancestors, self._training.training_id: step - 1}
+            self._training = TrainingRecord(training_id=f"t{self._saves}", sequence=self._saves, ancestors=kept)
+            self.ledger.write_training(self._training)
+        self._steps.add(step)
         plans = {name: "plan" for name, every in self._every.items() if last or step % every == 0}
         skipped = Skip(SkipKind.ERROR, skipped) if isinstance(skipped, str) else skipped
-        save = SaveRecord(
-            step=step, save_id=f"s{self._saves}", saved_at=self._saves, plans=plans, skipped=skipped, **progress or {}
+        revision = revision or f"main-step-{step:09d}"
+        fields = {"plans": plans, "skipped": skipped, "given": given, "revision": revision, **(progress or {})}
+        fields["training"] = self._training.training_id
+        self.ledger.write_save(
+            record := SaveRecord(step=step, save_id=f"s{self._saves}", sequence=self._saves, **fields)
         )
-        self.ledger.write_save(save)
-        entry = Entry(self.ledger.folder_of(step, save.save_id), save)
+        save = Save.of(self.ledger.folder_of(step, record.save_id), record)
         if skipped:
-            return entry
+            return save
         if state in ("published", "pruned"):
-            revision, commit = f"main-step-{step:09d}", hashlib.sha1(save.save_id.encode()).hexdigest()
-            push = {"revision": revision, "commit": commit, **(push or {"path": f"revisions/{revision}"})}
+            commit = hashlib.sha1(record.save_id.encode()).hexdigest()
+            place = (
+                Place.on_hub(repo or "acme/model", revision, commit)
+                if url or repo
+                else Place(f"revisions/{revision}", commit)
+            )
             (self.ledger.revisions / revision).mkdir(parents=True, exist_ok=True)
-        self.ledger.write_push(entry, PushRecord(state=state, **push))
-        return entry
+            self.ledger.write_publication(save, Publication(place=place, url=url))
+        else:
+            self.ledger.write_upload(save, UploadRecord(error=error, failed=state == "failed"))
+        if state == "pruned":
+            self.ledger.write_deletion(save, Deletion(place=place))
+        return save
 
-    def job(self, entry, benchmark, scores=None, state="done", **fields):
-        name = hashlib.sha1(ascii(benchmark).encode()).hexdigest()[:8]
-        job = JobRecord(
-            benchmark=benchmark, commit=entry.push.commit, state=state, name=name, scores=scores or {}, **fields
+    def job(
+        self,
+        save,
+        benchmark,
+        scores=None,
+        state="done",
+        *,
+        answers=None,
+        definition="d",
+        error=None,
+        log_tail=None,
+        **fields,
+    ):
+        """`answers` is a list of them. `fields` are those of the result."""
+        self._jobs += 1
+        (folder := self.job_folder(save, benchmark)).mkdir(parents=True, exist_ok=True)
+        name = folder.name
+        (folder / "log.txt").write_text(f"log of step {save.step}\n")
+        if answers:
+            assert keep_items(folder, answers) is None
+        assigned = {benchmark: Assignment(request=0, number=0, plan="plan", definition=definition, folder=name)}
+        attempt = Attempt(
+            name=name, sequence=self._jobs, run_id="5f2c9e7a41d0", benchmarks=assigned, error=error, log_tail=log_tail
         )
-        self.ledger.write_job(entry, job)
-        entry.job_folder(job).mkdir(parents=True, exist_ok=True)
-        entry.job_log(job).write_text(f"log of step {entry.step}\n")
-        return entry.job_folder(job)
+        self.ledger.write_attempt(
+            save, replace(attempt, state={"done": "succeeded", "pending": "submitting"}.get(state, state))
+        )
+        if state == "done":
+            fields |= {"sequence": self._jobs, "folder": name, "measure": Measure(definition=definition)}
+            self.ledger.write_result(
+                save, with_answers(Result(benchmark=benchmark, scores=scores or {}, **fields), folder)
+            )
+        return folder
+
+    def job_folder(self, save, benchmark):
+        return save.job_folder(hashlib.sha1(ascii(benchmark).encode()).hexdigest()[:8])
 
     def answered(self, entry, benchmark, items, metric="acc", score=None, texts=None, **fields):
         """A job with answers. `items` has each item's score, or a list of the scores of its samples."""
@@ -56,15 +129,14 @@ class Run:
         samples = {str(name): given if isinstance(given, list) else [given] for name, given in items.items()}
         means = [statistics.fmean(values) for values in samples.values()]
         fields.setdefault("stderr", {metric: statistics.stdev(means) / math.sqrt(len(means))})
-        folder = self.job(entry, benchmark, {metric: statistics.fmean(means) if score is None else score}, **fields)
         answers = [
             {"id": name, "scores": {metric: value}, "input": f"question {name}", "target": f"answer {name}"}
             | {"output": f"step {entry.step} says {value} to {name}"}
             for name, values in samples.items()
             for value in values
         ]
-        assert keep_items(folder, [answer | (texts or {}) for answer in answers]) is None
-        return folder
+        scores = {metric: statistics.fmean(means) if score is None else score}
+        return self.job(entry, benchmark, scores, answers=[answer | (texts or {}) for answer in answers], **fields)
 
     def curve(self, benchmark, metric, values):
         for step, value in values.items():

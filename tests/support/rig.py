@@ -20,7 +20,7 @@ from onsave.jobs.folder import JobStatus
 from onsave.ledger.events import EventLog
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import RunRecord
-from onsave.publish.publish import PublishLane
+from onsave.publish.lane import PublishLane
 from onsave.run import startup
 from onsave.scoring.dispatch import DispatchLane
 from onsave.settings.jobs import ClusterSettings
@@ -141,10 +141,10 @@ class Rig:
         self.dispatch()
 
     def entry(self, step):
-        return self.ledger.read_step(step)[-1]
+        return self.ledger.read().saves_at(step)[-1]
 
     def states(self):
-        return [(entry.step, entry.state) for entry in self.ledger.read().entries]
+        return [(entry.step, entry.state) for entry in self.ledger.read().saves]
 
     def local_value(self, step):
         return value_in((self.ledger.revisions / self.settings.branch(step) / "model.safetensors").read_bytes())

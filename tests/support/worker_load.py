@@ -9,8 +9,10 @@ import time
 from contextlib import contextmanager
 from dataclasses import replace
 
-from onsave.ledger.records import JobRecord, PushRecord, SaveRecord, WorkerNote
-from onsave.ledger.view import Entry
+from onsave.ledger.measure import Measure
+from onsave.ledger.notes import WorkerNote
+from onsave.ledger.records import Assignment, Attempt, Result, SaveRecord, TrainingRecord
+from onsave.ledger.save import Save
 from tests.support.needs import missing
 from tests.support.rig import Rig
 from tests.support.runs import probe
@@ -20,17 +22,28 @@ from tests.support.waiting import wait_until
 def long_run(out, checkpoints, benchmarks=1, **keys):
     """Each checkpoint is published, and has its scores."""
     run = Rig(out, benchmarks=[probe(f"probe{number}") for number in range(benchmarks)], **keys)
-    current = run.ledger.read_current_benchmarks()
+    current, training = run.ledger.read().benchmarks, TrainingRecord(training_id="t")
+    run.ledger.write_training(training)
     for step in range(1, checkpoints + 1):
         branch, files = run.settings.branch(step), {f"file{number}": [1, 2, 3] for number in range(6)}
         plans = {name: benchmark.plan for name, benchmark in current.items()}
-        save = SaveRecord(step=step, save_id="0", saved_at=step, revision=branch, files=files, plans=plans)
-        run.ledger.write_save(save)
-        entry = Entry(run.ledger.folder_of(step, save.save_id), save)
-        run.ledger.write_push(entry, PushRecord(state="published", revision=branch, commit=f"{step:040}"))
+        record = SaveRecord(
+            step=step, save_id="0", sequence=step, training="t", revision=branch, files=files, plans=plans
+        )
+        run.ledger.write_save(record)
+        save = Save.of(run.ledger.folder_of(step, record.save_id), record)
+        run.ledger.write_publication(save, run.store.publication_of(branch, f"{step:040}"))
         for name, benchmark in current.items():
-            job = JobRecord(benchmark=name, plan=benchmark.plan, definition=benchmark.definition, scheduler="local")
-            run.ledger.write_job(entry, replace(job, name=f"{name}-{step}", state="done", scores={"step": step}))
+            job, definition = f"{name}-{step}", benchmark.definition
+            assigned = {name: Assignment(request=0, number=0, plan=benchmark.plan, definition=definition, folder=job)}
+            attempt = Attempt(
+                name=job, sequence=step, run_id="a" * 32, benchmarks=assigned, scheduler="local", job_id="1"
+            )
+            run.ledger.write_attempt(save, replace(attempt, state="succeeded"))
+            measure = Measure(definition=definition)
+            run.ledger.write_result(
+                save, Result(benchmark=name, sequence=step, folder=job, measure=measure, scores={"step": step})
+            )
     return run
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from onsave.base.errors import OnsaveError
-from onsave.trackers.delivery import Scores, deliver, locate
+from onsave.trackers.delivery import deliver, locate
+from onsave.trackers.tracker import Scores
 from tests.support import ranks, trackers
 from tests.support.waiting import gone, wait_until
 

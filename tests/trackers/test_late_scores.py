@@ -13,7 +13,8 @@ from types import SimpleNamespace
 import pytest
 
 from onsave.ledger.ledger import Ledger
-from onsave.trackers.delivery import Scores, deliver
+from onsave.trackers.delivery import deliver
+from onsave.trackers.tracker import Scores
 from tests.support import ranks, trackers
 
 pytestmark = pytest.mark.slow

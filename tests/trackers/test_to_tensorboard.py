@@ -8,7 +8,8 @@ from urllib.request import urlopen
 import psutil
 import pytest
 
-from onsave.trackers.delivery import Scores, deliver
+from onsave.trackers.delivery import deliver
+from onsave.trackers.tracker import Scores
 from tests.support import trackers
 from tests.support.ranks import free_port
 

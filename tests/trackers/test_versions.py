@@ -2,7 +2,8 @@
 
 import pytest
 
-from onsave.trackers.delivery import Scores, deliver, locate
+from onsave.trackers.delivery import deliver, locate
+from onsave.trackers.tracker import Scores
 from tests.support import ranks, trackers
 
 pytestmark = pytest.mark.slow

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from onsave.base.files import sha256_of
+from onsave.ledger.ledger import Ledger
 from tests.support import ranks, runs
 from tests.support.hub import TOKEN
 from tests.support.runs import REPO, TEN_SAVES, branch, probe
@@ -67,7 +68,7 @@ def test_two_ranks_inside_slurm_leave_the_uploads_to_a_follow_up_job(out, hub, s
     slurm.wait_until_idle(400)
     runs.assert_right_revisions(out, range(1, 11))
     runs.assert_one_job_each(out, hub, slurm)
-    recorded = [json.loads(path.read_text())["state"] for path in out.glob("_onsave/steps/*/*/job-probe.json")]
+    recorded = [save.jobs["probe"].state for save in Ledger(out).read().saves]
     assert recorded == ["done"] * 10  # collected, without anybody running `sync`
     assert "RANK" not in runs.told(runs.published(out)[1]["benchmarks"]["probe"])
 

@@ -41,7 +41,7 @@ def test_each_event_reaches_notify_once_and_in_order(rig, tmp_path):
     published, scored, _, failed, finished = heard(calls)
     wanted = {"format": 1, "event": "scored", "step": 1, "benchmark": "probe", "scores": {"m": 0.61}}
     assert wanted.items() <= scored.items() and scored["output_dir"] == str(run.out)
-    assert (published["commit"], published["benchmarks"]) == (run.entry(1).push.commit, ["probe"])
+    assert (published["commit"], published["benchmarks"]) == (run.entry(1).commit, ["probe"])
     assert (failed["benchmark"], failed["error"], finished["failures"]) == ("probe", "as the test said", 1)
 
 

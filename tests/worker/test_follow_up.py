@@ -72,14 +72,14 @@ def test_one_command_gets_a_full_curve_through_an_hours_wait_and_a_preempted_ben
     hub.recover()  # the hour passes
     ledger = Ledger(Path("out"))
     for entry in ledger.read().in_state("pending"):
-        ledger.write_push(entry, replace(entry.push, retry_at=0))
+        ledger.write_upload(entry, replace(entry.upload, retry_at=0))
     slurm.run("scontrol", "update", f"JobId={successor}", "StartTime=now")
     wait_until(lambda: Path("once").exists() and runs.published("out")[2]["benchmarks"]["probe"]["state"] == "done")
     only_waiting(slurm, "Dependency")
     slurm.preempt(runs.published("out")[4]["benchmarks"]["probe"]["job_id"])
     slurm.wait_until_idle(600)
 
-    jobs = [entry.jobs["probe"] for entry in ledger.read().entries]  # as recorded, without anybody running `sync`
+    jobs = [entry.jobs["probe"] for entry in ledger.read().saves]  # as recorded, without anybody running `sync`
     assert [(job.state, job.scores["step"], job.losses) for job in jobs] == [("done", 2, 0), ("done", 4, 1)]
 
 
@@ -141,7 +141,7 @@ def test_the_chain_waits_for_a_score_card_and_best_branch_that_were_put_off(rig,
     slurm.run("scontrol", "update", f"JobId={successor}", "StartTime=now")
     slurm.wait_until_idle()
     assert b"0.25" in hub.read(REPO, "main")["README.md"]
-    assert run.store.head("main-best").commit == run.entry(1).push.commit
+    assert run.store.head("main-best").commit == run.entry(1).commit
     assert "up to date" not in cli("status", run.out)[2]
 
 

@@ -90,6 +90,11 @@ def read_json(path: Path, newest: int) -> dict[str, Any]:
 
 
 def parse_json(content: bytes, name: str, newest: int) -> dict[str, Any]:
+    return parse_versioned(content, name, newest)[1]
+
+
+def parse_versioned(content: bytes, name: str, newest: int) -> tuple[int, dict[str, Any]]:
+    """The format version, and the other fields."""
     try:
         fields = json.loads(content.decode())
     except (ValueError, RecursionError) as error:
@@ -98,7 +103,7 @@ def parse_json(content: bytes, name: str, newest: int) -> dict[str, Any]:
         raise DamagedFile(f"{name} is damaged: it has no format version")
     if version > newest:
         raise UnreadableFile(f"{name} has format {version}, and this onsave reads up to {newest}. Upgrade onsave.")
-    return fields
+    return version, fields
 
 
 def replace_folder(source: Path, path: Path) -> None:
@@ -154,3 +159,8 @@ def files_in(folder: Path) -> dict[str, Path]:
 def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def id_of(value: Any) -> str:
+    """A short digest of anything that JSON can hold. Stored records contain these, so the method cannot change."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

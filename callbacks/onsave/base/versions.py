@@ -4,7 +4,16 @@ Raise a version when an older onsave would misread the file. A new key with an e
 """
 
 # The ledger
-RUN = 1
+RUN = 2
+TRAINING = 2
+SAVE = 2
+PUBLICATION = 2
+UPLOAD = 2
+DELETION = 2
+REQUEST = 2
+ATTEMPT = 2
+RESULT = 2
+BENCHMARK = 1
 PLAN = 1
 OBJECT = 1  # a pickle. Its digest includes this number, so a new version changes each benchmark that has parameters
 NOTE = 1
@@ -15,6 +24,7 @@ TEMPLATE = 1
 JOB = 1
 JOB_INPUT = 1
 HARNESS_FILES = 1
+METHOD = 1
 ANSWERS = 1
 ITEM_SCORES = 1
 
@@ -25,8 +35,8 @@ RANK_STATE = 1
 RUN_END = 1
 
 # A store, an exported model, or a tracker's folder
-MANIFEST = 1
-STORED_SCORES = 1
+MANIFEST = 2
+STORED_SCORES = 2
 EXPORT_SOURCES = 1
 TRACKER_SCORES = 1
 

@@ -43,6 +43,7 @@ WRAPPER_NAMES = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mo
 _FOLDER_NAME = re.compile(r"checkpoint-([0-9]+)")
 _PER_RANK_FILE = re.compile(r"(?:(?:rng|extra|onsave)_state_|.*/__|.*/\w*zero_pp_rank_)([0-9]+)[._].*")
 _SAFETENSORS = re.compile(r"(\w[\w.-]*/)?(adapter_)?model(-[0-9]+-of-[0-9]+)?\.safetensors(\.index\.json)?")
+_ANY_WEIGHTS = re.compile(r".*(\.safetensors|\.bin|\.distcp|\.metadata|_states\.pt)")
 _PICKLED = re.compile(r"(pytorch|adapter)_model(-[0-9]+-of-[0-9]+)?\.bin(\.index\.json)?")
 
 
@@ -76,6 +77,11 @@ def unwrapped_name(name: str) -> str:
 def is_weights_file(name: str) -> bool:
     """Whether a relative path names a weights file or a weights index of `save_pretrained`."""
     return bool(_SAFETENSORS.fullmatch(name))
+
+
+def holds_weights(name: str) -> bool:
+    """Whether a relative path names a file with weights, in any format. The optimizer's own files do not count."""
+    return bool(_ANY_WEIGHTS.fullmatch(name)) and not name.startswith(("optimizer", ARGUMENTS))
 
 
 def is_pickled_weights_file(name: str) -> bool:

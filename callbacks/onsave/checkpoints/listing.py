@@ -9,7 +9,7 @@ from onsave.base.errors import BadInput, OnsaveError
 from onsave.base.logging import logger
 from onsave.checkpoints import layout
 from onsave.checkpoints.integrity import find_damage, why_unresumable
-from onsave.checkpoints.stamp import read_stamp, save_id_of
+from onsave.checkpoints.stamp import is_among, read_stamp
 
 
 @dataclass(frozen=True)
@@ -96,4 +96,4 @@ def require_resumable(folder: Path, needs: Sequence[str] = ()) -> Path:
 def _abandoned_steps(folders: dict[int, Path]) -> list[int]:
     if not (abandoned := abandoned_saves(folders)):
         return []
-    return sorted(step for step, folder in folders.items() if save_id_of(folder, step) in abandoned)
+    return sorted(step for step, folder in folders.items() if is_among(folder, step, abandoned))

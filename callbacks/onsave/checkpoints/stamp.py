@@ -3,7 +3,7 @@
 import hashlib
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count, takewhile
@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from onsave.base import versions
-from onsave.base.files import NFS_PATIENCE, UnreadableFile, read_json, write_json
+from onsave.base.files import NFS_PATIENCE, DamagedFile, read_json, write_json
 from onsave.checkpoints import layout
 from onsave.checkpoints.layout import AVERAGED_WEIGHTS, DCP_OPTIMIZER, DCP_WEIGHTS, step_of
 
 STAMP = "onsave-checkpoint.json"
+_SAMPLES, _SAMPLE_BYTES = 64, 4096  # of each file, for a fingerprint
 
 FileStats = dict[str, os.stat_result]
 
@@ -34,7 +35,7 @@ class Stamp:
 
 
 def make_stamp(folder: Path, step: int, *, stats: FileStats | None = None, **fields: Any) -> Stamp:
-    """The save id is a hash of the files' names, sizes and times, so every process computes the same one."""
+    """The save id is a hash of the files' names, sizes and times. It is stored, so a copy of the folder keeps it."""
     stats = stats or file_stats(folder)
     signature = repr([(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()])
     save_id = hashlib.sha256(signature.encode()).hexdigest()[:12]
@@ -101,20 +102,40 @@ def _current_size(path: Path) -> int | None:
 
 
 def read_stamp(folder: Path) -> Stamp | None:
-    """None if there is no readable stamp: the folder was written without onsave, or never finished."""
+    """None if the folder was written without onsave, or never finished. A stamp of a later format is an error."""
     try:
         return Stamp(**read_json(folder / STAMP, versions.STAMP))
-    except (FileNotFoundError, UnreadableFile, TypeError):
+    except (FileNotFoundError, DamagedFile, TypeError):
         return None
 
 
-def save_id_of(folder: Path, step: int) -> str:
-    return (read_stamp(folder) or make_stamp(folder, step)).save_id
+def save_id_of(folder: Path) -> str:
+    return stamp.save_id if (stamp := read_stamp(folder)) else fingerprint_of(folder)
+
+
+def fingerprint_of(folder: Path) -> str:
+    """An id for a checkpoint without a stamp, which survives any copy: a digest of samples of its weights and state.
+
+    It reads little, so two saves that differ in only a few numbers may share it.
+    """
+    digest = hashlib.sha256()
+    for name, stat in file_stats(folder).items():
+        if name == layout.TRAINER_STATE or layout.holds_weights(name):
+            digest.update(f"{name} {stat.st_size}".encode(errors="replace"))
+            with (folder / name).open("rb", buffering=0) as file:
+                for start in range(0, stat.st_size, max(_SAMPLE_BYTES, stat.st_size // _SAMPLES)):
+                    digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, start))
+    return digest.hexdigest()[:12]
+
+
+def is_among(folder: Path, step: int, save_ids: Collection[str]) -> bool:
+    """Whether a stamp's `abandons` names this folder. One without a stamp may be named by the times of its files."""
+    return save_id_of(folder) in save_ids or (not read_stamp(folder) and make_stamp(folder, step).save_id in save_ids)
 
 
 def _saves_after(step: int, output_dir: Path) -> Iterator[str]:
     """This runs on the training thread, so it avoids `folders_in`, which calls `stat` on every folder."""
     for folder in output_dir.glob("checkpoint-*"):
-        if (other := step_of(folder) or 0) > step:
+        if (step_of(folder) or 0) > step:
             with suppress(OSError):  # retention may be removing it
-                yield save_id_of(folder, other)
+                yield save_id_of(folder)

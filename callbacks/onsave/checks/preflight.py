@@ -14,12 +14,12 @@ from onsave.benchmarks.resolve import resolve_benchmarks
 from onsave.benchmarks.revision import Revision
 from onsave.checks.benchmarks import benchmark_problems
 from onsave.jobs.job import SchedulerUnavailable
-from onsave.jobs.schedulers import open_scheduler, resolve_scheduler
+from onsave.jobs.schedulers import hardware_or_default, open_scheduler, resolve_scheduler
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import AVERAGES
-from onsave.ledger.view import parts_of
+from onsave.ledger.save import parts_of
+from onsave.migration.folder import open_to_read
 from onsave.publish.ownership import HOW_TO_FORK, conflict_of, is_fork, known_run_id, original_of
-from onsave.scoring.dispatch import hardware_or_default
 from onsave.settings.run import PUSH, Settings
 from onsave.stores.manifest import read_manifest
 from onsave.stores.registry import open_store
@@ -41,7 +41,7 @@ _passed: set[str] = set()
 
 def preflight(settings: Settings, output_dir: Path, *, for_training: bool = True) -> list[Problem]:
     """With `worker: false`, training asks neither the store nor the scheduler, and need not have the harnesses."""
-    ledger = Ledger(output_dir)
+    ledger = open_to_read(output_dir)
     problems = [*_contradictions(settings, ledger), *_folder_problems(ledger.output_dir)]
     if settings.publishes:
         problems += [*_prefix_problems(settings, ledger), *(copied := list(_copy_problems(settings, ledger)))]
@@ -129,7 +129,7 @@ def score_problems(label: str, by: str, has_mode: bool, settings: Settings) -> I
 def _has_benchmark(settings: Settings, name: str) -> bool:
     try:
         catalogue = Catalogue(settings.catalogue)
-        return any(entry.name == name for given in settings.benchmarks for entry in catalogue.expand(given))
+        return any(save.name == name for given in settings.benchmarks for save in catalogue.expand(given))
     except OnsaveError:
         return True  # the check of the benchmarks reports it
 
@@ -169,7 +169,7 @@ def _prefix_problems(settings: Settings, ledger: Ledger) -> Iterator[Problem]:
         unpublished = ledger.read().in_state("pending") if ledger.exists() else []
     except OnsaveError:
         return  # the check of the store reports it
-    if others := [entry.save.revision for entry in unpublished if not settings.is_step_branch(entry.save.revision)]:
+    if others := [save.record.revision for save in unpublished if not settings.is_step_branch(save.record.revision)]:
         yield Problem(
             f"{ledger.output_dir} holds checkpoints that are still to be published under another prefix ({others[0]}). "
             "Finish them with `onsave sync`, or use another output_dir.",
@@ -211,8 +211,8 @@ def _first_conflict(settings: Settings, ledger: Ledger, store: Store) -> str | N
     if is_fork(ledger, settings):  # it gets a new id
         run_id = None
     # Spares a call for each branch. A fork also has records of the revisions of the run that it was copied from.
-    entries = ledger.read().entries if ledger.exists() else []
-    ours = {e.push.commit for e in entries if (own := read_manifest(e.folder)) and own.run_id == run_id}
+    saves = ledger.read().saves if ledger.exists() else []
+    ours = {e.commit for e in saves if (own := read_manifest(e.folder)) and own.run_id == run_id}
     for branch, commit in sorted(branches.items()):
         if commit not in ours and settings.is_step_branch(branch):
             head = with_timeout(wait, partial(store.head, branch))

@@ -8,6 +8,7 @@ from onsave.base.errors import Exit
 from onsave.base.logging import counted, logger, logging_to
 from onsave.cli.options import Benchmarks, Out, Steps
 from onsave.ledger.ledger import Ledger
+from onsave.migration.folder import migrate
 from onsave.scoring.selection import Selection
 
 
@@ -17,16 +18,17 @@ def cancel(out: Out, step: Steps = None, benchmark: Benchmarks = None) -> None:
     from onsave.scoring.cancel import cancel_jobs
 
     ledger, selection = Ledger(out), Selection(step or (), benchmark or ())
+    migrate(ledger)
     with logging_to(ledger.worker_log):
         jobs = cancel_jobs(ledger, selection, open_scheduler)
-    for entry, job in jobs:
-        print(f"{job.benchmark} at step {entry.step}: {'cancelling' if job.cancelling else job.state}")
+    for save, job in jobs:
+        print(f"{job.benchmark} at step {save.step}: {'cancelling' if job.cancelling else job.state}")
     if not jobs:
         logger.info("there is no job to cancel.")
     if benchmark and not step:
         logger.info(f"dropped from the run: {', '.join(benchmark)}. The scores so far are kept.")
     if jobs or (benchmark and not step):
-        steps = step or ([] if benchmark else sorted({entry.step for entry, _ in jobs}))
+        steps = step or ([] if benchmark else sorted({save.step for save, _ in jobs}))
         flags = [*(f"--step={each}" for each in steps), *(f"--benchmark={name}" for name in benchmark or ())]
         logger.info(f"to undo this: {shlex.join(['onsave', 'bench', str(ledger.output_dir), *flags])}")
     if waiting := sum(job.cancelling for _, job in jobs):

@@ -53,8 +53,7 @@ def compare(
         logger.warning(f"not compared: {reason}")
 
     steps = {
-        side: {"run": run.name, "step": entry.step}
-        for side, (run, entry) in zip(("first", "second"), sides, strict=True)
+        side: {"run": run.name, "step": save.step} for side, (run, save) in zip(("first", "second"), sides, strict=True)
     }
     if as_json:
         comparisons = list(map(differences.as_json, compared))
@@ -62,9 +61,9 @@ def compare(
         return
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # for outputs, in an ASCII locale
     console = Console()
-    for side, (run, entry) in zip(("first:", "second:"), sides, strict=True):
-        model = f" ({entry.save.revision})" if entry.push.foreign else ""
-        console.print(Text(printable(f"{side:8}{run.name}, step {entry.step}{model}")), soft_wrap=True)
+    for side, (run, save) in zip(("first:", "second:"), sides, strict=True):
+        model = f" ({save.record.revision})" if save.record.given else ""
+        console.print(Text(printable(f"{side:8}{run.name}, step {save.step}{model}")), soft_wrap=True)
     for difference in compared:
         console.print()
         for part in differences.as_text(difference, before, after, show):

@@ -12,16 +12,16 @@ from typing import Any
 
 from onsave.base.errors import Problem, unknown, warn_or_raise
 from onsave.base.logging import logger
+from onsave.benchmarks.plan import SCHEDULING_KEYS
 from onsave.benchmarks.resolve import definition_of, resolve_benchmarks
 from onsave.checks.preflight import job_problems, policy_problems, preflight
+from onsave.intake.writing import record_run
 from onsave.jobs.schedulers import resolve_scheduler
-from onsave.ledger.events import log_past_events
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import RunRecord
 from onsave.ledger.view import RunView
 from onsave.run.changed_settings import recipe_settings
-from onsave.scoring.backfill import stored_benchmarks
-from onsave.scoring.dispatch import SCHEDULING_KEYS
+from onsave.scoring.definitions import stored_benchmarks
 from onsave.settings.parse import stored_settings
 from onsave.settings.recipe import OUR_KEYS, Recipe, apply_environment, read_recipe
 from onsave.settings.run import PUSH, TOP_LEVEL_KEYS, TRAINER_KEYS, Ranking, Settings
@@ -74,8 +74,7 @@ class Config:
         """`run` is used if the folder has no records yet."""
         before = ledger.read_run() if ledger.exists() else None
         if (after := self.applied_to(before or run)) != before:
-            log_past_events(ledger, after)
-            ledger.write_run(after)
+            record_run(ledger, after)
         if before and (policies := [key for key in self.changes if key in POLICY_KEYS]):
             restart = " A restart of training sets them from its own recipe." if _is_trained_with_onsave(after) else ""
             logger.info(f"changed for this run, and for its worker if one is running: {', '.join(policies)}.{restart}")
@@ -184,8 +183,10 @@ def _unknown_metrics(recipe: Recipe, view: RunView) -> Iterator[Problem]:
     used += [("averages", part) for parts in recipe.settings.averages.values() for part in parts]
     for key, score in used:
         benchmark = score.partition("/")[0]
-        jobs = filter(None, (entry.scored_job(benchmark) for entry in view.curve))
-        if (known := {f"{benchmark}/{metric}" for job in jobs for metric in job.scores}) and score not in known:
+        results = filter(None, (save.result(benchmark) for save in view.curve))
+        if (
+            known := {f"{benchmark}/{metric}" for result in results for metric in result.scores}
+        ) and score not in known:
             yield Problem(f"{key} names an {unknown('score', score, known)}", ("onsave", key), warning=True)
 
 

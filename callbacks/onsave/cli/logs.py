@@ -14,9 +14,9 @@ import typer
 from onsave.base.logging import logger, redact
 from onsave.cli.options import Benchmarks, Out, Steps
 from onsave.jobs.folder import recorded_outcome
-from onsave.ledger.ledger import Ledger
-from onsave.ledger.records import UNFINISHED, JobRecord
-from onsave.ledger.view import Entry
+from onsave.ledger.job import UNFINISHED, BenchmarkJob
+from onsave.ledger.save import Save
+from onsave.migration.folder import open_to_read
 from onsave.report.status import training_state
 from onsave.report.text import printable
 from onsave.scoring.selection import Selection
@@ -32,7 +32,7 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", help="Print new lines too, until the jobs have ended.")] = False,
 ) -> None:
     """Print the log of each job's latest attempt."""
-    ledger, selection = Ledger(out), Selection(step or (), benchmark or ())
+    ledger, selection = open_to_read(out), Selection(step or (), benchmark or ())
     selection.check(ledger.read())
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -41,14 +41,14 @@ def logs(
     with suppress(KeyboardInterrupt):
         while True:
             view, has_worker, goes_on = ledger.read(), ledger.is_worked_on(), False
-            for entry, job in selection.jobs(view.current):
+            for save, job in selection.jobs(view.current):
                 # Asked before the log is read, so that its last lines are not missed.
-                may_grow = follow and _may_write_more(entry, job, has_worker)
+                may_grow = follow and _may_write_more(save, job, has_worker)
                 goes_on |= may_grow
-                reader = readers.setdefault(log := entry.job_log(job), _LogReader(log)) if job.name else None
+                reader = readers.setdefault(log := save.job_log(job), _LogReader(log)) if job.folder else None
                 for line in reader.new_lines(may_grow) if reader else ():
                     if shown != log:
-                        print(printable(f"==> step {entry.step}, {job.benchmark}: {(shown := log)} <=="))
+                        print(printable(f"==> step {save.step}, {job.benchmark}: {(shown := log)} <=="))
                     print("\t".join(map(printable, redact(line).split("\t"))))
             sys.stdout.flush()
             if not (goes_on or (follow and not step and training_state(view) == "running")):
@@ -61,12 +61,12 @@ def logs(
             )
 
 
-def _may_write_more(entry: Entry, job: JobRecord, has_worker: bool) -> bool:
+def _may_write_more(save: Save, job: BenchmarkJob, has_worker: bool) -> bool:
     if job.state not in UNFINISHED:
         return False
     if job.state == "pending":
-        return has_worker and entry.state in ("pending", "published")
-    outcome = recorded_outcome(entry.job_folder(job))
+        return has_worker and save.state in ("pending", "published")
+    outcome = recorded_outcome(save.job_folder(job.folder))
     return outcome is None or (outcome.state == "lost" and has_worker)  # the worker submits it again
 
 

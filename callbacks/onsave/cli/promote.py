@@ -4,7 +4,7 @@ import typer
 
 from onsave.base.errors import BadInput
 from onsave.cli.options import Out
-from onsave.ledger.ledger import Ledger
+from onsave.migration.folder import open_to_read
 
 
 def promote(
@@ -21,16 +21,16 @@ def promote(
         raise BadInput("--by and --mode choose the best step. Leave them out, or leave out --step.")
     view = read_with_results(out)
     if step is None:
-        entry, why = promotion.best_entry(view, by, mode)
-        print(f"Step {entry.step} has {why}.", flush=True)
+        save, why = promotion.best_save(view, by, mode)
+        print(f"Step {save.step} has {why}.", flush=True)
     else:
-        entry = promotion.entry_at(view, step)
-    done = promotion.promote(Ledger(out), view, entry)
+        save = promotion.save_at(view, step)
+    done = promotion.promote(open_to_read(out), view, save)
     if done.deleted:
         print(f"Deleted these files of the earlier model from main: {', '.join(map(repr, done.deleted))}")
     state = (
-        f"now holds step {entry.step}, verified at commit {done.commit[:8]}"
+        f"now holds step {save.step}, verified at commit {done.commit[:8]}"
         if done.commit
-        else f"already holds step {entry.step}"
+        else f"already holds step {save.step}"
     )
     print(f"main {state}. Load it with from_pretrained({done.where!r}).")

@@ -1,6 +1,5 @@
 """`onsave prune`."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +9,9 @@ from onsave.base.errors import BadInput
 from onsave.base.logging import logging_to
 from onsave.cli.options import Out
 from onsave.ledger.ledger import Ledger
+from onsave.migration.folder import migrate, open_to_read
 from onsave.report.text import printable
+from onsave.scoring.collect import show_uncollected
 
 
 def prune(
@@ -24,15 +25,16 @@ def prune(
     from onsave.cli.config import read_config
     from onsave.ledger.lease import lane_lease
     from onsave.publish import retention
+    from onsave.publish.lane import PublishLane
     from onsave.publish.ownership import original_of
-    from onsave.publish.publish import PublishLane
-    from onsave.scoring.collect import read_with_results
     from onsave.settings.parse import stored_settings
     from onsave.stores.registry import open_store
 
-    ledger, view = Ledger(out), read_with_results(out)
+    if yes:
+        migrate(Ledger(out))
+    view = show_uncollected((ledger := open_to_read(out)).read())
     if given := read_config(config, ledger, view, sets_jobs=False) if config else None:
-        view = replace(view, run=given.applied_to(view.run))
+        view = view.with_run(given.applied_to(view.run))
     settings = stored_settings(view.run.settings)
     if not settings.keep and not settings.keep_revisions and not (given and given.changes):
         raise BadInput(
@@ -54,7 +56,7 @@ def prune(
                 retention.prune_revisions(ledger, view, settings, store)
         if yes and given:
             given.store(ledger, view.run)
-    verdicts = [*folders.items(), *((f"revision {entry.save.revision}", reasons) for entry, reasons in revisions)]
+    verdicts = [*folders.items(), *((f"revision {save.record.revision}", reasons) for save, reasons in revisions)]
     for name, reasons in verdicts:
         deleted = f"{'deleted' if yes else 'would delete'} {name}"
         print(printable(f"keep {name}: {'; '.join(reasons)}" if reasons else deleted))

@@ -10,9 +10,9 @@ import typer
 from onsave.base.logging import logger
 from onsave.cli.options import Out
 from onsave.ledger.backlog import Backlog
-from onsave.ledger.ledger import Ledger
+from onsave.migration.folder import open_to_read
 from onsave.report.status import as_json, as_lines
-from onsave.scoring.collect import read_with_results
+from onsave.scoring.collect import show_uncollected
 from onsave.worker.summary import warnings_of
 
 _WATCH_INTERVAL = 2
@@ -42,4 +42,5 @@ def status(
 
 
 def _read(out: Path) -> Backlog:
-    return Backlog(Ledger(out), read_with_results(out))
+    ledger = open_to_read(out)
+    return Backlog(ledger, show_uncollected(ledger.read(), read_answers=False))  # answers may be gigabytes

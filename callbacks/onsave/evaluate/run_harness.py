@@ -6,9 +6,8 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ import yaml
 
 from onsave.base import versions
 from onsave.base.errors import OnsaveError
-from onsave.base.files import read_json, write_json, write_text
+from onsave.base.files import id_of, read_json, write_json, write_text
 from onsave.base.logging import logger
 from onsave.benchmarks.interpreters import gpus_seen_by, require_right_reader
 from onsave.benchmarks.job import JobInput, choose_layout
@@ -26,6 +25,7 @@ from onsave.evaluate.model_folder import linked_for_harness, on_disk, scratch_fo
 from onsave.evaluate.server import custom_command, serving
 from onsave.evaluate.vllm import INSTALL, engine_options, find_vllm, vllm_command
 from onsave.scores.items import Answer, keep_items, read_lines
+from onsave.scores.method import Method, write_method
 from onsave.scores.result import STDERR, TRUNCATED, is_finite, validate_scores
 
 # In the harness's output folder. The scripts that run the harnesses know these names too.
@@ -73,13 +73,35 @@ def run(job_input: JobInput) -> None:
         raise OnsaveError(f"the harness wrote no results under {output}. See its output above.")
     report = json.loads(reports[-1].read_bytes())
     scores = flatten_scores(harness.scores(benchmark, report))
+    sources = harness.sources(benchmark, report)
+    write_method(
+        folder, _method_of(evaluation, "server" if benchmark.server else "vllm" if vllm else "hf", report, sources)
+    )
     write_text(job_input.result, json.dumps(validate_scores(scores | _truncated_share(output))))
     if files := sorted(output.glob(_ITEMS)):
-        if warning := keep_items(folder, named_answers(files, partial(harness.sources, benchmark, report))):
+        if warning := keep_items(folder, named_answers(files, sources)):
             logger.warning(warning)
         for file in files:
             with suppress(OSError):
                 file.unlink()
+
+
+def _method_of(evaluation: Evaluation, engine: str, report: dict[str, Any], sources: dict[str, Source]) -> Method:
+    """A harness raises a task's version when it changes how the task is asked or graded."""
+    benchmark = evaluation.benchmark
+    generation = benchmark.generation.model_dump(exclude_none=True) if benchmark.generation else {}
+    return Method(
+        decoding=id_of({"generation": generation, "samples": benchmark.answers_per_item}),
+        grader=id_of({"harness": benchmark.harness, "tasks": report.get("versions")}),
+        engine=engine,
+        dtype=str((benchmark.model_args or {}).get("dtype", "")),
+        directions={
+            f"{task}/{name}" if len(sources) > 1 else name: "max" if is_higher else "min"
+            for task, source in sources.items()
+            for name, is_higher in source.higher_is_better.items()
+            if isinstance(is_higher, bool)
+        },
+    )
 
 
 def _vllm_for(job_input: JobInput) -> str | None:
@@ -159,12 +181,11 @@ def flatten_scores(tasks: dict[str, dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-def named_answers(files: list[Path], find_sources: Callable[[], dict[str, Source]]) -> Iterator[Answer]:
+def named_answers(files: list[Path], sources: dict[str, Source]) -> Iterator[Answer]:
     """The answers that the harness's script recorded, with the names of `flatten_scores`.
 
     With several tasks, an item's id is `task/number`.
     """
-    sources = find_sources()  # only now, so that its failure costs the answers and not the score
     names: dict[str, list[tuple[str, str]]] = {}  # by task. One metric may count for the task and for its group
     for label, source in sources.items():
         prefix = f"{label}/" if len(sources) > 1 else ""

@@ -3,28 +3,33 @@
 Nothing is ever written into a checkpoint: that would change the folder's time, by which the Trainer rotates.
 """
 
+import filecmp
 import math
 import shutil
 import time
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from onsave.base.errors import OnsaveError
-from onsave.base.files import files_in, remove_folder
+from onsave.base.files import files_in, remove_folder, sha256_of
 from onsave.base.logging import counted, logger
 from onsave.checkpoints import layout
 from onsave.checkpoints.integrity import find_damage, world_size_of
-from onsave.checkpoints.pin import PinnedFiles, file_signature
+from onsave.checkpoints.pin import PinnedFiles, file_signature, first_changed_file
 from onsave.checkpoints.progress import Progress
-from onsave.checkpoints.stamp import make_stamp
+from onsave.checkpoints.stamp import fingerprint_of
 from onsave.export.model import source_files
 from onsave.export.model_files import read_config
-from onsave.intake.intake import Intake, ends_training
+from onsave.intake.intake import Intake, ends_training, unused_id
+from onsave.intake.writing import amend_save
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import Skip, SkipKind
-from onsave.ledger.view import Entry
+from onsave.ledger.save import Save
+from onsave.publish.publish import export_revision
+from onsave.stores.manifest import weights_digest
 from onsave.stores.registry import open_store
 
 QUIET_SECONDS = 24 * 3600  # without a new checkpoint for this long, training counts as ended
@@ -41,9 +46,9 @@ def intake_of(ledger: Ledger) -> Intake:
 
 def take_checkpoints(ledger: Ledger) -> None:
     """Record those that are there now."""
-    known = len(ledger.read().entries)
+    known = len(ledger.read().saves)
     (intake := ExternalIntake(ledger)).adopt()
-    logger.info(f"{counted(len(ledger.read().entries) - known, 'new checkpoint')} found.")
+    logger.info(f"{counted(len(ledger.read().saves) - known, 'new checkpoint')} found.")
     for step, reason in intake.not_whole.items():
         logger.warning(f"checkpoint-{step} is not taken: {reason}.")
 
@@ -63,7 +68,7 @@ def recorded_settings(output_dir: Path) -> dict[str, Any]:
 
 def warn_of_mixed_trainings(ledger: Ledger) -> None:
     """A checkpoint's log goes on from that of the one before it, unless the output folder was used twice."""
-    abandoned = {entry.step for entry in ledger.read().current if entry.abandoned}
+    abandoned = {save.step for save in ledger.read().current if save.abandoned}
     before: tuple[Path, list[tuple[Any, float]]] | None = None
     for step, folder in layout.folders_in(ledger.output_dir).items():
         losses = [(logged.get("step"), logged["loss"]) for logged in _logged(_trainer_state(folder), "loss")]
@@ -114,10 +119,9 @@ class ExternalIntake(Intake):
         if self._settling:
             time.sleep(_SETTLE_SECONDS)
             self.scan()
-        for folder in self._ledger.without_save_record():
-            self._rebuild_record(folder)
+        self._rebuild_records()
 
-    def retry_skipped(self, entry: Entry) -> None:
+    def retry_skipped(self, save: Save) -> None:
         """`adopt` has already tried every folder that has no revision."""
 
     def poll(self) -> None:
@@ -162,27 +166,56 @@ class ExternalIntake(Intake):
             raise _NotWhole(damage)
         files = {name: file_signature(folder / name) for name in source_files(folder)}
         earlier = self._ledger.read_step(step)
-        if earlier and _same(earlier[-1].save.files, files) and not earlier[-1].is_lost:
+        if (
+            earlier
+            and not earlier[-1].is_lost
+            and (_same(earlier[-1].record.files, files) or self._is_copy(folder, files, earlier[-1]))
+        ):
             return
-        taken = [entry.save.files for entry in earlier if entry.save.files]
+        taken = [save.record.files for save in earlier if save.record.files]
         self._require_one_save(folder, step, files, is_known=bool(taken))
-        save = self._new_record(step, make_stamp(folder, step).save_id, earlier, _is_last(folder, step))
-        if earlier and earlier[-1].is_off_cadence and save.skipped:
+        self._view = self._ledger.cache.update(self._view)  # another command may have taken checkpoints too
+        fingerprint, last = fingerprint_of(folder), _is_last(folder, step)
+        record = self._new_record(step, unused_id(fingerprint, earlier), earlier, last)
+        if earlier and earlier[-1].is_off_cadence and record.skipped:
             return
-        # New weights for a known step mean that training went back, which takes the later steps off the curve.
-        is_trained_again = bool(taken) and not _same(_weights(taken[-1]), _weights(files))
-        save = replace(save, adopted=not is_trained_again, **asdict(Progress.of_checkpoint(folder)))
-        if not save.skipped and not self._has_room(folder, files):
+        if not record.skipped and not self._has_room(folder, files):
             self._record_gap(step, "a copy of it would leave no room on the disk for another checkpoint")
             return
-        save = self._pin(folder, save)
-        if not save.skipped and not (_same(save.files, files) and _is_intact_or_gone(folder, files)):
-            remove_folder(self._ledger.folder_of(step, save.save_id) / "pin")
+        record = self._pin(folder, replace(record, fingerprint=fingerprint, **asdict(Progress.of_checkpoint(folder))))
+        if not record.skipped and not (_same(record.files, files) and _is_intact_or_gone(folder, files)):
+            remove_folder(self._save_of(record).pin)
             raise _NotWhole("it changed while it was read")
-        self._write(save)
+        if taken and not _same(_weights(taken[-1]), _weights(files)):
+            self._go_back_to(step)
+        self._add(replace(record, training=self._training.training_id))
         if self._unexported is not None:
-            self._unexported += _size(save.files)
+            self._unexported += _size(record.files)
         logger.debug(f"recorded {folder}")
+
+    def _is_copy(self, folder: Path, files: PinnedFiles, save: Save) -> bool:
+        """Whether the folder still holds this save, although its weights have other times. Then those are recorded."""
+        before = save.record.files
+        if _sizes(before) != _sizes(files) or _same(_weights(before), _weights(files)):
+            return False
+        if save.record.fingerprint not in (None, fingerprint_of(folder)):
+            return False
+        if save.publication:  # a fingerprint is only a sample, so all weights are compared
+            is_same = self._exported_weights(folder, save) == save.publication.weights
+        else:
+            is_same = not first_changed_file(save.pin, before) and filecmp.cmpfiles(save.pin, folder, files, False)[
+                0
+            ] == list(files)
+        if is_same:
+            amend_save(self._ledger, save.record, files=files)
+        return is_same
+
+    def _exported_weights(self, folder: Path, save: Save) -> str:
+        template = self._ledger.template if self._ledger.template.is_dir() else None
+        with TemporaryDirectory(prefix="_tmp-copy-", dir=save.folder) as scratch:
+            model = Path(scratch, "model")
+            known = export_revision(folder, model, template, self._settings, open_store(self._settings, self._ledger))
+            return weights_digest({name: known.get(name) or sha256_of(path) for name, path in files_in(model).items()})
 
     def _require_one_save(self, folder: Path, step: int, files: PinnedFiles, is_known: bool) -> None:
         """The Trainer writes its state last, and saves a step again in place. So newer weights may be half written.
@@ -207,7 +240,7 @@ class ExternalIntake(Intake):
     def _has_room(self, folder: Path, files: PinnedFiles) -> bool:
         """Whether training could still save after this one is exported. The local store keeps every export."""
         if self._unexported is None:
-            self._unexported = sum(_size(entry.save.files) for entry in self._ledger.read().in_state("pending"))
+            self._unexported = sum(_size(save.record.files) for save in self._ledger.read().in_state("pending"))
         needed = _size(files) + (0 if open_store(self._settings, self._ledger).is_remote else self._unexported)
         next_save = sum(path.stat().st_size for path in files_in(folder).values())
         return shutil.disk_usage(self._ledger.output_dir).free >= needed + next_save
@@ -217,17 +250,17 @@ class ExternalIntake(Intake):
         is_quiet = time.time() - quiet_since > self._timeout and not self._settling
         step = max(self._recorded.keys() & folders.keys(), default=None)
         newest = next(reversed(self._ledger.read_step(step)), None) if step is not None else None
-        if is_quiet and newest and not newest.save.last:
+        if is_quiet and newest and not newest.record.last:
             logger.info(f"no checkpoint has come for {self._timeout / 3600:.2g} h, so step {step} counts as the last.")
             self.mark_last(newest)
-        is_last = newest and newest.save.last and step == max(folders)
+        is_last = newest and newest.record.last and step == max(folders)
         self.has_ended = is_quiet or bool(is_last and self._ledger.read().has_ended)  # not if training went back
 
     def _record_gap(self, step: int, reason: str) -> None:
         earlier = self._ledger.read_step(step)
-        if all(entry.save.save_id == _GAP and entry.reason != reason for entry in earlier):
-            save = self._new_record(step, _GAP, earlier, last=False)
-            self._write(replace(save, adopted=True, skipped=save.skipped or Skip(SkipKind.ERROR, reason)))
+        if all(save.record.save_id == _GAP and save.reason != reason for save in earlier):
+            record = self._new_record(step, _GAP, earlier, last=False)
+            self._add(replace(record, skipped=record.skipped or Skip(SkipKind.ERROR, reason)))
 
 
 def _is_last(folder: Path, step: int) -> bool:
@@ -246,8 +279,11 @@ def _signature(path: Path) -> list[int] | None:
 
 
 def _weights(files: PinnedFiles) -> PinnedFiles:
-    suffixes = (".safetensors", ".bin", ".distcp", ".metadata", "_states.pt")
-    return {name: signature for name, signature in files.items() if name.endswith(suffixes)}
+    return {name: signature for name, signature in files.items() if layout.holds_weights(name)}
+
+
+def _sizes(files: PinnedFiles) -> dict[str, int]:
+    return {name: size for name, (size, *_) in files.items()}
 
 
 def _size(files: PinnedFiles) -> int:

@@ -9,21 +9,26 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from onsave.base.errors import BadInput, OnsaveError
-from onsave.base.files import absolute, whole_folder
+from onsave.base.files import absolute, id_of, whole_folder
 from onsave.base.logging import logger
 from onsave.checkpoints import layout
 from onsave.checkpoints.formats import safetensors
 from onsave.export.model import source_files
 from onsave.export.model_files import CONFIG, read_config
 from onsave.intake.starting_model import AdapterBase, find_adapter_base
-from onsave.ledger.ledger import Ledger, id_of
-from onsave.ledger.records import PushRecord, SaveRecord
-from onsave.ledger.view import Entry, RunView
+from onsave.intake.trainings import next_sequence
+from onsave.intake.writing import record_save
+from onsave.ledger.ledger import Ledger
+from onsave.ledger.place import Place
+from onsave.ledger.records import Publication, SaveRecord
+from onsave.ledger.save import PUBLICATION_FILE, Save
+from onsave.ledger.view import RunView
+from onsave.publish.outcomes import record_publication
 from onsave.settings.run import Settings
 from onsave.stores.manifest import Digest, Manifest, write_manifest
 from onsave.stores.model_facts import Json, describe_base, describe_model
 from onsave.stores.registry import open_store_of
-from onsave.stores.store import Store
+from onsave.stores.store import MAIN, Store
 
 Start = tuple[str | None, str | None]  # the recipe's model and its revision
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -33,17 +38,17 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 class GivenModel:
     """A model and its place on the curve. Nothing is stored until `store` is called."""
 
-    entry: Entry
+    save: Save
     source: Path | None = None  # a folder that is still to be copied
     manifest: Manifest | None = None  # of that folder
 
     def store(self, ledger: Ledger) -> None:
         if self.source and self.manifest:
-            _copy(self.source, self.manifest, ledger.root / str(self.entry.push.path))
-        known = next((each for each in ledger.read_step(self.entry.step) if each.folder == self.entry.folder), None)
-        if known is None or known.state == "pruned":
-            ledger.write_push(self.entry, self.entry.push)
-            ledger.write_save(self.entry.save)
+            _copy(self.source, self.manifest, ledger.root / self.save.place.uri)
+        known = next((each for each in ledger.read_step(self.save.step) if each.folder == self.save.folder), None)
+        if self.save.publication and (known is None or known.state == "pruned"):
+            record_publication(ledger, self.save, self.save.publication)
+            record_save(ledger, self.save.record)
 
 
 def find_models(
@@ -65,44 +70,43 @@ def find_models(
         return [_from_folder(ledger, view, folder.resolve(), step, start)]
     if folder.exists() or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model):
         raise BadInput(f"--model: {model} is not a folder or a Hub repo. Give a model's folder, or owner/name.")
-    (hub := open_store_of(PushRecord(repo=model), settings, ledger)).set_timeouts()
-    return [GivenModel(entry) for entry in _from_hub(ledger, view, hub, revisions or ["main"], step, start)]
+    (hub := open_store_of(Place.on_hub(model, MAIN, ""), settings, ledger)).set_timeouts()
+    return [GivenModel(save) for save in _from_hub(ledger, view, hub, revisions or ["main"], step, start)]
 
 
 def _from_hub(
     ledger: Ledger, view: RunView, hub: Store, revisions: Sequence[str], step: int | None, start: Start
-) -> list[Entry]:
+) -> list[Save]:
     found = list(_revisions_named(hub, revisions))
     if step is not None and len(found) > 1:
         raise BadInput(f"--step places one revision, and {len(found)} are given. Leave it out, or give one.")
-    entries: list[Entry] = []
+    saves: list[Save] = []
     for revision, commit, own_step in found:
         place = own_step if step is None else step
-        if (entry := _known([*view.current, *entries], commit, place)) is None:
-            push = replace(hub.record_of(revision, commit), foreign=True)
+        if (save := _known([*view.current, *saves], commit, place)) is None:
             # A branch that has moved replaces its own earlier commit.
-            others = [
-                e for e in view.current if not (e.push.foreign and hub.holds(e.push)) or e.push.revision != revision
-            ]
+            others = [e for e in view.current if not (e.record.given and hub.holds(e.place)) or e.branch != revision]
             # `last` gives it every benchmark. Of those that a pattern matches, `every` chooses.
             last = revision in revisions or own_step == max(each or 0 for _, _, each in found)
-            entry = _new_entry(ledger, [*others, *entries], push, place or 0, last)
-            entry.push = replace(push, model=_facts_from_hub(hub, push, start, [*view.current, *entries]))
-        if entry not in entries:
-            entries.append(entry)
-    return entries
+            save = _new_save(ledger, view, [*others, *saves], revision, commit, place or 0, last)
+            facts = _facts_from_hub(hub, revision, commit, start, [*view.current, *saves])
+            save.add({PUBLICATION_FILE: replace(hub.publication_of(revision, commit), model=facts)})
+        if save not in saves:
+            saves.append(save)
+    return saves
 
 
-def _facts_from_hub(hub: Store, push: PushRecord, start: Start, others: list[Entry]) -> Json:
+def _facts_from_hub(hub: Store, branch: str, commit: str, start: Start, others: list[Save]) -> Json:
     """The adapters of one repo that do not name their base's commit all get the same one."""
-    if not (facts := hub.model_facts(str(push.revision), str(push.commit))).get("adapter"):
+    if not (facts := hub.model_facts(branch, commit)).get("adapter"):
         return facts
     name, revision = facts.get("base_model"), facts.get("base_revision")
-    same_base = (e.push.model for e in others if hub.holds(e.push) and e.push.model.get("base_model") == name)
+    in_repo = (each.publication.model for each in others if each.publication and hub.holds(each.place))
+    same_base = (each for each in in_repo if each.get("base_model") == name)
     commits = (each["base_revision"] for each in same_base if _COMMIT.fullmatch(each.get("base_revision") or ""))
     earlier = None if revision or start[1] else next(commits, None)
     config = {"base_model_name_or_path": name, "revision": revision}
-    return _with_base(facts, find_adapter_base(f"{hub.location}@{push.revision}", config, *start, earlier))
+    return _with_base(facts, find_adapter_base(f"{hub.location}@{branch}", config, *start, earlier))
 
 
 def _with_base(facts: Json, base: AdapterBase) -> Json:
@@ -148,14 +152,11 @@ def _from_folder(ledger: Ledger, view: RunView, folder: Path, step: int | None, 
     facts = describe_model(folder, None)
     if (adapter := folder / layout.ADAPTER_CONFIG).exists():
         facts = _with_base(facts, find_adapter_base(folder, read_config(adapter), *start))
-    push = PushRecord(state="published", revision=folder.name, commit=commit, model=facts, foreign=True)
-    entry = _new_entry(ledger, view.current, push, step or 0, last=True)
-    entry.push = replace(push, path=str((entry.folder / "model").relative_to(ledger.root)))
-    save = entry.save
-    manifest = Manifest(
-        run_id=view.run.run_id, step=save.step, save_id=save.save_id, saved_at=save.saved_at, files=files
-    )
-    return GivenModel(entry, folder, manifest)
+    save = _new_save(ledger, view, view.current, folder.name, commit, step or 0, last=True)
+    manifest = Manifest.of(save.record, run_id=view.run.run_id, files=files)
+    place = Place(str((save.folder / "model").relative_to(ledger.root)), commit)
+    save.add({PUBLICATION_FILE: Publication(place=place, weights=manifest.weights, model=facts)})
+    return GivenModel(save, folder, manifest)
 
 
 def _copy(source: Path, manifest: Manifest, target: Path) -> None:
@@ -167,20 +168,28 @@ def _copy(source: Path, manifest: Manifest, target: Path) -> None:
         write_manifest(folder, manifest)
 
 
-def _known(entries: list[Entry], commit: str, step: int | None) -> Entry | None:
-    published = (entry for entry in entries if entry.state == "published")
-    return next((entry for entry in published if entry.push.commit == commit and step in (None, entry.step)), None)
+def _known(saves: list[Save], commit: str, step: int | None) -> Save | None:
+    published = (save for save in saves if save.state == "published")
+    return next((save for save in published if save.commit == commit and step in (None, save.step)), None)
 
 
-def _new_entry(ledger: Ledger, others: list[Entry], push: PushRecord, step: int, last: bool) -> Entry:
+def _new_save(ledger: Ledger, view: RunView, others: list[Save], name: str, commit: str, step: int, last: bool) -> Save:
     # After a resume on an empty disk, the model has its scores but no files.
-    others = [other for other in others if not (other.push.foreign and other.push.commit == push.commit)]
-    holder = next((other.save.revision for other in others if other.step == step), None)
+    others = [other for other in others if not (other.record.given and other.commit == commit)]
+    holder = next((other.record.revision for other in others if other.step == step), None)
     if holder is not None or (checkpoint := layout.folder_of(ledger.output_dir, step)).is_dir():
         raise BadInput(
-            f"{push.revision} cannot be step {step} of {ledger.output_dir}, which is taken by "
+            f"{name} cannot be step {step} of {ledger.output_dir}, which is taken by "
             f"{checkpoint.name if holder is None else holder}. Give another --step, or a new folder as OUT."
         )
-    save_id, revision = str(push.commit)[:12], str(push.revision)
-    save = SaveRecord(step=step, save_id=save_id, saved_at=time.time(), revision=revision, last=last)
-    return Entry(ledger.folder_of(step, save_id), save, push)
+    record = SaveRecord(
+        step=step,
+        save_id=commit[:12],
+        sequence=next_sequence(view),
+        replaces=next((save.record.save_id for save in view.saves_at(step)[-1:] if save.commit != commit), None),
+        given=True,
+        saved_at=time.time(),
+        revision=name,
+        last=last,
+    )
+    return Save.of(ledger.folder_of(step, record.save_id), record)

@@ -4,7 +4,8 @@ from pkgutil import resolve_name
 
 from onsave.base.schedulers import DEFAULT_SCHEDULER, SCHEDULERS
 from onsave.jobs.allocation import Allocation, allocation_class
-from onsave.jobs.job import Scheduler
+from onsave.jobs.job import Scheduler, SchedulerUnavailable
+from onsave.settings.jobs import ClusterSettings
 from onsave.settings.run import Settings
 
 _TRIED_BY_AUTO = [name for name, backend in SCHEDULERS.items() if backend.auto]
@@ -41,3 +42,19 @@ def open_scheduler(settings: Settings) -> Scheduler:
 def current_allocation() -> Allocation | None:
     """The batch job that this process runs in, whether or not onsave submitted it."""
     return next(filter(None, (allocation_class(name).current() for name in SCHEDULERS)), None)
+
+
+def hardware_of(scheduler: Scheduler, settings: Settings) -> ClusterSettings:
+    """The recipe's `cluster` block, completed by the scheduler. Raises if the scheduler does not answer."""
+    if settings.cluster.gpus_per_node is not None:
+        return settings.cluster
+    stated = settings.cluster.model_dump(exclude_none=True)
+    return ClusterSettings(**scheduler.hardware().model_dump() | stated)
+
+
+def hardware_or_default(scheduler: Scheduler, settings: Settings) -> ClusterSettings:
+    """For jobs that are only checked or shown, and not submitted."""
+    try:
+        return hardware_of(scheduler, settings)
+    except SchedulerUnavailable:
+        return settings.cluster

@@ -3,14 +3,16 @@
 import time
 from contextlib import suppress
 from enum import Enum, auto
-from functools import cached_property
+from functools import cache, cached_property
 
 from onsave.base.errors import Exit
 from onsave.base.files import UnreadableFile
 from onsave.base.schedulers import backend_of
+from onsave.ledger.job import BenchmarkJob
 from onsave.ledger.ledger import Ledger
-from onsave.ledger.records import IN_FLIGHT, FrontPageNote, JobRecord
-from onsave.ledger.view import Entry, RunView
+from onsave.ledger.notes import PolicyNote
+from onsave.ledger.save import Save
+from onsave.ledger.view import Has, RunView
 
 _LONG_WAIT = 120  # seconds
 
@@ -25,39 +27,59 @@ class Goal(Enum):
 
 
 class Backlog:
+    """The lists cost as much as they are long. The tests for a goal only count."""
+
     def __init__(self, ledger: Ledger, view: RunView | None = None) -> None:
         self.ledger = ledger
         self.view = view = view or ledger.read()
-        self.pending = view.in_state("pending")
-        self.failed = view.in_state("failed")
-        self.lost = [entry for entry in view.entries if entry.is_lost]
         self.state = state_to_send(ledger, view)
         self.state_error = upload.error if view.unsent_states and (upload := ledger.state_upload.read()) else None
         self.final_model = ledger.final_model.read()
-        jobs = [(entry, job) for entry in view.in_state("published", "pruned") for job in entry.jobs.values()]
-        self.unsubmitted = [job for _, job in jobs if job.state == "pending"]
-        self.in_flight = [job for _, job in jobs if job.state in IN_FLIGHT]
-        self.done = [job for _, job in jobs if job.state == "done"]
-        self.failed_jobs = [(entry, job) for entry, job in jobs if job.state == "failed" and not entry.abandoned]
+        self._max_jobs_of = cache(self._read_max_jobs)
 
     @property
-    def outdated(self) -> list[tuple[Entry, JobRecord]]:
-        """Scores of an earlier definition that can be measured again, and that no job is replacing."""
-        finished = ((entry, job) for entry in self.view.curve for job in entry.job_records.values())
+    def pending(self) -> list[Save]:
+        return self.view.in_state("pending")
+
+    @property
+    def failed(self) -> list[Save]:
+        return self.view.in_state("failed")
+
+    @property
+    def lost(self) -> list[Save]:
+        return [save for save in self.view.having(Has.LOST_CHECKPOINT) if save.is_lost]
+
+    @property
+    def unsubmitted(self) -> list[BenchmarkJob]:
+        return [job for _, job in self.view.jobs_with(Has.UNSUBMITTED_JOB)]
+
+    @property
+    def in_flight(self) -> list[BenchmarkJob]:
+        return [job for _, job in self.view.jobs_with(Has.JOB_IN_FLIGHT)]
+
+    @property
+    def failed_jobs(self) -> list[tuple[Save, BenchmarkJob]]:
+        return [(save, job) for save, job in self.view.jobs_with(Has.FAILED_JOB) if not save.abandoned]
+
+    @property
+    def outdated(self) -> list[tuple[Save, BenchmarkJob]]:
+        """Outdated scores that can be measured again, and that no job is replacing."""
+        done = self.view.jobs_with(Has.DONE_JOB)
         return [
-            (e, job) for e, job in finished if job.state == "done" and e.is_outdated(job) and e.state == "published"
+            (save, job) for save, job in done if job.is_outdated and save.state == "published" and not save.abandoned
         ]
 
     @property
     def not_before(self) -> float:
         """The time until which the store has asked us to wait, in seconds since the epoch. 0 if it has not."""
-        upload = self.ledger.state_upload.read()
-        return max([upload.retry_at if upload else 0, *(entry.push.retry_at for entry in self.pending)])
+        upload, waiting = self.ledger.state_upload.read(), self.view.having(Has.WAIT_FOR_STORE)
+        times = [save.upload.retry_at for save in waiting if save.state == "pending"]
+        return max([upload.retry_at if upload else 0, *times])
 
     @cached_property
-    def front_page(self) -> FrontPageNote:
+    def policies(self) -> PolicyNote:
         """No goal includes the work that it shows as put off. Only follow-up jobs, which hold no GPU, wait for that."""
-        return self.ledger.front_page.read() or FrontPageNote()
+        return self.ledger.policies.read() or PolicyNote()
 
     @property
     def awaits_final_model(self) -> bool:
@@ -65,7 +87,7 @@ class Backlog:
 
     @property
     def awaits_uploads(self) -> bool:
-        return bool(self.pending or self.state or self.awaits_final_model)
+        return bool(self.view.count("pending") or self.state or self.awaits_final_model)
 
     @property
     def is_over(self) -> bool:
@@ -75,20 +97,22 @@ class Backlog:
     def has_reached(self, goal: Goal) -> bool:
         if goal is Goal.IDLE:
             return not self.awaits_uploads or (self._is_told_to_wait and not self.awaits_final_model)
-        return not (
-            self.awaits_uploads or self.waits_for_jobs(goal) or (self.unsubmitted and not self._is_at_max_jobs())
-        )
+        if self.awaits_uploads or self.waits_for_jobs(goal):
+            return False
+        in_flight = self.view.count(Has.JOB_IN_FLIGHT)
+        return all(self._max_jobs_of(job.plan) <= in_flight for _, job in self.view.jobs_with(Has.UNSUBMITTED_JOB))
 
     def waits_for_jobs(self, goal: Goal) -> bool:
         """Whether the goal depends on running jobs. No timeout applies to those."""
         if goal is Goal.ALL_JOBS_ENDED:
-            return bool(self.in_flight)
-        local_jobs_count = goal is Goal.LOCAL_JOBS_ENDED or bool(self.unsubmitted)
-        return local_jobs_count and any(backend_of(job.scheduler).runs_here for job in self.in_flight)
+            return bool(self.view.count(Has.JOB_IN_FLIGHT))
+        local_jobs_count = goal is Goal.LOCAL_JOBS_ENDED or bool(self.view.count(Has.UNSUBMITTED_JOB))
+        in_flight = self.view.jobs_with(Has.JOB_IN_FLIGHT)
+        return local_jobs_count and any(backend_of(job.scheduler).runs_here for _, job in in_flight)
 
     def exit_status(self, *, count_running: bool = True) -> Exit:
         if self.awaits_uploads or self.unsubmitted or (count_running and self.in_flight):
-            return Exit.FAILED if any(entry.push.blocked for entry in self.failed) else Exit.PENDING
+            return Exit.FAILED if any(save.upload.blocked for save in self.failed) else Exit.PENDING
         wrong = self.failed or self.lost or self.failed_jobs or self.view.damaged or self.state_error
         return Exit.FAILED if wrong or self.final_model else Exit.OK
 
@@ -96,20 +120,15 @@ class Backlog:
     def _is_told_to_wait(self) -> bool:
         return self.not_before > time.time() + _LONG_WAIT
 
-    def _is_at_max_jobs(self) -> bool:
-        return all(
-            self._max_jobs_of(job) <= len(self.in_flight) for job in {j.plan: j for j in self.unsubmitted}.values()
-        )
-
-    def _max_jobs_of(self, job: JobRecord) -> float:
+    def _read_max_jobs(self, plan: str) -> float:
         with suppress(UnreadableFile, KeyError):
-            return self.ledger.read_plan(job.plan)["scheduling"]["max_jobs"]
+            return self.ledger.read_plan(plan)["scheduling"]["max_jobs"]
         return float("inf")
 
 
-def state_to_send(ledger: Ledger, view: RunView) -> Entry | None:
+def state_to_send(ledger: Ledger, view: RunView) -> Save | None:
     """The save with the newest training state, unless its upload has failed for good."""
     if not (unsent := view.unsent_states):
         return None
     upload = ledger.state_upload.read()
-    return None if upload and upload.failed == unsent[-1].save.save_id else unsent[-1]
+    return None if upload and upload.failed == unsent[-1].record.save_id else unsent[-1]

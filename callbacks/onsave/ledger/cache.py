@@ -3,19 +3,19 @@
 The output folder may be on NFS or Lustre, where each open is a request to a metadata server that all users share.
 """
 
-import copy
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
 from onsave.base.errors import OnsaveError
-from onsave.ledger import reading
+from onsave.ledger.job import UNFINISHED
 from onsave.ledger.line_file import LineFile
-from onsave.ledger.records import UNFINISHED, CurrentBenchmark, RunRecord
-from onsave.ledger.view import Entry, RunView
+from onsave.ledger.reading import RecordFiles
+from onsave.ledger.records import RecordOfSave
+from onsave.ledger.save import SAVE_FILE, Save
+from onsave.ledger.view import RunRecords, RunView, StepRecords
 
 _FAST_POLL, _SLOW_POLL = 0.05, 0.5  # seconds: directly after a change, and otherwise
 _SWEEP_SECONDS = 30
@@ -23,7 +23,7 @@ _STEPS_PER_SWEEP = 2
 
 
 class ChangeLog:
-    """A file with one line for each record that was written: its step, or nothing if it belongs to the whole run.
+    """A file with a line for each record that was written: `STEP/SAVE_ID/NAME`, or nothing if it is the whole run's.
 
     It is only a hint. A line is lost if the disk is full, if its writer is killed, or if two hosts append at
     the same moment on NFS.
@@ -34,8 +34,7 @@ class ChangeLog:
         self._unwritten: list[str] = []
         self._wake_ups: SimpleQueue[None] = SimpleQueue()
 
-    def add(self, step: int | None = None) -> None:
-        line = "" if step is None else f"{step:09d}"
+    def add(self, line: str = "") -> None:
         try:
             self._file.append(line)
         except OSError:
@@ -60,24 +59,20 @@ class ChangeLog:
         return own
 
 
-@dataclass
-class _Step:
-    entries: list[Entry]
-    damaged: list[str]
-
-
 class RecordCache:
     """Any thread may use it. A sweep finds what the log has missed: soon in unfinished steps, slowly in the others."""
 
-    def __init__(self, root: Path, changes: ChangeLog) -> None:
+    def __init__(self, files: RecordFiles, changes: ChangeLog) -> None:
         self.version = 0  # rises when the records may have changed
-        self._root = root
+        self._files = files
         self._changes = changes
         self._lock = threading.Lock()
-        self._run: tuple[RunRecord, dict[str, CurrentBenchmark]] | None = None
-        self._steps: dict[str, _Step] = {}  # by the name of the step's folder
-        self._stale: set[str] | None = None  # the steps to read again; None means all
-        self._unswept: list[str] = []
+        self._run: RunRecords | None = None
+        self._steps: dict[int, StepRecords] = {}
+        self._history: list[int] = []  # the steps that have changed, in order. Each view remembers its position
+        self._stale: set[tuple[int, str]] | None = None  # the files to read again, with "" for a whole step. None: all
+        self._damaged: set[int] = set()
+        self._unswept: list[int] = []
         self._changed_at = self._swept_at = time.monotonic()
 
     def poll(self) -> int:
@@ -86,25 +81,34 @@ class RecordCache:
         with self._lock:
             self._read_log()
             if time.monotonic() - self._swept_at > _SWEEP_SECONDS:
-                with suppress(OSError, OnsaveError):  # `read` reports it
+                with suppress(OSError, OnsaveError):  # `update` reports it
                     self._sweep()
         return self.version
 
-    def read(self, *, everything: bool = False) -> RunView:
-        """The caller gets entries of its own, which it may change."""
+    def update(self, view: RunView | None = None, *, everything: bool = False) -> RunView:
+        """Bring the caller's view up to date, or make one."""
         with self._lock:
             self._read_log()
-            self._run = self._run or self._read_run()
+            if self._run is None or self._run.damaged:
+                self._run = self._files.whole_run()
             if everything or self._stale is None:
-                self._stale = self._steps.keys() | self._step_names()
-            self._stale |= {name for name, step in self._steps.items() if _may_change_unlogged(step)}
-            for name in list(self._stale):
-                self._read_step(name)
-                self._stale.remove(name)
-            steps = [self._steps[name] for name in sorted(self._steps)]
-            run, benchmarks = self._run
-        entries = [_copy_of(entry) for step in steps for entry in step.entries]
-        return reading.view_of(self._root, run, entries, [text for step in steps for text in step.damaged], benchmarks)
+                self._stale = {(step, "") for step in self._steps.keys() | self._files.steps()}
+            for step, file in list(self._stale):
+                self._read(step, file)
+                self._stale.remove((step, file))
+            self._stale |= {(step, "") for step in self._damaged}  # a failure to read may be temporary
+            if view and view.source and view.source[0] is self:
+                changed = set(self._history[view.source[1] :])
+            else:
+                changed = {*self._steps, *(view.steps if view else ())}
+            run, position = self._run, len(self._history)
+            steps = {step: self._steps.get(step, StepRecords()) for step in sorted(changed)}
+        if view is None:
+            view = RunView(self._files.root, run, steps)
+        elif steps or view.records != run:
+            view.update(run, steps)
+        view.source = (self, position)
+        return view
 
     def _read_log(self) -> None:
         lines = self._changes.new_lines()
@@ -112,34 +116,31 @@ class RecordCache:
             self._stale = self._run = None
         elif not lines:
             return
-        elif self._stale is not None:
-            self._stale.update(line for line in lines if line.isdecimal())
-        if not all(line.isdecimal() for line in lines or ()):
-            self._run = None
+        for step, _, file in (line.partition("/") for line in lines or ()):
+            if not step.isdecimal():
+                self._run = None
+            elif self._stale is not None:
+                self._stale.add((int(step), file))
         self._note_change()
 
     def _sweep(self) -> None:
-        self._swept_at, names = time.monotonic(), self._step_names()
-        self._unswept = self._unswept or sorted(names)
+        self._swept_at, on_disk = time.monotonic(), self._files.steps()
+        self._unswept = self._unswept or sorted(on_disk)
         some = {self._unswept.pop() for _ in self._unswept[:_STEPS_PER_SWEEP]}
-        some |= {name for name, step in self._steps.items() if any(map(_is_unfinished, step.entries))}
-        for name in some | (names ^ self._steps.keys()):
-            self._read_step(name)
-        if (run := self._read_run()) != self._run:
+        some |= {step for step, found in self._steps.items() if any(map(_is_unfinished, found.saves.values()))}
+        for step in some | (on_disk ^ self._steps.keys()):
+            self._read(step)
+        if (run := self._files.whole_run()) != self._run:
             self._run = run
             self._note_change()
 
-    def _read_run(self) -> tuple[RunRecord, dict[str, CurrentBenchmark]]:
-        return reading.read_run(self._root), reading.read_current_benchmarks(self._root)
-
-    def _step_names(self) -> set[str]:
-        return {path.rpartition("/")[2] for path in reading.folders_in(str(self._root / reading.STEPS))}
-
-    def _read_step(self, name: str) -> None:
-        damaged: list[str] = []
-        step = _Step(reading.read_step_folder(f"{self._root}/{reading.STEPS}/{name}", damaged), damaged)
-        if step != self._steps.get(name, _Step([], [])):
-            self._steps[name] = step
+    def _read(self, step: int, file: str = "") -> None:
+        known = self._steps.get(step, StepRecords())
+        found = self._files.step_with(known, step, file) if file else self._files.step(step)
+        (self._damaged.add if found.damaged else self._damaged.discard)(step)
+        if found != known:
+            self._steps[step] = found
+            self._history.append(step)
             self._note_change()
 
     def _note_change(self) -> None:
@@ -147,16 +148,8 @@ class RecordCache:
         self._changed_at = time.monotonic()
 
 
-def _may_change_unlogged(step: _Step) -> bool:
-    """A failure to read may be temporary, and no record is written when a training state is removed."""
-    return bool(step.damaged) or any(entry.may_have_state_pin for entry in step.entries)
-
-
-def _is_unfinished(entry: Entry) -> bool:
-    return entry.state == "pending" or any(job.state in UNFINISHED for job in entry.job_records.values())
-
-
-def _copy_of(entry: Entry) -> Entry:
-    own = copy.copy(entry)
-    own.job_records = dict(entry.job_records)
-    return own
+def _is_unfinished(records: dict[str, RecordOfSave]) -> bool:
+    if SAVE_FILE not in records:
+        return False
+    save = Save(Path(), records)
+    return save.state == "pending" or any(job.state in UNFINISHED for job in save.jobs.values())

@@ -3,28 +3,28 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from onsave.base import versions
-from onsave.base.files import DamagedFile, parse_json
+from onsave.base.files import DamagedFile, id_of, parse_json
 from onsave.ledger.backlog import Backlog
 from onsave.ledger.lease import Lease, lane_lease
-from onsave.ledger.ledger import Ledger, id_of
+from onsave.ledger.ledger import Ledger
 from onsave.ledger.line_file import LineFile
 from onsave.ledger.records import AVERAGES, RunRecord
-from onsave.ledger.view import Entry, RunView
+from onsave.ledger.save import Save
+from onsave.ledger.view import RunView
 
 Event = dict[str, Any]  # JSON, as `notify` and callbacks get it
 EVENTS = ("published", "scored", "regressed", "failed", "finished")
 LANE = "events"  # the name of the lease under which the log is written
 
 
-def event_at(entry: Entry, kind: str, identity: object, **fields: Any) -> Event:
+def event_at(save: Save, kind: str, identity: object, **fields: Any) -> Event:
     """Every process computes the same id. It begins with the id of the save."""
-    name = f"{entry.save.save_id}/{entry.step}/{kind}/{id_of({'identity': identity})}"
-    foreign = {} if entry.is_trained_here else {"foreign": True}
-    return {"format": versions.EVENT, "event": kind, "step": entry.step, **fields, **foreign, "id": name}
+    name = f"{save.record.save_id}/{save.step}/{kind}/{id_of({'identity': identity})}"
+    foreign = {} if save.origin == "run" else {"foreign": True}
+    return {"format": versions.EVENT, "event": kind, "step": save.step, **fields, **foreign, "id": name}
 
 
 def is_about(event: Event, saves: set[tuple[str, int]]) -> bool:
@@ -32,55 +32,62 @@ def is_about(event: Event, saves: set[tuple[str, int]]) -> bool:
     return (event["id"].partition("/")[0], event["step"]) in saves
 
 
-def events_of(entry: Entry) -> Iterator[Event]:
+def events_of(save: Save) -> Iterator[Event]:
     """What has happened to a save on the curve, and still holds."""
-    push = entry.push
-    if entry.state == "failed" or entry.is_lost:
-        yield event_at(entry, "failed", entry.reason, benchmark=None, error=entry.reason)
-    if push.commit:
-        where = {"repo": push.repo, "revision": push.revision, "commit": push.commit}
-        due = {"benchmarks": list(entry.jobs), AVERAGES: _due_averages(entry)}
-        yield event_at(entry, "published", push.commit, **where, **due)
-    for name, job in entry.job_records.items():
-        if job.state == "failed":
-            log = str(entry.job_log(job))
-            yield event_at(entry, "failed", [name, job.attempt], benchmark=name, error=job.error, log=log)
-    for name in entry.all_scores():
-        yield scored_event(entry, name)
+    yield from save_events(save)
+    for name in (*sorted(save.jobs), AVERAGES):
+        yield from benchmark_events(save, name)
 
 
-def scored_event(entry: Entry, benchmark: str) -> Event:
-    scores = entry.current_scores(benchmark)
-    errors = {metric: error for metric in scores if (error := entry.stderr(f"{benchmark}/{metric}")) is not None}
-    if job := entry.scored_job(benchmark):
-        attempt, definition = job.attempt, job.definition
+def save_events(save: Save) -> Iterator[Event]:
+    if save.state == "failed" or save.is_lost:
+        yield event_at(save, "failed", save.reason, benchmark=None, error=save.reason)
+    if save.commit:
+        where = {"repo": save.place.repo, "revision": save.branch, "commit": save.commit}
+        due = {"benchmarks": list(save.jobs), AVERAGES: _due_averages(save)}
+        yield event_at(save, "published", save.commit, **where, **due)
+
+
+def benchmark_events(save: Save, name: str) -> Iterator[Event]:
+    if (job := save.jobs.get(name)) and job.state == "failed":
+        log = str(save.job_log(job))
+        yield event_at(save, "failed", [name, job.next_attempt - 1], benchmark=name, error=job.error, log=log)
+    if save.current_scores(name):
+        yield scored_event(save, name)
+
+
+def scored_event(save: Save, benchmark: str) -> Event:
+    scores = save.current_scores(benchmark)
+    errors = {metric: error for metric in scores if (error := save.stderr(f"{benchmark}/{metric}")) is not None}
+    if result := save.result(benchmark):
+        attempt, definition = result.number, result.measure.definition
     else:
-        defined = {
-            name: each.definition for name, each in entry.benchmarks.items() if name in entry.averaged_benchmarks
-        }
-        attempt, definition = 0, id_of({AVERAGES: entry.averages, "definitions": defined})
+        benchmarks = save.context.benchmarks
+        defined = {name: each.definition for name, each in benchmarks.items() if name in save.averaged_benchmarks}
+        attempt, definition = 0, id_of({AVERAGES: save.averages, "definitions": defined})
     identity = [benchmark, attempt, definition, scores]
-    return event_at(entry, "scored", identity, benchmark=benchmark, scores=scores, stderr=errors, definition=definition)
+    return event_at(save, "scored", identity, benchmark=benchmark, scores=scores, stderr=errors, definition=definition)
 
 
-def _due_averages(entry: Entry) -> list[str]:
-    return [name for name, parts in entry.averages.items() if all(p.partition("/")[0] in entry.jobs for p in parts)]
+def _due_averages(save: Save) -> list[str]:
+    return [name for name, parts in save.averages.items() if all(p.partition("/")[0] in save.jobs for p in parts)]
 
 
 def finished_events(ledger: Ledger, view: RunView) -> list[Event]:
     """While training goes on, the last step is that of an earlier start."""
     if not (view.has_ended and (backlog := Backlog(ledger, view)).is_over) or Lease(ledger.training_lease).is_held():
         return []
-    last = ([entry for entry in view.curve if entry.is_trained_here] or view.curve)[-1]
+    last = view.last
+    assert last is not None
     failures = len(backlog.failed) + len(backlog.lost) + len(backlog.failed_jobs)
     return [event_at(last, "finished", None, scores=last.all_scores(), failures=failures)]
 
 
-def is_from_repo(event: Event, entry: Entry) -> bool:
+def is_from_repo(event: Event, save: Save) -> bool:
     """Whether it happened on another disk, where `notify` has heard it."""
     if event["event"] == "scored":
-        return entry.has_scores_from_repo(event["benchmark"])
-    return event["event"] == "published" and entry.is_from_repo
+        return save.has_scores_from_repo(event["benchmark"])
+    return event["event"] == "published" and save.is_from_repo
 
 
 def log_past_events(ledger: Ledger, run: RunRecord) -> None:
@@ -88,9 +95,9 @@ def log_past_events(ledger: Ledger, run: RunRecord) -> None:
     if not (run.settings.get("notify") and ledger.exists()) or ledger.read_run().settings.get("notify"):
         return
     with lane_lease(ledger.root, LANE):
-        view, log = replace(ledger.read(), run=run), EventLog(ledger)
+        view, log = ledger.read(run), EventLog(ledger)
         log.read_new()
-        events = [event for entry in view.curve for event in events_of(entry)] + finished_events(ledger, view)
+        events = [event for save in view.curve for event in events_of(save)] + finished_events(ledger, view)
         log.append([(event, False) for event in events if event["id"] not in log.ids])
 
 

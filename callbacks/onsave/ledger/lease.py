@@ -36,6 +36,10 @@ class Lease:
             return abs(time.time() - (self.renewed_at() or 0) / 1e9) < 4 * LEASE_SECONDS
         return False
 
+    def is_held_here(self) -> bool:
+        """Whether this process is its holder."""
+        return bool((owner := self._lock.owner) and (owner.hostname, owner.pid) == (socket.gethostname(), os.getpid()))
+
     def renewed_at(self) -> int | None:
         """A number that changes each time the holder renews the lease. None if there is no holder."""
         with suppress(FileNotFoundError), self._path.open("rb"):  # opening it refreshes NFS's cache of its time

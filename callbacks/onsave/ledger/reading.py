@@ -1,46 +1,193 @@
-"""Turns the stored files into records, and the records into a view of the run.
+"""The files of the records: their names, and how they are read.
 
 Paths are strings here: over thousands of records, building `Path` objects costs more than the reading.
 """
 
 import os
 from contextlib import suppress
-from dataclasses import fields
-from functools import cache
 from pathlib import Path
-from types import GenericAlias
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import quote
 
 from onsave.base import versions
 from onsave.base.errors import BadInput
-from onsave.base.files import DamagedFile, parse_json
+from onsave.base.files import DamagedFile, UnreadableFile, parse_json, parse_versioned
+from onsave.ledger.notes import SchedulerNote
 from onsave.ledger.records import (
-    NOT_OURS,
-    Activity,
+    Attempt,
     CurrentBenchmark,
-    JobRecord,
-    PushRecord,
+    Deletion,
+    Publication,
+    RecordOfSave,
+    Request,
+    Result,
     RunRecord,
     SaveRecord,
-    Skip,
-    SkipKind,
+    TrainingRecord,
+    UploadRecord,
 )
-from onsave.ledger.view import Entry, RunView, mark_abandoned
+from onsave.ledger.save import DELETION_FILE, PUBLICATION_FILE, SAVE_FILE, UPLOAD_FILE
+from onsave.ledger.view import RunRecords, StepRecords
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
 
 T = TypeVar("T")
-Record = TypeVar("Record", RunRecord, SaveRecord, PushRecord, JobRecord, CurrentBenchmark, Activity)
 
-RUN_FILE, PUSH_FILE, ATTEMPT_FILE = "run.json", "push.json", "attempt.json"
-STEPS, BENCHMARKS = "steps", "benchmarks"
+RUN_FILE, SCHEDULER_FILE = "run.json", "scheduler.json"
+MIGRATING = "migrating"  # the only key of the run's file while `onsave.migration` is at work
+STEPS, TRAININGS, BENCHMARKS = "steps", "trainings", "benchmarks"
+
+_VERSIONS = {
+    RunRecord: versions.RUN,
+    TrainingRecord: versions.TRAINING,
+    CurrentBenchmark: versions.BENCHMARK,
+    SaveRecord: versions.SAVE,
+    UploadRecord: versions.UPLOAD,
+    Publication: versions.PUBLICATION,
+    Deletion: versions.DELETION,
+    Request: versions.REQUEST,
+    Attempt: versions.ATTEMPT,
+    Result: versions.RESULT,
+}
+# In a save's folder, by the file's name up to its first hyphen.
+_KINDS: dict[str, type[RecordOfSave]] = {
+    SAVE_FILE: SaveRecord,
+    UPLOAD_FILE: UploadRecord,
+    PUBLICATION_FILE: Publication,
+    DELETION_FILE: Deletion,
+    "request": Request,
+    "attempt": Attempt,
+    "result": Result,
+}
+_ADAPTERS: dict[type, "TypeAdapter[Any]"] = {}
+_NAMES = {kind: name for name, kind in _KINDS.items()}
 
 
-def read_run(root: Path) -> RunRecord:
+class NotMigrated(UnreadableFile):
+    """The folder has to go through `onsave.migration` first."""
+
+
+def file_of(record: RecordOfSave | TrainingRecord | CurrentBenchmark) -> str:
+    """Relative to its save's folder, or else to `_onsave/`."""
+    match record:
+        case TrainingRecord():
+            return f"{TRAININGS}/{quote(record.training_id, safe='')}.json"
+        case CurrentBenchmark():
+            return f"{BENCHMARKS}/{quote(record.benchmark, safe='')}.json"
+        case Attempt():
+            return f"attempt-{record.name}.json"
+        case Request() | Result():
+            return f"{_NAMES[type(record)]}-{quote(record.benchmark, safe='')}-{record.number}.json"
+    return _NAMES[type(record)]
+
+
+def kind_of(file: str) -> type[RecordOfSave] | None:
+    return _KINDS.get(file.partition("-")[0]) if file.endswith(".json") else None
+
+
+def version_of(kind: type) -> int:
+    return _VERSIONS.get(kind, versions.NOTE)
+
+
+def fields_of(record: Any) -> dict[str, Any]:
+    """Without those that have their default, which makes thousands of records much quicker to read."""
+    return _adapter(type(record)).dump_python(record, exclude_defaults=True)
+
+
+def record_from(fields: Any, kind: type[T], name: str) -> T:
+    """Unknown fields are ignored."""
     try:
-        return read_record(str(root / RUN_FILE), RunRecord)
+        return _adapter(kind).validate_python(fields)
+    except ValueError as error:
+        first = error.errors()[0]  # type: ignore[attr-defined]
+        raise DamagedFile(f"{name} is damaged at {'.'.join(map(str, first['loc']))[:100]!r}: {first['msg']}") from None
+
+
+def _adapter(kind: type) -> "TypeAdapter[Any]":
+    return _ADAPTERS.get(kind) or _ADAPTERS.setdefault(kind, _new_adapter(kind))
+
+
+def _new_adapter(kind: type) -> "TypeAdapter[Any]":
+    from pydantic import TypeAdapter  # `onsave export` reads no record, and must start quickly
+
+    return TypeAdapter(kind)
+
+
+def read_record(path: str, kind: type[T]) -> T:
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+        return record_from(parse_json(file.read(), path, version_of(kind)), kind, path)
+
+
+class RecordFiles:
+    """Reads a run's records from its `_onsave` folder."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def run(self) -> RunRecord:
+        path = self.root / RUN_FILE
+        try:
+            version, fields = parse_versioned(path.read_bytes(), str(path), versions.RUN)
+            if version < versions.RUN or MIGRATING in fields:
+                raise NotMigrated(f"{self.root} has records of an earlier format. `onsave sync` converts them.")
+            return record_from(fields, RunRecord, str(path))
+        except (FileNotFoundError, NotADirectoryError):
+            raise BadInput(_why_no_run(self.root)) from None
+        except DamagedFile as error:
+            raise DamagedFile(f"{error}. Move it aside and start training again, which writes a new one.") from None
+
+    def whole_run(self, run: RunRecord | None = None) -> RunRecords:
+        """`run` takes the place of the stored one."""
+        run, damaged = run or self.run(), list[str]()
+        trainings = {each.training_id: each for each in self._all_in(TRAININGS, TrainingRecord, damaged)}
+        benchmarks = {each.benchmark: each for each in self._all_in(BENCHMARKS, CurrentBenchmark, damaged)}
+        note = _read_or_report(f"{self.root}/{SCHEDULER_FILE}", SchedulerNote, []) or SchedulerNote()
+        return RunRecords(run, trainings, benchmarks, note.reasons, damaged)
+
+    def steps(self) -> set[int]:
+        return {int(name) for name in _names_in(f"{self.root}/{STEPS}") if name.isdecimal()}
+
+    def step(self, step: int) -> StepRecords:
+        found, folder = StepRecords(), f"{self.root}/{STEPS}/{step:09d}"
+        for save_id in _names_in(folder):
+            records = found.saves[save_id] = {}
+            for name in _names_in(f"{folder}/{save_id}"):
+                if (kind := kind_of(name)) and (
+                    record := _read_or_report(f"{folder}/{save_id}/{name}", kind, found.damaged)
+                ):
+                    records[name] = record
+        return found
+
+    def step_with(self, known: StepRecords, step: int, file: str) -> StepRecords:
+        """Reads only one file again, which is given as `SAVE_ID/NAME`."""
+        save_id, _, name = file.partition("/")
+        if (kind := kind_of(name)) and save_id in known.saves:
+            with suppress(DamagedFile, OSError):
+                record = read_record(f"{self.root}/{STEPS}/{step:09d}/{file}", kind)
+                return StepRecords(known.saves | {save_id: known.saves[save_id] | {name: record}}, known.damaged)
+        return self.step(step)
+
+    def _all_in(self, folder: str, kind: type[T], damaged: list[str]) -> list[T]:
+        names = [name for name in _names_in(f"{self.root}/{folder}") if not name.startswith("_tmp-")]
+        return list(filter(None, (_read_or_report(f"{self.root}/{folder}/{name}", kind, damaged) for name in names)))
+
+
+def _read_or_report(path: str, kind: type[T], damaged: list[str]) -> T | None:
+    try:
+        return read_record(path, kind)
+    except FileNotFoundError:
+        return None
+    except (DamagedFile, OSError) as error:  # a record of a later format stops everything instead
+        damaged.append(str(error))
+        return None
+
+
+def _names_in(folder: str) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))  # noqa: PTH208
     except (FileNotFoundError, NotADirectoryError):
-        raise BadInput(_why_no_run(root)) from None
-    except DamagedFile as error:
-        raise DamagedFile(f"{error}. Move it aside and start training again, which writes a new one.") from None
+        return []
 
 
 def _why_no_run(root: Path) -> str:
@@ -55,115 +202,3 @@ def _why_no_run(root: Path) -> str:
         f"{folder} has no onsave records. Give the output_dir of a run that used push_to_hub_revision."
         "\nFor checkpoints that were saved without onsave, run `onsave bench FOLDER --config RECIPE` first."
     )
-
-
-def read_current_benchmarks(root: Path) -> dict[str, CurrentBenchmark]:
-    found = {}
-    for path in (root / BENCHMARKS).glob("[!_]*.json"):
-        with suppress(FileNotFoundError, DamagedFile):  # then the newest job's definition counts
-            current = read_record(str(path), CurrentBenchmark)
-            found[current.benchmark] = current
-    return found
-
-
-def view_of(
-    root: Path, run: RunRecord, entries: list[Entry], damaged: list[str], benchmarks: dict[str, CurrentBenchmark]
-) -> RunView:
-    view = RunView(root, run, entries, damaged, _benchmarks_of_newest_jobs(entries) | benchmarks)
-    mark_abandoned(view)
-    for entry in entries:
-        entry.benchmarks = view.benchmarks
-    return view
-
-
-def _benchmarks_of_newest_jobs(entries: list[Entry]) -> dict[str, CurrentBenchmark]:
-    """For runs of releases that did not record which definition is the current one."""
-    in_order = sorted(entries, key=lambda entry: entry.save.saved_at)
-    newest = {job.benchmark: job for entry in in_order for job in entry.job_records.values() if job.definition}
-    return {
-        name: CurrentBenchmark(benchmark=name, plan=job.plan, definition=job.definition) for name, job in newest.items()
-    }
-
-
-def folders_in(folder: str) -> list[str]:
-    try:
-        with os.scandir(folder) as found:
-            return sorted(item.path for item in found if item.is_dir())
-    except FileNotFoundError:
-        return []
-
-
-def read_step_folder(folder: str, damaged: list[str]) -> list[Entry]:
-    entries = [entry for save in folders_in(folder) if (entry := _read_entry(save, damaged))]
-    entries.sort(key=lambda entry: (entry.save.saved_at, entry.save.save_id))
-    for entry in entries[:-1]:
-        entry.superseded = True
-    return entries
-
-
-def _read_entry(folder: str, damaged: list[str]) -> Entry | None:
-    def read(name: str, kind: type[Record]) -> Record | None:
-        try:
-            return read_record(f"{folder}/{name}", kind)
-        except FileNotFoundError:
-            return None
-        except (DamagedFile, OSError) as error:  # a record of a later format stops everything instead
-            damaged.append(str(error))
-            return None
-
-    if (save := read("save.json", SaveRecord)) is None:
-        return None
-    push = read(PUSH_FILE, PushRecord) or PushRecord()  # earlier releases also keep attempts in this file
-    entry = Entry(Path(folder), save, push if push.commit else read(ATTEMPT_FILE, PushRecord) or push)
-    names = sorted(os.listdir(folder))  # noqa: PTH208
-    entry.may_have_state_pin = bool(save.state_files) and entry.state_pin.name in names
-    for name in names:
-        if name.startswith("job-") and (job := read(name, JobRecord)):
-            entry.job_records[job.benchmark] = job
-    return entry
-
-
-def read_record(path: str, kind: type[Record]) -> Record:
-    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-        stored = parse_json(file.read(), path, versions.RUN)
-    if isinstance(reason := stored.get("skipped"), str):
-        stored["skipped"] = Skip(_skip_kind(reason, stored.get("skip_kind")), reason)
-    return checked(stored, kind, path)
-
-
-def _skip_kind(reason: str, stored: object) -> SkipKind:
-    if stored in list(SkipKind):
-        return SkipKind(str(stored))
-    # Older records have only the reason's text.
-    if reason.startswith("publish_every"):
-        return SkipKind.OFF_CADENCE
-    return SkipKind.NOT_OURS if reason == NOT_OURS.reason else SkipKind.ERROR
-
-
-def checked(stored: dict[str, Any], kind: type[T], path: str) -> T:
-    """Build a record or a note from stored fields, whose types must be right. Unknown fields are ignored."""
-    shape = _shape_of(kind)  # type: ignore[arg-type]
-    known = {name: value for name, value in stored.items() if name in shape}
-    for name, value in known.items():
-        types, choices = shape[name]
-        if not isinstance(value, types) or (choices and value not in choices):
-            raise DamagedFile(f"{path} is damaged: {name} is {repr(value)[:40]}")
-    try:
-        return kind(**known)
-    except TypeError:
-        raise DamagedFile(f"{path} is damaged: a field is missing") from None
-
-
-@cache
-def _shape_of(kind: type) -> dict[str, tuple[Any, tuple[str, ...]]]:
-    """For each field of a record, its types and the values that it is limited to."""
-    shape: dict[str, tuple[Any, tuple[str, ...]]] = {}
-    for field in fields(kind):
-        if get_origin(field.type) is Literal:
-            shape[field.name] = (str, get_args(field.type))
-        elif isinstance(field.type, GenericAlias):
-            shape[field.name] = (get_origin(field.type), ())
-        else:
-            is_float = float in (field.type, *get_args(field.type))
-            shape[field.name] = ((field.type, int) if is_float else field.type, ())
-    return shape

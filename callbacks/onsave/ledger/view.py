@@ -1,219 +1,113 @@
-"""A run as its records show it at one moment."""
+"""A run as its records show it. An update costs as much as what has changed, however long the run is."""
 
-import math
-from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from bisect import bisect_left, insort
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from pathlib import Path
 
 from onsave.base.ranking import is_usually_minimised
-from onsave.ledger.records import (
-    AVERAGES,
-    CheckpointState,
-    CurrentBenchmark,
-    DueJob,
-    JobRecord,
-    PushRecord,
-    RunRecord,
-    SaveRecord,
-    SkipKind,
-)
+from onsave.ledger.job import BenchmarkJob
+from onsave.ledger.measure import Measure
+from onsave.ledger.records import AVERAGES, Attempt, CurrentBenchmark, RecordOfSave, Result, RunRecord, TrainingRecord
+from onsave.ledger.save import SAVE_FILE, CheckpointState, RunContext, Save, parts_of
 
 
-@dataclass
-class Entry:
-    """One save of one step, and all that has happened to it."""
+@dataclass(frozen=True)
+class RunRecords:
+    """The records of the run as a whole."""
 
-    folder: Path
-    save: SaveRecord
-    push: PushRecord = field(default_factory=PushRecord)
-    job_records: dict[str, JobRecord] = field(default_factory=dict)  # by benchmark
-    superseded: bool = False  # the step was saved again later
-    abandoned: bool = False  # training went back to an earlier step, so this save is not on the curve
-    may_have_state_pin: bool = True  # if not, `unsent_states` need not look
-    benchmarks: Mapping[str, CurrentBenchmark] = field(default_factory=dict)  # the run's, by name
-    averages: Mapping[str, list[str]] = field(default_factory=dict)  # the run's: the scores that each is the mean of
-
-    @property
-    def step(self) -> int:
-        return self.save.step
-
-    @property
-    def state(self) -> CheckpointState:
-        if self.superseded:
-            return "superseded"
-        if self.save.skipped and self.push.commit is None:
-            return "skipped"
-        return self.push.state
-
-    @property
-    def reason(self) -> str | None:
-        """Why it is not published."""
-        if self.skip_kind and self.save.skipped:
-            return self.save.skipped.reason
-        return self.push.error if self.state in ("pending", "failed") else None
-
-    @property
-    def skip_kind(self) -> SkipKind | None:
-        return self.save.skipped.kind if self.save.skipped and self.state == "skipped" else None
-
-    @property
-    def is_off_cadence(self) -> bool:
-        return self.skip_kind is SkipKind.OFF_CADENCE
-
-    @property
-    def is_lost(self) -> bool:
-        """Whether it was skipped although the user wanted it published."""
-        return self.skip_kind is SkipKind.ERROR
-
-    @property
-    def due_jobs(self) -> list[DueJob]:
-        due = [DueJob(name, plan) for name, plan in self.save.plans.items() if name not in self.job_records]
-        return due if due and self.state in ("pending", "published", "failed") else []
-
-    @property
-    def jobs(self) -> Mapping[str, JobRecord]:
-        """Every job by its benchmark, with those that are only due."""
-        if due := self.due_jobs:
-            return self.job_records | {job.benchmark: job.first_record() for job in due}
-        return self.job_records
-
-    @property
-    def pin(self) -> Path:
-        return self.folder / "pin"
-
-    @property
-    def state_pin(self) -> Path:
-        return self.folder / "state"
-
-    @property
-    def has_state_pin(self) -> bool:
-        return self.may_have_state_pin and bool(self.save.state_files) and self.state_pin.exists()
-
-    @property
-    def template(self) -> Path:
-        """The config and tokenizer from when it was saved. It exists only if training has been restarted since."""
-        return self.folder / "template"
-
-    @property
-    def staging(self) -> Path:
-        """The export, from the first attempt to upload it until it is published."""
-        return self.folder / "staging"
-
-    @property
-    def export(self) -> Path:
-        """The verified files of a revision on the Hub, kept until its jobs have ended so that they need no download."""
-        return self.folder / "export"
-
-    def export_is_unchanged(self) -> bool:
-        """Its weights may be hard links to the checkpoint's, which another program could write into."""
-        try:
-            stats = {name: (self.export / name).stat() for name in self.push.export}
-        except FileNotFoundError:
-            return False
-        return bool(stats) and self.push.export == {name: [s.st_size, s.st_mtime_ns] for name, s in stats.items()}
-
-    @property
-    def is_trained_here(self) -> bool:
-        """False for a model that was given to `onsave bench`, and for a checkpoint from before the run."""
-        return not self.push.foreign and self.skip_kind is not SkipKind.NOT_OURS
-
-    @property
-    def is_ours(self) -> bool:
-        """Whether this run published this save, and the store still holds it."""
-        return self.state == "published" and not self.push.foreign
-
-    @property
-    def is_from_repo(self) -> bool:
-        """Whether it was published from another disk, and a resume has taken its record from the repo."""
-        return self.state == "pruned" if self.push.foreign else bool(self.push.commit and not self.save.files)
-
-    def has_scores_from_repo(self, benchmark: str) -> bool:
-        """Whether a resume has taken these scores, or all that are averaged, from the repo. Such a job has no name."""
-        jobs = map(self.scored_job, self.averaged_benchmarks if benchmark == AVERAGES else [benchmark])
-        return not any(job and job.name for job in jobs)
-
-    @property
-    def averaged_benchmarks(self) -> set[str]:
-        return {part.partition("/")[0] for parts in self.averages.values() for part in parts}
-
-    def job_folder(self, job: JobRecord) -> Path:
-        return self.folder / "jobs" / job.name
-
-    def job_log(self, job: JobRecord) -> Path:
-        return self.job_folder(job) / "log.txt"
-
-    def is_outdated(self, job: JobRecord) -> bool:
-        """Whether the job was started with a definition of its benchmark that has been changed since."""
-        current = self.benchmarks.get(job.benchmark)
-        return current is not None and job.definition not in ("", current.definition)
-
-    def outdated_scores(self, job: JobRecord) -> dict[str, float]:
-        """The scores under an earlier definition, for as long as there are none under the current one."""
-        if job.state == "done":
-            return job.scores if self.is_outdated(job) else {}
-        return {} if self.scored_job(job.benchmark) else job.previous.get("scores", {})
-
-    def scored_job(self, benchmark: str) -> JobRecord | None:
-        """The finished job of the current definition. After `bench --force`: the old one, until the new is done."""
-        job = self.job_records.get(benchmark)
-        if job and job.state != "done":
-            job = JobRecord(**job.previous) if job.previous else None
-        return None if job is None or self.is_outdated(job) else job
-
-    def current_scores(self, benchmark: str) -> dict[str, float]:
-        """The scores that belong on the curve, and so may be compared with those of other steps."""
-        if benchmark == AVERAGES and self.averages:
-            return {name: mean for name, parts in self.averages.items() if (mean := self._mean(parts)) is not None}
-        return job.scores if not self.abandoned and (job := self.scored_job(benchmark)) else {}
-
-    def all_scores(self) -> dict[str, dict[str, float]]:
-        """The current scores by benchmark and metric, and then the averages."""
-        return {name: scores for name in (*self.job_records, AVERAGES) if (scores := self.current_scores(name))}
-
-    def score(self, by: str) -> float | None:
-        """The current score named `benchmark/metric`, if there is one."""
-        benchmark, _, metric = by.partition("/")
-        return self.current_scores(benchmark).get(metric)
-
-    def stderr(self, by: str) -> float | None:
-        """The standard error of that score. An average has one if all of its parts do."""
-        if self.score(by) is None:
-            return None
-        parts, by_task = parts_of(by, self.averages), defaultdict[str, float](float)
-        for part in parts:
-            benchmark, _, metric = part.partition("/")
-            if not (job := self.scored_job(benchmark)) or (error := job.stderr.get(metric)) is None:
-                return None
-            by_task[part.rpartition("/")[0]] += error  # metrics of the same items are not independent
-        return math.hypot(*by_task.values()) / len(parts)
-
-    def _mean(self, parts: list[str]) -> float | None:
-        scores = [score for part in parts if (score := self.score(part)) is not None]
-        return math.fsum(scores) / len(parts) if len(scores) == len(parts) else None
-
-
-def parts_of(by: str, averages: Mapping[str, list[str]]) -> list[str]:
-    """The scores that an average is the mean of. Any other score is its own only part."""
-    benchmark, _, name = by.partition("/")
-    return averages[name] if benchmark == AVERAGES and name in averages else [by]
-
-
-@dataclass
-class RunView:
-    root: Path  # the `_onsave` folder
     run: RunRecord
-    entries: list[Entry]  # by step, then by time of saving
-    damaged: list[str]  # a message for each record that could not be read
-    benchmarks: dict[str, CurrentBenchmark] = field(default_factory=dict)
+    trainings: dict[str, TrainingRecord] = field(default_factory=dict)  # by id
+    benchmarks: dict[str, CurrentBenchmark] = field(default_factory=dict)  # by name
+    scheduler_reasons: dict[str, str] = field(default_factory=dict)
+    damaged: list[str] = field(default_factory=list)  # a message for each record that could not be read
 
-    def __post_init__(self) -> None:
-        for entry in self.entries:
-            entry.averages = self.averages
+
+@dataclass(frozen=True)
+class StepRecords:
+    saves: dict[str, dict[str, RecordOfSave]] = field(default_factory=dict)  # by the save's id, then by file name
+    damaged: list[str] = field(default_factory=list)
+
+
+class Has(Enum):
+    """What saves are indexed by, beside their state."""
+
+    LOST_CHECKPOINT = auto()
+    WAIT_FOR_STORE = auto()
+    STATE_FILES = auto()
+    OPEN_ATTEMPT = auto()
+    UNSUBMITTED_JOB = auto()
+    JOB_IN_FLIGHT = auto()
+    DONE_JOB = auto()
+    FAILED_JOB = auto()
+    CANCELLED_JOB = auto()
+
+
+_WITH_JOBS = ("published", "pruned")
+_BY_JOB_STATE = {
+    "pending": Has.UNSUBMITTED_JOB,
+    "submitted": Has.JOB_IN_FLIGHT,
+    "running": Has.JOB_IN_FLIGHT,
+    "done": Has.DONE_JOB,
+    "failed": Has.FAILED_JOB,
+    "cancelled": Has.CANCELLED_JOB,
+}
+
+
+class RunView:
+    """One thread may use it. `RecordCache.update` keeps it up to date, and so does writing a record of its saves."""
+
+    def __init__(self, root: Path, records: RunRecords, steps: Mapping[int, StepRecords] | None = None) -> None:
+        self.root = root  # the `_onsave` folder
+        self.records = records
+        self.context = RunContext()
+        self.changed_steps: list[int] = []  # it only grows: see `ChangedSaves`
+        self.last_sequence = self.last_attempt = 0  # the highest numbers of the saves, and of the attempts
+        self.source: tuple[object, int] | None = None  # the cache that updates it, and how far that has come
+        self._steps: dict[int, list[Save]] = {}  # the saves of each, oldest first
+        self._step_order: list[int] = []
+        self._damaged: dict[int, list[str]] = {}
+        self._groups = defaultdict[Hashable, set[int]](set)  # the steps in each
+        self._counts: dict[int, Counter[Hashable]] = {}  # by step
+        self._totals = Counter[Hashable]()
+        self._first_saves: dict[str, int] = {}  # training -> the sequence number of its first save
+        self._leading: dict[str, dict[str, tuple[tuple[int, ...], Result]]] = {}  # see `_note_result`
+        self.update(records, steps or {})
+
+    def update(self, records: RunRecords, steps: Mapping[int, StepRecords]) -> None:
+        self.records = records
+        for step, found in steps.items():
+            self._set_step(step, found)
+        self._refresh(steps)
+
+    def with_run(self, run: RunRecord) -> "RunView":
+        """Another view, as it would be with these settings."""
+        steps = {
+            step: StepRecords({save.folder.name: dict(save.records) for save in saves}, self._damaged.get(step, []))
+            for step, saves in self._steps.items()
+        }
+        return RunView(self.root, replace(self.records, run=run), steps)
+
+    # The run
+
+    @property
+    def run(self) -> RunRecord:
+        return self.records.run
+
+    @property
+    def benchmarks(self) -> Mapping[str, CurrentBenchmark]:
+        return self.records.benchmarks
 
     @property
     def averages(self) -> dict[str, list[str]]:
         return self.run.settings.get(AVERAGES, {})
+
+    @property
+    def damaged(self) -> list[str]:
+        """A message for each record that could not be read."""
+        return self.records.damaged + [text for step in sorted(self._damaged) for text in self._damaged[step]]
 
     @property
     def stated_modes(self) -> dict[str, str]:
@@ -224,74 +118,225 @@ class RunView:
                 modes.setdefault(by, ranking.get("mode", "max"))
         return modes
 
+    def direction_of(self, by: str) -> str | None:
+        """The direction that the benchmark itself gives to a score."""
+        benchmark, _, name = by.partition("/")
+        result = self._leading_result(benchmark)
+        return metric.direction if result and (metric := result.metrics.get(name)) else None
+
     @property
-    def current(self) -> list[Entry]:
+    def trainings(self) -> dict[str, TrainingRecord]:
+        """By id, oldest first. One whose record is damaged has no history."""
+        known = {name: TrainingRecord(training_id=name, sequence=first) for name, first in self._first_saves.items()}
+        return dict(sorted((known | self.records.trainings).items(), key=lambda item: (item[1].sequence, item[0])))
+
+    def counts_for_curve(self, training: TrainingRecord) -> bool:
+        """A fresh start counts only once it has saved something."""
+        return bool(training.ancestors) or training.training_id in self._first_saves
+
+    # Its saves
+
+    @property
+    def steps(self) -> list[int]:
+        return list(self._step_order)
+
+    @property
+    def saves(self) -> list[Save]:
+        """By step, then by sequence number."""
+        return [save for step in self._step_order for save in self._steps[step]]
+
+    @property
+    def current(self) -> list[Save]:
         """The save that counts for each step."""
-        return [entry for entry in self.entries if not entry.superseded]
+        return [self._steps[step][-1] for step in self._step_order]
 
     @property
-    def curve(self) -> list[Entry]:
+    def curve(self) -> list[Save]:
         """The saves that led to the newest one."""
-        return [entry for entry in self.entries if not entry.superseded and not entry.abandoned]
+        return [save for save in self.current if not save.abandoned]
+
+    def saves_at(self, step: int) -> list[Save]:
+        return self._steps.get(step, [])
+
+    def last_trained(self, before: float = float("inf")) -> Save | None:
+        """The run's own highest step on the curve, below this step."""
+        lower = reversed(range(bisect_left(self._step_order, before)))
+        saves = (self._steps[self._step_order[index]][-1] for index in lower)
+        return next((save for save in saves if save.origin == "run" and not save.abandoned), None)
 
     @property
-    def newest_training(self) -> RunRecord | SaveRecord:
-        """The record with its number and ancestors. A fresh start counts only once it has saved something."""
-        saves = [entry.save for entry in self.entries if entry.is_trained_here]
-        newest = max(saves, key=lambda save: save.training, default=None)
-        return self.run if newest is None or (self.run.ancestors and self.run.training > newest.training) else newest
+    def last(self) -> Save | None:
+        """The end of the curve. A model that the run did not train counts only if there is no other."""
+        return self.last_trained() or next(reversed(self.curve), None)
 
     @property
     def has_ended(self) -> bool:
         """Whether the newest step is the last of its training."""
-        own = [entry for entry in self.curve if entry.is_trained_here] or self.curve
-        return any(entry.save.last for entry in own[-1:])
+        return bool((last := self.last) and last.record.last)
 
     @property
-    def on_stale_branches(self) -> list[Entry]:
+    def on_stale_branches(self) -> list[Save]:
         """Superseded saves that are still on their branch, because the save that replaces them was skipped."""
-        skipped = {entry.step for entry in self.in_state("skipped")}
-        return [entry for entry in self.in_state("superseded") if entry.step in skipped and entry.push.commit]
+        return [old for save in self.in_state("skipped") for old in self._steps[save.step][:-1] if old.commit]
 
     @property
-    def unsent_states(self) -> list[Entry]:
+    def unsent_states(self) -> list[Save]:
         """Saves whose training state is pinned for `resume_from_hub`, oldest first."""
-        pinned = [entry for entry in self.entries if entry.has_state_pin]
-        return sorted(pinned, key=lambda entry: entry.save.saved_at)
+        pinned = [save for save in self.having(Has.STATE_FILES) if save.record.state_files and save.state_pin.exists()]
+        self._groups[Has.STATE_FILES] = {save.step for save in pinned}  # a pin that is gone does not come back
+        return sorted(pinned, key=lambda save: save.record.sequence)
 
-    def in_state(self, *states: CheckpointState) -> list[Entry]:
-        return [entry for entry in self.entries if entry.state in states]
+    def in_state(self, *states: CheckpointState) -> list[Save]:
+        return [save for save in self.having(*states) if save.state in states]
 
-    def path_of(self, entry: Entry) -> Path | None:
+    def having(self, *marks: Has | CheckpointState) -> Iterator[Save]:
+        """All saves of the steps at which one has any of these, in order."""
+        steps = sorted(set().union(*(self._groups[mark] for mark in marks)))
+        return (save for step in steps for save in self.saves_at(step))
+
+    def jobs_with(self, mark: Has) -> Iterator[tuple[Save, BenchmarkJob]]:
+        """The jobs in one state, of the saves that have a revision."""
+        for save in self.having(mark):
+            if save.state in _WITH_JOBS:
+                yield from ((save, job) for job in save.jobs.values() if _BY_JOB_STATE[job.state] is mark)
+
+    def count(self, *marks: Has | CheckpointState) -> int:
+        """How many saves, jobs or attempts of these kinds there are."""
+        return sum(self._totals[mark] for mark in marks)
+
+    @property
+    def unsubmitted_plans(self) -> list[str]:
+        """The plans of the jobs that are ready to be submitted."""
+        return [key[0] for key, count in self._totals.items() if count and isinstance(key, tuple)]
+
+    def path_of(self, save: Save) -> Path | None:
         """The revision's folder, in the local store."""
-        return self.root / entry.push.path if entry.push.path and entry.state == "published" else None
+        return self.root / save.place.path if save.place.path and save.state == "published" else None
+
+    # Updates
+
+    def _set_step(self, step: int, found: StepRecords) -> None:
+        known = {save.folder.name: save for save in self._steps.pop(step, [])}
+        saves = []
+        for name, records in found.saves.items():
+            if SAVE_FILE in records:
+                save = known.get(name) or Save(self.root / f"steps/{step:09d}/{name}", {}, on_change=self._on_change)
+                save.records = records
+                saves.append(save)
+        saves.sort(key=lambda save: (save.record.sequence, save.record.save_id))
+        for save in saves:
+            save.superseded = save is not saves[-1]
+        if saves:
+            self._steps[step] = saves
+        if saves and not known:
+            insort(self._step_order, step)
+        elif known and not saves:
+            self._step_order.remove(step)
+        self._damaged.pop(step, None)
+        if found.damaged:
+            self._damaged[step] = found.damaged
+
+    def _on_change(self, save: Save) -> None:
+        self._refresh([save.step])
+
+    def _refresh(self, steps: Iterable[int]) -> None:
+        for step in steps:
+            for save in self.saves_at(step):
+                self._note_save(save)
+        counted = [training for training in self.trainings.values() if self.counts_for_curve(training)]
+        measures = {name: Measure(definition=current.definition) for name, current in self.benchmarks.items()}
+        measures |= {name: result.measure for name in self._leading if (result := self._leading_result(name))}
+        context = RunContext(
+            self.benchmarks, measures, self.averages, counted[-1] if counted else None, self.records.scheduler_reasons
+        )
+        if context != self.context:
+            self.context, steps = context, {*steps, *self._steps}
+        for step in steps:
+            self._index(step)
+
+    def _note_save(self, save: Save) -> None:
+        record, is_own = save.record, save.origin == "run"
+        self.last_sequence = max(self.last_sequence, record.sequence)
+        if is_own:
+            self._first_saves.setdefault(record.training, record.sequence)
+        for each in save.records.values():
+            if type(each) is Attempt or type(each) is Result:
+                self.last_attempt = max(self.last_attempt, each.sequence)
+            if type(each) is Result:
+                self._note_result(each, is_own)
+
+    def _note_result(self, result: Result, is_own: bool) -> None:
+        """For each definition, the newest result says what the benchmark measures now: its data may have changed.
+
+        The run's own results come before those of other models, and those that say more before those that say less.
+        """
+        measure, known = result.measure, self._leading.setdefault(result.benchmark, {})
+        rank = (is_own, bool(measure.engine), bool(measure.items), result.sequence)
+        if measure.definition not in known or rank > known[measure.definition][0]:
+            known[measure.definition] = (rank, result)
+
+    def _leading_result(self, benchmark: str) -> Result | None:
+        known, current = self._leading.get(benchmark, {}), self.benchmarks.get(benchmark)
+        found = (
+            known.get(current.definition) if current else max(known.values(), key=lambda each: each[0], default=None)
+        )
+        return found[1] if found else None
+
+    def _index(self, step: int) -> None:
+        for save in self.saves_at(step):
+            save.set_context(self.context)
+        before, now = self._counts.get(step, Counter()), Counter(_marks_of(self.saves_at(step)))
+        for mark, count in before.items():
+            self._groups[mark].discard(step)
+            self._totals[mark] -= count
+        for mark, count in now.items():
+            self._groups[mark].add(step)
+            self._totals[mark] += count
+        self._counts[step] = now
+        self.changed_steps.append(step)
+
+
+def _marks_of(saves: list[Save]) -> Iterator[Hashable]:
+    for save in saves:
+        yield (state := save.state)
+        if save.is_lost:
+            yield Has.LOST_CHECKPOINT
+        if state == "pending" and save.upload.retry_at:
+            yield Has.WAIT_FOR_STORE
+        if save.record.state_files:
+            yield Has.STATE_FILES
+        yield from (Has.OPEN_ATTEMPT for _ in save.open_attempts)
+        for job in save.jobs.values() if state in _WITH_JOBS else ():
+            yield _BY_JOB_STATE[job.state]
+            if job.state == "pending" and not job.attempt:
+                yield (job.plan,)
+
+
+class ChangedSaves:
+    """For a lane that needs to look at each save only after it has changed."""
+
+    def __init__(self) -> None:
+        self._view: RunView | None = None
+        self._position = 0
+
+    def of(self, view: RunView) -> list[Save]:
+        """Those that have changed since `mark_seen`."""
+        steps = set(view.changed_steps[self._position if view is self._view else 0 :])
+        return [save for step in sorted(steps) for save in view.saves_at(step)]
+
+    def mark_seen(self, view: RunView) -> None:
+        self._view, self._position = view, len(view.changed_steps)
 
 
 def mode_of(by: str, *views: RunView) -> str:
-    """Whether "max" or "min" is the best of a score. The first recipe that ranks by it decides, or else its name."""
+    """Whether "max" or "min" is the best of a score. A recipe decides, or else the benchmark, or else the name."""
     for view in views:
         if mode := view.stated_modes.get(by):
             return mode
+
+    def is_minimised(part: str) -> bool:
+        direction = next(filter(None, (view.direction_of(part) for view in views)), None)
+        return direction == "min" if direction else is_usually_minimised(part)
+
     parts = parts_of(by, {name: parts for view in reversed(views) for name, parts in view.averages.items()})
-    return "min" if all(map(is_usually_minimised, parts)) else "max"
-
-
-def mark_abandoned(view: RunView) -> None:
-    """Find the saves that a rollback or a fresh start has left behind."""
-    own = [entry for entry in view.entries if entry.is_trained_here]
-    newest = view.newest_training
-    saved_again_at: dict[int, float] = {}  # by training: the last time that one of the steps so far was saved again
-    for before, entry in zip([None, *own], own, strict=False):
-        save = entry.save
-        is_kept = save.training == newest.training or save.step <= newest.ancestors.get(str(save.training), -1)
-        # Earlier releases did not number the trainings, so their rollbacks show only in the order of the saves.
-        is_rolled_back = save.saved_at < saved_again_at.get(save.training, 0)
-        entry.abandoned = not entry.superseded and (is_rolled_back or not is_kept)
-        if before and _was_trained_again(before.save, save):
-            saved_again_at[save.training] = max(save.saved_at, saved_again_at.get(save.training, 0))
-
-
-def _was_trained_again(old: SaveRecord, new: SaveRecord) -> bool:
-    """A folder without a stamp can be recorded twice, because its id changes when a file is added or copied."""
-    is_same_step = (old.step, old.training) == (new.step, new.training)
-    return is_same_step and not (old.skipped or new.adopted or (new.files and new.files == old.files))
+    return "min" if all(map(is_minimised, parts)) else "max"

@@ -13,7 +13,8 @@ import yaml
 from onsave.checkpoints.layout import ADAPTER_CONFIG
 from onsave.export.model_files import read_config
 from onsave.ledger.records import RunRecord, SaveRecord
-from onsave.ledger.view import Entry, RunView
+from onsave.ledger.save import Save
+from onsave.ledger.view import RunView
 
 _HUB_ID = re.compile(r"(?!.*(--|\.\.))([A-Za-z0-9]([\w.-]{0,94}\w)?/)?[A-Za-z0-9]([\w.-]{0,94}\w)?", re.ASCII)
 _IN_HUB_CACHE = re.compile(r".*/models--([^/]+)/snapshots/[0-9a-f]+/?")
@@ -50,20 +51,20 @@ def revision_card(folder: Path, save: SaveRecord, run_id: str, parent: str | Non
     )
 
 
-def score_names(entry: Entry) -> list[str]:
-    return [f"{benchmark}/{metric}" for benchmark, scores in entry.all_scores().items() for metric in scores]
+def score_names(save: Save) -> list[str]:
+    return [f"{benchmark}/{metric}" for benchmark, scores in save.all_scores().items() for metric in scores]
 
 
 def score_table(view: RunView) -> str:
     """Markdown, or nothing while there is no score."""
-    scored = [entry for entry in view.curve if entry.all_scores()]
-    names = {name for entry in scored for name in score_names(entry)}
+    scored = [save for save in view.curve if save.all_scores()]
+    names = {name for save in scored for name in score_names(save)}
     columns = sorted(names, key=lambda name: (not name.startswith("averages/"), name))
     rows = [["Step", "Revision", *map(_escaped, columns)], ["---:", "---", *["---:"] * len(columns)]]
-    for entry in scored:
-        revision = _escaped(entry.push.revision or "") if entry.state == "published" else ""
-        revision = "another model" if entry.push.foreign else revision
-        rows.append([str(entry.step), revision, *(_number(entry.score(column)) for column in columns)])
+    for save in scored:
+        revision = _escaped(save.branch or "") if save.state == "published" else ""
+        revision = "another model" if save.record.given else revision
+        rows.append([str(save.step), revision, *(_number(save.score(column)) for column in columns)])
     return _table(rows) + _definitions_of_averages(view, columns) if scored else ""
 
 
@@ -72,14 +73,14 @@ def with_table(card: str, prefix: str, table: str) -> str:
     return _with_section(card, f"scores: {prefix}", f"## Scores of {_escaped(prefix)}\n\n{table}", len(card))
 
 
-def with_promoted(card: str, view: RunView, entry: Entry, card_of_revision: str) -> str:
+def with_promoted(card: str, view: RunView, save: Save, card_of_revision: str) -> str:
     """The card of `main`, which now holds this revision. What people wrote stays, in the front matter too."""
     text = (
-        f"## This model\n\n`main` holds step {entry.step:,} of the training run `{view.run.run_id}`: "
-        f"the revision `{entry.push.revision}`, commit `{entry.push.commit}`.\n"
+        f"## This model\n\n`main` holds step {save.step:,} of the training run `{view.run.run_id}`: "
+        f"the revision `{save.branch}`, commit `{save.commit}`.\n"
     )
-    if names := score_names(entry):
-        rows = [[_escaped(name), _number(entry.score(name)), _number(entry.stderr(name))] for name in names]
+    if names := score_names(save):
+        rows = [[_escaped(name), _number(save.score(name)), _number(save.stderr(name))] for name in names]
         text += "\n" + _table([["Score", "Value", "Standard error"], ["---", "---:", "---:"], *rows])
         text += _definitions_of_averages(view, names)
     card = _with_section(card, "model", text, len(card.partition(_SCORES_START)[0]))

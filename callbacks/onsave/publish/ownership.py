@@ -4,9 +4,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from onsave.base.errors import OnsaveError
+from onsave.base.files import id_of
 from onsave.checkpoints import layout
 from onsave.checkpoints.stamp import read_stamp
-from onsave.ledger.ledger import Ledger, id_of
+from onsave.ledger.ledger import Ledger
+from onsave.migration.folder import open_to_read
 from onsave.settings.parse import stored_settings
 from onsave.settings.run import Settings
 from onsave.stores.manifest import MANIFEST, Manifest, read_manifest
@@ -23,7 +25,7 @@ def known_run_id(ledger: Ledger) -> str | None:
     return next((manifest.run_id for manifest in manifests if manifest), None)
 
 
-def origin_of(ledger: Ledger, run_id: str) -> str:
+def folder_id(ledger: Ledger, run_id: str) -> str:
     """Tells copies of a run apart by their folder, without publishing its path."""
     return id_of({"run": run_id, "folder": str(ledger.output_dir.resolve())})
 
@@ -40,7 +42,7 @@ def original_of(ledger: Ledger) -> Path | None:
     """The folder that this one was copied from, if the run is still there. None also if the folder was moved."""
     with suppress(OnsaveError, OSError):
         run = ledger.read_run()
-        if run.output_dir and not (original := Ledger(Path(run.output_dir))).root.samefile(ledger.root):
+        if run.output_dir and not (original := open_to_read(Path(run.output_dir))).root.samefile(ledger.root):
             return original.output_dir if original.read_run().run_id == run.run_id else None
     return None
 
@@ -50,12 +52,12 @@ def is_from_a_copy(manifest: Manifest, ledger: Ledger, settings: Settings) -> bo
     if not ledger.exists() or ledger.folder_of(manifest.step, manifest.save_id).exists():
         return False
     run = ledger.read_run()
-    if manifest.run_id != run.run_id or manifest.saved_at < run.records_since:
+    if manifest.run_id != run.run_id or manifest.sequence <= run.lost_up_to:
         return False
     if (stamp := read_stamp(layout.folder_of(ledger.output_dir, manifest.step))) and stamp.save_id == manifest.save_id:
         return False  # downloaded by a start that ended before it had recorded it
     # With `resume_from_hub`, one run may move between hosts that each have their own disk under the same path.
-    return not (settings.resume_from_hub and manifest.origin in ("", origin_of(ledger, run.run_id)))
+    return not (settings.resume_from_hub and manifest.folder in ("", folder_id(ledger, run.run_id)))
 
 
 def conflict_of(branch: str, head: Head | None, ledger: Ledger, settings: Settings, run_id: str | None) -> str | None:

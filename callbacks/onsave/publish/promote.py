@@ -10,7 +10,8 @@ from onsave.base.errors import BadInput, OnsaveError, unknown
 from onsave.base.logging import logger
 from onsave.base.ranking import best_first
 from onsave.ledger.ledger import Ledger
-from onsave.ledger.view import Entry, RunView, mode_of
+from onsave.ledger.save import Save
+from onsave.ledger.view import RunView, mode_of
 from onsave.publish.model_card import repo_of_cached, score_names, with_promoted
 from onsave.settings.parse import stored_settings
 from onsave.stores.manifest import MANIFEST, Digest, Manifest, read_manifest
@@ -44,29 +45,29 @@ class Promoted:
     deleted: Collection[str]
 
 
-def entry_at(view: RunView, step: int) -> Entry:
-    entry = next((entry for entry in view.current if entry.step == step), None)
-    if entry and entry.push.foreign:
+def save_at(view: RunView, step: int) -> Save:
+    save = next((save for save in view.current if save.step == step), None)
+    if save and save.record.given:
         raise BadInput(f"--step: step {step} is a model that was given to `onsave bench --model`. {_ONLY_OURS}")
-    if entry is None:
-        steps = ", ".join(str(entry.step) for entry in view.curve if entry.is_ours) or "none"
+    if save is None:
+        steps = ", ".join(str(save.step) for save in view.curve if save.is_own_revision) or "none"
         raise BadInput(f"--step: the run has not saved step {step}. Its published steps are: {steps}.")
-    if entry.state == "pruned":
+    if save.state == "pruned":
         raise BadInput(f"--step: keep_revisions has deleted the revision of step {step}. Choose another step.")
-    if entry.state != "published":
-        reason = f": {entry.reason.rstrip('.')}" if entry.reason else ""
-        raise BadInput(f"--step: step {step} is {entry.state}, and not published{reason}. See `onsave status`.")
-    if entry.abandoned:
+    if save.state != "published":
+        reason = f": {save.reason.rstrip('.')}" if save.reason else ""
+        raise BadInput(f"--step: step {step} is {save.state}, and not published{reason}. See `onsave status`.")
+    if save.abandoned:
         logger.warning(f"step {step} is from a training that was abandoned, so the card gives no scores for it.")
-    return entry
+    return save
 
 
-def best_entry(view: RunView, by: str | None, mode: str | None) -> tuple[Entry, str]:
+def best_save(view: RunView, by: str | None, mode: str | None) -> tuple[Save, str]:
     """The published step with the best current score, and why it is the best."""
-    curve = {entry.step: entry for entry in view.curve if not entry.push.foreign}
+    curve = {save.step: save for save in view.curve if not save.record.given}
     if view.curve and not curve:
         raise BadInput(f"{view.root.parent} has only models that were given to `onsave bench --model`. {_ONLY_OURS}")
-    names = list(dict.fromkeys(name for entry in curve.values() for name in score_names(entry)))
+    names = list(dict.fromkeys(name for save in curve.values() for name in score_names(save)))
     if not names:
         raise BadInput("the run has no current scores to find the best step by. Name a step with --step.")
     by = by or next(iter(view.stated_modes), names[0] if len(names) == 1 else None)
@@ -75,56 +76,52 @@ def best_entry(view: RunView, by: str | None, mode: str | None) -> tuple[Entry, 
     if by not in names:
         raise BadInput(f"no step has a current score to rank by: {unknown('score', by, names)}")
     mode = mode or mode_of(by, view)
-    order = best_first({step: entry.score(by) for step, entry in curve.items()}, mode)
-    if (best := next((curve[step] for step in order if curve[step].is_ours), None)) is None:
+    order = best_first({step: save.score(by) for step, save in curve.items()}, mode)
+    if (best := next((curve[step] for step in order if curve[step].is_own_revision), None)) is None:
         raise BadInput(f"keep_revisions has deleted each revision that has {by}. Name a step with --step.")
     if best.step != order[0]:
         logger.warning(f"step {order[0]} has the best {by}, but its revision was deleted.")
-    unscored = [step for step, entry in curve.items() if entry.score(by) is None and (entry.jobs or entry.is_ours)]
+    unscored = [step for step, save in curve.items() if save.score(by) is None and (save.jobs or save.is_own_revision)]
     if unscored:
         listed = ", ".join(map(str, unscored[:10])) + (f" and {len(unscored) - 10} more" if unscored[10:] else "")
         logger.warning(f"these steps have no current {by}, and were not compared: {listed}.")
     return best, f"the {'lowest' if mode == 'min' else 'highest'} {by}, {best.score(by):.4g}"
 
 
-def promote(ledger: Ledger, view: RunView, entry: Entry) -> Promoted:
-    (store := open_store_of(entry.push, stored_settings(view.run.settings), ledger)).set_timeouts()
-    branch, commit = entry.save.revision, str(entry.push.commit)
+def promote(ledger: Ledger, view: RunView, save: Save) -> Promoted:
+    (store := open_store_of(save.place, stored_settings(view.run.settings), ledger)).set_timeouts()
+    branch, commit = save.record.revision, str(save.commit)
     if (head := store.head(branch)) is None:
         raise OnsaveError(f"{branch} is no longer in {store.description}. Choose another step with --step.")
-    manifest = read_manifest(entry.folder) or head.manifest
-    if manifest is None or manifest.save_id != entry.save.save_id:
-        raise OnsaveError(f"{branch} has no manifest of step {entry.step}. Choose another step with --step.")
+    manifest = read_manifest(save.folder) or head.manifest
+    if manifest is None or manifest.save_id != save.record.save_id:
+        raise OnsaveError(f"{branch} has no manifest of step {save.step}. Choose another step with --step.")
     if differences := manifest.differences(store.digests(branch, commit, only=manifest.files)):
         raise OnsaveError(f"{branch} is not what was published, so it is not promoted: {', '.join(differences)}.")
-    _require_another_base(store, view, entry)
-    return on_head_of_main(store, partial(_promote_onto, store, view, entry, manifest))
+    _require_another_base(store, view, save)
+    return on_head_of_main(store, partial(_promote_onto, store, view, save, manifest))
 
 
-def _require_another_base(store: Store, view: RunView, entry: Entry) -> None:
+def _require_another_base(store: Store, view: RunView, save: Save) -> None:
     """An adapter may have been trained on the model that `main` holds. Promoting it would delete that model."""
-    facts = entry.push.model or store.model_facts(entry.save.revision, str(entry.push.commit))
+    facts = (save.publication and save.publication.model) or store.model_facts(save.record.revision, str(save.commit))
     if not (base := facts.get("base_model")):
         return
     if store.is_remote:
-        is_main = (repo_of_cached(base) or base).lower() == _name_of_main(store).lower()
+        is_main = (repo_of_cached(base) or base).lower() == store.main_name.lower()
     else:
-        is_main = Path(view.run.cwd, base).resolve() == Path(_name_of_main(store)).resolve()
+        is_main = Path(view.run.cwd, base).resolve() == Path(store.main_name).resolve()
     if is_main:
         raise BadInput(
-            f"step {entry.step} is an adapter for {base}. Promoting it would delete that model, which it needs. "
+            f"step {save.step} is an adapter for {base}. Promoting it would delete that model, which it needs. "
             "Load the adapter from its revision, or make a full model with `onsave export --merge-adapter`."
         )
 
 
-def _name_of_main(store: Store) -> str:
-    return store.pretrained_name(store.record_of(MAIN, ""))[0]
-
-
-def _promote_onto(store: Store, view: RunView, entry: Entry, manifest: Manifest, main: Head | None) -> Promoted:
-    branch, commit = entry.save.revision, str(entry.push.commit)
+def _promote_onto(store: Store, view: RunView, save: Save, manifest: Manifest, main: Head | None) -> Promoted:
+    branch, commit = save.record.revision, str(save.commit)
     card = card_text(store.read(MAIN, main.commit, CARD), store) if main and CARD in main.names else ""
-    card = with_promoted(card, view, entry, store.read(branch, commit, CARD).decode())
+    card = with_promoted(card, view, save, store.read(branch, commit, CARD).decode())
     # The manifest on `main` leaves out the card, which people and `score_card` edit.
     manifest = replace(manifest, files={name: digest for name, digest in manifest.files.items() if name != CARD})
     write = {CARD: card.encode(), MANIFEST: manifest.encode()}
@@ -134,10 +131,10 @@ def _promote_onto(store: Store, view: RunView, entry: Entry, manifest: Manifest,
     def differences(at: str) -> list[str]:
         return expected.differences(store.digests(MAIN, at, only={*expected.files, *stale}))
 
-    where = _name_of_main(store)
+    where = store.main_name
     if main and main.manifest == manifest and not differences(main.commit):
         return Promoted(where, None, [])
-    message = f"Promote step {entry.step} ({branch}, {commit[:8]})"
+    message = f"Promote step {save.step} ({branch}, {commit[:8]})"
     promotion = Promotion(message=message, source=branch, commit=commit, copy=manifest.files, write=write, delete=stale)
     new = store.promote(promotion, main)
     if found := differences(new):

@@ -2,18 +2,20 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from onsave.base.files import remove_folder
 from onsave.base.logging import logger
 from onsave.base.ranking import best_first
 from onsave.checkpoints import layout
-from onsave.checkpoints.identity import entry_of
+from onsave.checkpoints.identity import save_in
 from onsave.checkpoints.listing import first_resumable_step, newest_first
+from onsave.ledger.job import UNFINISHED
 from onsave.ledger.ledger import Ledger
-from onsave.ledger.records import UNFINISHED
-from onsave.ledger.view import Entry, RunView, parts_of
+from onsave.ledger.save import Save, parts_of
+from onsave.ledger.view import RunView
+from onsave.publish.outcomes import record_deletion
 from onsave.settings.run import Keep, Settings, is_due
 from onsave.stores.store import Store
 
@@ -30,7 +32,7 @@ class Candidate:
 
 
 def why_kept(candidates: Sequence[Candidate], keep: Keep) -> dict[int, Reasons]:
-    """By step. Candidates come in the order of their saving, and the newest always stays."""
+    """By step. Candidates come in the order of training, and the newest always stays."""
     reasons = {each.step: [each.protected] if each.protected else [] for each in candidates}
     for each in candidates[-(keep.last or 1) :]:
         reasons[each.step].append(f"last: {keep.last}" if keep.last else "it is the newest")
@@ -46,43 +48,46 @@ def why_kept(candidates: Sequence[Candidate], keep: Keep) -> dict[int, Reasons]:
 def why_checkpoints_are_kept(output_dir: Path, keep: Keep, view: RunView | None) -> dict[Path, Reasons]:
     """Every folder, oldest first. A run that publishes nothing has no view."""
     everything = newest_first(output_dir)
-    entries = {entry.step: entry for entry in view.current} if view else {}
+    saves = {save.step: save for save in view.current} if view else {}
     # A folder without a record is still being saved: it is not deleted, and takes no other's place.
-    folders = {step: folder for step, folder in everything.items() if view is None or step in entries}
-    candidates = [_candidate(entries[step], keep, view) if view else Candidate(step) for step in reversed(folders)]
+    folders = {step: folder for step, folder in everything.items() if view is None or step in saves}
+    candidates = [_candidate(saves[step], keep, view) if view else Candidate(step) for step in reversed(folders)]
     reasons = why_kept(candidates, keep)
     if (resumable := first_resumable_step(folders)) is not None:
         reasons[resumable].append("training would resume from it")
         if (best := _trainers_best(folders[resumable])) in reasons:
             reasons[best].append("it is the Trainer's own best")
     for step, folder in folders.items():
-        if view and not reasons[step] and not entry_of(folder, step, [entries[step]]):
+        if view and not reasons[step] and not save_in(folder, [saves[step]]):
             reasons[step].append("it has been saved again since it was recorded")
     return {everything[step]: reasons.get(step, ["it has no record yet"]) for step in reversed(everything)}
 
 
-def why_revisions_are_kept(view: RunView, settings: Settings, store: Store) -> list[tuple[Entry, Reasons]]:
+def why_revisions_are_kept(view: RunView, settings: Settings, store: Store) -> list[tuple[Save, Reasons]]:
     """Empty if there is no policy for revisions."""
     if (keep := settings.keep_revisions) is None:
         return []
-    ours = {e.step: e for e in sorted(_in_this_store(view, settings, store), key=lambda entry: entry.save.saved_at)}
-    reasons = why_kept([_candidate(entry, keep, view) for entry in ours.values()], keep)
+    ours = {
+        e.step: e
+        for e in sorted(_in_this_store(view, settings, store), key=lambda save: (not save.abandoned, save.step))
+    }
+    reasons = why_kept([_candidate(save, keep, view) for save in ours.values()], keep)
     if best := best_revision(view, settings, store):
         reasons[best.step].append(f"{settings.prefix}-best points at it")
-    return [(entry, reasons[step]) for step, entry in ours.items()]
+    return [(save, reasons[step]) for step, save in ours.items()]
 
 
-def best_revision(view: RunView, settings: Settings, store: Store) -> Entry | None:
+def best_revision(view: RunView, settings: Settings, store: Store) -> Save | None:
     if (ranking := settings.best_branch) is None:
         return None
-    ours = {entry.step: entry for entry in _in_this_store(view, settings, store)}
-    order = best_first({step: entry.score(ranking.by) for step, entry in ours.items()}, ranking.mode)
+    ours = {save.step: save for save in _in_this_store(view, settings, store)}
+    order = best_first({step: save.score(ranking.by) for step, save in ours.items()}, ranking.mode)
     return ours[order[0]] if order else None
 
 
 def prune_checkpoints(output_dir: Path, keep: Keep, view: RunView | None) -> list[Path]:
     """Returns the folders that were deleted. While the records and the folders' names stay the same, none is opened."""
-    records = [(entry.save.save_id, _candidate(entry, keep, view)) for entry in view.current] if view else None
+    records = [(save.record.save_id, _candidate(save, keep, view)) for save in view.current] if view else None
     situation = (keep, records, {path.name for path in output_dir.iterdir()})
     if view and _settled.get(output_dir) == situation:
         return []
@@ -99,34 +104,34 @@ def delete_checkpoints(folders: list[Path]) -> None:
 
 
 def prune_revisions(ledger: Ledger, view: RunView, settings: Settings, store: Store) -> None:
-    for entry in [entry for entry, reasons in why_revisions_are_kept(view, settings, store) if not reasons]:
-        head = store.head(entry.save.revision)
-        if head and head.commit == entry.push.commit:  # leave a branch that somebody else has committed to
-            store.delete(entry.save.revision)
-            logger.debug(f"deleted the revision {entry.save.revision}, which keep_revisions does not keep")
-        ledger.write_push(entry, replace(entry.push, state="pruned"))
+    for save in [save for save, reasons in why_revisions_are_kept(view, settings, store) if not reasons]:
+        head = store.head(save.record.revision)
+        if head and head.commit == save.commit:  # leave a branch that somebody else has committed to
+            store.delete(save.record.revision)
+            logger.debug(f"deleted the revision {save.record.revision}, which keep_revisions does not keep")
+        record_deletion(ledger, save)
 
 
-def _candidate(entry: Entry, keep: Keep, view: RunView) -> Candidate:
-    score = entry.score(keep.by) if keep.by else None
-    if entry.state not in ("published", "pruned") and not entry.is_off_cadence:
-        return Candidate(entry.step, score, f"it is {entry.state}, and not published")
-    if any(job.state in UNFINISHED for job in entry.jobs.values()):
-        return Candidate(entry.step, score, "a job of it has not ended")
-    if keep.best and score is None and not _is_left_out(entry, str(keep.by), view):
+def _candidate(save: Save, keep: Keep, view: RunView) -> Candidate:
+    score = save.score(keep.by) if keep.by else None
+    if save.state not in ("published", "pruned") and not save.is_off_cadence:
+        return Candidate(save.step, score, f"it is {save.state}, and not published")
+    if any(job.state in UNFINISHED for job in save.jobs.values()):
+        return Candidate(save.step, score, "a job of it has not ended")
+    if keep.best and score is None and not _is_left_out(save, str(keep.by), view):
         reason = f"it has no current {keep.by}, and might be the best"
-        if names := [name for name in _benchmarks_of(str(keep.by), view) if name not in entry.jobs]:
+        if names := [name for name in _benchmarks_of(str(keep.by), view) if name not in save.jobs]:
             reason += f". No job is planned: run `onsave bench --benchmark {names[0]}`, or change `by`"
-        return Candidate(entry.step, score, reason)
-    return Candidate(entry.step, score)
+        return Candidate(save.step, score, reason)
+    return Candidate(save.step, score)
 
 
-def _is_left_out(entry: Entry, by: str, view: RunView) -> bool:
+def _is_left_out(save: Save, by: str, view: RunView) -> bool:
     """Whether `every`, `publish_every` or a dropped benchmark rules out that the step gets this score."""
     every = {each["name"]: each.get("every") for each in view.run.settings.get("benchmarks", [])}
-    return entry.is_off_cadence or any(
-        _is_dropped(entry, name, view)
-        or (name not in entry.jobs and not is_due(every.get(name), entry.step, entry.save.last))
+    return save.is_off_cadence or any(
+        _is_dropped(save, name, view)
+        or (name not in save.jobs and not is_due(every.get(name), save.step, save.record.last))
         for name in _benchmarks_of(by, view)
     )
 
@@ -135,16 +140,16 @@ def _benchmarks_of(by: str, view: RunView) -> list[str]:
     return [part.partition("/")[0] for part in parts_of(by, view.averages)]
 
 
-def _is_dropped(entry: Entry, benchmark: str, view: RunView) -> bool:
+def _is_dropped(save: Save, benchmark: str, view: RunView) -> bool:
     """Not if only this job was cancelled, or if the step has an outdated score: it may be scored again."""
-    job, current = entry.jobs.get(benchmark), view.benchmarks.get(benchmark)
-    return bool(current and current.cancelled and job and job.state == "cancelled" and not job.previous)
+    job, current = save.jobs.get(benchmark), view.benchmarks.get(benchmark)
+    return bool(current and current.cancelled and job and job.state == "cancelled" and not job.result)
 
 
-def _in_this_store(view: RunView, settings: Settings, store: Store) -> list[Entry]:
+def _in_this_store(view: RunView, settings: Settings, store: Store) -> list[Save]:
     """Leaves out what was published before the recipe's repo or prefix was changed."""
-    ours = [entry for entry in view.entries if entry.is_ours and settings.is_step_branch(entry.save.revision)]
-    return [entry for entry in ours if store.holds(entry.push)]
+    ours = [save for save in view.saves if save.is_own_revision and settings.is_step_branch(save.record.revision)]
+    return [save for save in ours if store.holds(save.place)]
 
 
 def _trainers_best(newest: Path) -> int | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from onsave.ledger.view import Entry, parts_of
+from onsave.ledger.save import Save, parts_of
 from onsave.scores.comparison import averaged_items, items_of
 
 
@@ -18,23 +18,23 @@ class ShownItem:
     outputs: list[tuple[float, str]]  # for each step: the item's score, and one of its answers
 
 
-def wrong_items(entry: Entry, by: str, *, lower_is_better: bool) -> tuple[str, list[str]]:
+def wrong_items(save: Save, by: str, *, lower_is_better: bool) -> tuple[str, list[str]]:
     """A name for them, and their ids, the worst first. Where answers are not just right or wrong, that is all items."""
-    scores, _ = averaged_items(entry, by)
+    scores, _ = averaged_items(save, by)
     order = np.argsort(-scores.means if lower_is_better else scores.means, kind="stable")
     if scores.is_right_or_wrong:
         order = order[scores.means[order] != (not lower_is_better)]
     return "Wrong" if scores.is_right_or_wrong else "Worst", scores.names(order)
 
 
-def wrong_item(entry: Entry, by: str, name: str, length: int, *, lower_is_better: bool) -> ShownItem:
+def wrong_item(save: Save, by: str, name: str, length: int, *, lower_is_better: bool) -> ShownItem:
     benchmark, _, metric = by.partition("/")
-    items = items_of(entry, benchmark)
+    items = items_of(save, benchmark)
     answer = items.answer(name, metric, highest=lower_is_better)
     return _shown(name, [(items.scores(metric).of(name), answer)], length)
 
 
-def changed_item(first: Entry, second: Entry, by: str, name: str, length: int) -> ShownItem:
+def changed_item(first: Save, second: Save, by: str, name: str, length: int) -> ShownItem:
     """Of several samples, the pair that shows the change most clearly. `name` is as in a comparison."""
     parts = parts_of(by, first.averages)
     part = max((part for part in parts if len(parts) == 1 or name.startswith(f"{part}/")), key=len)

@@ -1,12 +1,13 @@
-"""One metric over the steps: its scores, its gaps, and the steps that cannot be told from its best."""
+"""One metric over the steps: its scores, its gaps, and the steps that are not significantly worse than its best."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from onsave.base.ranking import best_first
-from onsave.ledger.records import AVERAGES, UNFINISHED, JobRecord
-from onsave.ledger.view import Entry
+from onsave.ledger.job import UNFINISHED, BenchmarkJob
+from onsave.ledger.records import AVERAGES, Result
+from onsave.ledger.save import Save
 from onsave.scores.comparison import CannotCompare, NoUncertainty, items_of, p_value
 from onsave.scores.items import NoItems
 from onsave.scores.significance import alpha_among
@@ -33,14 +34,19 @@ class Gap:
 class Slot:
     """One benchmark at one step. An average has no job."""
 
-    entry: Entry
-    job: JobRecord | None
+    save: Save
+    job: BenchmarkJob | None
     gap: Gap | None
+
+    @property
+    def result(self) -> Result | None:
+        return self.job.current if self.job else None
 
     @cached_property
     def log(self) -> Path | None:
         """The job's log file, if it exists."""
-        if self.job and self.job.name and (log := self.entry.job_log(self.job)).exists():
+        name = self.result.folder if self.result else self.job.folder if self.job else ""
+        if name and (log := self.save.job_folder(name) / "log.txt").exists():
             return log
         return None
 
@@ -48,7 +54,7 @@ class Slot:
     def items_error(self) -> NoItems | None:
         """Why the job's answers cannot be read."""
         try:
-            items_of(self.entry, self.job.benchmark if self.job else AVERAGES)
+            items_of(self.save, self.job.benchmark if self.job else AVERAGES)
         except NoItems as error:
             return error
         return None
@@ -93,9 +99,9 @@ class Curve:
 
     @cached_property
     def tied_steps(self) -> frozenset[int]:
-        """The other steps that cannot be told from the best."""
+        """The other steps that are not significantly worse than the best."""
         alpha = alpha_among(len(self.points))
-        return frozenset(step for step, p in self._tests.items() if isinstance(p, CannotCompare) or p >= alpha)
+        return frozenset(step for step, p in self._tests.items() if not isinstance(p, CannotCompare) and p >= alpha)
 
     @property
     def refusals(self) -> dict[int, CannotCompare]:
@@ -104,7 +110,7 @@ class Curve:
 
     @property
     def has_best(self) -> bool:
-        """False if the best step cannot be told from any other."""
+        """False if no other step is significantly worse."""
         return not 0 < len(self.tied_steps) == len(self.points) - 1
 
     @property
@@ -115,10 +121,11 @@ class Curve:
     @property
     def ties_note(self) -> str:
         if not self.has_best:
-            return f"None of the {len(self.points):,} steps can be told from the {self.extreme}."
+            return f"None of the {len(self.points):,} steps is significantly worse than the {self.extreme}."
         if not self.tied_steps:
             return ""
-        return f"{describe_steps(sorted(self.tied_steps)).capitalize()} cannot be told from it."
+        steps, verb = describe_steps(sorted(self.tied_steps)).capitalize(), "are" if len(self.tied_steps) > 1 else "is"
+        return f"{steps} {verb} not significantly worse than the best."
 
     @cached_property
     def _tests(self) -> dict[int, float | CannotCompare]:
@@ -129,7 +136,7 @@ class Curve:
         if point.value == self.best.value:
             return 1
         try:
-            return p_value(self.best.slot.entry, point.slot.entry, self.name)
+            return p_value(self.best.slot.save, point.slot.save, self.name)
         except NoUncertainty:
             return 0  # a score without an error is taken as exact
         except CannotCompare as error:

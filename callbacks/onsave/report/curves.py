@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from onsave.base.logging import counted
-from onsave.ledger.records import AVERAGES, MANY_TRUNCATED, JobRecord
-from onsave.ledger.view import Entry, RunView, mode_of
+from onsave.ledger.job import BenchmarkJob
+from onsave.ledger.records import AVERAGES, MANY_TRUNCATED
+from onsave.ledger.save import Save
+from onsave.ledger.view import RunView, mode_of
 from onsave.report.curve import Curve, Gap, Point, Slot, describe_steps
 from onsave.scores.items import InvalidItems
 
@@ -69,14 +71,14 @@ class GapGroup:
 class Report:
     name: str  # of the run
     view: RunView
-    entries: list[Entry]
+    saves: list[Save]
     benchmarks: list[BenchmarkCurves]
     ranking_curve: Curve | None  # decides the best step
     missing_score: str | None  # the name of that score, if no step has it yet
 
     @property
     def abandoned_note(self) -> str:
-        steps = [entry.step for entry in self.view.entries if entry.abandoned and entry.push.commit]
+        steps = [save.step for save in self.view.saves if save.abandoned and save.commit]
         if not steps:
             return ""
         return (
@@ -91,7 +93,7 @@ class Report:
             errors = {step: slot.items_error for step, slot in benchmark.slots.items() if not slot.gap}
             if invalid := [step for step, error in errors.items() if isinstance(error, InvalidItems)]:
                 notes.append(f"{benchmark.name} at {describe_steps(invalid)}: {errors[invalid[-1]]}")
-            shares = {step: slot.job.truncated for step, slot in benchmark.slots.items() if slot.job and not slot.gap}
+            shares = {step: slot.result.truncated for step, slot in benchmark.slots.items() if slot.result}
             if many := [step for step, share in shares.items() if share >= MANY_TRUNCATED]:
                 worst = max(many, key=shares.__getitem__)
                 notes.append(
@@ -118,9 +120,9 @@ class Report:
     def loss(self) -> Curve | None:
         """The training loss, at every save that has it."""
         points = {
-            entry.step: Point(Slot(entry, None, None), entry.step, loss, None)
-            for entry in self.view.curve
-            if (loss := entry.save.loss) is not None and math.isfinite(loss)
+            save.step: Point(Slot(save, None, None), save.step, loss, None)
+            for save in self.view.curve
+            if (loss := save.record.loss) is not None and math.isfinite(loss)
         }
         slots = {step: point.slot for step, point in points.items()}
         return Curve("training", "loss", slots, points, lower_is_better=True) if points else None
@@ -136,10 +138,10 @@ class Report:
     def gap_groups(self) -> list[GapGroup]:
         """Failures first. A checkpoint that was not published is listed once, and not for each benchmark."""
         found: list[tuple[str | None, Slot]] = [
-            (None, Slot(entry, None, checkpoint_gap(entry))) for entry in self.entries if _is_unpublished(entry)
+            (None, Slot(save, None, checkpoint_gap(save))) for save in self.saves if _is_unpublished(save)
         ]
         for benchmark in self.benchmarks:
-            slots = [slot for slot in benchmark.slots.values() if not _is_unpublished(slot.entry)]
+            slots = [slot for slot in benchmark.slots.values() if not _is_unpublished(slot.save)]
             if benchmark.average:  # the gaps of its benchmarks are listed already
                 slots = [slot for slot in slots if slot.gap and slot.gap.state == "missing"]
             found += [(benchmark.label, slot) for slot in slots]
@@ -155,12 +157,12 @@ class Report:
             return f"No step has a score for {self.missing_score} yet."
         return "No scores yet." if self.benchmarks else "No benchmark has been run. Add one with: onsave bench"
 
-    def revision_location(self, entry: Entry) -> str | Path | None:
+    def revision_location(self, save: Save) -> str | Path | None:
         """The URL or the local folder of a revision, if it can be opened."""
-        url = entry.push.url or ""
-        if entry.state == "published" and url.startswith(("https://", "http://")):
+        url = (save.publication and save.publication.url) or ""
+        if save.state == "published" and url.startswith(("https://", "http://")):
             return url
-        return self.view.path_of(entry)
+        return self.view.path_of(save)
 
 
 def report_of(
@@ -170,8 +172,8 @@ def report_of(
 
     `runs` are all that are shown together. A score has the same direction in each of them.
     """
-    entries = [entry for entry in view.curve if entry.state != "skipped" or entry.is_lost]
-    slots = {name: _slots(view, entries, name) for name in _benchmark_names(view.run.settings, entries)}
+    saves = [save for save in view.curve if save.state != "skipped" or save.is_lost]
+    slots = {name: _slots(view, saves, name) for name in _benchmark_names(view.run.settings, saves)}
     points = {name: _points(by_step) for name, by_step in slots.items()}
     names = [f"{name}/{metric}" for name, metrics in points.items() for metric in metrics]
     by = by or next(iter([*view.stated_modes, *names]), None)
@@ -180,61 +182,60 @@ def report_of(
         return (mode if mode and score == by else mode_of(score, *runs, view)) == "min"
 
     benchmarks = [_benchmark_curves(name, slots[name], points[name], by, is_minimised) for name in slots]
-    benchmarks += [_average_curves(view, entries, name, slots, is_minimised) for name in view.averages]
+    benchmarks += [_average_curves(view, saves, name, slots, is_minimised) for name in view.averages]
     ranking_curve = next((curve for benchmark in benchmarks for curve in benchmark.curves if curve.name == by), None)
     name = name or view.root.parent.resolve().name
-    return Report(name, view, entries, benchmarks, ranking_curve, None if ranking_curve else by)
+    return Report(name, view, saves, benchmarks, ranking_curve, None if ranking_curve else by)
 
 
-def checkpoint_gap(entry: Entry) -> Gap | None:
+def checkpoint_gap(save: Save) -> Gap | None:
     """The gap that a checkpoint without a revision leaves in every curve."""
-    if entry.state == "published":
+    if save.state == "published":
         return None
-    default = "the revision was pruned" if entry.state == "pruned" else "the checkpoint is not published"
-    return Gap(entry.state, entry.reason or default)
+    default = "the revision was pruned" if save.state == "pruned" else "the checkpoint is not published"
+    return Gap(save.state, save.reason or default)
 
 
-def _is_unpublished(entry: Entry) -> bool:
-    return entry.state not in ("published", "pruned")
+def _is_unpublished(save: Save) -> bool:
+    return save.state not in ("published", "pruned")
 
 
-def _benchmark_names(settings: dict[str, Any], entries: list[Entry]) -> list[str]:
+def _benchmark_names(settings: dict[str, Any], saves: list[Save]) -> list[str]:
     """The recipe's benchmarks in its order, then those from earlier recipes and from `onsave bench`."""
     names = [benchmark["name"] for benchmark in settings.get("benchmarks", [])]
-    names += [name for entry in entries for name in (*entry.save.plans, *entry.jobs)]
+    names += [name for save in saves for name in (*save.record.plans, *save.jobs)]
     return list(dict.fromkeys(names))
 
 
-def _slots(view: RunView, entries: list[Entry], benchmark: str) -> dict[int, Slot]:
-    slots = {}
-    for entry in entries:
-        job = entry.scored_job(benchmark) or entry.jobs.get(benchmark)
-        if job or benchmark in entry.save.plans:
-            slots[entry.step] = Slot(entry, job, _gap(view, entry, job or JobRecord(benchmark=benchmark)))
-    return slots
+def _slots(view: RunView, saves: list[Save], benchmark: str) -> dict[int, Slot]:
+    asked = (save for save in saves if benchmark in save.jobs or benchmark in save.record.plans)
+    return {
+        save.step: Slot(save, save.jobs.get(benchmark), _gap(view, save, save.jobs.get(benchmark))) for save in asked
+    }
 
 
-def _gap(view: RunView, entry: Entry, job: JobRecord) -> Gap | None:
-    if job.state == "done" and entry.is_outdated(job):
+def _gap(view: RunView, save: Save, job: BenchmarkJob | None) -> Gap | None:
+    if job and job.current:
+        return None if any(map(_is_number, job.current.scores.values())) else Gap("missing", "the result has no scores")
+    if job and job.state == "done":
         command = shlex.join(["onsave", "bench", str(view.root.parent)])
-        remedy = f"Measure it again with: {command}" if entry.state == "published" else "Its revision is gone."
-        return Gap("outdated", f"the benchmark has been changed since it was scored. {remedy}")
-    if job.state == "done":
-        return None if any(map(_is_number, job.scores.values())) else Gap("missing", "the result has no scores")
-    if job.state == "pending" and (gap := checkpoint_gap(entry)):
+        remedy = f"Measure it again with: {command}" if save.state == "published" else "Its revision is gone."
+        return Gap("outdated", f"it and the current scores were measured {save.why_outdated(job.benchmark)}. {remedy}")
+    state = job.state if job else "pending"
+    if state == "pending" and (gap := checkpoint_gap(save)):
         return gap
-    return Gap(job.state, job.error or _DEFAULT_REASONS[job.state])
+    return Gap(state, (job and job.error) or _DEFAULT_REASONS[state])
 
 
 def _points(slots: dict[int, Slot]) -> dict[str, dict[int, Point]]:
     """By metric and step."""
     metrics: dict[str, dict[int, Point]] = {}
     for step, slot in slots.items():
-        if slot.gap or slot.job is None:
+        if slot.gap or slot.result is None:
             continue
-        for metric, value in slot.job.scores.items():
+        for metric, value in slot.result.scores.items():
             if _is_number(value):
-                stderr = slot.job.stderr.get(metric, math.nan)
+                stderr = slot.result.stderr.get(metric, math.nan)
                 point = Point(slot, step, value, abs(stderr) if _is_number(stderr) else None)
                 metrics.setdefault(metric, {})[step] = point
     return metrics
@@ -260,7 +261,7 @@ def _benchmark_curves(
 
 def _average_curves(
     view: RunView,
-    entries: list[Entry],
+    saves: list[Save],
     name: str,
     by_benchmark: dict[str, dict[int, Slot]],
     is_minimised: Callable[[str], bool],
@@ -268,13 +269,13 @@ def _average_curves(
     """An average is expected at the steps at which all of its benchmarks are."""
     by, slots, points = f"{AVERAGES}/{name}", {}, {}
     parts = {part: by_benchmark.get(part.partition("/")[0], {}) for part in view.averages[name]}
-    for entry in entries:
-        if (value := entry.score(by)) is not None and math.isfinite(value):
-            slots[entry.step], stderr = Slot(entry, None, None), entry.stderr(by)
-            points[entry.step] = Point(slots[entry.step], entry.step, value, stderr if _is_number(stderr) else None)
-        elif all(entry.step in own for own in parts.values()):
-            part = next((part for part in parts if not _is_number(entry.score(part))), by)
-            cause = parts[part][entry.step].gap if part in parts else None
-            slots[entry.step] = Slot(entry, None, Gap(cause.state if cause else "missing", f"{part} has no score"))
+    for save in saves:
+        if (value := save.score(by)) is not None and math.isfinite(value):
+            slots[save.step], stderr = Slot(save, None, None), save.stderr(by)
+            points[save.step] = Point(slots[save.step], save.step, value, stderr if _is_number(stderr) else None)
+        elif all(save.step in own for own in parts.values()):
+            part = next((part for part in parts if not _is_number(save.score(part))), by)
+            cause = parts[part][save.step].gap if part in parts else None
+            slots[save.step] = Slot(save, None, Gap(cause.state if cause else "missing", f"{part} has no score"))
     curves = [Curve(AVERAGES, name, slots, points, is_minimised(by))] if points else []
     return BenchmarkCurves(AVERAGES, slots, curves, curves, average=name)

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from onsave.base.logging import counted
-from onsave.ledger.view import Entry
+from onsave.ledger.save import Save
 from onsave.report.answers import ShownItem, changed_item
 from onsave.report.runs import NamedRun
 from onsave.report.text import printable
@@ -79,7 +79,7 @@ class Difference:
         return ".3e" if largest >= 1e6 or 0 < largest < 1e-3 else ".4f"
 
 
-def difference_of(first: Entry, second: Entry, by: str, mode: str) -> Difference:
+def difference_of(first: Save, second: Save, by: str, mode: str) -> Difference:
     """Both steps must have the score."""
     before, after = first.score(by), second.score(by)
     assert before is not None and after is not None
@@ -89,24 +89,24 @@ def difference_of(first: Entry, second: Entry, by: str, mode: str) -> Difference
         return Difference(by, before, after, None, error)
 
 
-def shared_scores(first: Entry, second: Entry) -> list[str]:
+def shared_scores(first: Save, second: Save) -> list[str]:
     return [name for name in _score_names(first) if second.score(name) is not None]
 
 
-def unshared_scores(sides: list[tuple[NamedRun, Entry]]) -> dict[str, str]:
+def unshared_scores(sides: list[tuple[NamedRun, Save]]) -> dict[str, str]:
     """The scores that only one of the two steps has, each with a message. A benchmark's metrics share theirs."""
     found = {}
-    for (run, entry), (_, other) in zip(sides, reversed(sides), strict=True):
+    for (run, save), (_, other) in zip(sides, reversed(sides), strict=True):
         for name in _score_names(other):
-            if entry.score(name) is None:
+            if save.score(name) is None:
                 benchmark = name.partition("/")[0]
-                missing = name if entry.current_scores(benchmark) else benchmark
-                found[name] = f"step {entry.step} of {run.name} has no current score for {missing}."
+                missing = name if save.current_scores(benchmark) else benchmark
+                found[name] = f"step {save.step} of {run.name} has no current score for {missing}."
     return found
 
 
-def _score_names(entry: Entry) -> list[str]:
-    return [f"{benchmark}/{metric}" for benchmark, scores in entry.all_scores().items() for metric in scores]
+def _score_names(save: Save) -> list[str]:
+    return [f"{benchmark}/{metric}" for benchmark, scores in save.all_scores().items() for metric in scores]
 
 
 def as_json(difference: Difference) -> dict[str, Any]:
@@ -118,7 +118,7 @@ def as_json(difference: Difference) -> dict[str, Any]:
     return empty | known | {"why_unpaired": str(difference.error), "verdict": difference.verdict}
 
 
-def as_text(difference: Difference, first: Entry, second: Entry, shown: int) -> Iterator[RenderableType]:
+def as_text(difference: Difference, first: Save, second: Save, shown: int) -> Iterator[RenderableType]:
     """`shown` is how many of the items gained, and of those lost, are shown with their outputs."""
     found = difference.comparison
     direction = " (minimised)" if found and found.lower_is_better else ""

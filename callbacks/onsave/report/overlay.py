@@ -7,7 +7,9 @@ from functools import cached_property
 from typing import Any
 
 from onsave.base.errors import BadInput, unknown
-from onsave.ledger.view import Entry, RunView, parts_of
+from onsave.ledger.measure import why_different
+from onsave.ledger.save import Save, parts_of
+from onsave.ledger.view import RunView
 from onsave.report.chart import Series
 from onsave.report.curve import Curve, Point, describe_steps
 from onsave.report.curves import Report, report_of
@@ -27,8 +29,8 @@ class Match:
     """One score of a run against the first run, where both had trained equally long."""
 
     run: int
-    first: Entry
-    second: Entry
+    first: Save
+    second: Save
     is_level: bool
     difference: Difference
 
@@ -47,9 +49,9 @@ class Overlay:
         """For each run, the value of each step on the x axis."""
         return [
             {
-                entry.step: position
-                for entry in report.view.curve
-                if (position := entry.step if self.x == "step" else entry.save.tokens) is not None
+                save.step: position
+                for save in report.view.curve
+                if (position := save.step if self.x == "step" else save.record.tokens) is not None
             }
             for report in self.reports
         ]
@@ -57,7 +59,7 @@ class Overlay:
     @cached_property
     def span(self) -> list[int]:
         shown = [
-            {entry.step for entry in report.entries} | set(report.loss.points if report.loss else ())
+            {save.step for save in report.saves} | set(report.loss.points if report.loss else ())
             for report in self.reports
         ]
         return sorted(
@@ -69,12 +71,19 @@ class Overlay:
         return list(dict.fromkeys(name for report in self.reports for name in report.main_curves))
 
     def charts(self, name: str) -> list[list[Series]]:
-        """The curves of one score. Different definitions of it never share a chart."""
-        groups: dict[tuple[tuple[str, str], ...], list[Series]] = {}
+        """The curves of one score. Those that measure different things never share a chart."""
+        groups: list[list[Series]] = []
         for run, report in enumerate(self.reports):
             if curve := report.curves.get(name):
-                groups.setdefault(_definition(report.view, name), []).append(Series(curve, self.positions[run], run))
-        return list(groups.values())
+                alike = (
+                    each
+                    for each in groups
+                    if all(_is_same(self.reports[other.run].view, report.view, name) for other in each)
+                )
+                if (group := next(alike, None)) is None:
+                    groups.append(group := [])
+                group.append(Series(curve, self.positions[run], run))
+        return groups
 
     @property
     def losses(self) -> list[Series]:
@@ -83,12 +92,12 @@ class Overlay:
     @cached_property
     def notes(self) -> list[str]:
         notes = [
-            f"The runs define {name} differently, so its curves are not laid over each other."
+            f"The runs measure {name} differently, so its curves are not laid over each other."
             for name in self.main_scores
             if len(self.charts(name)) > 1
         ]
         for report, positions in zip(self.reports, self.positions, strict=True):
-            if steps := [entry.step for entry in report.entries if entry.step not in positions]:
+            if steps := [save.step for save in report.saves if save.step not in positions]:
                 notes.append(
                     f"{report.name} has no token count at {describe_steps(steps)}, which the charts leave out."
                 )
@@ -102,14 +111,14 @@ class Overlay:
         for name in self.main_scores:
             for run, report in enumerate(self.reports[1:], 1):
                 ours, theirs = self.reports[0].curves.get(name), report.curves.get(name)
-                if ours and theirs and (pair := self._last_level_pair(ours, theirs, run)):
-                    first, second, is_level = pair[0].slot.entry, pair[1].slot.entry, pair[2]
+                if ours and theirs and (pair := self._last_pair(ours, theirs, run)):
+                    first, second, is_level = pair[0].slot.save, pair[1].slot.save, pair[2]
                     matches.append(Match(run, first, second, is_level, difference_of(first, second, name, ours.mode)))
         return matches
 
     @cached_property
     def differing_settings(self) -> dict[str, list[str]]:
-        """Each run's value as text. A run from a Hub repo, or of an earlier onsave, has no training arguments."""
+        """Each run's value as text. A run may have no training arguments, such as one from a Hub repo."""
         rows = {}
         for kind in (_arguments, _settings):
             runs = [kind(report.view) for report in self.reports]
@@ -122,14 +131,14 @@ class Overlay:
                     rows[key] = texts
         return rows
 
-    def describe(self, entry: Entry) -> str:
-        tokens = f" ({abbreviated(entry.save.tokens)} tokens)" if entry.save.tokens and self.x == "tokens" else ""
-        return f"step {entry.step}{tokens}"
+    def describe(self, save: Save) -> str:
+        tokens = f" ({abbreviated(save.record.tokens)} tokens)" if save.record.tokens and self.x == "tokens" else ""
+        return f"step {save.step}{tokens}"
 
-    def _last_level_pair(self, ours: Curve, theirs: Curve, run: int) -> tuple[Point, Point, bool] | None:
-        """Failing that, the shorter run's last point and the nearest one of the other."""
+    def _last_pair(self, ours: Curve, theirs: Curve, run: int) -> tuple[Point, Point, bool] | None:
+        """The last pair at equal x, or else the shorter run's last point and the other's nearest."""
         sides = _own_points(ours), _own_points(theirs)
-        if any(len(points) == 1 and points[0].slot.entry.push.foreign and not points[0].step for points in sides):
+        if any(len(points) == 1 and points[0].slot.save.record.given and not points[0].step for points in sides):
             # A model that `bench --model` was given without a step, such as an average of checkpoints.
             return sides[0][-1], sides[1][-1], sides[0][-1].step == sides[1][-1].step
         first, second = (
@@ -162,17 +171,19 @@ def overlay_of(runs: list[NamedRun], by: str | None = None, mode: str | None = N
 
 
 def _own_points(curve: Curve) -> list[Point]:
-    return [curve.points[entry.step] for entry in own_steps([point.slot.entry for point in curve.points.values()])]
+    return [curve.points[save.step] for save in own_steps([point.slot.save for point in curve.points.values()])]
 
 
 def _lacks_tokens(report: Report) -> bool:
-    trained = [entry for entry in report.entries if entry.step]
-    return bool(trained) and all(entry.save.tokens is None for entry in trained)
+    trained = [save for save in report.saves if save.step]
+    return bool(trained) and all(save.record.tokens is None for save in trained)
 
 
-def _definition(view: RunView, name: str) -> tuple[tuple[str, str], ...]:
-    current = {benchmark: record.definition for benchmark, record in view.benchmarks.items()}
-    return tuple((part, current.get(part.partition("/")[0], "")) for part in sorted(parts_of(name, view.averages)))
+def _is_same(first: RunView, second: RunView, name: str) -> bool:
+    if sorted(parts := parts_of(name, first.averages)) != sorted(parts_of(name, second.averages)):
+        return False
+    benchmarks = {part.partition("/")[0] for part in parts}
+    return not any(why_different(first.context.measures[each], second.context.measures[each]) for each in benchmarks)
 
 
 def _arguments(view: RunView) -> dict[str, Any] | None:
@@ -183,8 +194,8 @@ def _settings(view: RunView) -> dict[str, Any] | None:
     if not view.run.cwd:  # a Hub repo holds only a few of them
         return None
     benchmarks = {
-        entry["name"]: {key: value for key, value in entry.items() if key not in ("name", "resolved")}
-        for entry in view.run.settings.get("benchmarks", [])
+        save["name"]: {key: value for key, value in save.items() if key not in ("name", "resolved")}
+        for save in view.run.settings.get("benchmarks", [])
     }
     return dict(_flattened({**view.run.settings, "benchmarks": benchmarks}))
 

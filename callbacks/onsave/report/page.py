@@ -38,10 +38,9 @@ def as_html(overlay: Overlay, folder: Path) -> str:
         href=href,
         chart_of=lambda series, small: Chart(series, overlay.span, small=small),
         revisions=[
-            {entry.step: href(report.revision_location(entry)) for entry in report.entries}
-            for report in overlay.reports
+            {save.step: href(report.revision_location(save)) for save in report.saves} for report in overlay.reports
         ],
-        checkpoint_states=lambda report: Counter(entry.state for entry in report.entries),
+        checkpoint_states=lambda report: Counter(save.state for save in report.saves),
         job_states=_job_states,
     )
     render = partial(templates.get_template("page.html").render, title=_title(overlay))

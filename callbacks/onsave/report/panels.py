@@ -8,7 +8,7 @@ from pathlib import Path
 
 from markupsafe import escape
 
-from onsave.ledger.view import Entry
+from onsave.ledger.save import Save
 from onsave.report.answers import ShownItem, changed_item, wrong_item, wrong_items
 from onsave.report.curve import Curve, Point, Slot
 from onsave.report.differences import Difference, difference_of
@@ -102,17 +102,17 @@ def _scores(overlay: Overlay) -> list[_Score]:
 
 
 def _score_panel(overlay: Overlay, score: _Score, anchor: str) -> Panel:
-    curve, entry, step = score.curve, score.point.slot.entry, score.point.step
-    label, ids = wrong_items(entry, curve.name, lower_is_better=curve.lower_is_better)
+    curve, save, step = score.curve, score.point.slot.save, score.point.step
+    label, ids = wrong_items(save, curve.name, lower_is_better=curve.lower_is_better)
 
     def read(name: str) -> ShownItem:
-        return wrong_item(entry, curve.name, name, _TEXT_LENGTH, lower_is_better=curve.lower_is_better)
+        return wrong_item(save, curve.name, name, _TEXT_LENGTH, lower_is_better=curve.lower_is_better)
 
     lists, difference, baseline, summary = [ItemList(label, ids, ["Output"], read)], None, "", ""
     if before := score.before:
-        difference = difference_of(before.slot.entry, entry, curve.name, curve.mode)
+        difference = difference_of(before.slot.save, save, curve.name, curve.mode)
         baseline, summary = f"Since step {before.step}", difference.sentence(f"Step {step}")
-        lists += _changes(before.slot.entry, entry, difference, [f"Step {before.step}", f"Step {step}"])
+        lists += _changes(before.slot.save, save, difference, [f"Step {before.step}", f"Step {step}"])
     title = f"{overlay.reports[score.run].name}, step {step}: {curve.name} {curve.text(score.point)}"
     return Panel(anchor, title, score.point.slot, difference, baseline, summary, lists)
 
@@ -126,7 +126,7 @@ def _match_panel(overlay: Overlay, match: Match, anchor: str) -> Panel:
     return Panel(anchor, title, None, difference, f"Against {names[0]}", difference.sentence(names[1]), lists)
 
 
-def _changes(first: Entry, second: Entry, difference: Difference, columns: list[str]) -> list[ItemList]:
+def _changes(first: Save, second: Save, difference: Difference, columns: list[str]) -> list[ItemList]:
     if not (found := difference.comparison) or not found.items:
         return []
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from onsave.base.errors import BadInput, OnsaveError, unknown
 from onsave.base.files import expanded
 from onsave.base.logging import logger
-from onsave.ledger.view import Entry, RunView
+from onsave.ledger.save import Save
+from onsave.ledger.view import RunView
 from onsave.report.curve import describe_steps
 from onsave.report.text import printable
 from onsave.scoring.collect import read_with_results
@@ -38,20 +39,20 @@ def open_runs(arguments: list[str]) -> list[NamedRun]:
     return [NamedRun(argument, run.view) if counts[run.name] > 1 else run for argument, run in found]
 
 
-def open_steps(*arguments: str) -> list[tuple[NamedRun, Entry]]:
+def open_steps(*arguments: str) -> list[tuple[NamedRun, Save]]:
     """Each argument is RUN or RUN@STEP."""
     split = [_split_step(argument) for argument in arguments]
     runs = {name: _open_one(name) for name in dict.fromkeys(name for name, _ in split)}
-    sides = [(runs[name], _entry_at(runs[name], step)) for name, step in split]
-    if len({(expanded(run.name).resolve(), entry.step) for run, entry in sides}) < len(sides):
-        run, entry = sides[-1]
-        logger.warning(f"step {entry.step} of {run.name} is compared with itself. Name another with RUN@STEP.")
+    sides = [(runs[name], _save_at(runs[name], step)) for name, step in split]
+    if len({(expanded(run.name).resolve(), save.step) for run, save in sides}) < len(sides):
+        run, save = sides[-1]
+        logger.warning(f"step {save.step} of {run.name} is compared with itself. Name another with RUN@STEP.")
     return sides
 
 
-def own_steps(entries: list[Entry]) -> list[Entry]:
+def own_steps(saves: list[Save]) -> list[Save]:
     """Without the models that `onsave bench --model` added, unless there are no others."""
-    return [entry for entry in entries if not entry.push.foreign] or entries
+    return [save for save in saves if not save.record.given] or saves
 
 
 def _open(argument: str) -> list[NamedRun]:
@@ -95,14 +96,14 @@ def _split_step(argument: str) -> tuple[str, int | None]:
     return argument, None
 
 
-def _entry_at(run: NamedRun, step: int | None) -> Entry:
-    scored = {entry.step: entry for entry in run.view.curve if entry.all_scores()}
+def _save_at(run: NamedRun, step: int | None) -> Save:
+    scored = {each.step: save for each in run.view.curve if (save := each.on_its_own()).all_scores()}
     if not scored:
         advice = f" See: onsave status {shlex.quote(run.name)}" if expanded(run.name).exists() else ""
         raise BadInput(f"{run.name} has no scores yet.{advice}")
     if step is None:
         own = own_steps(run.view.curve)
-        step, last = max([entry.step for entry in own if entry.step in scored] or scored), own[-1].step
+        step, last = max([save.step for save in own if save.step in scored] or scored), own[-1].step
         if step != last:
             logger.warning(f"the last step of {run.name}, {last}, has no scores, so step {step} is compared.")
     if step not in scored:

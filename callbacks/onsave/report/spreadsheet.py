@@ -36,25 +36,25 @@ def as_csv(reports: list[Report]) -> str:
 
 
 def _rows(report: Report) -> Iterator[Row]:
-    for entry in report.entries:
+    for save in report.saves:
         for benchmark in report.benchmarks:
-            if slot := benchmark.slots.get(entry.step):
+            if slot := benchmark.slots.get(save.step):
                 shared = dict.fromkeys(_COLUMNS) | _shared_cells(report, benchmark, slot)
                 yield from (shared | cells for cells in _score_cells(benchmark, slot))
 
 
 def _shared_cells(report: Report, benchmark: BenchmarkCurves, slot: Slot) -> Row:
-    entry = slot.entry
+    save = slot.save
     return {
-        "step": entry.step,
+        "step": save.step,
         "benchmark": benchmark.name,
-        "revision": entry.push.revision,
-        "commit": entry.push.commit,
-        "location": str(report.revision_location(entry) or "") or None,
+        "revision": save.branch,
+        "commit": save.commit,
+        "location": str(report.revision_location(save) or "") or None,
         "log": str(slot.log or "") or None,
         "run": report.name,
-        "tokens": entry.save.tokens,
-        "epoch": entry.save.epoch,
+        "tokens": save.record.tokens,
+        "epoch": save.record.epoch,
     }
 
 
@@ -63,12 +63,12 @@ def _score_cells(benchmark: BenchmarkCurves, slot: Slot) -> Iterator[Row]:
         yield {"metric": benchmark.average, "state": slot.gap.state, "reason": slot.gap.reason}
         return
     for curve in benchmark.curves:
-        if gap := curve.gap_at(slot.entry.step):
+        if gap := curve.gap_at(slot.save.step):
             yield {"metric": curve.metric, "state": gap.state, "reason": gap.reason}
         else:
-            point = curve.points[slot.entry.step]
+            point = curve.points[slot.save.step]
             score = {"value": point.value, "stderr": point.stderr, "best": int(point is curve.best)}
-            items = count_items(slot.entry, curve.name) if benchmark.average or not slot.items_error else None
+            items = count_items(slot.save, curve.name)
             yield {"metric": curve.metric, "state": "done", **score, "items": items}
 
 

@@ -5,9 +5,11 @@ from typing import Any, Literal
 
 from onsave.base import versions
 from onsave.base.schedulers import backend_of
+from onsave.ledger.job import BenchmarkJob
 from onsave.ledger.ledger import Ledger
-from onsave.ledger.records import MANY_TRUNCATED, JobRecord
-from onsave.ledger.view import Entry, RunView
+from onsave.ledger.records import MANY_TRUNCATED
+from onsave.ledger.save import Save
+from onsave.ledger.view import RunView
 from onsave.report.text import printable
 
 _METRICS_SHOWN = 3
@@ -21,7 +23,7 @@ _WORKER = {"running": "A worker is running.", "stopped": "No worker is running."
 
 
 def as_json(view: RunView) -> dict[str, Any]:
-    checkpoints = [_checkpoint(view, entry) for entry in view.entries]
+    checkpoints = [_checkpoint(view, save) for save in view.saves]
     return {
         "format": versions.OUTPUT,
         "run_id": view.run.run_id,
@@ -48,12 +50,12 @@ def _worker_state(view: RunView) -> Literal["running", "stopped"]:
 
 def as_lines(view: RunView) -> Iterator[str]:
     """Columns are padded here, because rich takes seconds to lay out thousands of rows."""
-    names = sorted({name for entry in view.entries for name in entry.jobs})
+    names = sorted({name for save in view.saves for name in save.jobs})
     rows = [["step", "state", "revision", "commit", *names]]
-    for entry in view.entries:
-        jobs = [_job_cell(entry, entry.jobs.get(name)) for name in names]
-        state = f"{entry.state}, abandoned" if entry.abandoned else entry.state
-        rows.append([str(entry.step), state, entry.save.revision, (entry.push.commit or "")[:8], *jobs])
+    for save in view.saves:
+        jobs = [_job_cell(save.jobs.get(name)) for name in names]
+        state = f"{save.state}, abandoned" if save.abandoned else save.state
+        rows.append([str(save.step), state, save.record.revision, (save.commit or "")[:8], *jobs])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join([row[0].rjust(widths[0]), *map(str.ljust, row[1:], widths[1:])]).rstrip() for row in rows]
     lines += ["", f"{_TRAINING[training_state(view)]} {_WORKER[_worker_state(view)]}"]
@@ -63,47 +65,49 @@ def as_lines(view: RunView) -> Iterator[str]:
         yield printable(line)
 
 
-def _checkpoint(view: RunView, entry: Entry) -> dict[str, Any]:
-    path = view.path_of(entry)
+def _checkpoint(view: RunView, save: Save) -> dict[str, Any]:
+    path = view.path_of(save)
     return {
-        "step": entry.step,
-        "state": entry.state,
-        "repo": entry.push.repo or (None if entry.push.commit else view.run.settings.get("hub_model_id")),
-        "revision": entry.save.revision,
-        "commit": entry.push.commit,
+        "step": save.step,
+        "state": save.state,
+        "repo": save.place.repo or (None if save.commit else view.run.settings.get("hub_model_id")),
+        "revision": save.record.revision,
+        "commit": save.commit,
         "path": str(path) if path else None,
-        "error": entry.reason,
-        "last": entry.save.last,
-        "abandoned": entry.abandoned,
-        "benchmarks": {name: _job(entry, job) for name, job in entry.jobs.items()},
+        "error": save.reason,
+        "last": save.record.last,
+        "abandoned": save.abandoned,
+        "benchmarks": {name: _job(save, job) for name, job in save.jobs.items()},
     }
 
 
-def _job(entry: Entry, job: JobRecord) -> dict[str, Any]:
+def _job(save: Save, job: BenchmarkJob) -> dict[str, Any]:
+    result, attempt = job.result, job.attempt
     return {
         "state": job.state,
         "job_id": job.job_id,
-        "waits_for": job.waits_for,
-        "scores": job.scores or job.previous.get("scores", {}),
-        "stderr": job.stderr or job.previous.get("stderr", {}),
-        "truncated": job.truncated,
-        "outdated": bool(entry.outdated_scores(job)),
+        "waits_for": attempt and attempt.waits_for,
+        "scores": result.scores if result else {},
+        "stderr": result.stderr if result else {},
+        "truncated": result.truncated if result else 0,
+        "outdated": job.is_outdated,
         "error": job.error,
-        "log": f"{entry.folder}/jobs/{job.name}/log.txt" if job.name else None,
+        "log": f"{save.folder}/jobs/{job.folder}/log.txt" if job.folder else None,
         "log_tail": job.log_tail,
     }
 
 
-def _job_cell(entry: Entry, job: JobRecord | None) -> str:
+def _job_cell(job: BenchmarkJob | None) -> str:
     if job is None:
         return ""
-    outdated = f"outdated: {_scores_text(old)}" if (old := entry.outdated_scores(job)) else ""
+    scores = _scores_text(job.result.scores) if job.result else ""
+    if job.state == "done" and job.current:
+        return scores + (f" ({job.current.truncated:.0%} cut off)" if job.current.truncated >= MANY_TRUNCATED else "")
+    scores = scores and f"{'outdated' if job.is_outdated else 'so far'}: {scores}"
     if job.state == "done":
-        cut_off = f" ({job.truncated:.0%} cut off)" if job.truncated >= MANY_TRUNCATED else ""
-        return outdated or _scores_text(job.scores) + cut_off
-    shown = [job.job_id, job.waits_for] if backend_of(job.scheduler).shows_job_ids else []
-    earlier = f"so far: {_scores_text(done.scores)}" if (done := entry.scored_job(job.benchmark)) else ""
-    details = ", ".join(filter(None, [*shown, "cancelling" if job.cancelling else "", outdated, earlier]))
+        return scores
+    shown = [job.job_id, job.attempt.waits_for] if job.attempt and backend_of(job.scheduler).shows_job_ids else []
+    details = ", ".join(filter(None, [*shown, "cancelling" if job.cancelling else "", scores]))
     return f"{job.state} ({details})" if details else job.state
 
 
@@ -113,12 +117,12 @@ def _scores_text(scores: dict[str, float]) -> str:
 
 
 def _explanations(view: RunView) -> Iterator[str]:
-    for entry in view.current:
-        if entry.reason and not entry.is_off_cadence:
-            yield from f"\nstep {entry.step}, {entry.state}: {entry.reason}".splitlines()
-        for job in entry.jobs.values():
+    for save in view.current:
+        if save.reason and not save.is_off_cadence:
+            yield from f"\nstep {save.step}, {save.state}: {save.reason}".splitlines()
+        for job in save.jobs.values():
             if job.error:
-                yield from f"\nstep {entry.step}, {job.benchmark} {job.state}: {job.error}".splitlines()
+                yield from f"\nstep {save.step}, {job.benchmark} {job.state}: {job.error}".splitlines()
             if job.log_tail:
-                yield f"  the end of {entry.job_log(job)}:"
+                yield f"  the end of {save.job_log(job)}:"
                 yield from (f"  | {line}" for line in job.log_tail.splitlines())

@@ -29,9 +29,9 @@ def show(overlay: Overlay, console: Console) -> None:
         if not is_alone:
             console.print(Text(printable(report.name), "bold"), soft_wrap=True)
         if columns := report.columns:
-            labels = [[Text("step"), *(_step_cell(report.ranking_curve, entry.step) for entry in report.entries)]]
+            labels = [[Text("step"), *(_step_cell(report.ranking_curve, save.step) for save in report.saves)]]
             if overlay.x == "tokens":
-                counts = [entry.save.tokens for entry in report.entries]
+                counts = [save.record.tokens for save in report.saves]
                 labels.append([Text("tokens"), *(Text("" if count is None else f"{count:,}") for count in counts)])
             _print_tables(console, labels, [_cells(report, column) for column in columns])
         for line in (*_notes(report), *([] if is_alone else [Text()])):
@@ -72,10 +72,10 @@ def _matches(overlay: Overlay) -> Iterator[str]:
 def _cells(report: Report, column: Column) -> Cells:
     curve = column.curve
     cells = [Text(f"{printable(column.benchmark.name)}\n{printable(column.metric)}")]
-    for entry in report.entries:
-        if gap := column.gap_at(entry.step):
+    for save in report.saves:
+        if gap := column.gap_at(save.step):
             cells.append(Text(gap.state, _COLOURS[gap.kind]))
-        elif curve and (point := curve.points.get(entry.step)):
+        elif curve and (point := curve.points.get(save.step)):
             cells.append(Text(curve.text(point), _BEST_STYLE if point is curve.best and curve.has_best else ""))
         else:
             cells.append(Text())
@@ -113,7 +113,7 @@ def _table(columns: list[Cells]) -> Table:
 def _notes(report: Report) -> list[Text]:
     notes = []
     for group in report.gap_groups:
-        steps = describe_steps([slot.entry.step for slot in group.slots])
+        steps = describe_steps([slot.save.step for slot in group.slots])
         what = f"{group.benchmark} at {steps}" if group.benchmark else steps
         state = (group.gap.state, _COLOURS[group.gap.kind])
         notes.append(Text.assemble(state, printable(f": {what}: {' '.join(group.gap.reason.split())}")))

@@ -7,21 +7,21 @@ import time
 import traceback
 from collections import Counter
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryFile
 
 from onsave.base.errors import OnsaveError
 from onsave.base.files import files_in, remove_folder
 from onsave.base.logging import logger
+from onsave.intake.writing import skip_save
 from onsave.ledger.heartbeat import Heartbeat
 from onsave.ledger.ledger import Ledger
-from onsave.ledger.records import SaveRecord, Skip, SkipKind
-from onsave.ledger.view import Entry
+from onsave.ledger.records import SaveRecord
+from onsave.ledger.save import Save
 from onsave.settings.run import DiskSettings
 
 _WEIGHT_SUFFIXES = (".safetensors", ".distcp", ".pt", ".bin")
-_FOLDERS_WITH_WEIGHTS = ("pin", "state", "staging", "export")  # in the folder of an `Entry`
+_FOLDERS_WITH_WEIGHTS = ("pin", "state", "staging", "export")  # in the folder of a `Save`
 _SECONDS_TO_FREE = 1  # a shared file system frees the space after the deletion has returned
 _POLL_SECONDS = 1
 _POLLS_FOR_AN_EXPORT = 120
@@ -34,14 +34,16 @@ class DiskGuard:
     def __init__(self, ledger: Ledger, settings: DiskSettings) -> None:
         self._ledger = ledger
         self._settings = settings
-        entries = sorted(ledger.read().current, key=lambda entry: entry.save.saved_at)
-        self._pinned = [entry for entry in entries if entry.state in ("pending", "failed")]
-        self._exports = [entry for entry in entries if entry.push.export]  # published, and kept for their jobs
+        saves = sorted(ledger.read().current, key=lambda save: save.record.sequence)
+        self._pinned = [save for save in saves if save.state in ("pending", "failed")]
+        self._exports = [
+            save for save in saves if save.publication and save.publication.export
+        ]  # published, and kept for their jobs
         self._next_save_bytes = 0
 
-    def add(self, save: SaveRecord, checkpoint_bytes: int) -> None:
-        entry = Entry(self._ledger.folder_of(save.step, save.save_id), save)
-        self._pinned = [*(other for other in self._pinned if other.step != save.step), entry]
+    def add(self, record: SaveRecord, checkpoint_bytes: int) -> None:
+        save = Save.of(self._ledger.folder_of(record.step, record.save_id), record)
+        self._pinned = [*(other for other in self._pinned if other.step != save.step), save]
         self._next_save_bytes = checkpoint_bytes
 
     def shortage(self) -> str | None:
@@ -53,31 +55,31 @@ class DiskGuard:
     def skip_until_it_fits(self) -> None:
         self._refresh()
         # The newest pin takes no extra space yet. If the one being uploaded were skipped, no upload might ever finish.
-        for entry in [entry for entry in self._pinned[:-1] if not entry.staging.exists()]:
+        for save in [save for save in self._pinned[:-1] if not save.staging.exists()]:
             if reason := self._over_budget():
-                self._skip(entry, reason)
+                self._skip(save, reason)
             elif not (reason := self._below_min_free()):
                 return
-            elif _holds_space(entry.pin):
-                self._skip(entry, reason)
+            elif _holds_space(save.pin):
+                self._skip(save, reason)
         if reason := self._below_min_free():
             logger.warning(f"{reason}, and skipping more checkpoints would free nothing. Make room now.")
 
     def _refresh(self) -> None:
         """Also makes room by removing exports. That loses nothing, because their jobs can download the revision."""
-        still_pinned = [entry for entry in self._pinned if entry.pin.exists()]
-        published = [entry for entry in self._pinned if entry not in still_pinned]
+        still_pinned = [save for save in self._pinned if save.pin.exists()]
+        published = [save for save in self._pinned if save not in still_pinned]
         self._pinned, self._exports = still_pinned, [e for e in (*self._exports, *published) if e.export.exists()]
-        for entry in self._exports[::-1]:  # the newest first, whose jobs are least likely to be running
-            if reason := self._over_budget() or (_holds_space(entry.export) and self._below_min_free()):
-                remove_folder(entry.export)
-                self._exports.remove(entry)
-                logger.info(f"the jobs of step {entry.step} will download their model, because {reason}.")
+        for save in self._exports[::-1]:  # the newest first, whose jobs are least likely to be running
+            if reason := self._over_budget() or (_holds_space(save.export) and self._below_min_free()):
+                remove_folder(save.export)
+                self._exports.remove(save)
+                logger.info(f"the jobs of step {save.step} will download their model, because {reason}.")
 
     def _over_budget(self) -> str | None:
         budget = self._settings.budget
-        entries = (*self._pinned, *self._exports)
-        if budget is None or sum(size for entry in entries for size, *_ in entry.save.files.values()) <= budget:
+        saves = (*self._pinned, *self._exports)
+        if budget is None or sum(size for save in saves for size, *_ in save.record.files.values()) <= budget:
             return None
         return f"the checkpoints that are kept for uploads and jobs exceed disk.budget ({budget.human_readable()})"
 
@@ -87,12 +89,12 @@ class DiskGuard:
             return None
         return f"the next save would leave less than disk.min_free ({min_free.human_readable()})"
 
-    def _will_upload(self, entry: Entry) -> bool:
-        return any(now.state == "pending" or now.push.blocked for now in self._ledger.read_step(entry.step)[-1:])
+    def _will_upload(self, save: Save) -> bool:
+        return any(now.state == "pending" or now.upload.blocked for now in self._ledger.read_step(save.step)[-1:])
 
-    def _skip(self, entry: Entry, reason: str) -> None:
-        _skip(self._ledger, entry, reason, "Make room, or have training wait for uploads with disk: {when_full: wait}.")
-        self._pinned.remove(entry)
+    def _skip(self, save: Save, reason: str) -> None:
+        _skip(self._ledger, save, reason, "Make room, or have training wait for uploads with disk: {when_full: wait}.")
+        self._pinned.remove(save)
 
 
 class FullDisk:
@@ -156,23 +158,23 @@ class FullDisk:
         """Gives up one thing: first what can be made again, and then a checkpoint. The one in transit goes last."""
         folders = list(self._ledger.steps.glob("[0-9]*/*/*"))  # few steps still have files, so read only their records
         steps = {int(folder.parents[1].name) for folder in folders if folder.name in _FOLDERS_WITH_WEIGHTS}
-        entries = [entry for step in steps for entry in self._ledger.read_step(step)]
-        entries.sort(key=lambda entry: (entry.staging.exists(), entry.save.saved_at))
-        for entry in entries:
-            staging = [] if entry.folder in self._unstaged else [entry.staging]  # the worker would export it again
-            for folder in filter(_holds_space, [entry.export, entry.state_pin, *staging]):
+        saves = [save for step in steps for save in self._ledger.read_step(step)]
+        saves.sort(key=lambda save: (save.staging.exists(), save.record.sequence))
+        for save in saves:
+            staging = [] if save.folder in self._unstaged else [save.staging]  # the worker would export it again
+            for folder in filter(_holds_space, [save.export, save.state_pin, *staging]):
                 self._made_room.beat()
                 remove_folder(folder)
-                self._unstaged |= {entry.folder} if folder == entry.staging else set()
+                self._unstaged |= {save.folder} if folder == save.staging else set()
                 logger.warning(f"the disk or the quota is full, so {folder} is removed. No revision is lost.")
                 return True
-        for entry in entries:
-            if _holds_space(entry.pin, entry.staging, entry.state_pin):
+        for save in saves:
+            if _holds_space(save.pin, save.staging, save.state_pin):
                 self._made_room.beat()
-                remove_folder(entry.state_pin)
+                remove_folder(save.state_pin)
                 reason = "the disk or the quota was full, and training's own save needed the room"
                 remedy = "Make room. Under a quota, set disk: {budget: SIZE, when_full: wait} to lose no step."
-                _skip(self._ledger, entry, reason, remedy)
+                _skip(self._ledger, save, reason, remedy)
                 return True
         return self._wait_for_export([folder for folder in folders if folder.match("_tmp-*-staging")])
 
@@ -199,14 +201,14 @@ def _is_disk_full(error: BaseException, folder: Path) -> bool:
     return any(os.strerror(number) in text for number in (errno.EDQUOT, errno.ENOSPC))
 
 
-def _skip(ledger: Ledger, entry: Entry, reason: str, remedy: str) -> None:
+def _skip(ledger: Ledger, save: Save, reason: str, remedy: str) -> None:
     """The files go first, because the record needs room too."""
-    for folder in (entry.pin, entry.staging):
+    for folder in (save.pin, save.staging):
         remove_folder(folder)
-    if entry.state in ("pending", "failed"):
-        logger.warning(f"step {entry.step} is skipped and will not be published: {reason}.\n{remedy}")
+    if save.state in ("pending", "failed"):
+        logger.warning(f"step {save.step} is skipped and will not be published: {reason}.\n{remedy}")
         with suppress(OSError):  # then the worker finds its files gone, and records that
-            ledger.write_save(replace(entry.save, skipped=Skip(SkipKind.ERROR, reason)))
+            skip_save(ledger, save.record, reason)
 
 
 def _holds_space(*folders: Path) -> bool:

@@ -28,10 +28,10 @@ class EventFeed:
         with self._lock:
             logged = [event for event, _ in self._log.read_new()]  # before the records, which then show all of them
             view = self._ledger.read()
-            ours = [entry for entry in view.curve if entry.is_trained_here and step and entry.step <= step]
-            self._other_saves = {(entry.save.save_id, entry.step) for entry in view.entries}
-            self._other_saves -= {(entry.save.save_id, entry.step) for entry in ours}
-            holding = {event["id"] for entry in ours for event in events_of(entry)}
+            ours = [save for save in view.curve if save.origin == "run" and step and save.step <= step]
+            self._other_saves = {(save.record.save_id, save.step) for save in view.saves}
+            self._other_saves -= {(save.record.save_id, save.step) for save in ours}
+            holding = {event["id"] for save in ours for event in events_of(save)}
             self.earlier = [event for event in logged if event["id"] in holding]
 
     def start(self) -> None:

@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from operator import index
 from pathlib import Path
@@ -241,9 +240,10 @@ class CheckpointManager:
                 def restore_records() -> Intake:
                     resolve_benchmarks(self._settings, ledger.objects)  # stores their pickles again
                     template()
-                    return startup.write_run(ledger, replace(run, records_since=time.time()))
+                    intake.restore()
+                    return intake
 
-                run, self._restore_records = ledger.read_run(), restore_records
+                intake, self._restore_records = self._intake, restore_records
 
         allow_saving_generation_config(model)
         ranks.on_main(on_rank_0)
@@ -283,9 +283,9 @@ class CheckpointManager:
             for folder in list(self._incomplete):
                 if not folder.is_dir():
                     del self._incomplete[folder]
-                elif (entries := ledger.read_step(step := layout.step_of(folder) or 0)) and not find_damage(folder):
-                    self._intake.retry_skipped(entries[-1])
-                    self._intake.add(folder, step, last=entries[-1].save.last)
+                elif (saves := ledger.read_step(step := layout.step_of(folder) or 0)) and not find_damage(folder):
+                    self._intake.retry_skipped(saves[-1])
+                    self._intake.add(folder, step, last=saves[-1].record.last)
                     del self._incomplete[folder]
 
     def _make_room(self, error: BaseException) -> bool:
@@ -312,9 +312,9 @@ class CheckpointManager:
         self._catch_up()
         self._worker.finished = True
         ledger = Ledger(self._output_dir)
-        for entry in ledger.read_step(step)[-1:]:
-            if not entry.save.last:
-                self._intake.mark_last(entry)
+        for save in ledger.read_step(step)[-1:]:
+            if not save.record.last:
+                self._intake.mark_last(save)
                 self._worker.ensure_running()
         if final_checkpoint:
             final_model.request(ledger, final_checkpoint)
@@ -377,7 +377,7 @@ def _settings_for_a_loop(keys: Mapping[str, Any]) -> Settings:
 
 def _uses_harness(settings: Settings) -> bool:
     catalogue = Catalogue(settings.catalogue)
-    return any(entry.harness for given in settings.benchmarks for entry in catalogue.expand(given))
+    return any(save.harness for given in settings.benchmarks for save in catalogue.expand(given))
 
 
 def _whole_number(step: Any) -> int:

@@ -4,7 +4,6 @@ import os
 import uuid
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,20 +16,19 @@ from onsave.checkpoints import layout, ranks
 from onsave.checkpoints.listing import abandoned_saves, first_resumable_step, newest_first
 from onsave.checkpoints.pin import pin
 from onsave.checkpoints.stamp import STAMP, read_stamp
-from onsave.intake.intake import Intake, record_from
+from onsave.intake.from_repo import take_up_from_repo
+from onsave.intake.intake import Intake
+from onsave.intake.writing import record_run
 from onsave.jobs.schedulers import resolve_scheduler
 from onsave.ledger.backlog import Backlog
-from onsave.ledger.events import log_past_events
 from onsave.ledger.ledger import Ledger
-from onsave.ledger.records import UNFINISHED, RunRecord, SkipKind
-from onsave.ledger.view import Entry
+from onsave.ledger.records import RunRecord
+from onsave.migration.folder import migrate
 from onsave.publish.ownership import HOW_TO_FORK, is_fork, is_from_a_copy, known_run_id
-from onsave.publish.score_card import scores_in_repo, take_up_scores
-from onsave.scoring.collect import next_attempt
-from onsave.scoring.dispatch import BenchmarkPlan
+from onsave.scoring.definitions import make_current, plans_in
 from onsave.settings.parse import stored_settings
 from onsave.settings.run import Settings
-from onsave.stores.manifest import Digest, Manifest, write_manifest
+from onsave.stores.manifest import Digest, Manifest
 from onsave.stores.registry import open_store
 from onsave.stores.store import Store, StoreUnavailable, with_timeout
 from onsave.trackers.delivery import locate
@@ -49,6 +47,7 @@ def open_records(
     write_template: Callable[[], None],
 ) -> tuple[Settings, Intake]:
     """On rank 0. Write the run's record, and return the settings with their benchmarks and scheduler resolved."""
+    migrate(ledger)
     run_id, is_a_fork = known_run_id(ledger), is_fork(ledger, settings)
     before = ledger.read_run() if ledger.exists() else RunRecord(run_id="", settings={}, cwd="")
     if ledger.exists():
@@ -72,8 +71,6 @@ def open_records(
     write_template()
     if run_id is None:
         Intake(ledger, run).skip_existing(beyond=step)
-    if is_a_fork:
-        _leave_jobs_to_the_original(ledger)
     intake = write_run(ledger, run)
     intake.adopt()
     intake.continue_from(step)
@@ -84,11 +81,8 @@ def open_records(
 
 def write_run(ledger: Ledger, run: RunRecord) -> Intake:
     """Write the run's record, and make its benchmarks the current ones."""
-    log_past_events(ledger, run)
-    ledger.write_run(run)
-    settings = stored_settings(run.settings)
-    for benchmark in settings.benchmarks:
-        BenchmarkPlan(benchmark, settings, Path(run.cwd)).make_current(ledger)
+    record_run(ledger, run)
+    make_current(ledger, plans_in(run))
     return Intake(ledger)
 
 
@@ -99,22 +93,14 @@ def _close_previous_start(ledger: Ledger) -> None:
     final_model.close_request(ledger)
     remove_temporary_folders(ledger.output_dir, of="checkpoint-*")
     retry_blocked(ledger)
-    for entry in ledger.read().in_state("pending", "failed"):
-        if ledger.template.is_dir() and entry.pin.exists() and not entry.template.exists():
-            pin(ledger.template, files_in(ledger.template), entry.template)
-
-
-def _leave_jobs_to_the_original(ledger: Ledger) -> None:
-    """A fork must not cancel the jobs that it was copied with. It submits its own."""
-    for entry in ledger.read().entries:
-        for job in list(entry.job_records.values()):
-            if job.name and job.state in UNFINISHED:
-                ledger.write_job(entry, next_attempt(job))
+    for save in ledger.read().in_state("pending", "failed"):
+        if ledger.template.is_dir() and save.pin.exists() and not save.template.exists():
+            pin(ledger.template, files_in(ledger.template), save.template)
 
 
 def _warn_of_a_fresh_start(ledger: Ledger) -> None:
-    ours = [entry for entry in ledger.read().curve if entry.skip_kind is not SkipKind.NOT_OURS]
-    if reached := max((entry.step for entry in ours), default=0):
+    ours = [save for save in ledger.read().curve if save.origin != "earlier_run"]
+    if reached := max((save.step for save in ours), default=0):
         logger.warning(
             f"{ledger.output_dir} holds a run that reached step {reached}, and training starts again from 0. "
             "Its steps leave the curve, and each step that is saved again replaces the earlier revision.\n"
@@ -134,6 +120,7 @@ def fetch_state(ledger: Ledger, settings: Settings) -> None:
 
 
 def _fetch_state(ledger: Ledger, settings: Settings, store: Store) -> None:
+    migrate(ledger)
     folders, branch = newest_first(ledger.output_dir), settings.state_branch
     on_disk = first_resumable_step(folders)
     try:
@@ -162,8 +149,7 @@ def _fetch_state(ledger: Ledger, settings: Settings, store: Store) -> None:
     is_newer = on_disk is None or (on_disk < manifest.step and manifest.save_id not in abandoned_saves(folders))
     if is_newer:
         _download_state(store, branch, head.commit, manifest, ledger.output_dir)
-    if is_newer or not ledger.exists():
-        _rebuild_records(ledger, settings, store, manifest)
+    take_up_from_repo(ledger, settings, store, manifest)  # also if the state is not newer: revisions may be
 
 
 def _download_state(store: Store, branch: str, commit: str, manifest: Manifest, output_dir: Path) -> None:
@@ -179,22 +165,3 @@ def _download_state(store: Store, branch: str, commit: str, manifest: Manifest, 
         if stamp := read_stamp(folder):  # it also lists files that were not uploaded, such as PEFT's model card
             sent = {name: size for name, size in stamp.files.items() if name in manifest.files}
             write_json(folder / STAMP, asdict(replace(stamp, files=sent)), versions.STAMP)
-
-
-def _rebuild_records(ledger: Ledger, settings: Settings, store: Store, state: Manifest) -> None:
-    """Add the revisions that the run has published from another disk."""
-    known = {entry.push.commit for entry in ledger.read().entries} if ledger.exists() else set()
-    branches, scores = with_timeout(settings.hub_timeout, store.branches), scores_in_repo(store, settings)
-    for branch, commit in branches.items():
-        if commit in known or not settings.is_step_branch(branch):
-            continue
-        head = with_timeout(settings.hub_timeout, partial(store.head, branch))
-        if head and (found := head.manifest) and found.run_id == state.run_id:
-            entry = Entry(ledger.folder_of(found.step, found.save_id), record_from(found, branch))
-            if not (entry.folder / "save.json").exists():
-                write_manifest(entry.folder, found)
-                ledger.write_push(entry, store.record_of(branch, head.commit))
-                ledger.write_save(entry.save)
-    run = ledger.read_run() if ledger.exists() else RunRecord(run_id=state.run_id, settings={}, cwd=str(Path.cwd()))
-    ledger.write_run(replace(run, training=state.training, ancestors=state.ancestors))
-    take_up_scores(ledger, settings, store, scores, branches)

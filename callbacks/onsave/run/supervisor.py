@@ -17,13 +17,14 @@ from pathlib import Path
 import psutil
 
 from onsave.base.errors import Exit, OnsaveError
+from onsave.base.liveness import is_alive
 from onsave.base.logging import logger, repeat_warnings
 from onsave.base.processes import module_command
 from onsave.jobs.processes import without_parent_job
 from onsave.jobs.schedulers import current_allocation
 from onsave.ledger.backlog import Backlog, Goal
 from onsave.ledger.ledger import Ledger
-from onsave.ledger.records import WorkerNote
+from onsave.ledger.notes import WorkerNote
 from onsave.run.event_feed import EventFeed
 from onsave.settings.run import Settings
 from onsave.stores.registry import open_store
@@ -191,7 +192,7 @@ class _Worker:
                 return False
             if self.draining.is_set():
                 self._tell_to_drain()
-            if self._process and worker.is_alive(self._process):
+            if self._process and is_alive(self._process):
                 return True
             if not self._is_current():
                 return False

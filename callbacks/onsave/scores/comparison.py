@@ -1,22 +1,23 @@
 """Whether one checkpoint's score is really better than another's: paired over items, or from the standard errors."""
 
 import math
-from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from onsave.base.errors import OnsaveError
-from onsave.base.ranking import best_first
-from onsave.ledger.view import Entry, parts_of
+from onsave.ledger.measure import why_different
+from onsave.ledger.records import Metric
+from onsave.ledger.save import Save, parts_of
 from onsave.scores import significance
+from onsave.scores.aggregation import groups_of
 from onsave.scores.items import Items, ItemScores, NoItems, read_items
 from onsave.scores.significance import Uncertainty
 
-_ROUNDED_DIGITS = (3, 4, 5, 6)  # a program may have rounded its score
+_MEASURE_AGAIN = "Score both again: onsave bench OUT --force"
 
 
 class CannotCompare(OnsaveError):
@@ -68,7 +69,7 @@ class _Estimate(NamedTuple):
     uncertainty: Uncertainty
 
 
-def compare_scores(first: Entry, second: Entry, by: str, mode: str) -> Comparison:
+def compare_scores(first: Save, second: Save, by: str, mode: str) -> Comparison:
     """`by` is benchmark/metric, or an average. `mode` is max or min."""
     before, after = _scores(first, second, by)
     pairs, why_unpaired, difference, uncertainty = _estimate(first, second, by)
@@ -93,79 +94,47 @@ def compare_scores(first: Entry, second: Entry, by: str, mode: str) -> Compariso
     )
 
 
-def p_value(first: Entry, second: Entry, by: str) -> float:
+def p_value(first: Save, second: Save, by: str) -> float:
     """That of `compare_scores`, without the cost of listing the items that changed."""
     estimate = _estimate(first, second, by)
     return estimate.uncertainty.test(estimate.difference)[2]
 
 
-def worse_than_best(entry: Entry, curve: Iterable[Entry], by: str, mode: str) -> tuple[Entry, Comparison] | None:
-    """The best step of the curve and the comparison with it, if `entry` is significantly worse than that step.
-
-    It allows for the number of steps that have the score. It is None also where nothing can be said.
-    """
-    scored = {other.step: other for other in [*curve, entry] if other.score(by) is not None}
-    if entry.step not in scored:
-        return None
-    best = scored[best_first({step: other.score(by) for step, other in scored.items()}, mode)[0]]
-    try:
-        comparison = compare_scores(best, entry, by, mode)
-    except CannotCompare:
-        return None
-    return (best, comparison) if comparison.verdict(significance.alpha_among(len(scored))) == "worse" else None
-
-
-def items_of(entry: Entry, benchmark: str) -> Items:
-    job = entry.scored_job(benchmark)
-    if job is None or not job.name:  # a run that was read from a Hub repo has no job folders
+def items_of(save: Save, benchmark: str) -> Items:
+    result = save.result(benchmark)
+    if result is None or not result.folder:  # a run that was read from a Hub repo has no job folders
         raise NoItems("it has no items")
-    return read_items(entry.job_folder(job))
+    return read_items(save.job_folder(result.folder))
 
 
-def count_items(entry: Entry, by: str) -> int | None:
+def count_items(save: Save, by: str) -> int | None:
     """How many items a score has. In an average, the metrics of one task share theirs."""
-    counts: dict[str, int] = {}
-    for part in parts_of(by, entry.averages):
-        benchmark, _, metric = part.partition("/")
-        try:
-            counts[part.rpartition("/")[0]] = items_of(entry, benchmark).counts[metric]
-        except (NoItems, KeyError):
-            return None
-    return sum(counts.values())
+    counts = {part.rpartition("/")[0]: _metric(save, part).items for part in parts_of(by, save.averages)}
+    return None if None in counts.values() else sum(filter(None, counts.values()))
 
 
-def averaged_items(entry: Entry, by: str) -> tuple[ItemScores, list[slice]]:
+def averaged_items(save: Save, by: str) -> tuple[ItemScores, list[slice]]:
     """The items' scores, and the groups of them whose means the score is the mean of. Usually that is one group."""
     benchmark, _, metric = by.partition("/")
-    scores, reported = items_of(entry, benchmark).scores(metric), entry.current_scores(benchmark)[metric]
-    if _agrees(float(scores.means.mean()), reported):
-        return scores, [slice(None)]
-    tasks = _tasks(scores.ids)  # a group of tasks in which each counts equally, whatever its size
-    if _agrees(float(np.mean([scores.means[task].mean() for task in tasks])), reported):
-        return scores, tasks
-    raise NoItems("it is not the mean of its items")
+    scores, aggregation = items_of(save, benchmark).scores(metric), _metric(save, by).aggregation
+    if aggregation in (None, "other"):
+        raise NoItems("it is not the mean of its items")
+    return scores, groups_of(str(aggregation), scores.ids)
 
 
-def _agrees(mean: float, reported: float) -> bool:
-    is_close = math.isclose(mean, reported, rel_tol=1e-6, abs_tol=1e-12)
-    return is_close or any(round(mean, digits) == reported for digits in _ROUNDED_DIGITS)
+def _metric(save: Save, by: str) -> Metric:
+    benchmark, _, name = by.partition("/")
+    return result.metrics.get(name, Metric()) if (result := save.result(benchmark)) else Metric()
 
 
-def _tasks(ids: list[str]) -> list[slice]:
-    tasks, start = [], 0
-    for _, own in groupby(ids, key=lambda name: name.rpartition("/")[0]):
-        tasks.append(slice(start, start := start + len(list(own))))
-    return tasks
-
-
-def _scores(first: Entry, second: Entry, by: str) -> tuple[float, float]:
+def _scores(first: Save, second: Save, by: str) -> tuple[float, float]:
     before, after = first.score(by), second.score(by)
     if before is None or after is None or not math.isfinite(after - before):
         raise CannotCompare("one of the two steps has no finite score")
     return before, after
 
 
-def _estimate(first: Entry, second: Entry, by: str) -> _Estimate:
+def _estimate(first: Save, second: Save, by: str) -> _Estimate:
     before, after = _scores(first, second, by)
     pairs, why_unpaired = [], None
     for part in _shared_parts(first, second, by):  # all of them, because any may have different items
@@ -182,32 +151,41 @@ def _estimate(first: Entry, second: Entry, by: str) -> _Estimate:
     return _Estimate(pairs, None, difference, uncertainty)
 
 
-def _shared_parts(first: Entry, second: Entry, by: str) -> list[str]:
+def _shared_parts(first: Save, second: Save, by: str) -> list[str]:
     parts = parts_of(by, first.averages)
     if sorted(parts) != sorted(parts_of(by, second.averages)):
         raise CannotCompare("the two runs average different scores under this name. Compare the parts")
-    for benchmark in dict.fromkeys(part.partition("/")[0] for part in parts):
-        # An earlier release recorded no definition.
-        if len({job.definition for entry in (first, second) if (job := entry.scored_job(benchmark))} - {""}) > 1:
-            raise CannotCompare(
-                f'the two were measured with different definitions of "{benchmark}". '
-                "Score both runs with one recipe: onsave bench OUT --config RECIPE"
-            )
+    for part in parts:
+        _require_same_measure(first, second, part)
     return parts
 
 
-def _pairs(first: Entry, second: Entry, by: str) -> _Pairs:
+def _require_same_measure(first: Save, second: Save, by: str) -> None:
+    benchmark, _, metric = by.partition("/")
+    ours, theirs = first.result(benchmark), second.result(benchmark)
+    if not (ours and theirs and (reason := why_different(ours.measure, theirs.measure))):
+        return
+    if ours.measure.definition != theirs.measure.definition:
+        remedy = "Score both runs with one recipe: onsave bench OUT --config RECIPE"
+    else:
+        remedy = _MEASURE_AGAIN
+        with suppress(NoItems):  # the answers can say more
+            _require_same_items(benchmark, *(items_of(save, benchmark).scores(metric) for save in (first, second)))
+    raise CannotCompare(f'the two were measured {reason} of "{benchmark}". {remedy}')
+
+
+def _pairs(first: Save, second: Save, by: str) -> _Pairs:
     benchmark, _, metric = by.partition("/")
     sides = []
-    for entry in (first, second):
+    for save in (first, second):
         try:
-            sides.append(items_of(entry, benchmark).scores(metric))
+            sides.append(items_of(save, benchmark).scores(metric))
         except NoItems as error:
-            raise NoItems(f"{by} at step {entry.step}: {error}") from None
+            raise NoItems(f"{by} at step {save.step}: {error}") from None
     _require_same_items(benchmark, *sides)
     try:
         # One score may agree with both kinds of mean, as 0 does. Then the other one tells which kind it is.
-        strata = max((averaged_items(entry, by)[1] for entry in (first, second)), key=len)
+        strata = max((averaged_items(save, by)[1] for save in (first, second)), key=len)
     except NoItems:
         raise NoItems(f"{by} is not the mean of its items") from None
     if any(len(sides[0].means[stratum]) < 2 for stratum in strata):
@@ -223,10 +201,7 @@ def _require_same_items(benchmark: str, first: ItemScores, second: ItemScores) -
         details = f"item {first.ids[differs.argmax()]!a:.60} has different targets"
     else:
         return
-    raise CannotCompare(
-        f'the two were measured on different items of "{benchmark}": {details}. '
-        "Score both on the same data: onsave bench OUT --force"
-    )
+    raise CannotCompare(f'the two were measured on different items of "{benchmark}": {details}. {_MEASURE_AGAIN}')
 
 
 def _is_right_or_wrong(pair: _Pairs) -> bool:
@@ -255,8 +230,8 @@ def _from_items(pairs: list[_Pairs]) -> tuple[float, Uncertainty]:
     return difference, significance.of_sum(strata)
 
 
-def _from_standard_errors(first: Entry, second: Entry, by: str, why_unpaired: str) -> Uncertainty:
-    errors = [error for entry in (first, second) if (error := entry.stderr(by)) is not None and math.isfinite(error)]
+def _from_standard_errors(first: Save, second: Save, by: str, why_unpaired: str) -> Uncertainty:
+    errors = [error for save in (first, second) if (error := save.stderr(by)) is not None and math.isfinite(error)]
     if len(errors) < 2:
         raise NoUncertainty(f"{why_unpaired}, and a standard error is missing")
     if not any(errors):  # all answers of each step have one score, which says nothing of how many there were

@@ -5,6 +5,7 @@ without the others. `item-scores.npz` has only the scores and each answer's posi
 """
 
 import gzip
+import hashlib
 import json
 import os
 import stat
@@ -27,12 +28,13 @@ from numpy.typing import NDArray
 from onsave.base import versions
 from onsave.base.errors import OnsaveError
 from onsave.base.files import UnreadableFile, atomic_file, parse_json
-from onsave.scores.result import WRITTEN_ITEMS, is_finite
+from onsave.scores.result import ITEM_SCORES, WRITTEN_ITEMS, is_finite
 
 ANSWERS = "items.jsonl.gz"
-_SCORES = "item-scores.npz"
+QUESTION = "_question"  # in a harness's answer: its `input` before the chat template. Only its checksum is kept
 _MEMBER_BYTES = 2**15
 _EXAMPLE = 'Write one object on each line, such as {"id": "17", "scores": {"accuracy": 1}}.'
+_OPTIONAL = ("item_question",)
 _READ_ERRORS = (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile, zlib.error, UnreadableFile)
 
 Answer = dict[str, Any]
@@ -88,6 +90,17 @@ class Items:
             )
         return self._scores[metric]
 
+    def digests(self) -> tuple[str, str]:
+        """One of the ids and targets, and one of the questions. That one is empty if the file does not have them."""
+        self._read("item_target")
+        self._read("item_question")
+        ids = json.dumps(self.ids).encode()
+        items, questions = (
+            hashlib.sha256(ids + self._arrays[name].astype("<u4").tobytes()).hexdigest()[:16]
+            for name in ("item_target", "item_question")
+        )
+        return items, questions if self._arrays["item_question"].any() else ""
+
     def answer(self, item: str, metric: str, *, highest: bool) -> Answer:
         """The item's answer with the highest or the lowest score."""
         answers, values = self._values(metric)
@@ -108,7 +121,7 @@ class Items:
             if names[0] not in self._arrays:
                 self._arrays.update(self.read_arrays(names))
         except _READ_ERRORS as error:
-            raise InvalidItems(f"{_SCORES} cannot be read: {error}") from None
+            raise InvalidItems(f"{ITEM_SCORES} cannot be read: {error}") from None
 
     def _values(self, metric: str) -> tuple[NDArray[Any], NDArray[np.float64]]:
         """The answers that have this metric, and their scores."""
@@ -123,7 +136,7 @@ class Items:
 def read_items(folder: Path) -> Items:
     """The answers in a job's folder. This writes nothing."""
     try:
-        for name in (_SCORES, WRITTEN_ITEMS, _SCORES):  # the worker may replace one with the other meanwhile
+        for name in (ITEM_SCORES, WRITTEN_ITEMS, ITEM_SCORES):  # the worker may replace one with the other meanwhile
             with suppress(FileNotFoundError):
                 if stat.S_ISREG((status := (path := folder / name).stat()).st_mode):
                     return _load(path, (status.st_mtime_ns, status.st_size))
@@ -152,7 +165,7 @@ def keep_items(folder: Path, answers: Iterable[Any]) -> str | None:
         except InvalidItems as error:
             header, arrays = {"error": str(error)}, {}  # so that reports give the reason, and do not parse it again
         encoded = np.frombuffer(json.dumps({"format": versions.ITEM_SCORES, **header}).encode(), np.uint8)
-        with atomic_file(folder / _SCORES) as temporary:
+        with atomic_file(folder / ITEM_SCORES) as temporary:
             np.savez_compressed(temporary, header=encoded, **arrays)  # type: ignore[arg-type]
     except Exception as error:  # also of the code that yields the answers
         header = {"error": f"{type(error).__name__}: {error}"}
@@ -193,7 +206,7 @@ def _compress(answers: Iterable[Answer], file: IO[bytes]) -> tuple[dict[str, Any
     """Write the answers, and return the content of the scores file. An array's name begins with what its rows are."""
     numbers: dict[str, int] = {}  # of the items, in the order in which they come
     metrics: dict[str, tuple[array[int], array[float]]] = {}  # the answers that have each, and their scores
-    samples, targets = array("I"), array("I")  # by item
+    samples, targets, questions = array("I"), array("I"), array("I")  # by item
     items, members, places = array("I"), array("Q"), array("I")  # by answer
     lines: list[bytes] = []
     size = offset = 0
@@ -201,6 +214,7 @@ def _compress(answers: Iterable[Answer], file: IO[bytes]) -> tuple[dict[str, Any
         if (item := numbers.setdefault(answer["id"], len(numbers))) == len(samples):
             samples.append(0)
             targets.append(_checksum(answer.get("target")))
+            questions.append(_checksum(answer.get(QUESTION, answer.get("input"))))
         for name, value in answer["scores"].items():
             scored, values = metrics.setdefault(name, (array("I"), array("d")))
             scored.append(index)
@@ -209,6 +223,7 @@ def _compress(answers: Iterable[Answer], file: IO[bytes]) -> tuple[dict[str, Any
         places.append(len(lines))
         members.append(offset)
         row = {"id": answer["id"], "sample": samples[item], **answer, "format": versions.ANSWERS}
+        row.pop(QUESTION, None)
         samples[item] += 1
         lines.append(json.dumps(row, ensure_ascii=False).encode(errors="replace") + b"\n")
         if (size := size + len(lines[-1])) >= _MEMBER_BYTES:
@@ -222,6 +237,7 @@ def _compress(answers: Iterable[Answer], file: IO[bytes]) -> tuple[dict[str, Any
     counts = {name: len(np.unique(answer_item[np.array(scored)])) for name, (scored, _) in metrics.items()}
     return {"ids": ids, "counts": counts}, {
         "item_target": np.array(targets)[order],
+        "item_question": np.array(questions)[order],
         "answer_item": answer_item,
         "answer_member": np.array(members),  # where its gzip member begins
         "answer_line": np.array(places),  # in that member
@@ -265,10 +281,10 @@ def _read_header(path: Path, version: tuple[int, int]) -> dict[str, Any]:
 
 def _read_arrays(path: Path, names: Iterable[str]) -> Arrays:
     with path.open("rb") as file, np.load(file) as stored:
-        return {name: stored[name] for name in names}
+        return {name: stored[name] if name in stored or name not in _OPTIONAL else np.zeros(0) for name in names}
 
 
 @lru_cache(maxsize=128)
 def _parse_header(content: bytes) -> dict[str, Any]:
     """All steps of a benchmark have the same header, so they share one list of ids."""
-    return parse_json(content, _SCORES, versions.ITEM_SCORES)
+    return parse_json(content, ITEM_SCORES, versions.ITEM_SCORES)

@@ -11,6 +11,7 @@ from onsave.base.errors import OnsaveError
 
 RESULT = "result.json"
 WRITTEN_ITEMS = "items.jsonl"  # where a program may write its answers. `items` then compresses them
+ITEM_SCORES = "item-scores.npz"
 STDERR = "_stderr"
 TRUNCATED = "_truncated"
 _MAX_BYTES = 16 * 2**20
@@ -22,13 +23,13 @@ class InvalidResult(OnsaveError):
 
 
 @dataclass(frozen=True)
-class Result:
+class JobOutput:
     scores: dict[str, float]
     stderr: dict[str, float]  # standard errors, by metric
     truncated: float | None = None  # the share of answers that were cut off at the token limit, if it is known
 
 
-def read_result(folder: Path) -> Result:
+def read_result(folder: Path) -> JobOutput:
     content = _read_file(folder / RESULT)
     try:
         given = json.loads(content)
@@ -38,7 +39,7 @@ def read_result(folder: Path) -> Result:
     truncated = numbers.pop(TRUNCATED, None)
     errors = {name: numbers[name + STDERR] for name in numbers if name + STDERR in numbers}
     error_names = {name + STDERR for name in errors}
-    return Result({name: value for name, value in numbers.items() if name not in error_names}, errors, truncated)
+    return JobOutput({name: value for name, value in numbers.items() if name not in error_names}, errors, truncated)
 
 
 def validate_scores(given: Any) -> dict[str, float]:

@@ -1,30 +1,32 @@
-"""`onsave bench`: queues benchmarks for revisions that lack their scores."""
+"""`onsave bench`: asks for the benchmarks of revisions that lack their scores."""
 
 import uuid
 from collections.abc import Collection, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from onsave.base.errors import BadInput, OnsaveError
-from onsave.benchmarks.resolve import definition_of, resolve_benchmarks
-from onsave.jobs.schedulers import open_scheduler
+from onsave.base.files import id_of
+from onsave.benchmarks.plan import BenchmarkPlan
+from onsave.benchmarks.resolve import definition_of
+from onsave.jobs.schedulers import hardware_or_default, open_scheduler
+from onsave.ledger.job import IN_FLIGHT, BenchmarkJob
 from onsave.ledger.lease import lane_lease
-from onsave.ledger.ledger import Ledger, id_of
-from onsave.ledger.records import IN_FLIGHT, JobRecord, PushRecord, RunRecord
-from onsave.ledger.view import Entry, RunView
-from onsave.scoring.collect import next_attempt, with_outcome
-from onsave.scoring.dispatch import BenchmarkPlan, DispatchLane, Task, hardware_or_default
+from onsave.ledger.ledger import Ledger
+from onsave.ledger.records import RunRecord
+from onsave.ledger.save import Save
+from onsave.ledger.view import RunRecords, RunView
+from onsave.scoring.collect import show_uncollected
+from onsave.scoring.definitions import make_current, set_dropped
+from onsave.scoring.dispatch import DispatchLane
+from onsave.scoring.requests import request_job
 from onsave.scoring.selection import Selection
-from onsave.settings.benchmarks import BenchmarkSettings
+from onsave.scoring.task import Task
 from onsave.settings.jobs import ClusterSettings
-from onsave.settings.parse import stored_settings
-from onsave.settings.run import Settings, is_due
-from onsave.stores.registry import open_store_of
+from onsave.settings.run import is_due
 
 
 @dataclass(frozen=True)
-class Request:
+class Wish:
     """What `onsave bench` is asked for."""
 
     selection: Selection = field(default_factory=Selection)  # naming a job also brings back a cancelled or failed one
@@ -32,108 +34,62 @@ class Request:
     unlisted: Collection[str] = ()  # benchmarks that the run no longer lists, which only renew the scores they have
 
 
-_ALL_MISSING = Request()
+_ALL_MISSING = Wish()
 
 
-def scorable(view: RunView) -> list[Entry]:
+def scorable(view: RunView) -> list[Save]:
     """The steps on the curve that have a revision, or may still get one."""
-    return [entry for entry in view.curve if entry.state in ("published", "pending", "failed")]
+    return [save for save in view.curve if save.state in ("published", "pending", "failed")]
 
 
 def view_or_new(ledger: Ledger) -> RunView:
     if ledger.exists():
         return ledger.read()
-    return RunView(ledger.root, RunRecord(run_id=uuid.uuid4().hex, settings={}, cwd=str(Path.cwd())), [], [])
+    return RunView(ledger.root, RunRecords(RunRecord(run_id=uuid.uuid4().hex, settings={}, cwd=str(Path.cwd()))))
 
 
-def stored_benchmarks(ledger: Ledger) -> list[BenchmarkSettings]:
-    """The run's current benchmarks, if it has begun. A later catalogue does not change those."""
-    with suppress(OnsaveError, ValueError, KeyError):
-        view = ledger.read()
-        by_name = {benchmark.name: benchmark for benchmark in stored_settings(view.run.settings).benchmarks}
-        return list((by_name | {plan.benchmark.name: plan.benchmark for plan in plans_of_run(ledger, view)}).values())
-    return []
-
-
-def plans_of_recipe(settings: Settings, ledger: Ledger, *, dry_run: bool = False) -> list[BenchmarkPlan]:
-    benchmarks = resolve_benchmarks(settings, None if dry_run else ledger.objects)
-    return [BenchmarkPlan(benchmark, settings, Path.cwd()) for benchmark in benchmarks]
-
-
-def plans_of_run(ledger: Ledger, view: RunView) -> list[BenchmarkPlan]:
-    plans = [each.plan for each in view.benchmarks.values() if each.plan]  # a score taken from the repo has none
-    return [BenchmarkPlan.parse(ledger.read_plan(plan)).with_present_sources() for plan in plans]
-
-
-def require_same_definitions(view: RunView, plans: list[BenchmarkPlan]) -> None:
-    """Scoring another model must not take the run's own scores off the curve."""
-    for plan in plans if any(entry.is_trained_here for entry in view.entries) else ():
-        current = view.benchmarks.get(name := plan.benchmark.name)
-        if current and current.definition != definition_of(plan.benchmark):
-            raise BadInput(
-                f'the run in {view.root.parent} has another definition of "{name}", so the scores could not be '
-                "compared. Leave out --config, give the benchmark another name, or use another folder."
-            )
-
-
-def missing_tasks(entries: list[Entry], plans: list[BenchmarkPlan], request: Request = _ALL_MISSING) -> Iterator[Task]:
-    """Each benchmark that a revision lacks, has in another definition, or failed under another plan."""
-    selection = request.selection
+def missing_tasks(saves: list[Save], plans: list[BenchmarkPlan], wish: Wish = _ALL_MISSING) -> Iterator[Task]:
+    """Each benchmark that a revision lacks, has only an outdated score of, or failed under another plan."""
+    selection = wish.selection
     for plan in plans:
         name, plan_id, definition = plan.benchmark.name, id_of(plan.stored()), definition_of(plan.benchmark)
         is_named = name in selection.benchmarks
-        for entry in entries if selection.has_benchmark(name) else ():
-            job, current = entry.jobs.get(name), entry.benchmarks.get(name)
-            if not selection.has_step(entry.step) or (current and current.cancelled and not is_named):
+        for save in saves if selection.has_benchmark(name) else ():
+            job, current = save.jobs.get(name), save.context.benchmarks.get(name)
+            if not selection.has_step(save.step) or (current and current.cancelled and not is_named):
                 continue
-            is_on_cadence = entry.step in selection.steps or is_due(plan.benchmark.every, entry.step, entry.save.last)
-            is_wanted = is_on_cadence and (is_named or name not in request.unlisted)
-            had_job = job and (job.state in ("done", "cancelled") or job.previous)
-            if (is_wanted or had_job) and _needs_new_job(job, plan_id, definition, request):
-                yield Task(entry, name, plan)
+            is_on_cadence = save.step in selection.steps or is_due(plan.benchmark.every, save.step, save.record.last)
+            is_wanted = is_on_cadence and (is_named or name not in wish.unlisted)
+            had_job = job and (job.state == "cancelled" or job.result)
+            if (is_wanted or had_job) and _needs_request(job, plan_id, definition, wish):
+                yield Task(save, plan)
 
 
-def _needs_new_job(job: JobRecord | None, plan_id: str, definition: str, request: Request) -> bool:
-    if job is None or request.force:
+def _needs_request(job: BenchmarkJob | None, plan_id: str, definition: str, wish: Wish) -> bool:
+    if job is None or wish.force:
         return True
-    is_asked_for = bool(request.selection.steps or request.selection.benchmarks)
+    is_asked_for = bool(wish.selection.steps or wish.selection.benchmarks)
     if job.state == "cancelled" or job.cancelling:
         return is_asked_for
-    if job.state == "failed" and is_asked_for:
-        return True
-    return job.plan != plan_id and not (job.state in ("done", *IN_FLIGHT) and job.definition == definition)
+    if job.state == "done":
+        return not job.current or job.current.measure.definition != definition
+    if job.state in IN_FLIGHT and job.assignment:
+        return job.assignment.definition != definition
+    return job.plan != plan_id or (job.state == "failed" and is_asked_for)
 
 
-def enqueue_missing(
-    ledger: Ledger, entries: list[Entry], plans: list[BenchmarkPlan], request: Request = _ALL_MISSING
-) -> int:
-    """Record the missing jobs as pending, for `reconcile` to submit. Returns how many there were."""
-    with lane_lease(ledger.root, DispatchLane.name):
-        for plan in plans:
-            plan.make_current(ledger)
-        for name, current in ledger.read_current_benchmarks().items():
-            if current.cancelled and name in request.selection.benchmarks and not request.selection.steps:
-                ledger.write_current_benchmark(replace(current, cancelled=False))
-        folders = {entry.folder for entry in entries}
-        fresh = [entry for entry in scorable(ledger.read()) if entry.folder in folders]
-        return sum(_enqueue(ledger, task, request.force) for task in list(missing_tasks(fresh, plans, request)))
-
-
-def _enqueue(ledger: Ledger, task: Task, force: bool) -> bool:
-    """Returns whether a job is needed."""
-    entry, plan_id = task.entry, ledger.write_plan(task.plan.stored())
-    if entry.push.commit and not entry.push.model:
-        ledger.write_push(entry, _with_model_facts(task, ledger))
-    if (old := entry.jobs.get(task.benchmark)) and (ended := with_outcome(entry, old)) != old:
-        ledger.write_job(entry, old := ended)  # so that its score stays until there is a new one
-    if old and old.state in IN_FLIGHT and old.job_id:
-        scheduler = open_scheduler(BenchmarkPlan.parse(ledger.read_plan(old.plan)).scheduling)
-        scheduler.cancel(old.job_id, entry.job_folder(old))
-    if old and not force and old.previous.get("definition") == definition_of(task.plan.benchmark):
-        ledger.write_job(entry, replace(JobRecord(**old.previous), attempt=old.attempt))  # the change was undone
-        return False
-    ledger.write_job(entry, _record_for(task, plan_id))
-    return True
+def request_missing(ledger: Ledger, saves: list[Save], plans: list[BenchmarkPlan], wish: Wish = _ALL_MISSING) -> int:
+    """Ask for the missing jobs, which `reconcile` then submits. Returns how many there were."""
+    with lane_lease(ledger.root, DispatchLane.name):  # so that the lane sees the definitions and the requests together
+        make_current(ledger, plans)
+        folders, count = {save.folder for save in saves}, 0
+        fresh = [save for save in scorable(show_uncollected(ledger.read())) if save.folder in folders]
+        for task in list(missing_tasks(fresh, plans, wish)):
+            request_job(ledger, task.save, task.benchmark, ledger.write_plan(task.plan.stored()), force=wish.force)
+            count += task.save.jobs[task.benchmark].state != "done"
+        if not wish.selection.steps:
+            set_dropped(ledger, wish.selection.benchmarks, False)
+    return count
 
 
 def scripts(ledger: Ledger, view: RunView, tasks: list[Task]) -> Iterator[tuple[Task, str]]:
@@ -143,19 +99,4 @@ def scripts(ledger: Ledger, view: RunView, tasks: list[Task]) -> Iterator[tuple[
         scheduler = open_scheduler(task.plan.scheduling)
         if task.benchmark not in hardware:
             hardware[task.benchmark] = hardware_or_default(scheduler, task.plan.scheduling)
-        task.entry.push = _with_model_facts(task, ledger)
-        task.entry.job_records[task.benchmark] = _record_for(task, "")
-        yield task, scheduler.script(task.job(ledger, task.named_record(view.run.run_id), hardware[task.benchmark]))
-
-
-def _record_for(task: Task, plan_id: str) -> JobRecord:
-    old = task.entry.jobs.get(task.benchmark)
-    return next_attempt(old, plan_id) if old else JobRecord(benchmark=task.benchmark, plan=plan_id)
-
-
-def _with_model_facts(task: Task, ledger: Ledger) -> PushRecord:
-    """Jobs are sized by the model's facts, which a revision lacks if it was not published from this disk."""
-    if (push := task.entry.push).model:
-        return push
-    store = open_store_of(push, task.plan.scheduling, ledger)
-    return replace(push, model=store.model_facts(str(push.revision), str(push.commit)))
+        yield task, scheduler.script(task.job(ledger, task.new_attempt(view, ""), hardware[task.benchmark]))

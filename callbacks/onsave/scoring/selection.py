@@ -4,8 +4,9 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from onsave.base.errors import BadInput, unknown
-from onsave.ledger.records import JobRecord
-from onsave.ledger.view import Entry, RunView
+from onsave.ledger.job import BenchmarkJob
+from onsave.ledger.save import Save
+from onsave.ledger.view import RunView
 
 
 @dataclass(frozen=True)
@@ -21,16 +22,16 @@ class Selection:
     def has_benchmark(self, name: str) -> bool:
         return not self.benchmarks or name in self.benchmarks
 
-    def jobs(self, entries: Iterable[Entry]) -> list[tuple[Entry, JobRecord]]:
-        chosen = (entry for entry in entries if self.has_step(entry.step))
-        return [(entry, job) for entry in chosen for job in entry.jobs.values() if self.has_benchmark(job.benchmark)]
+    def jobs(self, saves: Iterable[Save]) -> list[tuple[Save, BenchmarkJob]]:
+        chosen = (save for save in saves if self.has_step(save.step))
+        return [(save, job) for save in chosen for job in save.jobs.values() if self.has_benchmark(job.benchmark)]
 
     def check(self, view: RunView, new_benchmarks: Iterable[str] = ()) -> None:
         """Raise if the run has no such step or benchmark."""
-        steps = {entry.step for entry in view.entries}
+        steps = {save.step for save in view.saves}
         for step in sorted(set(self.steps) - steps):
             nearest = f" The nearest is {min(steps, key=lambda other: abs(other - step))}." if steps else ""
             raise BadInput(f"--step: the run in {view.root.parent} has no step {step}.{nearest}")
-        names = {*view.benchmarks, *new_benchmarks, *(name for entry in view.entries for name in entry.jobs)}
+        names = {*view.benchmarks, *new_benchmarks, *(name for save in view.saves for name in save.jobs)}
         for name in sorted(set(self.benchmarks) - names):
             raise BadInput(f"--benchmark: {unknown('benchmark', name, names) if names else 'the run has none.'}")

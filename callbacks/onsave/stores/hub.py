@@ -26,7 +26,8 @@ from onsave.base import compat
 from onsave.base.errors import OnsaveError
 from onsave.base.files import DamagedFile, UnreadableFile
 from onsave.ledger.ledger import Ledger
-from onsave.ledger.records import PushRecord
+from onsave.ledger.place import Place
+from onsave.ledger.records import Publication
 from onsave.settings.run import Settings
 from onsave.stores.hub_access import is_read_only, why_cannot_create
 from onsave.stores.hub_errors import HubNotFound, set_timeout_for_all_calls, translate_hub_errors, xet_status
@@ -59,6 +60,10 @@ class HubStore:
         """The repo's name with its owner."""
         with translate_hub_errors(self._name):
             return self._name if "/" in self._name else f"{self._api.whoami(cache=True)['name']}/{self._name}"
+
+    @property
+    def main_name(self) -> str:
+        return self.repo
 
     def set_timeouts(self) -> None:
         set_timeout_for_all_calls(self._timeout)
@@ -196,15 +201,15 @@ class HubStore:
         with translate_hub_errors(self._name):
             self._api.super_squash_history(self.repo, branch=branch)
 
-    def record_of(self, branch: str, commit: str) -> PushRecord:
+    def publication_of(self, branch: str, commit: str) -> Publication:
         url = f"{self._api.endpoint}/{self.repo}/tree/{commit}"
-        return PushRecord(state="published", repo=self.repo, revision=branch, commit=commit, url=url)
+        return Publication(place=Place.on_hub(self.repo, branch, commit), url=url)
 
-    def holds(self, push: PushRecord) -> bool:
-        return push.repo is not None and self._name in (push.repo, push.repo.partition("/")[2])  # the owner is optional
-
-    def pretrained_name(self, push: PushRecord) -> tuple[str, str]:
-        return str(push.repo), str(push.commit)
+    def holds(self, place: Place) -> bool:
+        return place.repo is not None and self._name in (
+            place.repo,
+            place.repo.partition("/")[2],
+        )  # the owner is optional
 
     @contextmanager
     def _expecting_to_find(self) -> Iterator[None]:

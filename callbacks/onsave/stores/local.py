@@ -4,16 +4,25 @@ import errno
 import secrets
 import shutil
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from onsave.base.errors import OnsaveError
-from onsave.base.files import atomic_file, files_in, remove_folder, remove_temporary_folders, whole_folder
+from onsave.base.files import (
+    UnreadableFile,
+    atomic_file,
+    files_in,
+    remove_folder,
+    remove_temporary_folders,
+    whole_folder,
+)
 from onsave.base.logging import logger
 from onsave.checkpoints.layout import is_weights_file
 from onsave.ledger.ledger import Ledger
-from onsave.ledger.records import PushRecord
+from onsave.ledger.place import Place
+from onsave.ledger.records import Publication
 from onsave.settings.run import Settings
 from onsave.stores.manifest import MANIFEST, Digest, Manifest, read_manifest, write_manifest
 from onsave.stores.model_facts import describe_model
@@ -35,6 +44,7 @@ class LocalStore:
         self._root = ledger.revisions
         self._previous_main = ledger.root / "main-before-promotion"  # where `main` is while a promotion replaces it
         self.location = str(self._root)
+        self.main_name = str(self._root / MAIN)
         self.description = f"the local store {self._root}"
 
     def set_timeouts(self) -> None:
@@ -50,8 +60,11 @@ class LocalStore:
         folder = self._root / branch
         if not folder.is_dir():
             return None
-        manifest = read_manifest(folder)
-        return Head(_commit_of(manifest) if manifest else "", frozenset(files_in(folder)), manifest)
+        commit, manifest = "", None
+        with suppress(FileNotFoundError, UnreadableFile):
+            manifest = Manifest.parse(content := (folder / MANIFEST).read_bytes(), MANIFEST)
+            commit = _commit_of(content)
+        return Head(commit, frozenset(files_in(folder)), manifest)
 
     def digests(
         self,
@@ -85,7 +98,7 @@ class LocalStore:
                 upload.on_progress()
             manifest = upload.make_manifest(digests)
             write_manifest(folder, manifest)
-        return _commit_of(manifest)
+        return _commit_of(manifest.encode())
 
     def promote(self, promotion: Promotion, parent: Head | None) -> str:
         """One at a time, because each cleans up after the one before it."""
@@ -127,7 +140,7 @@ class LocalStore:
                 (_link_or_copy if is_weights_file(name) else shutil.copyfile)(source / name, folder / name)
             for name, content in promotion.write.items():
                 (folder / name).write_bytes(content)
-        return _commit_of(Manifest.parse(promotion.write[MANIFEST], MANIFEST))
+        return _commit_of(promotion.write[MANIFEST])
 
     def _move_in(self, new: Path, branch: Path, parent: Head | None) -> None:
         """Replace the branch's folder, unless another process has changed it since `parent` was read."""
@@ -175,15 +188,11 @@ class LocalStore:
 
         return model if Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}").is_dir() else None
 
-    def record_of(self, branch: str, commit: str) -> PushRecord:
-        path = (self._root / branch).relative_to(self._ledger.root)
-        return PushRecord(state="published", revision=branch, commit=commit, path=str(path))
+    def publication_of(self, branch: str, commit: str) -> Publication:
+        return Publication(place=Place(str((self._root / branch).relative_to(self._ledger.root)), commit))
 
-    def holds(self, push: PushRecord) -> bool:
-        return push.repo is None and not push.store
-
-    def pretrained_name(self, push: PushRecord) -> tuple[str, str]:
-        return str(self._ledger.root / str(push.path)), ""
+    def holds(self, place: Place) -> bool:
+        return place.path is not None
 
 
 def _link_or_copy(source: str | Path, target: str | Path, on_progress: Callable[[], None] = lambda: None) -> None:
@@ -195,5 +204,5 @@ def _link_or_copy(source: str | Path, target: str | Path, on_progress: Callable[
             shutil.copyfileobj(original, copy, BLOCK)
 
 
-def _commit_of(manifest: Manifest) -> str:
-    return Digest.of(manifest.encode()).sha256[:40]
+def _commit_of(manifest: bytes) -> str:
+    return Digest.of(manifest).sha256[:40]

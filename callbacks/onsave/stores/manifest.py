@@ -2,14 +2,18 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Self
+from typing import Any, Self
 
 from onsave.base import versions
-from onsave.base.files import UnreadableFile, parse_json, sha256_of, write_text
+from onsave.base.files import DamagedFile, UnreadableFile, id_of, parse_versioned, sha256_of, write_text
+from onsave.ledger.reading import fields_of, record_from
+from onsave.ledger.records import SaveRecord, TrainingRecord
 
 MANIFEST = "onsave.json"
+_SAVE_FIELDS = ("step", "save_id", "sequence", "parent", "replaces", "saved_at")
 
 
 @dataclass(frozen=True)
@@ -29,47 +33,69 @@ class Digest:
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     run_id: str
+    # These are as in `SaveRecord`.
     step: int
     save_id: str
-    saved_at: float
+    sequence: int
+    parent: str | None = None
+    replaces: str | None = None
+    saved_at: float = 0
+    training: TrainingRecord | None = None  # None for a model that the run did not train
+    folder: str = ""  # a digest of the output folder's path, which tells copies of a run apart
     files: dict[str, Digest]
-    # These three are left out when they are empty. The first two are those of `SaveRecord`.
-    training: int = 0
-    ancestors: dict[str, int] = field(default_factory=dict)
-    origin: str = ""  # a digest of the output folder's path
+
+    @classmethod
+    def of(cls, save: SaveRecord, **fields: Any) -> Self:
+        return cls(**{name: getattr(save, name) for name in _SAVE_FIELDS}, **fields)
 
     @classmethod
     def parse(cls, content: bytes, name: str) -> Self:
-        stored = parse_json(content, name, versions.MANIFEST)
-        try:
-            manifest = cls(
-                run_id=str(stored["run_id"]),
-                step=int(stored["step"]),
-                save_id=str(stored["save_id"]),
-                saved_at=float(stored["saved_at"]),
-                files={path: Digest(file["size"], file["sha256"]) for path, file in stored["files"].items()},
-                training=int(stored.get("training", 0)),
-                ancestors={str(number): int(step) for number, step in stored.get("ancestors", {}).items()},
-                origin=str(stored.get("origin", "")),
-            )
-        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-            raise UnreadableFile(f"{name} is damaged: {error!r}") from None
+        version, stored = parse_versioned(content, name, versions.MANIFEST)
+        manifest = record_from(stored if version > 1 else _from_format_1(stored, name), cls, name)
         # These become paths on this machine.
         for path in (*manifest.files, manifest.save_id, manifest.run_id):
             if not path or path.startswith("/") or ".." in PurePosixPath(path).parts:
-                raise UnreadableFile(f'{name} is damaged: "{path}" points outside its folder')
+                raise DamagedFile(f'{name} is damaged: "{path}" points outside its folder')
         return manifest
 
     def encode(self) -> bytes:
-        optional = ("training", "ancestors", "origin")
-        fields = {name: value for name, value in asdict(self).items() if value or name not in optional}
-        return json.dumps({"format": versions.MANIFEST, **fields}, indent=1).encode() + b"\n"
+        return json.dumps({"format": versions.MANIFEST, **fields_of(self)}, indent=1).encode() + b"\n"
+
+    @property
+    def weights(self) -> str:
+        return weights_digest({name: digest.sha256 for name, digest in self.files.items()})
+
+    def save_record(self, branch: str) -> SaveRecord:
+        fields = {name: getattr(self, name) for name in _SAVE_FIELDS}
+        return SaveRecord(**fields, training=self.training.training_id if self.training else "", revision=branch)
 
     def differences(self, found: dict[str, Digest]) -> list[str]:
         """A line for each file that is not as listed here."""
         lines = [f"{name} is missing" for name in self.files if name not in found]
         lines += [f"{name} differs" for name, digest in self.files.items() if found.get(name, digest) != digest]
         return lines + [f"{name} is extra" for name in found if name not in self.files and name != MANIFEST]
+
+
+def weights_digest(sha256: Mapping[str, str]) -> str:
+    """One digest for the weights among these files, whatever the card and the configs say."""
+    return id_of({name: digest for name, digest in sha256.items() if name.endswith(".safetensors")})
+
+
+def lineage_of_format_1(stored: Mapping[str, Any]) -> tuple[int, TrainingRecord]:
+    """The sequence number and the training of a save. Format 1 ordered saves by time, and numbered the trainings."""
+    number = int(stored.get("training", 0))
+    ancestors = {str(earlier): int(step) for earlier, step in stored.get("ancestors", {}).items()}
+    return round(stored["saved_at"] * 10**6), TrainingRecord(
+        training_id=str(number), sequence=number, ancestors=ancestors
+    )
+
+
+def _from_format_1(stored: dict[str, Any], name: str) -> dict[str, Any]:
+    try:
+        sequence, training = lineage_of_format_1(stored)
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise DamagedFile(f"{name} is damaged: {error!r}") from None
+    return stored | {"sequence": sequence, "training": training, "folder": stored.get("origin", "")}
 
 
 def read_manifest(folder: Path) -> Manifest | None:

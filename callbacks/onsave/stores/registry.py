@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from onsave.ledger.ledger import Ledger
-from onsave.ledger.records import PushRecord
+from onsave.ledger.place import Place
 from onsave.stores.store import Store
 
 if TYPE_CHECKING:
@@ -21,15 +21,14 @@ _STORES = {
 def open_store(settings: "Settings", ledger: Ledger) -> Store:
     """This makes no network call."""
     name = next(name for name, (_, key) in _STORES.items() if key is None or getattr(settings, key))
-    return _open(name, settings, ledger)
-
-
-def open_store_of(push: PushRecord, settings: "Settings", ledger: Ledger) -> Store:
-    """The store that holds a published revision. The recipe may name another one by now."""
-    name = push.store or ("hub" if push.repo else "local")
-    key = _STORES[name][1]
-    return _open(name, settings.model_copy(update={key: push.repo} if key else {}), ledger)
-
-
-def _open(name: str, settings: "Settings", ledger: Ledger) -> Store:
     return getattr(import_module(f"onsave.stores.{name}"), _STORES[name][0])(settings, ledger)
+
+
+def open_store_of(place: Place, settings: "Settings", ledger: Ledger) -> Store:
+    """The store that holds a published revision. The recipe may name another one by now."""
+    return open_store(settings.model_copy(update={"hub_model_id": place.repo}), ledger)
+
+
+def pretrained_name(place: Place, ledger: Ledger) -> tuple[str, str]:
+    """The name and the revision that `from_pretrained` takes. The revision is empty for a folder."""
+    return (place.repo, place.version) if place.repo else (str(ledger.root / place.uri), "")

@@ -1,4 +1,4 @@
-"""What the pipeline needs from a place that holds revisions."""
+"""What a run needs from a place that holds revisions."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -7,7 +7,8 @@ from typing import Any, Protocol, TypeVar
 
 from onsave.base.errors import OnsaveError
 from onsave.base.processes import in_background
-from onsave.ledger.records import PushRecord
+from onsave.ledger.place import Place
+from onsave.ledger.records import Publication
 from onsave.stores.manifest import Digest, Manifest
 
 T = TypeVar("T")
@@ -71,6 +72,10 @@ class Store(Protocol):
     location: str  # such as "acme/model" or a folder
     description: str  # such as "the Hub repo acme/model"
 
+    @property
+    def main_name(self) -> str:
+        """What `from_pretrained` takes to load `main`."""
+
     def set_timeouts(self) -> None:
         """Give every call a time limit, and tune transfers. This changes the process: training uses `with_timeout`."""
 
@@ -115,14 +120,11 @@ class Store(Protocol):
     def hub_id_of(self, model: str) -> str | None:
         """The id of the model with this name on the Hub. None if none is known there, or if it is this store."""
 
-    def record_of(self, branch: str, commit: str) -> PushRecord:
-        """The record which says that this commit is published, and where."""
+    def publication_of(self, branch: str, commit: str) -> Publication:
+        """Where this commit is published."""
 
-    def holds(self, push: PushRecord) -> bool:
-        """Whether the record points into this store. This makes no network call."""
-
-    def pretrained_name(self, push: PushRecord) -> tuple[str, str]:
-        """The name and the revision that `from_pretrained` takes. The revision is empty for a folder."""
+    def holds(self, place: Place) -> bool:
+        """Whether the place is in this store. This makes no network call."""
 
 
 def card_text(content: bytes, store: Store) -> str:

@@ -6,19 +6,42 @@ Anyone who may write to the repo can edit this file, so all of it is validated w
 import json
 import re
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+)
 
 from onsave.base import versions
 from onsave.base.errors import BadInput, OnsaveError
-from onsave.base.files import DamagedFile, UnreadableFile, parse_json
+from onsave.base.files import DamagedFile, UnreadableFile, parse_versioned
 from onsave.base.logging import logger
 from onsave.ledger.ledger import Ledger
-from onsave.ledger.records import CurrentBenchmark, JobRecord, PushRecord, RunRecord, SaveRecord
-from onsave.ledger.view import Entry, RunView, mark_abandoned
+from onsave.ledger.measure import Measure
+from onsave.ledger.place import Place
+from onsave.ledger.reading import file_of
+from onsave.ledger.records import (
+    CurrentBenchmark,
+    Metric,
+    Publication,
+    RecordOfSave,
+    Result,
+    RunRecord,
+    SaveRecord,
+    TrainingRecord,
+)
+from onsave.ledger.save import Save
+from onsave.ledger.view import RunRecords, RunView, StepRecords
 from onsave.settings.parse import parse_settings, stored_settings
 from onsave.settings.run import Settings
+from onsave.stores.manifest import lineage_of_format_1
 from onsave.stores.registry import open_store
 from onsave.stores.store import MAIN, Store, StoreRefused
 
@@ -39,8 +62,10 @@ def _printable(text: str) -> str:
 _Name = Annotated[str, Field(min_length=1), AfterValidator(_printable)]
 _Benchmark = Annotated[str, Field(pattern=r"^[^/]+$"), AfterValidator(_printable)]
 _Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.+-]*$", max_length=200)]  # may become a folder's name
-_Definition = Annotated[str, AfterValidator(_printable)]
+_Text = Annotated[str, AfterValidator(_printable)]
 _Count = Annotated[int, Field(ge=0, lt=2**63)]
+_Metric = Annotated[Metric, BeforeValidator(TypeAdapter(Metric).validate_python)]  # strict mode takes no mapping
+_Training = Annotated[TrainingRecord, BeforeValidator(TypeAdapter(TrainingRecord).validate_python)]
 
 
 class _Stored(BaseModel):
@@ -48,12 +73,28 @@ class _Stored(BaseModel):
 
 
 class StoredResult(_Stored):
-    """One benchmark at one step. The fields are those of `JobRecord`."""
+    """One benchmark at one step. The fields are those of `Result` and of its `Measure`."""
 
-    definition: _Definition
+    definition: _Text
+    items: _Text = ""
+    prompts: _Text = ""
+    decoding: _Text = ""
+    grader: _Text = ""
+    engine: _Text = ""
+    dtype: _Text = ""
+    sequence: _Count = 0
     scores: dict[_Name, float]
     stderr: dict[_Name, float] = {}
+    metrics: dict[_Name, _Metric] = {}
     truncated: Annotated[float, Field(ge=0, le=1)] = 0
+
+    @classmethod
+    def of(cls, result: Result) -> Self:
+        return cls(**vars(result.measure), **{name: getattr(result, name) for name in _RESULT_FIELDS})
+
+    def record(self, benchmark: str) -> Result:
+        measure = Measure(**self.model_dump(exclude={*_RESULT_FIELDS}))
+        return Result(benchmark=benchmark, measure=measure, **{name: getattr(self, name) for name in _RESULT_FIELDS})
 
 
 class StoredStep(_Stored):
@@ -61,59 +102,56 @@ class StoredStep(_Stored):
 
     step: _Count
     save_id: _Id
-    saved_at: float
+    sequence: _Count
+    training: _Id | None = None
+    saved_at: float = 0
     commit: _Id
     revision: _Id | None = None  # None if this repo does not hold it, for example after `keep_revisions`
     foreign: bool = False  # given to `onsave bench --model`
     abandoned: bool = False
     last: bool = False
-    training: _Count = 0
-    ancestors: dict[_Id, _Count] = {}
     tokens: int | None = None
     epoch: float | None = None
     loss: float | None = None
     results: dict[_Benchmark, StoredResult] = {}
 
     @classmethod
-    def of(cls, entry: Entry, store: Store) -> Self:
-        # A score stays until the job that measures it again has one. An outdated score is stored too.
-        jobs = {
-            name: job if job.state == "done" else JobRecord(**job.previous)
-            for name, job in entry.job_records.items()
-            if job.state == "done" or job.previous
-        }
+    def of(cls, save: Save, store: Store) -> Self:
+        """An outdated score is stored too."""
         return cls(
-            **{name: getattr(entry.save, name) for name in _SAVE_FIELDS},
-            commit=str(entry.push.commit),
-            revision=entry.push.revision if entry.is_ours and store.holds(entry.push) else None,
-            foreign=entry.push.foreign,
-            abandoned=entry.abandoned or entry.superseded,
-            results={name: StoredResult.model_validate(job, from_attributes=True) for name, job in jobs.items()},
+            **{name: getattr(save.record, name) for name in _SAVE_FIELDS},
+            training=save.record.training or None,
+            commit=str(save.commit),
+            revision=save.branch if save.is_own_revision and store.holds(save.place) else None,
+            foreign=save.record.given,
+            abandoned=not save.is_on_curve,
+            results={name: StoredResult.of(job.result) for name, job in save.jobs.items() if job.result},
         )
 
     def save_record(self, settings: Settings) -> SaveRecord:
-        fields = {name: getattr(self, name) for name in _SAVE_FIELDS}
-        return SaveRecord(**fields, revision=self.revision or settings.branch(self.step))
+        return SaveRecord(
+            **{name: getattr(self, name) for name in _SAVE_FIELDS},
+            training=_ABANDONED if self.abandoned else self.training or "",
+            given=self.foreign,
+            revision=self.revision or settings.branch(self.step),
+        )
 
-    def push_record(self, store: Store, *, is_there: bool) -> PushRecord:
+    def publication(self, store: Store, *, is_there: bool) -> Publication:
         if self.revision and is_there:
-            return store.record_of(self.revision, self.commit)
-        return PushRecord(state="pruned", commit=self.commit, foreign=self.foreign)
-
-    def job_records(self) -> dict[str, JobRecord]:
-        return {
-            name: JobRecord(benchmark=name, state="done", commit=self.commit, **result.model_dump())
-            for name, result in self.results.items()
-        }
+            return store.publication_of(self.revision, self.commit)
+        return Publication(place=Place("", self.commit))
 
 
-_SAVE_FIELDS = ("step", "save_id", "saved_at", "last", "training", "ancestors", "tokens", "epoch", "loss")
+_RESULT_FIELDS = ("dtype", "sequence", "scores", "stderr", "metrics", "truncated")
+_SAVE_FIELDS = ("step", "save_id", "sequence", "saved_at", "last", "tokens", "epoch", "loss")
+_ABANDONED = "abandoned"  # in place of the id of a training, so that no other training includes the save
 
 
 class StoredScores(_Stored):
     run_id: _Id
     settings: dict[str, object]  # the prefix, the averages, and the scores that the run ranks by
-    benchmarks: dict[_Benchmark, _Definition]  # the definitions that count
+    benchmarks: dict[_Benchmark, _Text]  # the definitions that count
+    training: _Training | None = None  # the one whose history is the curve
     steps: list[StoredStep]
 
     @field_validator("settings")
@@ -131,7 +169,7 @@ class StoredScores(_Stored):
     @classmethod
     def _one_save_for_each_step(cls, steps: list[StoredStep]) -> list[StoredStep]:
         """Of two saves of one step, the later counts."""
-        return list({save.step: save for save in sorted(steps, key=lambda save: (save.step, save.saved_at))}.values())
+        return list({save.step: save for save in sorted(steps, key=lambda save: (save.step, save.sequence))}.values())
 
     @classmethod
     def of(cls, view: RunView, settings: Settings, store: Store) -> Self:
@@ -140,13 +178,15 @@ class StoredScores(_Stored):
             run_id=view.run.run_id,
             settings=settings.stored() | {"hub_model_revision": settings.prefix},
             benchmarks={name: view.benchmarks[name].definition for name in (*names, *view.benchmarks)},
-            steps=[StoredStep.of(entry, store) for entry in view.entries if entry.push.commit],
+            training=view.context.training,
+            steps=[StoredStep.of(save, store) for save in view.saves if save.commit],
         )
 
     @classmethod
     def parse(cls, content: bytes, name: str) -> Self:
+        version, stored = parse_versioned(content, name, versions.STORED_SCORES)
         try:
-            return cls.model_validate(parse_json(content, name, versions.STORED_SCORES))
+            return cls.model_validate(stored if version > 1 else _from_format_1(stored, name))
         except ValidationError as error:
             first = error.errors()[0]
             place = ".".join(map(str, first["loc"]))
@@ -170,37 +210,49 @@ class StoredScores(_Stored):
 
     def view(self, store: Store) -> RunView:
         """The run as its records would show it. None of the view's folders exist."""
-        ledger, settings = Ledger(Path(store.location)), stored_settings(self.settings)
+        settings = stored_settings(self.settings)
         benchmarks = {
             name: CurrentBenchmark(benchmark=name, plan="", definition=definition)
             for name, definition in self.benchmarks.items()
         }
-        entries = [
-            Entry(
-                ledger.folder_of(step.step, step.save_id),
-                step.save_record(settings),
-                step.push_record(store, is_there=True),
-                step.job_records(),
-                benchmarks=benchmarks,
-            )
-            for step in self.steps
-        ]
+        steps, trainings = {}, {}
+        for step in self.steps:
+            results = [result.record(name) for name, result in step.results.items()]
+            records: list[RecordOfSave] = [
+                save := step.save_record(settings),
+                step.publication(store, is_there=True),
+                *results,
+            ]
+            steps[step.step] = StepRecords({step.save_id: {file_of(record): record for record in records}})
+            trainings[save.training] = TrainingRecord(training_id=save.training, sequence=-1)
+        if self.training:
+            trainings[self.training.training_id] = self.training
         named = {"benchmarks": [{"name": name} for name in benchmarks], store.key: store.location}
         run = RunRecord(run_id=self.run_id, settings=self.settings | named, cwd="")
-        mark_abandoned(view := RunView(ledger.root, run, entries, [], benchmarks))
-        for entry, step in zip(entries, self.steps, strict=True):
-            entry.abandoned |= step.abandoned  # the save that ended its training may not be published
-        return view
+        return RunView(Ledger(Path(store.location)).root, RunRecords(run, trainings, benchmarks), steps)
+
+
+def _from_format_1(stored: dict[str, Any], name: str) -> dict[str, Any]:
+    steps, trainings = [], []
+    try:
+        for step in stored["steps"]:
+            sequence, training = lineage_of_format_1(step)
+            steps.append(step | {"sequence": sequence, "training": training.training_id})
+            trainings += [] if step.get("foreign") else [training]
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise DamagedFile(f"{name} is damaged: {error!r:.100}") from None
+    return stored | {"steps": steps, "training": max(trainings, key=lambda each: each.sequence, default=None)}
 
 
 def _merged(new: StoredStep, old: StoredStep, current: dict[str, str]) -> StoredStep:
     if new.save_id != old.save_id:
-        return max(new, old, key=lambda save: save.saved_at)
+        return max(new, old, key=lambda save: save.sequence)
     if new.commit != old.commit:  # somebody has committed to the branch, and a score belongs to its commit
         return new if new.results else old
-    still_current = {name: result for name, result in old.results.items() if result.definition == current.get(name)}
-    current_here = {name: result for name, result in new.results.items() if result.definition == current.get(name)}
-    results = old.results | new.results | still_current | current_here
+    results = old.results | new.results
+    for name in old.results.keys() & new.results.keys():
+        both = new.results[name], old.results[name]
+        results[name] = max(both, key=lambda result: result.definition == current.get(name))
     known = {name: getattr(old, name) for name in ("tokens", "epoch", "loss") if getattr(new, name) is None}
     return new.model_copy(update={"results": results, **known})
 

@@ -62,7 +62,7 @@ class RunEnd:
         try:
             write_json(
                 output_dir / layout.RUN_END,
-                {"save_id": save_id_of(folders[step], step), "stop": asdict(stop)},
+                {"save_id": save_id_of(folders[step]), "stop": asdict(stop)},
                 versions.RUN_END,
             )
         except OSError as error:
@@ -108,9 +108,7 @@ class RunEnd:
 
     def _stop_in_force(self, folder: Path, saved: dict[str, Any] | None) -> Stop | None:
         state, path = self._trainer.state, folder.parent / layout.RUN_END
-        if path.exists() and (recorded := read_json(path, versions.RUN_END))["save_id"] == save_id_of(
-            folder, state.global_step
-        ):
+        if path.exists() and (recorded := read_json(path, versions.RUN_END))["save_id"] == save_id_of(folder):
             saved = recorded["stop"]
         stop = Stop(**saved) if saved else None if (folder / layout.SUPPLEMENT).exists() else self._early_stop()
         if stop is None or state.max_steps > stop.max_steps:

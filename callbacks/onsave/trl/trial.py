@@ -13,12 +13,11 @@ from onsave.benchmarks.resolve import resolve_benchmarks
 from onsave.benchmarks.revision import Revision
 from onsave.jobs.folder import LOG, JobStatus, recorded_outcome
 from onsave.jobs.job import Job, Scheduler, SchedulerUnavailable
-from onsave.jobs.schedulers import open_scheduler
+from onsave.jobs.schedulers import hardware_of, open_scheduler
 from onsave.ledger.ledger import Ledger
 from onsave.report.text import printable
 from onsave.scores.result import InvalidResult, read_result
 from onsave.scoring.collect import log_tail
-from onsave.scoring.dispatch import hardware_of
 from onsave.settings.run import Settings
 from onsave.stores.model_facts import describe_model
 

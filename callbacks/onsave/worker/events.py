@@ -1,15 +1,27 @@
 """The lane that logs a run's new events, and runs the `notify` command for them."""
 
+from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 
 from onsave.base.errors import unknown
 from onsave.base.logging import logger
-from onsave.base.ranking import best_first
-from onsave.ledger.events import LANE, Event, EventLog, event_at, events_of, finished_events, is_from_repo, scored_event
+from onsave.ledger.events import (
+    LANE,
+    Event,
+    EventLog,
+    benchmark_events,
+    finished_events,
+    is_from_repo,
+    save_events,
+)
 from onsave.ledger.ledger import Ledger
-from onsave.ledger.view import Entry, RunView, mode_of
+from onsave.ledger.records import AVERAGES
+from onsave.ledger.save import Save
+from onsave.ledger.view import ChangedSaves, RunView
 from onsave.settings.run import Settings
 from onsave.worker.notify import Notifier
+from onsave.worker.regressions import ScoreHistory
 
 
 class EventLane:
@@ -21,22 +33,32 @@ class EventLane:
         self._notifies = bool(settings.notify)
         self._log = EventLog(ledger)
         self._notifier = Notifier(ledger, settings.notify)
-        self._logged: dict[str, object] = {}  # by folder: the records whose events are all in the log
+        self._changed = ChangedSaves()
+        self._logged: dict[tuple[Path, str], object] = {}  # by save and benchmark: the job whose events are in the log
+        self._history = ScoreHistory()
         self._misspelt: set[str] = set()
 
-    def advance(self, view: RunView, last_pass: bool) -> None:
+    def advance(self, view: RunView, last_pass: bool) -> bool:
         self._read_log()
-        changed = [entry for entry in view.curve if self._logged.get(str(entry.folder)) != _records_of(entry)]
-        found = [(event, entry) for entry in changed for event in events_of(entry)]
-        old = {event["id"] for event, entry in found if is_from_repo(event, entry)}
+        changed, found, seen = self._changed.of(view), [], {}
+        for save in changed:
+            found += [(event, save) for event in save_events(save)] if save.is_on_curve else []
+            for name in (*sorted(save.jobs), AVERAGES):
+                if self._logged.get((save.folder, name)) != (now := _state_of(save, name)):
+                    seen[save.folder, name] = now
+                    self._history.note(save, name)
+                    found += [(event, save) for event in benchmark_events(save, name)] if save.is_on_curve else []
+        old = {event["id"] for event, save in found if is_from_repo(event, save)}
         events = self._unlogged([event for event, _ in found])
         scored = [event for event in events if event["event"] == "scored" and event["id"] not in old]
         self._warn_of_missing_parts(scored, view)
         if events := self._unlogged([*events, *self._regressions(scored, view), *finished_events(self._ledger, view)]):
             self._log.append([(event, self._notifies and event["id"] not in old) for event in events])
             self._read_log()
-        self._logged |= {str(entry.folder): _records_of(entry) for entry in changed}
+        self._logged |= seen
+        self._changed.mark_seen(view)
         self._notifier.run(view.run.cwd, last_pass)
+        return False
 
     def _read_log(self) -> None:
         self._notifier.add([event for event, to_notify in self._log.read_new() if to_notify])
@@ -45,42 +67,11 @@ class EventLane:
         return [event for event in events if event["id"] not in self._log.ids]
 
     def _regressions(self, scored: list[Event], view: RunView) -> Iterator[Event]:
-        """A step is compared with the best one before it. That one's score may be the one to arrive last."""
-        for benchmark in dict.fromkeys(event["benchmark"] for event in scored):
-            new_steps = {event["step"] for event in scored if event["benchmark"] == benchmark}
-            curve = [entry for entry in view.curve if entry.current_scores(benchmark)]
-            curve = [entry for entry in curve if entry.is_trained_here] or curve
-            for index in range(1, len(curve)):
-                if curve[index].step >= min(new_steps):
-                    yield from self._regression(view, curve[index], curve[:index], benchmark, new_steps)
-
-    def _regression(
-        self, view: RunView, entry: Entry, earlier: list[Entry], benchmark: str, new_steps: set[int]
-    ) -> Iterator[Event]:
-        from onsave.scores.comparison import worse_than_best
-        from onsave.scores.significance import alpha_among
-
-        names = [f"{benchmark}/{metric}" for metric in entry.current_scores(benchmark)]
-        for by in names:
-            mode = mode_of(by, view)
-            best_step = best_first({other.step: other.score(by) for other in [*earlier, entry]}, mode)[0]
-            if best_step == entry.step or not new_steps & {best_step, entry.step}:
-                continue
-            if found := worse_than_best(entry, earlier, by, mode):
-                best, comparison = found
-                if comparison.p < alpha_among(len(earlier) + 1) / len(names):  # each metric is one more chance to err
-                    yield event_at(
-                        entry,
-                        "regressed",
-                        scored_event(entry, benchmark)["id"],
-                        benchmark=benchmark,
-                        score=by,
-                        value=comparison.second,
-                        best=comparison.first,
-                        best_step=best.step,
-                        p=comparison.p,
-                    )
-                    return
+        new_steps = defaultdict[str, set[int]](set)
+        for event in scored:
+            new_steps[event["benchmark"]].add(event["step"])
+        for benchmark, steps in new_steps.items():
+            yield from self._history.regressions(view, benchmark, steps)
 
     def _warn_of_missing_parts(self, scored: list[Event], view: RunView) -> None:
         """A benchmark's metrics are known only from its first result."""
@@ -95,5 +86,8 @@ class EventLane:
                     )
 
 
-def _records_of(entry: Entry) -> object:
-    return entry.save, entry.push, entry.job_records, entry.benchmarks
+def _state_of(save: Save, benchmark: str) -> object:
+    """All that the benchmark's events follow from."""
+    if job := save.jobs.get(benchmark):
+        return save.is_on_curve, job.current, job.state == "failed" and job.attempt
+    return save.is_on_curve, save.current_scores(benchmark), save.context.benchmarks

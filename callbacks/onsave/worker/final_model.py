@@ -15,7 +15,7 @@ from onsave.checkpoints.pin import pin
 from onsave.export.model import export, source_files
 from onsave.ledger.heartbeat import keep_beating
 from onsave.ledger.ledger import Ledger
-from onsave.ledger.records import FinalModelRequest
+from onsave.ledger.notes import FinalModelRequest
 from onsave.settings.run import Settings
 
 _LOADED_FIRST = (layout.WEIGHTS, layout.WEIGHTS_INDEX, layout.ADAPTER_WEIGHTS)

@@ -15,6 +15,7 @@ from pathlib import Path
 from pydantic import ByteSize
 
 from onsave.base.errors import Exit, OnsaveError
+from onsave.base.files import id_of
 from onsave.base.logging import logger
 from onsave.base.processes import module_command
 from onsave.base.schedulers import backend_of
@@ -23,8 +24,9 @@ from onsave.jobs.folder import recorded_outcome
 from onsave.jobs.job import FollowUpScheduler, Job, SchedulerUnavailable
 from onsave.jobs.schedulers import current_allocation, scheduler_class
 from onsave.ledger.backlog import Backlog, Goal
-from onsave.ledger.ledger import Ledger, id_of
-from onsave.ledger.records import IN_FLIGHT
+from onsave.ledger.ledger import Ledger
+from onsave.ledger.view import Has
+from onsave.migration.folder import migrate
 from onsave.settings.jobs import Resources
 from onsave.settings.parse import stored_settings
 from onsave.settings.run import Settings
@@ -147,7 +149,7 @@ class _Chain:
         """It starts when the store's wait is over, or when there is a score to collect or room for another job."""
         idle = self._idle_jobs(backlog)
         if backlog.awaits_uploads or not (running := self._running_jobs(backlog)):
-            asked = max(backlog.not_before, backlog.front_page.retry_at)
+            asked = max(backlog.not_before, backlog.policies.retry_at)
             return self._submit([self._allocation.job_id], asked if asked > time.time() else _retry_time(idle))
         return self._submit(running if backlog.unsubmitted else running[-1:], _retry_time(idle) if idle else 0)
 
@@ -155,10 +157,9 @@ class _Chain:
         """The ids of the benchmark jobs that a successor can wait for."""
         return [
             job.job_id
-            for entry in backlog.view.entries
-            for job in entry.jobs.values()
-            if job.state in IN_FLIGHT and job.job_id and job.scheduler == self._allocation.scheduler
-            if self._scheduler and self._scheduler.can_wait_for(entry.job_folder(job))
+            for save, job in backlog.view.jobs_with(Has.JOB_IN_FLIGHT)
+            if job.job_id and job.scheduler == self._allocation.scheduler
+            if self._scheduler and self._scheduler.can_wait_for(save.job_folder(job.folder))
         ]
 
     def _idle_jobs(self, backlog: Backlog) -> int:
@@ -174,14 +175,14 @@ class _Chain:
 
 
 def _is_done(backlog: Backlog) -> bool:
-    return backlog.has_reached(Goal.ALL_JOBS_ENDED) and not backlog.front_page.put_off
+    return backlog.has_reached(Goal.ALL_JOBS_ENDED) and not backlog.policies.put_off
 
 
 def _work_left(backlog: Backlog) -> str:
     """A digest that changes with any progress."""
-    steps = [entry.step for entry in backlog.pending]
-    jobs = [[job.name, job.state] for job in backlog.in_flight]
-    return id_of({"steps": steps, "jobs": jobs, "state": bool(backlog.state), "done": len(backlog.done)})
+    steps = [save.step for save in backlog.pending]
+    jobs = [[job.folder, job.state] for job in backlog.in_flight]
+    return id_of({"steps": steps, "jobs": jobs, "state": bool(backlog.state), "done": backlog.view.count(Has.DONE_JOB)})
 
 
 def _retry_time(idle_jobs: int) -> float:
@@ -190,7 +191,7 @@ def _retry_time(idle_jobs: int) -> float:
 
 def main(output_dir: Path, earlier_work: str = "", earlier_idle: str = "0", standby_for: str = "") -> int:
     """The first job of a chain gets only the folder."""
-    ledger = Ledger(output_dir)
+    migrate(ledger := Ledger(output_dir))
     if standby_for and _was_cancelled(ledger, standby_for):
         logger.info(f"the follow-up job {standby_for} was cancelled, so its work is not continued.")
         return Exit.OK

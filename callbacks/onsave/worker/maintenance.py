@@ -9,10 +9,13 @@ from typing import Any
 from onsave.base.errors import OnsaveError
 from onsave.base.files import remove_folder
 from onsave.base.logging import logger
+from onsave.base.throttle import Throttle
 from onsave.ledger.events import scored_event
+from onsave.ledger.job import UNFINISHED
 from onsave.ledger.ledger import Ledger
-from onsave.ledger.records import UNFINISHED, StateUpload
-from onsave.ledger.view import Entry, RunView
+from onsave.ledger.notes import StateUpload
+from onsave.ledger.save import Save
+from onsave.ledger.view import ChangedSaves, RunView
 from onsave.publish.retention import prune_checkpoints
 from onsave.settings.run import Settings
 from onsave.trackers.delivery import deliver
@@ -24,51 +27,57 @@ _SECONDS_AFTER_A_FAILURE = 300
 
 
 class MaintenanceLane:
-    name = "chores"  # earlier releases share the lease file of this name
+    name = "maintenance"
     label = "the work on the final model, keep or the trackers"
 
     def __init__(self, ledger: Ledger, settings: Settings) -> None:
         self._ledger = ledger
         self._settings = settings
         self._not_before: dict[str, float] = defaultdict(float)
+        self._changed, self._undelivered = ChangedSaves(), defaultdict[str, ChangedSaves](ChangedSaves)
         self._without_export: set[Path] = set()
+        self._keep_throttle = Throttle()
 
-    def advance(self, view: RunView, last_pass: bool) -> None:
+    def advance(self, view: RunView, last_pass: bool) -> bool:
         final_model.export_if_ready(self._ledger, self._settings)
         self._drop_outdated_states(view)
         self._remove_used_exports(view)
-        if self._settings.keep:
-            prune_checkpoints(self._ledger.output_dir, self._settings.keep, view)
+        may_prune = last_pass or self._keep_throttle.is_ready
+        if self._settings.keep and may_prune:
+            with self._keep_throttle.timed():
+                prune_checkpoints(self._ledger.output_dir, self._settings.keep, view)
         for tracker in view.run.trackers:
             if last_pass or time.monotonic() >= self._not_before[tracker]:
                 self._deliver(view, tracker)
+        return not may_prune
 
     def _drop_outdated_states(self, view: RunView) -> None:
         """Only the newest training state is uploaded. This lane removes the others, also during a slow upload."""
         sending = (self._ledger.state_upload.read() or StateUpload()).sending
-        for entry in view.unsent_states[:-1]:
-            if entry.save.save_id != sending:
-                remove_folder(entry.state_pin)
-                logger.debug(f"dropped the training state of step {entry.step}, because a newer one is saved")
+        for save in view.unsent_states[:-1]:
+            if save.record.save_id != sending:
+                remove_folder(save.state_pin)
+                logger.debug(f"dropped the training state of step {save.step}, because a newer one is saved")
 
     def _remove_used_exports(self, view: RunView) -> None:
-        for entry in view.entries:
-            is_in_use = any(job.state in UNFINISHED for job in entry.jobs.values())
-            if (entry.push.commit or entry.superseded) and not is_in_use and entry.folder not in self._without_export:
-                remove_folder(entry.export)
-                self._without_export.add(entry.folder)
+        for save in self._changed.of(view):
+            is_in_use = save.open_attempts or any(job.state in UNFINISHED for job in save.jobs.values())
+            if (save.commit or save.superseded) and not is_in_use and save.folder not in self._without_export:
+                remove_folder(save.export)
+                self._without_export.add(save.folder)
+        self._changed.mark_seen(view)
 
     def _deliver(self, view: RunView, tracker: str) -> None:
-        delivered = self._ledger.read_delivered()
-        known = set(delivered.get(tracker, []))
-        fresh = {
-            key: Scores(entry.step, benchmark, scores)
-            for entry in view.curve
-            for benchmark, scores in entry.all_scores().items()
-            if not entry.has_scores_from_repo(benchmark)  # they were sent from the other disk
-            if (key := _delivery_key(entry, benchmark)) not in known
+        scores = {
+            _delivery_key(save, benchmark): Scores(save.step, benchmark, scores)
+            for save in self._undelivered[tracker].of(view)
+            for benchmark, scores in (save.all_scores() if save.is_on_curve else {}).items()
+            if not save.has_scores_from_repo(benchmark)  # they were sent from the other disk
         }
-        if not fresh:
+        delivered = self._ledger.read_delivered() if scores else {}
+        known = set(delivered.get(tracker, []))
+        if not (fresh := {key: each for key, each in scores.items() if key not in known}):
+            self._undelivered[tracker].mark_seen(view)
             return
         try:
             deliver(tracker, self._address(view, tracker), list(fresh.values()))
@@ -91,7 +100,7 @@ class MaintenanceLane:
         }
 
 
-def _delivery_key(entry: Entry, benchmark: str) -> str:
+def _delivery_key(save: Save, benchmark: str) -> str:
     """An average has no job."""
-    job = entry.scored_job(benchmark)
-    return job.name if job and job.name else scored_event(entry, benchmark)["id"]
+    result = save.result(benchmark)
+    return result.folder if result and result.folder else scored_event(save, benchmark)["id"]

@@ -12,7 +12,7 @@ from tempfile import TemporaryFile
 from onsave.base.logging import counted, logger
 from onsave.ledger.events import Event
 from onsave.ledger.ledger import Ledger
-from onsave.ledger.records import NotifyNote
+from onsave.ledger.notes import NotifyNote
 
 TIME_LIMIT = 30  # seconds
 _ATTEMPTS = 3  # for each event, in one process

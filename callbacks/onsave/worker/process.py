@@ -8,19 +8,13 @@ from pathlib import Path
 
 import psutil
 
+from onsave.base.liveness import is_alive
 from onsave.base.logging import logger, logging_to
 from onsave.ledger.ledger import Ledger
-from onsave.ledger.records import WorkerNote
+from onsave.ledger.notes import WorkerNote
 
 WAKE_UP = signal.SIGURG  # training sends it after a save. Without a handler it is ignored
 _SECONDS_BETWEEN_CHECKS = 3
-
-
-def is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
 
 
 def work(ledger: Ledger, trainer: psutil.Process, owner: str) -> None:
@@ -48,7 +42,7 @@ def work(ledger: Ledger, trainer: psutil.Process, owner: str) -> None:
     reached = reconcile(ledger, Goal.LOCAL_JOBS_ENDED, is_training=is_training, show=is_training)
     exit_if_replaced()
     is_waited_for = (ledger.worker.read() or WorkerNote()).all_jobs
-    if reached and (is_waited_for or Backlog(ledger, ledger.cache.read()).unsubmitted):
+    if reached and (is_waited_for or Backlog(ledger, ledger.cache.update()).unsubmitted):
         if not is_waited_for:  # the jobs are over `max_jobs`, and nobody else would submit them
             ledger.worker.write(WorkerNote(owner=owner, pid=os.getpid(), draining=True, stays=True))
         reconcile(ledger, Goal.ALL_JOBS_ENDED, show=is_training)

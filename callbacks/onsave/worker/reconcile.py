@@ -19,9 +19,11 @@ from onsave.ledger.heartbeat import keep_beating
 from onsave.ledger.lease import LEASE_SECONDS, Lease, lane_lease
 from onsave.ledger.ledger import ACTIVITY_SECONDS, Ledger, RecordChanged
 from onsave.ledger.view import RunView
-from onsave.publish.publish import PublishLane, mark_pending
-from onsave.scoring.collect import next_attempt
+from onsave.migration.folder import migrate
+from onsave.publish.lane import PublishLane
+from onsave.publish.outcomes import mark_pending
 from onsave.scoring.dispatch import DispatchLane
+from onsave.scoring.requests import request_retry
 from onsave.settings.parse import stored_settings
 from onsave.stores.registry import open_store
 from onsave.worker import final_model
@@ -38,8 +40,11 @@ class Lane(Protocol):
     name: str  # of its lease
     label: str  # in messages
 
-    def advance(self, view: RunView, last_pass: bool) -> None:
-        """Do what can be done now. The last pass postpones nothing."""
+    def advance(self, view: RunView, last_pass: bool) -> bool:
+        """Do what can be done now. The last pass postpones nothing.
+
+        Returns whether the lane may get work without any change to the records.
+        """
 
 
 def lanes_of(ledger: Ledger) -> list[Lane]:
@@ -96,7 +101,7 @@ def _wait_for(ledger: Ledger, goal: Goal, timeout: float | None, show: Callable[
         show(backlog)
         if backlog.has_reached(goal):
             # A process that was killed may not have logged its last change.
-            if Backlog(ledger, ledger.cache.read(everything=True)).has_reached(goal):
+            if Backlog(ledger, ledger.cache.update(backlog.view, everything=True)).has_reached(goal):
                 break
             continue
         if (progress := ledger.progress.read()) != last_progress or backlog.waits_for_jobs(goal):
@@ -110,9 +115,10 @@ def _wait_for(ledger: Ledger, goal: Goal, timeout: float | None, show: Callable[
 
 def watch_backlog(ledger: Ledger) -> Iterator[Backlog]:
     """The backlog, several times a second. It is computed again only when the records may have changed."""
+    view = None
     while True:
         seen, read_at = ledger.cache.version, time.monotonic()
-        backlog = Backlog(ledger, ledger.cache.read())
+        backlog = Backlog(ledger, view := ledger.cache.update(view))
         while True:
             yield backlog
             if ledger.cache.poll() != seen or time.monotonic() - read_at > 5:
@@ -127,6 +133,7 @@ class _LaneThread:
         self.thread = threading.Thread(target=self._loop, name=lane.name, daemon=True)
         self._ledger = ledger
         self._settings = ledger.read_run().settings
+        self._view: RunView | None = None
         self._last_error = ""
 
     def finish(self) -> None:
@@ -152,9 +159,9 @@ class _LaneThread:
         try:
             if self._ledger.exists() and self.lease.acquire(timeout=LEASE_SECONDS + 5 if last_pass else 0):
                 try:
-                    self._take_up_new_settings(view := self._ledger.cache.read())
-                    self.lane.advance(view, last_pass)
-                    return not _is_waiting(self.lane, Backlog(self._ledger, view))
+                    self._view = self._ledger.cache.update(self._view)
+                    self._take_up_new_settings(self._view)
+                    return not self.lane.advance(self._view, last_pass)
                 finally:
                     self.lease.release()
         except RecordChanged:
@@ -171,13 +178,6 @@ class _LaneThread:
         if view.run.settings != self._settings:
             self.lane = next(lane for lane in lanes_of(self._ledger) if lane.name == self.lane.name)
             self._settings = view.run.settings
-
-
-def _is_waiting(lane: Lane, backlog: Backlog) -> bool:
-    """Whether the lane may get work without any change to the records."""
-    if lane.name == DispatchLane.name:
-        return bool(backlog.unsubmitted or backlog.in_flight)
-    return lane.name == PublishLane.name and bool(backlog.pending or backlog.state)
 
 
 @contextmanager
@@ -204,6 +204,7 @@ def sync(
     is_training: Callable[[], bool] = lambda: False,
 ) -> Backlog:
     """Finish a run's work from outside the training process, and print a summary."""
+    migrate(ledger)
     settings = stored_settings(ledger.read().run.settings)  # all records, so that a later format is refused at once
     if settings.publishes:
         intake_of(ledger).adopt()
@@ -218,7 +219,7 @@ def sync(
 
 def retry_blocked(ledger: Ledger) -> None:
     """Retry the uploads that the store refused. The user may have fixed the token or the quota before this start."""
-    mark_pending(ledger, [entry for entry in ledger.read().in_state("failed") if entry.push.blocked])
+    mark_pending(ledger, [save for save in ledger.read().in_state("failed") if save.upload.blocked])
     if (upload := ledger.state_upload.read()) and upload.failed:
         ledger.state_upload.remove()
 
@@ -227,8 +228,8 @@ def _retry_everything(ledger: Ledger) -> None:
     with lane_lease(ledger.root, DispatchLane.name):
         backlog, intake = Backlog(ledger), intake_of(ledger)
         mark_pending(ledger, backlog.failed)
-        for entry in backlog.lost:
-            intake.retry_skipped(entry)
-        for entry, job in backlog.failed_jobs:
-            if entry.state == "published":
-                ledger.write_job(entry, next_attempt(job))
+        for save in backlog.lost:
+            intake.retry_skipped(save)
+        for save, job in backlog.failed_jobs:
+            if save.state == "published":
+                request_retry(ledger, save, job)

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 
 from onsave.base.logging import counted, logger
 from onsave.ledger.backlog import Backlog
-from onsave.ledger.view import Entry
+from onsave.ledger.save import Save
+from onsave.ledger.view import Has
 from onsave.stores.registry import open_store
 from onsave.stores.store import Store
 
@@ -19,22 +20,23 @@ def command_line(backlog: Backlog, name: str, *flags: str) -> str:
 def summarize(backlog: Backlog, *, worker_stays: bool = False, is_worked_on: bool = False) -> None:
     view = backlog.view
     store, here = _saves_for_this_destination(backlog)
-    own = [entry for entry in here if not entry.push.foreign]
-    wanted = [entry for entry in own if entry.state != "skipped" or entry.is_lost]
-    published = [entry for entry in own if entry.state in ("published", "pruned")]
-    jobs = len(backlog.done + backlog.unsubmitted + backlog.in_flight) + len(backlog.failed_jobs)
-    scores = f", {len(backlog.done)} of {jobs} benchmark jobs are done" if jobs else ""
+    own = [save for save in here if not save.record.given]
+    wanted = [save for save in own if save.state != "skipped" or save.is_lost]
+    published = [save for save in own if save.state in ("published", "pruned")]
+    done = view.count(Has.DONE_JOB)
+    jobs = done + view.count(Has.UNSUBMITTED_JOB, Has.JOB_IN_FLIGHT) + len(backlog.failed_jobs)
+    scores = f", {done} of {jobs} benchmark jobs are done" if jobs else ""
     if is_destination_empty(backlog):
         logger.error(
             f"nothing is published to {store.location} under this run's prefix. The checkpoints in "
-            f"{backlog.ledger.output_dir} are for an earlier repo or prefix ({view.curve[-1].save.revision}), "
+            f"{backlog.ledger.output_dir} are for an earlier repo or prefix ({view.curve[-1].record.revision}), "
             "and no step has been saved since.\nTo train a new model, use another output_dir."
         )
     elif here and not own:
         logger.info(f"{counted(len(here), 'model')} recorded{scores}.")
     else:
         logger.info(f"{len(published)} of {len(wanted)} checkpoints are published to {store.location}{scores}.")
-    if cancelled := sum(job.state == "cancelled" for entry in view.curve for job in entry.jobs.values()):
+    if cancelled := sum(job.state == "cancelled" for save in view.curve for job in save.jobs.values()):
         again = command_line(backlog, "bench")
         logger.info(f"{counted(cancelled, 'job')} cancelled. To run one, name its --step or --benchmark to: {again}")
     for line in warnings_of(backlog, is_worked_on=is_worked_on or worker_stays):
@@ -47,7 +49,7 @@ def summarize(backlog: Backlog, *, worker_stays: bool = False, is_worked_on: boo
     elif backlog.in_flight and not backlog.unsubmitted and not is_worked_on:
         collect = command_line(backlog, "sync", "--wait")
         logger.info(f"{counted(len(backlog.in_flight), 'job')} not finished yet. Collect the scores with: {collect}")
-    elif backlog.done:
+    elif done:
         logger.info(f"see the curve with: {command_line(backlog, 'report')}")
 
 
@@ -56,17 +58,17 @@ def is_destination_empty(backlog: Backlog) -> bool:
     return bool(backlog.view.curve) and not _saves_for_this_destination(backlog)[1]
 
 
-def _saves_for_this_destination(backlog: Backlog) -> tuple[Store, list[Entry]]:
+def _saves_for_this_destination(backlog: Backlog) -> tuple[Store, list[Save]]:
     from onsave.settings.parse import stored_settings  # `status` imports this module, and must start quickly
 
     settings = stored_settings(backlog.view.run.settings)
     store = open_store(settings, backlog.ledger)
     return store, [
-        entry
-        for entry in backlog.view.curve
-        if entry.push.foreign
+        save
+        for save in backlog.view.curve
+        if save.record.given
         or not settings.publishes
-        or (settings.is_step_branch(entry.save.revision) and (not entry.push.commit or store.holds(entry.push)))
+        or (settings.is_step_branch(save.record.revision) and (not save.commit or store.holds(save.place)))
     ]
 
 
@@ -85,9 +87,9 @@ def warnings_of(backlog: Backlog, *, is_worked_on: bool = False) -> Iterator[str
 
     if pending := backlog.pending:
         yield from unfinished(f"{_steps(pending)} not published yet", _first_reason(pending), " Nothing is lost.")
-    if blocked := [entry for entry in backlog.failed if entry.push.blocked]:
+    if blocked := [save for save in backlog.failed if save.upload.blocked]:
         yield f"{_steps(blocked)} not published{_why(blocked)} Nothing is lost.\nWhen that is fixed, run: {sync}"
-    if failed := [entry for entry in backlog.failed if not entry.push.blocked]:
+    if failed := [save for save in backlog.failed if not save.upload.blocked]:
         yield f"{_steps(failed)} not published{_why(failed)}\nTry again with: {retry}"
     if lost := backlog.lost:
         yield f"{_steps(lost)} skipped{_why(lost)}\nThose whose folders remain can be published with: {retry}"
@@ -95,7 +97,7 @@ def warnings_of(backlog: Backlog, *, is_worked_on: bool = False) -> Iterator[str
         yield from unfinished("the newest training state is not on the Hub", backlog.state_error)
     elif backlog.state_error:
         yield f"the newest training state is not on the Hub{_because(backlog.state_error)}\nFinish with: {sync}"
-    if outage := backlog.front_page.put_off:
+    if outage := backlog.policies.put_off:
         yield from unfinished("the score card, best branch or keep_revisions is not up to date", outage)
     if (final := backlog.final_model) and (final.error or not is_worked_on):
         yield f"the output folder has no final model yet{_because(final.error)}\nFinish with: {sync}"
@@ -105,9 +107,9 @@ def warnings_of(backlog: Backlog, *, is_worked_on: bool = False) -> Iterator[str
     if warning := outdated_warning(backlog):
         yield warning
     if backlog.failed_jobs:
-        entry, job = backlog.failed_jobs[0]
+        save, job = backlog.failed_jobs[0]
         yield (
-            f"{counted(len(backlog.failed_jobs), 'job')} gave no score, first {job.benchmark} at step {entry.step}"
+            f"{counted(len(backlog.failed_jobs), 'job')} gave no score, first {job.benchmark} at step {save.step}"
             f"{_because(job.error or job.state)}\nSee {command_line(backlog, 'status')}, and try again with: {retry}"
         )
     yield from backlog.view.damaged
@@ -115,12 +117,13 @@ def warnings_of(backlog: Backlog, *, is_worked_on: bool = False) -> Iterator[str
 
 def outdated_warning(backlog: Backlog) -> str | None:
     dropped = {name for name, current in backlog.view.benchmarks.items() if current.cancelled}
-    if not (outdated := [(entry, job) for entry, job in backlog.outdated if job.benchmark not in dropped]):
+    if not (outdated := [(save, job) for save, job in backlog.outdated if job.benchmark not in dropped]):
         return None
     names = ", ".join(dict.fromkeys(job.benchmark for _, job in outdated))
+    reason = outdated[0][0].why_outdated(outdated[0][1].benchmark)
     return (
-        f"{counted(len(outdated), 'score')} of {names} came from an earlier definition. Outdated scores are not on the "
-        f"curve, and are not ranked.\nMeasure them again with: {command_line(backlog, 'bench')}"
+        f"{counted(len(outdated), 'score')} of {names} cannot be ranked with new ones: the two were measured {reason}. "
+        f"Outdated scores are not on the curve.\nMeasure them again with: {command_line(backlog, 'bench')}"
     )
 
 
@@ -140,8 +143,8 @@ def progress_bar() -> Iterator[Callable[[Backlog], None]]:
 
         def show(backlog: Backlog) -> None:
             nonlocal last_text, next_line
-            uploads, jobs = len(backlog.pending), len(backlog.unsubmitted + backlog.in_flight)
-            finished = len(backlog.view.in_state("published")) + len(backlog.done)
+            uploads, jobs = backlog.view.count("pending"), backlog.view.count(Has.UNSUBMITTED_JOB, Has.JOB_IN_FLIGHT)
+            finished = backlog.view.count("published", Has.DONE_JOB)
             text = f"{counted(uploads, 'upload')} and {counted(jobs, 'job')} to go"
             bar.update(task, description=text, completed=finished, total=finished + uploads + jobs, refresh=True)
             if bar.disable and (uploads or jobs) and text != last_text and time.monotonic() >= next_line:
@@ -151,20 +154,20 @@ def progress_bar() -> Iterator[Callable[[Backlog], None]]:
         yield show
 
 
-def _steps(entries: list[Entry]) -> str:
-    steps = [str(entry.step) for entry in entries]
+def _steps(saves: list[Save]) -> str:
+    steps = [str(save.step) for save in saves]
     if len(steps) == 1:
         return f"step {steps[0]} is"
     shown = steps if len(steps) <= 10 else [*steps[:8], "...", steps[-1]]
     return f"{len(steps)} checkpoints (steps {', '.join(shown)}) are"
 
 
-def _first_reason(entries: list[Entry]) -> str | None:
-    return next((entry.reason for entry in entries if entry.reason), None)
+def _first_reason(saves: list[Save]) -> str | None:
+    return next((save.reason for save in saves if save.reason), None)
 
 
-def _why(entries: list[Entry]) -> str:
-    return _because(_first_reason(entries))
+def _why(saves: list[Save]) -> str:
+    return _because(_first_reason(saves))
 
 
 def _because(reason: str | None) -> str:

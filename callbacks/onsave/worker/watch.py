@@ -9,6 +9,7 @@ from onsave.intake.external import ExternalIntake
 from onsave.ledger.backlog import Backlog, Goal
 from onsave.ledger.lease import LEASE_SECONDS, Lease
 from onsave.ledger.ledger import Ledger
+from onsave.migration.folder import migrate
 from onsave.worker.reconcile import sync, watch_backlog
 
 
@@ -18,6 +19,7 @@ def watch(ledger: Ledger, *, timeout: float | None = None, retry_failed: bool = 
         logger.info(f"waiting for training to begin in {ledger.output_dir}.")
     while not ledger.exists():
         time.sleep(1)
+    migrate(ledger)
     if ledger.read().has_ended and not ledger.training_lease.exists() and not ledger.read_run().external:
         logger.info("training has already saved its last step. If you extend it, watch again once it has started.")
     while True:

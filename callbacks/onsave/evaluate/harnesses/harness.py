@@ -55,6 +55,7 @@ class Source:
 
     tasks: list[str]
     metrics: dict[str, str]  # the script's name -> the name in the scores
+    higher_is_better: dict[str, Any]  # by the name in the scores, as the task declares it
 
 
 class Harness(Protocol):

@@ -63,7 +63,7 @@ class Lighteval:
         results, sources = report["results"], {}
         for task, row in _rows(benchmark, report).items():
             members = [name for name in results if _AVERAGE not in name and row in (name, _group_row(name))]
-            sources[task] = Source(members, {metric: metric for metric in results[row]})
+            sources[task] = Source(members, {metric: metric for metric in results[row]}, _declared(report, members))
         return sources
 
 
@@ -75,6 +75,16 @@ def _rows(benchmark: BenchmarkSettings, report: dict[str, Any]) -> dict[str, str
     rows = found if all(found.values()) else rows
     names = [task.partition("|")[0] for task in rows]
     return dict(zip(names, rows.values(), strict=True)) if len(set(names)) == len(rows) else rows
+
+
+def _declared(report: dict[str, Any], tasks: list[str]) -> dict[str, Any]:
+    """Whether higher is better, by metric. A group of metrics has a mapping in place of one value."""
+    declared: dict[str, Any] = {}
+    for task in tasks:
+        for metric in report.get("config_tasks", {}).get(task, {}).get("metrics", []):
+            given = metric["higher_is_better"]
+            declared |= given if isinstance(given, dict) else {metric["metric_name"]: given}
+    return declared
 
 
 def _group_row(task: str) -> str:

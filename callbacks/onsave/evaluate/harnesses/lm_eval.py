@@ -78,10 +78,12 @@ class LmEval:
 
     def sources(self, benchmark: BenchmarkSettings, report: dict[str, Any]) -> dict[str, Source]:
         groups = report.get("group_subtasks", {})
-        return {
-            task: Source(_members(task, groups), _metric_names(report["results"][task]))
-            for task in self.scores(benchmark, report)
-        }
+        sources = {}
+        for task in self.scores(benchmark, report):
+            names, declared = _metric_names(report["results"][task]), report.get("higher_is_better", {}).get(task) or {}
+            higher_is_better = {name: declared.get(key.partition(",")[0]) for key, name in names.items()}
+            sources[task] = Source(_members(task, groups), names, higher_is_better)
+        return sources
 
 
 def _members(task: str, groups: dict[str, list[str]]) -> list[str]:

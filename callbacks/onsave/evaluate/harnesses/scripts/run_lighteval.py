@@ -207,6 +207,7 @@ def items_of(
             "task": doc.task_name,
             "sample": sample,
             "input": response.input or doc.query,
+            "_question": [doc.query, doc.choices],
             "target": golds[0] if len(golds) == 1 else golds,
             **output,
             "scores": finite_scores(metrics),

@@ -236,13 +236,14 @@ class SampledTask:
                 yield {**shared, **output, "sample": sample, "scores": finite_scores(scores)}
 
     def _about(self, doc: Any, given: list[Any]) -> dict[str, Any]:
-        """The target, and the choice that the model made by likelihood."""
-        target = self._task.doc_to_target(doc)
+        """The target, the question without a chat template or examples, and the likeliest choice."""
+        target, question = self._task.doc_to_target(doc), self._task.doc_to_text(doc)
         if self._task.OUTPUT_TYPE != "multiple_choice":
-            return {"target": target}
+            return {"target": target, "_question": question}
         choices = self._task.doc_to_choice(doc)
         target = choices[target] if isinstance(target, int) and 0 <= target < len(choices) else target
-        return {"target": target, **likeliest(choices, [loglikelihood for loglikelihood, _ in given])}
+        likelihoods = [loglikelihood for loglikelihood, _ in given]
+        return {"target": target, "_question": [question, choices], **likeliest(choices, likelihoods)}
 
 
 def tasks_in(task_dict: dict[Any, Any]) -> dict[str, Any]:

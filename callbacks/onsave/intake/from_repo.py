@@ -1,0 +1,93 @@
+"""For `resume_from_hub`: records the revisions and scores that the run has published from another disk."""
+
+from functools import partial
+from pathlib import Path
+
+from onsave.base.errors import OnsaveError
+from onsave.base.logging import counted, logger
+from onsave.intake.writing import amend_save, record_run, record_save, record_training
+from onsave.ledger.ledger import Ledger
+from onsave.ledger.records import RunRecord, TrainingRecord
+from onsave.ledger.save import SAVE_FILE, Save
+from onsave.publish.outcomes import record_publication
+from onsave.scoring.attempts import record_result
+from onsave.scoring.definitions import add_from_repo
+from onsave.settings.run import Settings
+from onsave.stores.manifest import Manifest
+from onsave.stores.store import Store, with_timeout
+from onsave.stores.stored_scores import StoredScores, StoredStep, read_scores
+
+
+def take_up_from_repo(ledger: Ledger, settings: Settings, store: Store, state: Manifest) -> None:
+    """`state` is the manifest of the training state in the repo."""
+    run = ledger.read_run() if ledger.exists() else RunRecord(run_id=state.run_id, settings={}, cwd=str(Path.cwd()))
+    branches, scores = with_timeout(settings.hub_timeout, store.branches), _scores_in_repo(store, settings)
+    view = ledger.read(run)
+    known, trainings = [save.commit for save in view.saves], [state.training]
+    for branch, commit in branches.items():
+        if commit in known or not settings.is_step_branch(branch):
+            continue
+        head = with_timeout(settings.hub_timeout, partial(store.head, branch))
+        if head and (found := head.manifest) and found.run_id == state.run_id:
+            save = Save.of(ledger.folder_of(found.step, found.save_id), found.save_record(branch))
+            trainings.append(found.training)
+            if not (save.folder / SAVE_FILE).exists():
+                record_publication(ledger, save, store.publication_of(branch, head.commit), found)
+                record_save(ledger, save.record)
+    for training in filter(None, trainings):
+        if training.training_id not in view.records.trainings:
+            record_training(ledger, training)
+    count = (
+        _take_up_scores(ledger, run, settings, store, scores, branches) if scores and scores.run_id == run.run_id else 0
+    )
+    view = ledger.read(run)
+    for name in view.trainings.keys() - view.records.trainings.keys():  # only the stored scores name it, so it is over
+        record_training(ledger, TrainingRecord(training_id=name, sequence=-1))
+    record_run(ledger, run)
+    if count:
+        logger.info(f"took the scores of {counted(count, 'step')} from the repo. `onsave bench` measures missing ones.")
+    elif settings.benchmarks and len(view.saves) > len(known):
+        logger.info("the scores of earlier steps were on the other disk. `onsave bench` measures them again.")
+
+
+def _scores_in_repo(store: Store, settings: Settings) -> StoredScores | None:
+    """For the training process. Scores that cannot be read do not stop a resume."""
+    try:
+        return with_timeout(settings.hub_timeout, lambda: read_scores(store, settings.prefix))
+    except OnsaveError as error:
+        logger.warning(f"the scores in {store.description} could not be read: {error}")
+        return None
+
+
+def _take_up_scores(
+    ledger: Ledger, run: RunRecord, settings: Settings, store: Store, stored: StoredScores, branches: dict[str, str]
+) -> int:
+    """Record the stored scores that this disk lacks. Returns how many steps got one."""
+    saves, count = {save.step: save for save in ledger.read(run).current}, 0
+    add_from_repo(ledger, run, stored.benchmarks)
+    for step in stored.steps:
+        if step.step not in saves and not step.abandoned:  # its branch was deleted, but it is on the curve
+            saves[step.step] = save = Save.of(ledger.folder_of(step.step, step.save_id), step.save_record(settings))
+            record_publication(
+                ledger, save, step.publication(store, is_there=branches.get(str(step.revision)) == step.commit)
+            )
+            record_save(ledger, save.record)
+        if (known := saves.get(step.step)) and known.record.save_id == step.save_id:
+            count += _complete(ledger, known, step)
+    return count
+
+
+def _complete(ledger: Ledger, save: Save, stored: StoredStep) -> bool:
+    """Returns whether the save got a score."""
+    lacking = [name for name in ("tokens", "epoch", "loss") if getattr(save.record, name) is None]
+    amend_save(ledger, save.record, **{name: getattr(stored, name) for name in lacking})
+    if save.commit != stored.commit:
+        return False
+    results = [
+        result.record(name)
+        for name, result in stored.results.items()
+        if not (job := save.jobs.get(name)) or not job.next_attempt
+    ]
+    for result in results:
+        record_result(ledger, save, result)
+    return bool(results)

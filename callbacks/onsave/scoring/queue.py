@@ -1,0 +1,154 @@
+"""A run's jobs in one scheduler: submits them, follows them and stops them."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from onsave.base.errors import OnsaveError
+from onsave.base.logging import logger, redact
+from onsave.benchmarks.plan import BenchmarkPlan
+from onsave.jobs.folder import JobStatus
+from onsave.jobs.job import JobPostponed, Scheduler, SchedulerUnavailable, SubmissionFailed
+from onsave.jobs.schedulers import hardware_of
+from onsave.ledger.job import UNFINISHED
+from onsave.ledger.ledger import Ledger, RecordChanged
+from onsave.ledger.records import Attempt
+from onsave.ledger.save import Save
+from onsave.ledger.view import Has, RunView
+from onsave.scoring.attempts import record_attempt, record_status
+from onsave.scoring.collect import withdrawn
+from onsave.scoring.task import Task
+from onsave.settings.jobs import ClusterSettings
+from onsave.settings.run import Settings
+
+UNANSWERED_GRACE = 15  # seconds to wait for a job to appear in the queue, after its submission got no answer
+_MAX_FAILED_SUBMISSIONS = 5  # of one job, with an answer that onsave does not know
+
+SaveAndAttempt = tuple[Save, Attempt]
+
+
+class JobQueue:
+    """One scheduler, with one set of its settings."""
+
+    def __init__(
+        self, ledger: Ledger, settings: Settings, scheduler: Scheduler, plan: Callable[[str], BenchmarkPlan]
+    ) -> None:
+        self.refusal: str | None = None  # why it took no job in its last pass
+        self._ledger, self._settings, self._scheduler, self._plan = ledger, settings, scheduler, plan
+        self._hardware: ClusterSettings | None = None
+        self._queried_at = -math.inf
+
+    def advance(self, view: RunView, attempts: list[SaveAndAttempt], tasks: Iterator[Task]) -> None:
+        may_query = time.monotonic() >= self._queried_at + self._scheduler.poll_interval
+        if self.refusal and not may_query:
+            return
+        try:
+            # A new job need not wait for the next query.
+            unsubmitted = self.poll(attempts) if may_query else []
+            if all(self._submit(view, Task(save, self._plan(plan_of(each))), each) for save, each in unsubmitted):
+                all(self._submit(view, task) for task in tasks)
+        except SchedulerUnavailable as error:
+            if self.refusal != (reason := redact(str(error))):
+                logger.warning(f"{error} Benchmarks wait, and are submitted later.")
+            self.refusal, self._queried_at = reason, time.monotonic()
+        else:
+            self.refusal = None
+
+    def poll(self, attempts: list[SaveAndAttempt]) -> list[SaveAndAttempt]:
+        """Update the records from one query. Returns the attempts that are still to be submitted."""
+        self._queried_at = time.monotonic()
+        folders = {attempt.name: save.job_folder(attempt.name) for save, attempt in attempts}
+        statuses, unsubmitted = self._scheduler.look_up(folders) if folders else {}, []
+        for save, attempt in attempts:
+            status = statuses.get(attempt.name)
+            may_still_appear = not status and abs(time.time() - attempt.unanswered_at) <= UNANSWERED_GRACE
+            cannot_start = not attempt.can_start and (not status or status.state == "queued")
+            if (cannot_start or not is_wanted(save, attempt)) and not (status and status.ended):
+                if not may_still_appear:
+                    self._stop(save, attempt, status)
+            elif status or attempt.state != "submitting":
+                status = status or JobStatus("", "lost", "the scheduler does not know it")
+                record_status(self._ledger, save, attempt, status, self._settings.job_retries)
+            elif not may_still_appear:
+                unsubmitted.append((save, attempt))
+        return unsubmitted
+
+    def _stop(self, save: Save, attempt: Attempt, status: JobStatus | None) -> None:
+        if status:
+            self._scheduler.cancel(status.job_id, save.job_folder(attempt.name))
+            attempt = replace(attempt, job_id=status.job_id)
+        if is_cancelled(save, attempt):
+            reason = "the step was trained again" if save.superseded else None
+            record_attempt(self._ledger, save, replace(attempt, state="cancelled", error=reason, waits_for=None))
+        else:
+            record_attempt(self._ledger, save, withdrawn(attempt, "it was replaced"))
+
+    def _submit(self, view: RunView, task: Task, attempt: Attempt | None = None) -> bool:
+        """Submit one job. Returns whether the scheduler has room for more."""
+        save, limit = task.save, self._settings.max_jobs
+        if limit and view.count(Has.JOB_IN_FLIGHT) >= limit:
+            return False
+        self._hardware = self._hardware or hardware_of(self._scheduler, self._settings)
+        if attempt:
+            self._ledger.require_unchanged(save, attempt)  # this process may have stalled
+        else:
+            attempt = task.new_attempt(view, self._ledger.write_plan(task.plan.stored()))
+            # First, so that after a crash its name is looked up and not submitted again.
+            record_attempt(self._ledger, save, attempt)
+            # With a folder, it was submitted before and its record was damaged.
+            if save.job_folder(attempt.name).exists() and not self.poll([(save, attempt)]):
+                return True
+        secrets = {"HF_TOKEN": os.environ["HF_TOKEN"]} if os.environ.get("HF_TOKEN") else {}
+        try:
+            job_id = self._scheduler.submit(task.job(self._ledger, attempt, self._hardware), secrets)
+        except JobPostponed:
+            raise
+        except SubmissionFailed as error:
+            record_attempt(self._ledger, save, _after_failed_submission(attempt, redact(str(error))))
+            return True
+        except SchedulerUnavailable:
+            record_attempt(self._ledger, save, replace(attempt, unanswered_at=time.time()))
+            raise
+        except OnsaveError as error:
+            record_attempt(self._ledger, save, replace(attempt, state="failed", error=redact(str(error))))
+            return True
+        if job_id is not None:
+            logger.debug(f"submitted {task.benchmark} of step {save.step} as {attempt.scheduler} job {job_id}")
+            try:
+                record_attempt(self._ledger, save, replace(attempt, state="submitted", job_id=job_id, error=None))
+            except RecordChanged:
+                if self._was_stopped_meanwhile(save, attempt):  # `cancel` does not wait for ever for a slow submission
+                    self._scheduler.cancel(job_id, save.job_folder(attempt.name))
+                raise
+        return job_id is not None
+
+    def _was_stopped_meanwhile(self, save: Save, attempt: Attempt) -> bool:
+        on_disk = (each for now in self._ledger.read_step(save.step) for each in now.all_of(Attempt))
+        return any(each.name == attempt.name and each.state in ("cancelled", "lost") for each in on_disk)
+
+
+def plan_of(attempt: Attempt) -> str:
+    """The benchmarks of one attempt share their scheduling."""
+    return next(iter(attempt.benchmarks.values())).plan
+
+
+def is_cancelled(save: Save, attempt: Attempt) -> bool:
+    return save.superseded or all(save.jobs[name].cancelling for name in attempt.benchmarks)
+
+
+def is_wanted(save: Save, attempt: Attempt) -> bool:
+    """Whether it serves a request that still counts."""
+    jobs = (save.jobs[name] for name in attempt.benchmarks)
+    return not save.superseded and any(
+        job.attempt == attempt and job.state in UNFINISHED and not job.cancelling for job in jobs
+    )
+
+
+def _after_failed_submission(attempt: Attempt, error: str) -> Attempt:
+    """The job may exist all the same, so it is looked up before the next try."""
+    count = attempt.failed_submissions + 1
+    if count >= _MAX_FAILED_SUBMISSIONS:
+        return replace(attempt, state="failed", failed_submissions=count, error=f"after {count} tries, {error}")
+    return replace(attempt, failed_submissions=count, unanswered_at=time.time(), error=error)
