@@ -11,7 +11,7 @@ from pathlib import Path
 from onsave.base.errors import OnsaveError
 from onsave.base.files import files_in
 from onsave.checkpoints import layout
-from onsave.checkpoints.formats.dcp import read_index
+from onsave.checkpoints.formats.dcp_index import read_index
 from onsave.checkpoints.formats.safetensors import read_header
 from onsave.checkpoints.layout import DCP_OPTIMIZER, DCP_WEIGHTS, INCOMPLETE_MARKER, TRAINER_STATE, is_weights_file
 from onsave.checkpoints.stamp import STAMP, Stamp, read_stamp

@@ -12,8 +12,9 @@ from onsave.base.files import whole_folder, write_json
 from onsave.base.logging import logger
 from onsave.checkpoints.layout import ADAPTER_CONFIG
 from onsave.export.average import Part, average
-from onsave.export.model import StoredModel, plan_export, read_model, warn_without_tokenizer
+from onsave.export.model import plan_export, warn_without_tokenizer
 from onsave.export.model_files import TEMPLATE_FILE, base_folder
+from onsave.export.stored_model import StoredModel, read_model
 
 RECORD = "onsave-export.json"  # in the result; says what it was made from
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from onsave.checkpoints.formats.lazy_tensor import LazyTensor, same_bytes
 from onsave.checkpoints.layout import WeightsFormat, is_weights_file, unwrapped_name
-from onsave.export.mapping import find_prefix
+from onsave.export.prefixes import find_prefix
 
 _HEAD = "lm_head.weight"
 

@@ -8,7 +8,6 @@ template, or for a conversion that is more than renaming and slicing.
 import json
 import math
 import shutil
-from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -19,51 +18,40 @@ from typing import Any
 from onsave.base.errors import BadInput
 from onsave.base.files import link_or_copy, whole_folder
 from onsave.base.logging import logger
-from onsave.checkpoints.formats import dcp, pickled, safetensors, zero
-from onsave.checkpoints.formats.lazy_tensor import FLOATS, FROM_TORCH, ITEM_SIZE, TO_TORCH, LazyTensor
+from onsave.checkpoints.formats import safetensors
+from onsave.checkpoints.formats.lazy_tensor import TO_TORCH, LazyTensor
 from onsave.checkpoints.formats.writer import write_files
 from onsave.checkpoints.layout import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
-    AVERAGED_WEIGHTS,
     WEIGHTS,
     WEIGHTS_INDEX,
     WeightsFormat,
     weights_format_of,
 )
+from onsave.export.dtypes import choose_casts, most_common_dtype
 from onsave.export.early_copy import EarlyCopy, guess_saved_form, is_worthwhile
-from onsave.export.mapping import TensorMapping, require_model_names, to_saved_form
 from onsave.export.model_files import (
     CONFIG,
     GENERATION_CONFIG,
-    MODULE_LIST,
     ModelFiles,
     allowed_files_in,
-    base_folder,
-    collect_model_files,
     for_inference,
     module_files_in,
     read_config,
-    trained_adapter,
 )
+from onsave.export.saved_form import require_model_names, to_saved_form
+from onsave.export.stored_model import READERS, StoredModel, has_only_modules, model_roots, read_model
 
 MAX_SHARD_SIZE = 5 * 10**9
-
-_LOOP_STATE_FILES = "extra_state*.pt"  # only a CheckpointManager in a loop without a Trainer writes these
-_FORMATS = {
-    WeightsFormat.PLAIN: safetensors,
-    WeightsFormat.DCP: dcp,
-    WeightsFormat.ZERO: zero,
-    WeightsFormat.PICKLED: pickled,
-}
 
 
 def source_files(checkpoint: Path) -> list[str]:
     """The relative names of all the files that hold the model. `export` reads no others."""
     paths: set[Path] = set()
-    for root in _model_roots(checkpoint):
-        if not _has_only_modules(root):
-            paths.update(_FORMATS[weights_format_of(root)].weight_files(root))
+    for root in model_roots(checkpoint):
+        if not has_only_modules(root):
+            paths.update(READERS[weights_format_of(root)].weight_files(root))
         for folder in (root, *safetensors.named_adapters(root)):
             paths.update(allowed_files_in(folder).values(), module_files_in(folder).values())
     return sorted(path.relative_to(checkpoint).as_posix() for path in paths)
@@ -84,7 +72,7 @@ def export(
     `base` is a template folder, a model folder or a Hub id. With `link`, weight files that need no change become hard
     links, which keep the mode of their source and have no hash.
     """
-    if _has_only_modules(root := _model_roots(checkpoint)[-1]):
+    if has_only_modules(root := model_roots(checkpoint)[-1]):
         with whole_folder(dest) as folder:
             copy_files(allowed_files_in(root) | module_files_in(root), folder)
         return {}
@@ -101,18 +89,6 @@ def export(
         if link and is_unchanged and _link_weights(stored.originals, folder, plan.size_limit(max_shard_size)):
             return {}
         return plan.write_weights(folder, max_shard_size, hashes)
-
-
-@dataclass(frozen=True)
-class StoredModel:
-    """A checkpoint's model, with its tensors as training stored them."""
-
-    checkpoint: Path
-    layout: WeightsFormat
-    weights: dict[str, LazyTensor]
-    model: ModelFiles
-    modules: dict[str, Path]  # the files of sentence-transformers
-    originals: list[Path]  # its safetensors files, if it has any
 
 
 @dataclass(frozen=True)
@@ -133,7 +109,7 @@ class ExportPlan:
 
     def write_model_files(self, folder: Path) -> None:
         copy_files(self.model.files | self.modules, folder)
-        _write_configs(folder, self.model, _main_dtype(self._cast_weights()))
+        _write_configs(folder, self.model, most_common_dtype(self._cast_weights()))
 
     def write_weights(self, folder: Path, max_shard_size: int = MAX_SHARD_SIZE, hashes: bool = False) -> dict[str, str]:
         name = ADAPTER_WEIGHTS if self.model.is_adapter else WEIGHTS
@@ -146,27 +122,13 @@ class ExportPlan:
         return self.weights | {name: self.weights[name].cast(dtype) for name, dtype in self.casts.items()}
 
 
-def read_model(checkpoint: Path, base: str | Path | None) -> StoredModel:
-    root = _model_roots(checkpoint)[-1]
-    layout, base = weights_format_of(root), None if base is None else base_folder(base)
-    source = _plain_weights_folder(root, trained_adapter(base).name) if layout is WeightsFormat.PLAIN else root
-    weights = _FORMATS[layout].read_weights(source)
-    model = collect_model_files(allowed_files_in(checkpoint) | allowed_files_in(source), base)
-    if not model.config and any(checkpoint.glob(_LOOP_STATE_FILES)):
-        model.complete = True  # a CheckpointManager saves the config of any model that has one
-    originals = list(safetensors.files_to_load(source)) if layout is WeightsFormat.PLAIN else []
-    if layout is WeightsFormat.PICKLED:  # its tensors have the same names as in safetensors
-        layout = WeightsFormat.PLAIN
-    return StoredModel(checkpoint, layout, weights, model, module_files_in(root), originals)
-
-
 def plan_export(stored: StoredModel, dtype: str) -> ExportPlan:
     weights, mapping = to_saved_form(stored.weights, stored.model, stored.layout)
     if not weights:
         raise BadInput(f"{stored.checkpoint} holds no tensors.")
     if stored.layout is WeightsFormat.PLAIN and not stored.model.template and not (stored.checkpoint / CONFIG).exists():
         require_model_names(weights, stored.model.config)
-    casts = _choose_casts(weights, dtype, mapping, stored.model.config)
+    casts = choose_casts(weights, dtype, mapping, stored.model.config)
     metadata = {key: text for path in stored.originals for key, text in safetensors.read_metadata(path).items()}
     return ExportPlan(weights, casts, stored.model, stored.modules, metadata)
 
@@ -183,85 +145,8 @@ def _start_early_copy(stored: StoredModel, dtype: str, folder: Path, max_shard_s
     if not needs_class or model.config.get("quantization_config") or not is_worthwhile(stored.weights):
         return None
     weights = guess_saved_form(stored.weights, stored.layout)
-    guess = ExportPlan(weights, _choose_casts(weights, dtype, None, model.config), model)
+    guess = ExportPlan(weights, choose_casts(weights, dtype, None, model.config), model)
     return EarlyCopy(folder, guess.weights, guess.casts, partial(guess.write_weights, folder, max_shard_size))
-
-
-# Finding the trained model in a checkpoint
-
-
-def _model_roots(checkpoint: Path) -> list[Path]:
-    """The folders that hold a save of the model. The last is the one to export."""
-    return [checkpoint, checkpoint / AVERAGED_WEIGHTS] if (checkpoint / AVERAGED_WEIGHTS).is_dir() else [checkpoint]
-
-
-def _has_only_modules(root: Path) -> bool:
-    """Whether this is a sentence-transformers model that has all its weights in the folders of its modules."""
-    return (root / MODULE_LIST).exists() and not any(root.glob("*.safetensors*"))
-
-
-def _plain_weights_folder(root: Path, trained: str | None) -> Path:
-    """`trained` is the name of the adapter that was trained, if that is known."""
-    others = safetensors.named_adapters(root)
-    if trained and root / trained in others:
-        return root / trained
-    folder = safetensors.weights_folder(root)
-    if not trained and others and folder == root and (root / ADAPTER_WEIGHTS).exists():
-        logger.warning(f'{root} holds several adapters, and "default" is exported. For another, give {others[0]}.')
-    return folder
-
-
-# Choosing dtypes
-
-
-def _choose_casts(
-    weights: Mapping[str, LazyTensor], requested: str, mapping: TensorMapping | None, config: dict[str, Any]
-) -> dict[str, str]:
-    """The tensors to cast, each with its new dtype. `config` is empty for an adapter."""
-    if config.get("quantization_config"):
-        if requested != "auto":
-            logger.warning(f"the model is quantized, so its weights are not cast to {requested}.")
-        return {}
-    floats = {name: weight.dtype for name, weight in weights.items() if weight.dtype in FLOATS}
-    if mapping:
-        wanted = _dtypes_from_mapping(floats, requested, mapping, config)
-    elif config and _main_dtype(weights) in ("F16", "BF16"):  # float32 tensors in such a model are intentional
-        wanted = {name: FROM_TORCH.get(requested, dtype) for name, dtype in floats.items() if dtype != "F32"}
-    else:
-        wanted = dict.fromkeys(floats, FROM_TORCH.get(requested) or _config_dtype(config) or "F64")
-    if requested == "auto":  # a wider type would double the size and add nothing
-        return {name: dtype for name, dtype in wanted.items() if ITEM_SIZE[dtype] < ITEM_SIZE[floats[name]]}
-    return {name: dtype for name, dtype in wanted.items() if dtype != floats[name]}
-
-
-def _main_dtype(weights: Mapping[str, LazyTensor]) -> str | None:
-    """The floating-point dtype that most of the values have."""
-    counts: Counter[str] = Counter()
-    for weight in weights.values():
-        if weight.dtype in FLOATS:
-            counts[weight.dtype] += math.prod(weight.shape)
-    return max(counts, key=counts.__getitem__, default=None)
-
-
-def _dtypes_from_mapping(
-    floats: Mapping[str, str], requested: str, mapping: TensorMapping, config: dict[str, Any]
-) -> dict[str, str]:
-    model_dtype = FROM_TORCH.get(requested) or _config_dtype(config)
-    wanted = {}
-    for name, stored in floats.items():
-        output = mapping.outputs.get(name)
-        if output and model_dtype in output.float32_under:
-            wanted[name] = "F32"
-        elif requested == "auto" and output and output.dtype in FLOATS:
-            wanted[name] = output.dtype
-        else:
-            wanted[name] = model_dtype or stored
-    return wanted
-
-
-def _config_dtype(config: dict[str, Any]) -> str | None:
-    dtype = FROM_TORCH.get(str(config.get("dtype") or config.get("torch_dtype")))
-    return dtype if dtype in FLOATS else None
 
 
 # Writing the folder

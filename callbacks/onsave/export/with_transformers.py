@@ -13,7 +13,8 @@ from transformers.modeling_utils import set_zero3_state
 from onsave.base import compat
 from onsave.base.errors import BadInput, OnsaveError
 from onsave.checkpoints.formats.lazy_tensor import FLOATS, LazyTensor, from_function
-from onsave.export.mapping import TensorMapping, find_prefix, other_tensors
+from onsave.export.mapping import TensorMapping
+from onsave.export.prefixes import find_prefix, other_tensors
 from onsave.export.tracing import conversion_id, trace_mapping
 
 _CAUSAL_LM_TABLE = "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES"

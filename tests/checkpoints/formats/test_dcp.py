@@ -10,7 +10,8 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from onsave.base.errors import OnsaveError
-from onsave.checkpoints.formats.dcp import read_index, read_weights
+from onsave.checkpoints.formats.dcp import read_weights
+from onsave.checkpoints.formats.dcp_index import read_index
 from onsave.checkpoints.formats.lazy_tensor import BLOCK_SIZE, Span, same_bytes
 from onsave.checkpoints.formats.with_torch import DcpReader
 from onsave.export.model import export

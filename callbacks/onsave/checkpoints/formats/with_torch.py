@@ -17,7 +17,7 @@ import torch.distributed.checkpoint as dcp
 
 from onsave.base import compat
 from onsave.base.errors import OnsaveError
-from onsave.checkpoints.formats.dcp import Index, read_index
+from onsave.checkpoints.formats.dcp_index import Index, read_index
 from onsave.checkpoints.formats.errors import parsing
 from onsave.checkpoints.formats.lazy_tensor import LazyTensor, from_function, torch_dtype
 

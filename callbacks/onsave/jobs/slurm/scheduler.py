@@ -4,6 +4,7 @@ import math
 import os
 import re
 import shutil
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -34,11 +35,11 @@ from onsave.jobs.job import (
     SubmissionFailed,
     refuse_on_errors,
 )
-from onsave.jobs.slurm import replies
+from onsave.jobs.slurm import follow_ups, replies
 from onsave.jobs.slurm.allocation import SlurmAllocation
 from onsave.jobs.slurm.client import END_STATES, SlurmError, controller_is_up, is_configured, run_slurm
-from onsave.jobs.slurm.options import cluster_flags, requested
-from onsave.jobs.slurm.partitions import Partition, read_partitions, with_node_share
+from onsave.jobs.slurm.options import cluster_flags, parse_options, requested
+from onsave.jobs.slurm.partitions import MEMORY_OPTIONS, Partition, read_partitions, with_node_share
 from onsave.jobs.slurm.queue import has_jobs_in_account, read_queue, status_of
 from onsave.jobs.slurm.script import count_gpus, gpus_per_node, sbatch_environment, sbatch_script
 from onsave.settings.jobs import ClusterSettings, Resources
@@ -143,8 +144,6 @@ class SlurmScheduler(Scheduler):
         return super().can_see(folder) or _cluster_is_one_machine()
 
     def for_follow_ups(self) -> FollowUpScheduler | None:
-        from onsave.jobs.slurm.follow_ups import SlurmFollowUps  # it extends this class
-
         return SlurmFollowUps(self._settings) if self._slurm.follow_up else None
 
     @property
@@ -235,12 +234,12 @@ class SlurmScheduler(Scheduler):
         """Slurm accepts these jobs, also with `--test-only`, and leaves them pending."""
         if not (partitions := self._partitions):
             return
-        names, time = ",".join(each.name for each in partitions), job.resources.time or self._slurm.time
+        names, asked = ",".join(each.name for each in partitions), job.resources.time or self._slurm.time
         # A QOS or a reservation may lift the limit, and a site may choose the partition by the time.
         may_start = any(requested(self._slurm, key) for key in ("qos", "reservation")) or not self._names_partition
-        if time and (limit := self._time_limit()) < parse_duration(time):
+        if asked and (limit := self._time_limit()) < parse_duration(asked):
             yield Problem(
-                f"a job asks for the time {time}, and the partition {names} allows {limit // 60:g} minutes, "
+                f"a job asks for the time {asked}, and the partition {names} allows {limit // 60:g} minutes, "
                 "so it would never start. Lower the time, or choose another partition.",
                 _SETTINGS_KEY,
                 warning=may_start,
@@ -250,6 +249,64 @@ class SlurmScheduler(Scheduler):
 
     def _time_limit(self) -> float:
         return max((each.time_limit for each in self._partitions), default=math.inf)
+
+
+class SlurmFollowUps(SlurmScheduler, FollowUpScheduler):
+    """Submits follow-up jobs, by the rules in follow_ups.py."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._slurm = follow_ups.slurm_settings(settings.slurm)
+
+    def submit(self, job: Job, secrets: Mapping[str, str]) -> str | None:
+        try:
+            return super().submit(job, secrets)
+        except JobRefused:
+            if not self._change_to_default_partition():
+                raise
+        return super().submit(job, secrets)
+
+    def _change_to_default_partition(self) -> bool:
+        """Many GPU partitions refuse a job without GPUs. False if there is no other partition to try."""
+        if self._slurm.follow_up_partition or not self._slurm.partition:
+            return False
+        self._slurm = self._slurm.model_copy(update={"partition": None, "qos": self._slurm.follow_up_qos})
+        self._known_partitions = None
+        return True
+
+    def can_wait_for(self, folder: Path) -> bool:
+        accepted = read_record(folder / ACCEPTED, Accepted)
+        return not accepted or accepted.cluster in ("", os.environ.get("SLURM_CLUSTER_NAME"))
+
+    def release(self, job: Job, job_id: str) -> None:
+        """While a job has a dependency, squeue gives that as its reason, and hides any limit that it exceeds."""
+        problems = self.check(job)
+        if not all(problem.warning for problem in problems) and self._change_to_default_partition():
+            problems = self.check(job)  # an earlier start of this training job has submitted it there
+        refuse_on_errors(problems)
+        if problems := [each for each in problems if not replies.is_submit_limit(each.message)]:  # it is queued
+            raise SchedulerUnavailable(problems[0].message)
+        try:
+            run_slurm("scontrol", *self._cluster_flags_of(job.folder), "update", f"JobId={job_id}", "Dependency=")
+        except SlurmError as error:
+            raise SchedulerUnavailable(f"it could not be released: {error}.") from None
+        for seconds in follow_ups.EXAMINATION_WAITS:
+            time.sleep(seconds)
+            status = self.look_up({job.name: job.folder})[job.name]
+            if follow_ups.is_examined(status):
+                break
+        follow_ups.require_will_run(status, job.folder)
+
+    def _fit_to_site(self, job: Job) -> Job:
+        """A job over the partition's time limit would be pending for ever. A shorter one has a successor."""
+        minutes, seconds = divmod(int(min(parse_duration(self._slurm.follow_up_time), self._time_limit())), 60)
+        changes: dict[str, object] = {"time": f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"}
+        if dict(parse_options(self._slurm.options)).keys() & MEMORY_OPTIONS:
+            changes["memory"] = None  # sbatch accepts only one of them
+        return replace(job, resources=job.resources.model_copy(update=changes))
+
+    def _environment(self, job: Job) -> dict[str, str]:
+        return follow_ups.with_hidden_variables(super()._environment(job))
 
 
 def _cluster_is_one_machine() -> bool:

@@ -1,0 +1,73 @@
+"""Finds the trained model in a checkpoint of any layout, and reads it as training stored it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from onsave.base.logging import logger
+from onsave.checkpoints.formats import dcp, pickled, safetensors, zero
+from onsave.checkpoints.formats.lazy_tensor import LazyTensor
+from onsave.checkpoints.layout import ADAPTER_WEIGHTS, AVERAGED_WEIGHTS, WeightsFormat, weights_format_of
+from onsave.export.model_files import (
+    MODULE_LIST,
+    ModelFiles,
+    allowed_files_in,
+    base_folder,
+    collect_model_files,
+    module_files_in,
+    trained_adapter,
+)
+
+_LOOP_STATE_FILES = "extra_state*.pt"  # only a CheckpointManager in a loop without a Trainer writes these
+READERS = {
+    WeightsFormat.PLAIN: safetensors,
+    WeightsFormat.DCP: dcp,
+    WeightsFormat.ZERO: zero,
+    WeightsFormat.PICKLED: pickled,
+}
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """A checkpoint's model, with its tensors as training stored them."""
+
+    checkpoint: Path
+    layout: WeightsFormat
+    weights: dict[str, LazyTensor]
+    model: ModelFiles
+    modules: dict[str, Path]  # the files of sentence-transformers
+    originals: list[Path]  # its safetensors files, if it has any
+
+
+def read_model(checkpoint: Path, base: str | Path | None) -> StoredModel:
+    root = model_roots(checkpoint)[-1]
+    layout, base = weights_format_of(root), None if base is None else base_folder(base)
+    source = _plain_weights_folder(root, trained_adapter(base).name) if layout is WeightsFormat.PLAIN else root
+    weights = READERS[layout].read_weights(source)
+    model = collect_model_files(allowed_files_in(checkpoint) | allowed_files_in(source), base)
+    if not model.config and any(checkpoint.glob(_LOOP_STATE_FILES)):
+        model.complete = True  # a CheckpointManager saves the config of any model that has one
+    originals = list(safetensors.files_to_load(source)) if layout is WeightsFormat.PLAIN else []
+    if layout is WeightsFormat.PICKLED:  # its tensors have the same names as in safetensors
+        layout = WeightsFormat.PLAIN
+    return StoredModel(checkpoint, layout, weights, model, module_files_in(root), originals)
+
+
+def model_roots(checkpoint: Path) -> list[Path]:
+    """The folders that hold a save of the model. The last is the one to export."""
+    return [checkpoint, checkpoint / AVERAGED_WEIGHTS] if (checkpoint / AVERAGED_WEIGHTS).is_dir() else [checkpoint]
+
+
+def has_only_modules(root: Path) -> bool:
+    """Whether this is a sentence-transformers model that has all its weights in the folders of its modules."""
+    return (root / MODULE_LIST).exists() and not any(root.glob("*.safetensors*"))
+
+
+def _plain_weights_folder(root: Path, trained: str | None) -> Path:
+    """`trained` is the name of the adapter that was trained, if that is known."""
+    others = safetensors.named_adapters(root)
+    if trained and root / trained in others:
+        return root / trained
+    folder = safetensors.weights_folder(root)
+    if not trained and others and folder == root and (root / ADAPTER_WEIGHTS).exists():
+        logger.warning(f'{root} holds several adapters, and "default" is exported. For another, give {others[0]}.')
+    return folder
