@@ -20,7 +20,7 @@ from onsave.base.errors import BadInput, OnsaveError, Problem, warn_or_raise
 from onsave.base.logging import logger
 from onsave.checks.adapter import AdapterCheck
 from onsave.export.generation_config import require_loadable_generation_config
-from onsave.export.loader import Comparison, compare_with_loader, is_separate, is_tensor_parallel, some_of
+from onsave.export.loader import TensorDifferences, compare_with_loader, is_separate, is_tensor_parallel, some_of
 from onsave.export.meta_copy import MetaCopier
 from onsave.export.model_files import trained_adapter
 from onsave.export.tracing import base_of, has_adapter, parameters_behind_logits, trace_mapping
@@ -141,13 +141,13 @@ def _model_problems(whole: nn.Module, training: Training) -> Iterator[Problem]:
         )
 
 
-def _compare(model: nn.Module, compare_tensors: bool) -> Comparison | None:
+def _compare(model: nn.Module, compare_tensors: bool) -> TensorDifferences | None:
     config = getattr(model, "config", None)
     if not isinstance(config, PretrainedConfig):
         return None
     if not compare_tensors or getattr(config, "quantization_config", None) or is_tensor_parallel(model):
         found = compare_with_loader(model, {})
-        return Comparison(found.loader) if found else None
+        return TensorDifferences(found.loader) if found else None
     try:
         mapping = trace_mapping(model)
     except Exception as error:
@@ -164,14 +164,14 @@ def _compare(model: nn.Module, compare_tensors: bool) -> Comparison | None:
         # Loading can change the tensors in ways that saving reverses, as fused kernels do.
         saved = {name: output.shape for name, output in mapping.outputs.items()}
         if saved == {name: output.shape for name, output in trace_mapping(found.loader).outputs.items()}:
-            return Comparison(found.loader)
+            return TensorDifferences(found.loader)
         parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
         buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)} - parameters
         found.unexpected = [name for name in found.unexpected if name not in buffers and "_extra_state" not in name]
     return found
 
 
-def _differences(model: nn.Module, found: Comparison, training: Training) -> Iterator[Problem]:
+def _differences(model: nn.Module, found: TensorDifferences, training: Training) -> Iterator[Problem]:
     loader, name, loader_name = found.loader, type(model).__name__, type(found.loader).__name__
     has_own_code = type(model) is not type(loader)
     removed = [] if found.unexpected else [each for each in found.missing if is_separate(each, model, loader)]

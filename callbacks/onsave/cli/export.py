@@ -15,7 +15,7 @@ from onsave.base.logging import logger
 from onsave.ledger.ledger import Ledger
 
 if TYPE_CHECKING:
-    from onsave.export.combine import Source
+    from onsave.export.combine import InputModel
 
 _HUB_REVISION = re.compile(r"\w[\w.-]*/\w[\w.-]*@.+")
 _STEP_FOLDER = re.compile(r"(checkpoint-|.*-step-)[0-9]+")
@@ -104,16 +104,16 @@ def _check_dest(given: str, dest: Path, sources: Mapping[str, Path | None]) -> N
         raise BadInput(f"{given} looks like one more checkpoint. {_GIVE_DEST}")
 
 
-def _source(name: str, folder: Path, is_on_hub: bool) -> "Source":
+def _source(name: str, folder: Path, is_on_hub: bool) -> "InputModel":
     from onsave.checkpoints.layout import step_of
     from onsave.checkpoints.stamp import read_stamp
-    from onsave.export.combine import Source
+    from onsave.export.combine import InputModel
     from onsave.stores.manifest import read_manifest
 
     saved = read_manifest(folder) or read_stamp(folder)
     identity = {key: getattr(saved, key, None) for key in ("run_id", "save_id")}
     identity |= {"step": saved.step if saved else step_of(folder), "commit": folder.name if is_on_hub else None}
-    return Source(
+    return InputModel(
         name, folder, _template_near(folder), {key: value for key, value in identity.items() if value is not None}
     )
 

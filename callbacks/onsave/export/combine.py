@@ -20,20 +20,20 @@ RECORD = "onsave-export.json"  # in the result; says what it was made from
 
 
 @dataclass(frozen=True)
-class Source:
+class InputModel:
     name: str  # as the user gave it
     folder: Path
     template: Path | None = None  # of the run that it is a checkpoint of
     identity: dict[str, Any] = field(default_factory=dict)  # its step, ids and commit, as far as they are known
 
 
-def combine(sources: Sequence[Source], dest: Path, *, base: str | None, dtype: str, merge_adapters: bool) -> None:
+def combine(sources: Sequence[InputModel], dest: Path, *, base: str | None, dtype: str, merge_adapters: bool) -> None:
     """Write `dest` atomically. With `merge_adapters`, a `base` that is a full model replaces each adapter's own."""
     base_files = None if base is None else base_folder(base)
     describes_adapter = base_files and any((base_files / name).exists() for name in (ADAPTER_CONFIG, TEMPLATE_FILE))
     base_model = base if merge_adapters and not describes_adapter else None
 
-    def read(source: Source) -> StoredModel:
+    def read(source: InputModel) -> StoredModel:
         if not base_model:
             return read_model(source.folder, base_files or source.template)
         is_adapter = (source.folder / ADAPTER_CONFIG).exists()  # it gets the base's files later, at the right commit
@@ -69,7 +69,7 @@ def combine(sources: Sequence[Source], dest: Path, *, base: str | None, dtype: s
 
 
 def _merged(
-    source: Source, stored: StoredModel, base_model: str | None, dtype: str, scratch: Path
+    source: InputModel, stored: StoredModel, base_model: str | None, dtype: str, scratch: Path
 ) -> tuple[StoredModel, dict[str, str | None]]:
     """The full model, in a folder below `scratch`, and its base."""
     from onsave.export.merge import find_base, merge_adapter

@@ -19,7 +19,7 @@ Shapes = Mapping[str, list[int]]
 
 
 @dataclass
-class Comparison:
+class TensorDifferences:
     """The tensors on which a revision and the model that loads it would disagree."""
 
     loader: PreTrainedModel
@@ -48,7 +48,7 @@ def library_class(model: nn.Module) -> Any:
     return None
 
 
-def compare_with_loader(model: nn.Module, published: Shapes) -> Comparison | None:
+def compare_with_loader(model: nn.Module, published: Shapes) -> TensorDifferences | None:
     """Compare with the class that fits best. None if transformers has no class for the model.
 
     Raises `BadInput` if no class can be built from the model's config.
@@ -70,13 +70,13 @@ def compare_with_loader(model: nn.Module, published: Shapes) -> Comparison | Non
         if best.count:
             with suppress(BadInput):
                 other = compare(published, build_on_meta(cls, type(config), config.to_json_string()))
-                best = min(best, other, key=lambda comparison: comparison.count)
+                best = min(best, other, key=lambda found: found.count)
     return best
 
 
-def compare(published: Shapes, loader: PreTrainedModel) -> Comparison:
+def compare(published: Shapes, loader: PreTrainedModel) -> TensorDifferences:
     """`published` has live names."""
-    expected, found, loaded = loader.state_dict(keep_vars=True), Comparison(loader), set()
+    expected, found, loaded = loader.state_dict(keep_vars=True), TensorDifferences(loader), set()
     for name, shape in published.items():
         target = next((each for each in name_variants(name, loader) if each in expected), None)
         if target is None:

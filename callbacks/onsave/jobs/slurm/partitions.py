@@ -22,7 +22,7 @@ Fields = dict[str, str]
 
 
 @dataclass(frozen=True)
-class Node:
+class NodeResources:
     """What jobs can have of a node. That leaves out the cores and the memory that are kept for the system."""
 
     gpus: int
@@ -41,7 +41,7 @@ class Partition:
     name: str
     is_up: bool
     time_limit: float  # seconds
-    nodes: list[Node]
+    nodes: list[NodeResources]
     fields: Fields  # all that scontrol shows for the partition
     config: Fields  # the same for its cluster
 
@@ -118,10 +118,10 @@ def _records(output: str) -> list[Fields]:
     return [dict(reversed(re.findall(r"(\w+)=(\S*)", line))) for line in output.splitlines()]
 
 
-def _node(fields: Fields) -> Node:
+def _node(fields: Fields) -> NodeResources:
     threads = _number(fields, "ThreadsPerCore") or 1
     cpus = _number(fields, "CPUEfctv") or _number(fields, "CPUTot") - threads * _number(fields, "CoreSpecCount")
-    return Node(
+    return NodeResources(
         gpus=count_gpus(fields.get("Gres", "")),
         cpus=max(cpus, 1),
         threads_per_core=threads,

@@ -57,7 +57,7 @@ class ServedConfig(ModelConfig):
     seed: int = SEED
 
 
-class Served(LightevalModel):
+class ServedModel(LightevalModel):
     tokenizer: Any = None
     add_special_tokens = True
     max_length: int | None = None
@@ -153,11 +153,11 @@ class SampledPipeline(Pipeline):
     def _run_model_sync(self) -> dict[SamplingMethod, list[ModelResponse]]:
         # The cache would repeat the first sample, confuse the items of two splits, and be written by all ranks at once.
         self.model._cache = None
-        if not isinstance(self.model, Served):
+        if not isinstance(self.model, ServedModel):
             self.model._get_batch_size = partial(agreed_batch_size, self.model, self.model._get_batch_size)
         self._samples: list[list[ModelResponse]] = []
         self._generative_docs = self.sampling_docs.pop(SamplingMethod.GENERATIVE, [])
-        if self._generative_docs and isinstance(self.model, Served):
+        if self._generative_docs and isinstance(self.model, ServedModel):
             self._samples = self.model.sample(self._generative_docs, OPTIONS["samples"])
         elif self._generative_docs:
             self._samples = sample_in_process(self.model, self._generative_docs, OPTIONS["samples"])
@@ -223,7 +223,7 @@ def mean_of(metric: str, values: list[Any]) -> Any:
 
 def main() -> None:
     if OPTIONS["server"]:
-        launcher, model = ParallelismManager.CUSTOM, {"model": Served(ServedConfig(**CONFIG["model_parameters"]))}
+        launcher, model = ParallelismManager.CUSTOM, {"model": ServedModel(ServedConfig(**CONFIG["model_parameters"]))}
     else:
         launcher = ParallelismManager.ACCELERATE
         model = {"model_config": TransformersModelConfig(**CONFIG["model_parameters"])}

@@ -35,7 +35,7 @@ from onsave_answers import (
 from onsave_client import Client, Question
 
 
-class Served(TemplateLM):
+class ServedLM(TemplateLM):
     """Its arguments are those of lm-eval's vllm model that concern prompts and answers."""
 
     tokenizer_name = ""  # only names a cache, which is not used
@@ -264,7 +264,7 @@ def evaluate(original: Callable[..., Any], lm: Any, task_dict: Any, **arguments:
             return None  # as lm-eval does on these ranks
         print(f"warning: a task has fewer items than the {lm.world_size} copies of the model, so only one is used.")
         lm._world_size = 1
-    if not isinstance(lm, Served):
+    if not isinstance(lm, ServedLM):
         lm.generate_until = partial(sample_in_process, lm, lm.generate_until)
     sampled = [SampledTask(name, task) for name, task in tasks_in(task_dict).items()]
     results = original(lm=lm, task_dict=task_dict, **arguments)
@@ -281,7 +281,7 @@ def skip_index_of_built_in_tasks() -> None:
 
 if __name__ == "__main__":
     FOLDER, CONFIG, OPTIONS = read_input()
-    register_model("onsave-server")(Served)
+    register_model("onsave-server")(ServedLM)
     evaluator.evaluate = partial(evaluate, evaluator.evaluate)
     if "include_path" in CONFIG:
         skip_index_of_built_in_tasks()
