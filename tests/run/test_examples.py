@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import yaml
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import AutoModelForCausalLM
 
 import onsave
@@ -21,14 +22,23 @@ def block(page, language):
 
 
 def run_script(folder, steps):
+    """Returns how many steps it trained. A script that started again from step 0 would save the same checkpoint."""
+    trained = []
+
+    def count(optimizer, args, kwargs):
+        if any(group["lr"] for group in optimizer.param_groups):  # loading shards takes a step at a rate of 0
+            trained.append(1)
+
+    register_optimizer_step_post_hook(count)
     sys.argv = ["raw_loop.py", str(folder), "--steps", str(steps), "--save-every", "2"]
     runpy.run_path(str(ROOT / "examples/raw_loop.py"), run_name="__main__")
+    return len(trained)
 
 
 @pytest.mark.parametrize("world", [None, 2])
 def test_the_script_goes_on_where_it_stopped(world, tmp_path):
-    for folder, steps in [("run", 2), ("run", 4), ("unbroken", 4)]:
-        ranks.run(run_script, tmp_path / folder, steps, world=world)
+    for folder, steps, left in [("run", 2, 2), ("run", 4, 2), ("unbroken", 4, 4)]:
+        assert ranks.run(run_script, tmp_path / folder, steps, world=world) == [left] * (world or 1)
     ours, theirs = (contents(tmp_path / folder / "checkpoint-4") for folder in ("run", "unbroken"))
     seeded = [name for name in theirs if not name.startswith("rng_state")]
     assert_same([ours[name] for name in seeded], [theirs[name] for name in seeded])

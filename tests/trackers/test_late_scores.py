@@ -3,7 +3,7 @@
 By then MLflow's store is unavailable, so its late scores are left to `onsave sync`.
 """
 
-import json
+import os
 import subprocess
 import sys
 import time
@@ -75,19 +75,28 @@ def run(tmp_path_factory):
             patch.setenv(name, value)
         patch.chdir(folder)
         training = {"WANDB_API_KEY": API_KEY, "WANDB_RUN_ID": "abc123", "MLFLOW_TRACKING_URI": "sqlite:///mlflow.db"}
-        ((live_status, final_status),) = ranks.run(train, ledger.output_dir, env=training)
+        trainer = ranks.Ranks(train, ledger.output_dir, env=training)
+        ((live_status, final_status),) = trainer.results()
         (folder / "unmounted.db").rename(folder / "mlflow.db")
         where = ledger.read_run().trackers
         assert trackers.mlflow_curve(where["mlflow"], KEY) == [(4, 0.5)]
         assert trackers.trackio_curve(where["trackio"], KEY) == CURVE
 
         # In another shell, only the record says where the runs are.
-        patch.chdir(tmp_path_factory.mktemp("elsewhere"))
+        patch.chdir(elsewhere := tmp_path_factory.mktemp("elsewhere"))
         for name in ("MLFLOW_TRACKING_URI", "TRACKIO_DIR", "WANDB_DIR"):
             patch.delenv(name)
         sync = [sys.executable, "-m", "onsave", "sync", ledger.output_dir, "--wait"]
-        subprocess.run(sync, check=True)
-        yield SimpleNamespace(**where, ledger=ledger, live_status=live_status, final_status=final_status)
+        synced = subprocess.run(sync, env=os.environ | {"WANDB_API_KEY": API_KEY}, capture_output=True, text=True)
+        assert synced.returncode == 0, synced.stdout + synced.stderr
+        yield SimpleNamespace(
+            **where,
+            ledger=ledger,
+            live_status=live_status,
+            final_status=final_status,
+            folders=(folder, elsewhere),
+            output={"training": trainer.output, "sync": synced.stdout + synced.stderr},
+        )
 
 
 def test_tensorboard_has_the_curve_in_order_and_all_of_training(run):
@@ -137,8 +146,19 @@ def test_the_report_shows_the_same_curve(run, cli):
     assert "Best: step 6" in out
 
 
-def test_no_secret_is_stored(run):
-    assert API_KEY not in json.dumps(run.ledger.read_run().trackers)
-    files = [file for file in Path(run.wandb["offline_folder"] + "-benchmarks").rglob("*") if file.is_file()]
-    assert files
-    assert not any(API_KEY.encode() in file.read_bytes() for file in files)
+def test_no_secret_is_in_any_file(run):
+    files = {file for folder in run.folders for file in folder.rglob("*") if file.is_file()}
+    (companion,) = Path(run.wandb["offline_folder"] + "-benchmarks").glob("*.wandb")
+    assert {companion, run.ledger.worker_log} <= files
+    assert [file for file in sorted(files) if API_KEY.encode() in bytes(file) + file.read_bytes()] == []
+
+
+def test_no_secret_is_in_any_output(run, cli, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", API_KEY)
+    output = dict(run.output)
+    for command in ("status", "status --json", "report", "logs"):
+        status, out, err = cli(*command.split(), run.ledger.output_dir)
+        assert status == 0
+        output[command] = out + err
+    assert all(output.values())
+    assert [name for name, text in output.items() if API_KEY in text] == []
