@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 State = dict[str, Any]
 
 
-def _takes(function: Callable[..., Any], argument: str) -> bool:
+def _has_argument(function: Callable[..., Any], argument: str) -> bool:
     return argument in inspect.signature(function).parameters
 
 
@@ -38,10 +38,10 @@ def hub_api(**options: Any) -> "HfApi":
     from huggingface_hub import HfApi
 
     api = HfApi(**options)
-    if not _takes(api.whoami, "cache"):
+    if not _has_argument(api.whoami, "cache"):
         uncached, cached = api.whoami, cache(api.whoami)
         vars(api)["whoami"] = lambda *, cache=False: cached() if cache else uncached()
-    if not _takes(api.auth_check, "write"):
+    if not _has_argument(api.auth_check, "write"):
         vars(api)["auth_check"] = partial(_auth_check, api)
     return api
 
@@ -62,7 +62,7 @@ def _http_library() -> Any:
 
 
 def set_hub_timeout(seconds: float) -> None:
-    """For every request of this process, also for those that pass a timeout of their own, or None."""
+    """Set the timeout of every Hub request in this process, including those that pass their own timeout, or None."""
     client: Any = import_module("huggingface_hub.utils._http")
     http = _http_library()
 
@@ -106,7 +106,7 @@ def as_status_error(error: BaseException | None) -> "HfHubHTTPError | None":
 
 
 def is_transport_error(error: BaseException) -> bool:
-    """Whether a valid request got no whole answer."""
+    """Whether a valid request got no complete response."""
     http = _http_library()
     if http.__name__ == "requests":  # its errors for an invalid URL or header are also ValueErrors
         return isinstance(error, http.RequestException) and not isinstance(error, http.HTTPError | ValueError)
@@ -121,11 +121,11 @@ def load_shards_alone(state: State, **options: Any) -> None:
     """`torch.distributed.checkpoint.load`, without the other ranks."""
     from torch.distributed.checkpoint import state_dict_loader as loader
 
-    (loader.load if _takes(loader.load, "no_dist") else loader._load_state_dict)(state, no_dist=True, **options)
+    (loader.load if _has_argument(loader.load, "no_dist") else loader._load_state_dict)(state, no_dist=True, **options)
 
 
 def set_optimizer_state(model: Any, optimizer: Any, saved: State) -> None:
-    """`saved` is keyed by name. A parameter that never had a gradient has no state in it, and stays without one."""
+    """Load optimizer state that is keyed by name. A parameter that never had a gradient stays without state."""
     from torch.distributed.checkpoint.state_dict import StateDictOptions, set_optimizer_state_dict
 
     load = partial(set_optimizer_state_dict, model, optimizer, options=StateDictOptions(strict=False))
@@ -167,7 +167,7 @@ def harness_upgrade_for_loading(module: str, version: str | None, transformers: 
 
 
 def _is_before(version: str | None, other: str) -> bool:
-    """A pre-release counts as its release, and an unknown version as a new one."""
+    """Whether `version` is older than `other`. A pre-release counts as its release, and an unknown version as new."""
     release = re.match(r"[0-9]+(\.[0-9]+)*", version or "")
     return bool(release and [*map(int, release[0].split("."))] < [*map(int, other.split("."))])
 
@@ -204,7 +204,7 @@ def prepare_configs(model: Any, dtype: str) -> None:
 
 def generation_config_json(config: Any) -> str:
     """The text of generation_config.json. transformers 4 always leaves `compile_config` out."""
-    options = {"keys_to_pop": ["compile_config"]} if _takes(config.to_json_string, "keys_to_pop") else {}
+    options = {"keys_to_pop": ["compile_config"]} if _has_argument(config.to_json_string, "keys_to_pop") else {}
     return str(config.to_json_string(use_diff=True, **options))
 
 
@@ -220,7 +220,7 @@ def float32_patterns(model: Any, dtype: Any) -> list[str]:
 
 
 def autocast_on_meta() -> AbstractContextManager[Any]:
-    """Within this, a model runs on the meta device. transformers 4 asks for autocast there, which torch refuses."""
+    """Let a model run on the meta device. transformers 4 asks for autocast there, which torch refuses."""
     from unittest.mock import patch
 
     return nullcontext() if converts_weights() else patch("torch.autocast", lambda *_, **__: nullcontext())

@@ -33,14 +33,14 @@ def holds_token(text: str) -> bool:
 
 
 def counted(number: int, noun: str) -> str:
-    """Such as "1 job" or "2,000 jobs"."""
+    """A number with its noun, such as "1 job" or "2,000 jobs"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 class _Logger(logging.Logger):
-    """Training scripts often turn `logging` off, and a lost checkpoint must still be reported.
+    """A logger that stays on when a training script turns `logging` off, so that a lost checkpoint is still reported.
 
-    So this logger is not registered with `logging.getLogger`, and it ignores `logging.disable`.
+    It is not registered with `logging.getLogger`, and it ignores `logging.disable`.
     """
 
     def isEnabledFor(self, level: int) -> bool:

@@ -37,7 +37,7 @@ _SAVE_THE_BASE = "Save the changed model with save_pretrained, load it from ther
 
 
 class AdapterCheck:
-    """`model` is a copy on the meta device, and `originals` has the live tensors by the id of their copies."""
+    """Checks an adapter. `model` is a meta-device copy, and `originals` has the live tensors by their copy's id."""
 
     def __init__(
         self, model: nn.Module, originals: Mapping[int, torch.Tensor], processing_class: Any, uses_harness: bool
@@ -54,7 +54,7 @@ class AdapterCheck:
     def problems(self, load_options: Mapping[str, Any], earlier_commit: str | None) -> Iterator[Problem]:
         loaded = getattr(getattr(self._base, "config", None), "__dict__", {}).get("_commit_hash")
         revision = self._config.revision or load_options.get("revision") or loaded
-        # This stands if the base model's files cannot be compared.
+        # This commit is used if the base model's files cannot be compared.
         self.base_commit = revision if _COMMIT.fullmatch(revision or "") else earlier_commit
         if stacked := self._stacked_adapters():
             yield Problem(
@@ -184,9 +184,9 @@ class AdapterCheck:
             )
             return
         frozen = self._frozen_weights(saved)
-        fitting = [files for files in candidates if not any(map(self._matters, frozen.differences(files)))]
+        fitting = [files for files in candidates if not any(map(self._is_reported, frozen.differences(files)))]
         if not fitting:
-            yield self._changed_base(list(islice(filter(self._matters, frozen.differences(candidates[0])), 3)))
+            yield self._changed_base(list(islice(filter(self._is_reported, frozen.differences(candidates[0])), 3)))
             return
         files = named if named and named in fitting else fitting[0]
         earlier = next((each for each in fitting if earlier_commit and each.commit == earlier_commit), None)
@@ -224,8 +224,8 @@ class AdapterCheck:
         yield from self._unloadable_embeddings(config)
         yield from self._new_end_tokens(config, files)
 
-    def _matters(self, difference: tuple[str, str]) -> bool:
-        """An encoder without a head has a pooler that many checkpoints lack, and that few users read."""
+    def _is_reported(self, difference: tuple[str, str]) -> bool:
+        """Whether to report a difference. A headless encoder's missing pooler is ignored: many checkpoints lack it."""
         name, kind = difference
         return not (kind == "missing" and name.startswith("pooler.") and self._base.base_model is self._base)
 
@@ -242,7 +242,7 @@ class AdapterCheck:
         )
 
     def _changed_config(self, config: PretrainedConfig) -> Iterator[Problem]:
-        """An adapter has no config.json, so its base model loads with its own."""
+        """Report changes to the model's config. They are lost, because an adapter has no config.json."""
         stored, live = (json.loads(each.to_json_string(use_diff=False)) for each in (config, self._base.config))
         changed = [key for key in _changed_keys(stored, live) if not _HARMLESS.search(key)]
         if not self._base.can_generate() and config.num_labels != self._base.config.num_labels:
@@ -295,7 +295,7 @@ def _shorter_lists(model: nn.Module, loader: nn.Module) -> list[str]:
 
 
 def _changed_keys(stored: Mapping[str, Any], live: Mapping[str, Any], prefix: str = "") -> list[str]:
-    """A key that only the live config has is not listed: the model's class does not read it."""
+    """The config keys whose values differ. Keys only in the live config are ignored: the model does not read them."""
     changed = []
     for key, value in stored.items():
         if isinstance(value, dict) and "model_type" in value and isinstance(live.get(key), dict):

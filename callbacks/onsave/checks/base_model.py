@@ -38,7 +38,7 @@ class BaseFiles:
 
     @cached_property
     def weights(self) -> dict[str, LazyTensor]:
-        """Empty unless the folder has all the safetensors files of a full model."""
+        """The tensors in the folder. Empty unless it has all the safetensors files of a full model."""
         try:
             return safetensors.read_weights(self.folder) if (self.folder / CONFIG).exists() else {}
         except OnsaveError:
@@ -49,7 +49,7 @@ class BaseFiles:
         return bool(read_config(self.folder / CONFIG).get("quantization_config"))
 
     def has_same_weights(self, other: "BaseFiles") -> bool:
-        """Judged by a sample of each tensor."""
+        """Whether both have the same weights, judged by a sample of each tensor."""
 
         def sample(weight: LazyTensor) -> LazyTensor:
             return weight.part(0, (min(math.prod(weight.shape), _SAMPLE),))
@@ -130,7 +130,7 @@ class FrozenWeights:
 
 
 def _is_plain(tensor: FrozenTensor) -> bool:
-    """False for a quantized tensor, whose values and shape are not those in the files."""
+    """Whether the tensor is not quantized. A quantized one has other values and another shape than in the files."""
     live = tensor.live.to_local() if isinstance(tensor.live, DTensor) else tensor.live
     is_subclass = live is not None and type(live) not in (torch.Tensor, nn.Parameter)
     return tensor.meta.is_floating_point() and tensor.meta.element_size() > 1 and not is_subclass
@@ -163,6 +163,6 @@ def _leading_elements(live: torch.Tensor | None) -> torch.Tensor:
 
 
 def _is_cast_of(live: torch.Tensor, stored: torch.Tensor) -> bool:
-    """The model may have been loaded in 16 bits, and then been cast again for training."""
+    """Whether the live values are a cast of the stored ones, directly or through a 16-bit dtype."""
     casts = (stored.to(dtype).to(live.dtype) for dtype in (live.dtype, torch.bfloat16, torch.float16))
     return any(torch.equal(cast.nan_to_num(), live.nan_to_num()) for cast in casts)

@@ -31,7 +31,7 @@ def benchmark_problems(settings: Settings) -> list[Problem]:
 
 
 def _check_entries(entries: list[tuple[int, BenchmarkSettings]], settings: Settings) -> list[Problem]:
-    """`entries` are resolved, and each comes with its index in the recipe."""
+    """The problems of resolved entries. Each entry comes with its index in the recipe."""
     checker = _Checker(settings)
     problems: dict[tuple[int, str], Problem] = {}
     for index, entry in entries:
@@ -149,7 +149,7 @@ def _unused_args(names: Collection[str], advice: str) -> Iterator[Problem]:
 
 
 def _which(program: str) -> str | None:
-    """A job's PATH begins with the programs of this environment, even if it is not activated."""
+    """Find a program as a job would. Its PATH begins with this environment's programs, even if it is not activated."""
     return shutil.which(program, path=os.pathsep.join([python_bin_dir(), *os.get_exec_path()]))
 
 

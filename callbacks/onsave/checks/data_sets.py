@@ -49,7 +49,7 @@ def gated_repos(benchmark: BenchmarkSettings) -> list[str]:
 
 
 def access_problem(repo: str, token: str | None) -> Problem | None:
-    """Only a warning: the jobs may have the data in their cache."""
+    """A warning if a gated data set cannot be read. It is no error, because the jobs may have the data cached."""
     from huggingface_hub import HfApi
     from huggingface_hub.errors import RepositoryNotFoundError
 
@@ -66,5 +66,5 @@ def access_problem(repo: str, token: str | None) -> Problem | None:
 
 
 def _data_of(benchmark: BenchmarkSettings) -> list[DataSet | None]:
-    """The user's task files may define a task of the same name."""
+    """The data set of each task, or None if it is not known. The user's task files may redefine a known task."""
     return [None if benchmark.task_files else DATA_SETS.get(task.partition("|")[0]) for task in benchmark.tasks or []]

@@ -39,7 +39,7 @@ class Training:
 
 
 def check_model(model: nn.Module, processing_class: Any, training: Training) -> str | None:
-    """Log warnings and raise `BadInput`. For an adapter on a Hub model, return the commit of that model."""
+    """Check the model: log warnings, and raise `BadInput` for errors. Returns the Hub commit of an adapter's base."""
     copier, commit = MetaCopier(model), None
     problems: list[Problem] = []
     meta = copier.module(model)
@@ -50,15 +50,15 @@ def check_model(model: nn.Module, processing_class: Any, training: Training) -> 
             if has_adapter(part):
                 adapter = AdapterCheck(part, copier.originals, processing_class, training.uses_harness)
                 earlier_commit = trained_adapter(training.resumed_template).base_commit
-                problems += _as_far_as_possible(adapter.problems(load_options, earlier_commit))
+                problems += _warn_on_crash(adapter.problems(load_options, earlier_commit))
                 commit = adapter.base_commit
-            problems += _as_far_as_possible(_model_problems(part, training))
+            problems += _warn_on_crash(_model_problems(part, training))
     warn_or_raise(problems + list(_problems_of_own_save(meta, training)))
     return commit
 
 
-def _as_far_as_possible(problems: Iterator[Problem]) -> Iterator[Problem]:
-    """A model that the check does not understand may still be right."""
+def _warn_on_crash(problems: Iterator[Problem]) -> Iterator[Problem]:
+    """Yield the problems. If the check itself crashes, yield a warning, because the model may still be right."""
     try:
         yield from problems
     except Exception as error:
@@ -68,7 +68,7 @@ def _as_far_as_possible(problems: Iterator[Problem]) -> Iterator[Problem]:
 
 @contextmanager
 def _same_random_state() -> Iterator[None]:
-    """Building a model can draw random numbers, also on the meta device."""
+    """Restore the random state after the block. Building a model can draw random numbers, even on the meta device."""
     state = random.getstate()
     with torch.random.fork_rng(devices=[]):
         yield
@@ -86,7 +86,7 @@ def _trained_models_in(module: nn.Module) -> list[nn.Module]:
 
 
 def _parts_that_are_saved(model: nn.Module, training: Training) -> list[nn.Module]:
-    """A Trainer that has its own way to save a wrapper is taken to save the models inside it as usual."""
+    """The models to check. If a custom Trainer saves a wrapper, assume that it saves the inner models as usual."""
     return _trained_models_in(model) if training.saves_own_way and not _is_library_model(model) else [model]
 
 
@@ -107,7 +107,7 @@ def _is_sentence_transformer(model: nn.Module) -> bool:
 
 
 def _model_problems(whole: nn.Module, training: Training) -> Iterator[Problem]:
-    """For an adapter, only whether a harness can score its base: `AdapterCheck` compares the tensors."""
+    """Problems with loading or scoring a revision. An adapter's tensors are compared by `AdapterCheck` instead."""
     model, name = base_of(whole), type(base_of(whole)).__name__
     if _is_sentence_transformer(model):
         yield Problem(

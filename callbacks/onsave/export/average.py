@@ -47,7 +47,7 @@ class Part(NamedTuple):
 
 
 def average(parts: Sequence[Part]) -> ExportPlan:
-    """The configs and the tokenizer are those of the last part that has a tokenizer."""
+    """Plan the export of the mean. It gets the configs and the tokenizer of the last part that has a tokenizer."""
     for name, plan in parts:
         if plan.model.config.get("quantization_config"):
             raise BadInput(f"{name} is quantized, so it cannot be averaged. Average the models before quantization.")
@@ -95,7 +95,7 @@ def _mean(name: str, parts: Sequence[Part]) -> LazyTensor:
 
 
 def _mean_in_memory(tensors: Sequence[LazyTensor], dtype: str) -> torch.Tensor:
-    """One tensor is read at a time, so their number does not matter."""
+    """The mean of whole tensors. They are read one at a time, so memory does not grow with their number."""
     first = tensors[0].to_torch().to(torch_dtype(dtype))
     total, all_equal = first.clone(), True
     for tensor in tensors[1:]:
@@ -107,7 +107,7 @@ def _mean_in_memory(tensors: Sequence[LazyTensor], dtype: str) -> torch.Tensor:
 
 
 def _widest(dtypes: set[str]) -> str:
-    """A type that holds the values of all these."""
+    """A dtype that can hold the values of all the given ones."""
     return next(iter(dtypes)) if len(dtypes) == 1 else "F64" if "F64" in dtypes else "F32"
 
 
@@ -119,7 +119,7 @@ def _differs(name: str, parts: Sequence[Part]) -> bool:
 
 
 def _shared_names(parts: Sequence[Part]) -> list[str]:
-    """The tensors that all have. The only other one that a part may have is the second copy of tied embeddings."""
+    """The names that every part has. Any other name is an error, except the second copy of tied embeddings."""
     shared = [name for name in parts[-1].plan.weights if all(name in plan.weights for _, plan in parts)]
     for part_name, plan in parts:
         for name in sorted(plan.weights.keys() - set(shared)):
@@ -174,7 +174,7 @@ def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_files(part: Part, main: Part) -> None:
-    """Only the files of `main` are exported. Another vocabulary is an error, and another chat template a warning."""
+    """Compare a part's files with those of `main`. Another vocabulary is an error, another chat template a warning."""
     own, kept = (each.plan.model.files | each.plan.modules for each in (part, main))
     differing = [name for name in sorted(own.keys() & kept.keys()) if not filecmp.cmp(own[name], kept[name], False)]
     for name in differing:

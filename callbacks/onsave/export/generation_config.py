@@ -1,4 +1,4 @@
-"""Keeps a generation config from ending a run at its first save.
+"""Prevents an invalid generation config from crashing training at its first save.
 
 transformers loads a config with settings that have no effect, such as a temperature without sampling, but refuses to
 save it once anything in it has changed. The Trainer changes it when it aligns the special tokens.
@@ -17,7 +17,7 @@ from onsave.export.model_files import GENERATION_CONFIG
 
 
 class UncheckedGenerationConfig(GenerationConfig):
-    """Is saved with the values that it has."""
+    """A generation config that is saved without validation."""
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         if args or kwargs:  # not a model's save
@@ -32,7 +32,7 @@ def write_generation_config(config: GenerationConfig, folder: Path) -> None:
 
 
 def allow_saving_generation_config(model: nn.Module) -> None:
-    """No value is changed, because the model may generate during training."""
+    """Let the model's generation configs be saved. No value is changed, because training may generate with them."""
     for config in _generation_configs(model):
         if type(config) is GenerationConfig:
             try:

@@ -75,7 +75,7 @@ def compare_with_loader(model: nn.Module, published: Shapes) -> TensorDifference
 
 
 def compare(published: Shapes, loader: PreTrainedModel) -> TensorDifferences:
-    """`published` has live names."""
+    """Compare the published shapes, which have live names, with the tensors that `loader` expects."""
     expected, found, loaded = loader.state_dict(keep_vars=True), TensorDifferences(loader), set()
     for name, shape in published.items():
         target = next((each for each in name_variants(name, loader) if each in expected), None)
@@ -90,7 +90,7 @@ def compare(published: Shapes, loader: PreTrainedModel) -> TensorDifferences:
 
 
 def name_variants(name: str, model: PreTrainedModel) -> list[str]:
-    """`from_pretrained` adds or removes a prefix such as `model.`, to load a model with or without its head."""
+    """The name with and without a prefix such as `model.`. `from_pretrained` accepts both, to add or drop a head."""
     prefix = f"{model.base_model_prefix}."
     return [name, name.removeprefix(prefix), prefix + name]
 
@@ -109,12 +109,12 @@ def is_separate(name: str, lacking: nn.Module, having: nn.Module) -> bool:
 
 
 def is_tensor_parallel(model: nn.Module) -> bool:
-    """Under tensor or expert parallelism, a rank's part of a tensor can look like a whole one."""
+    """Whether the model uses tensor or expert parallelism. Then a rank's part of a tensor can look like a whole one."""
     replaced = any(type(module).__module__.startswith("deepspeed.") for module in model.modules())
     return replaced or bool(getattr(model, "_tp_size", None))
 
 
 def some_of(names: Iterable[str]) -> str:
-    """Such as "lm_head.weight and 3 more"."""
+    """The first name and a count of the others, such as "lm_head.weight and 3 more"."""
     first, *others = names
     return f"{first} and {len(others)} more" if others else first

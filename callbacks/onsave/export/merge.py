@@ -163,7 +163,7 @@ def _load(peft: Any, adapter: Path, base: Base, in_float32: bool, template: Path
 
 
 def _load_base(cls: Any, base: Base, options: Mapping[str, Any], shapes: Shapes) -> Any:
-    """Values that the base's files do not give become NaN in place of random ones. The adapter must replace them."""
+    """Load the base model. Values that its files lack become NaN, not random, and the adapter must replace them."""
     model, report = cls.from_pretrained(base.name, output_loading_info=True, trust_remote_code=False, **options)
     parameters = dict(model.named_parameters())
     for name in parameters.keys() & set(report["missing_keys"]):
@@ -233,7 +233,7 @@ def _tied_names(model: Any) -> list[list[str]]:
 
 
 def _copy_shared_weights(model: Any) -> None:
-    """An adapter on one of two tied layers changes only that one, but a merge into their weight would change both."""
+    """Untie the weights that have an adapter. It changes one layer, but a merge into a tied weight changes both."""
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     users = Counter(id(parameter) for module in model.modules() for parameter in module.parameters(recurse=False))
@@ -244,7 +244,7 @@ def _copy_shared_weights(model: Any) -> None:
 
 
 def _tie_if_equal(model: Any, group: Mapping[str, Any]) -> None:
-    """`group` has weights that were one before the merge. A config can untie only the head from the embeddings."""
+    """Tie weights again if they are still equal after the merge. A config can untie only the head and embeddings."""
     if not group:  # the adapter's own
         return
     first, head = next(iter(group.values())), model.get_output_embeddings()
@@ -263,6 +263,6 @@ def _tie_if_equal(model: Any, group: Mapping[str, Any]) -> None:
 
 
 def _first_line(error: Exception) -> str:
-    """With the next line, if the first only announces it."""
+    """The first line of the error's message, and also the second if the first ends with a colon."""
     lines = [line.strip() for line in str(error).strip().splitlines()] or [type(error).__name__]
     return " ".join(lines[: 2 if lines[0].endswith(":") else 1])

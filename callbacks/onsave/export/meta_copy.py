@@ -75,7 +75,7 @@ def _unwrapped(module: nn.Module) -> nn.Module:
 
 
 def _class_before_sharding(module: nn.Module) -> type:
-    """FSDP2 replaces a module's class with a subclass of `FSDPModule` and the original class."""
+    """The module's original class. FSDP2 replaces it with a subclass of both that class and `FSDPModule`."""
     return next(cls for cls in type(module).__mro__ if not any(base.__name__ == "FSDPModule" for base in cls.__mro__))
 
 

@@ -139,7 +139,7 @@ def warn_without_tokenizer(model: ModelFiles) -> None:
 
 
 def _start_early_copy(stored: StoredModel, dtype: str, folder: Path, max_shard_size: int) -> EarlyCopy | None:
-    """If `plan_export` has to import transformers, use that time."""
+    """Start to copy the weights in a child process, if `plan_export` will spend seconds importing transformers."""
     model = stored.model
     needs_class = stored.layout is not WeightsFormat.PLAIN and model.config and not model.template
     if not needs_class or model.config.get("quantization_config") or not is_worthwhile(stored.weights):

@@ -127,7 +127,7 @@ def collect_model_files(own: dict[str, Path], folder: Path | None) -> ModelFiles
 
 
 def _adapter_config(path: Path, template: Path | None) -> dict[str, Any]:
-    """The checkpoint's config can change in training, as AdaLoRA's ranks do. But it may not name its base model."""
+    """The checkpoint's adapter config, which training can change (AdaLoRA), with the base model's name filled in."""
     config = read_config(path)
     if template and (template / ADAPTER_CONFIG).exists():
         config |= {key: value for key, value in read_config(template / ADAPTER_CONFIG).items() if key in _BASE_KEYS}

@@ -68,7 +68,10 @@ def _from_safetensors(
 
 
 def require_model_names(stored: Collection[str], config: dict[str, Any]) -> None:
-    """For weights that came without their config. `from_pretrained` gives random values to what it does not find."""
+    """Check that weights which came without a config have the names that the model of `config` needs.
+
+    `from_pretrained` gives random values to the tensors that it does not find.
+    """
     if not config:
         return
     from onsave.export.with_transformers import mapping_from_config
@@ -98,7 +101,7 @@ def _from_shards_with_template(
 def _from_shards_with_config(
     stored: dict[str, LazyTensor], model: ModelFiles
 ) -> tuple[dict[str, LazyTensor], TensorMapping | None]:
-    """Gives no tensors and no mapping for a model with custom code."""
+    """Convert the shards with a mapping traced from the config. For custom code, return no tensors and None."""
     from onsave.export.with_transformers import mapping_from_config
 
     if not (found := mapping_from_config(model.config, stored)):
@@ -134,7 +137,10 @@ def _adapter_without_template(stored: dict[str, LazyTensor], model: ModelFiles) 
 def _apply_mapping(
     stored: Mapping[str, LazyTensor], mapping: TensorMapping, config: dict[str, Any]
 ) -> dict[str, LazyTensor]:
-    """`stored` has live names. A tensor that is not in the mapping keeps its name, or is dropped for an adapter."""
+    """Convert tensors from live names to saved names.
+
+    A tensor that is not in the mapping keeps its name, or is dropped for an adapter.
+    """
     live = {name: stored[alias] for alias, name in mapping.tied.items() if alias in stored} | dict(stored)
     outputs = {name: output for name, output in mapping.outputs.items() if _check_sources(name, live, mapping)}
     made = {
@@ -151,7 +157,7 @@ def _apply_mapping(
 
 
 def _check_sources(name: str, live: Mapping[str, LazyTensor], mapping: TensorMapping) -> bool:
-    """False if an optional tensor has no source. Any other missing source, or a wrong shape, is an error."""
+    """Check that a saved tensor's sources exist and have the right shapes. False if an optional tensor has none."""
     for source in mapping.outputs[name].sources:
         if source not in live and mapping.outputs[name].optional:
             logger.warning(f"the checkpoint has no {source}, so the adapter is exported without these embeddings.")

@@ -63,7 +63,7 @@ def has_only_modules(root: Path) -> bool:
 
 
 def _plain_weights_folder(root: Path, trained: str | None) -> Path:
-    """`trained` is the name of the adapter that was trained, if that is known."""
+    """The folder with the weights to export. `trained` is the name of the trained adapter, if it is known."""
     others = safetensors.named_adapters(root)
     if trained and root / trained in others:
         return root / trained

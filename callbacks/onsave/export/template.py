@@ -33,7 +33,7 @@ def write_template(
     dtypes: dict[str, str] | None = None,
     base_commit: str | None = None,
 ) -> None:
-    """Runs on one rank, with the model as it is being trained. Starts no collective, and does not change the model.
+    """Write the template of the model in training. Call on one rank: it starts no collective and changes no model.
 
     `base_commit` is the commit of an adapter's base model, which `check_model` finds.
     """
@@ -69,7 +69,7 @@ def _save_config(folder: Path, model: nn.Module) -> None:
 
 
 def _save_generation_config(folder: Path, model: nn.Module) -> None:
-    """Also for an adapter: training can change the tokens that end an answer, which its base model does not know."""
+    """Save the generation config. An adapter needs it too, because training can change the end-of-sequence tokens."""
     if isinstance(model, PreTrainedModel) and model.can_generate():
         write_generation_config(model.generation_config, folder)
 
@@ -85,7 +85,7 @@ def _save_adapter_config(folder: Path, model: nn.Module) -> None:
 
 
 def _mapping_or_none(model: nn.Module) -> TensorMapping | None:
-    """A model that cannot be traced must still train: export can also get a mapping from the config."""
+    """Trace the mapping. If that fails, warn and return None: export can also get a mapping from the config."""
     try:
         return trace_mapping(model)
     except Exception as error:

@@ -24,7 +24,7 @@ State = dict[str, torch.Tensor]
 
 
 def trace_mapping(model: nn.Module) -> TensorMapping:
-    """`model` is on the meta device."""
+    """The mapping from live to saved tensors, for a model on the meta device."""
     state = {name: value for name, value in model.state_dict().items() if isinstance(value, torch.Tensor)}
     adapter = has_adapter(model)
     full_model = isinstance(model, PreTrainedModel) and not adapter
@@ -75,7 +75,7 @@ def saved_parts(model: PreTrainedModel, state: State) -> dict[str, list[tuple[st
 
 
 def parameters_behind_logits(model: nn.Module) -> list[str] | None:
-    """The parameters that a language model's logits are computed from. None if it cannot run on the meta device."""
+    """The parameters that a language model's logits depend on. None if the model cannot run on the meta device."""
     try:
         with torch.no_grad(), warnings.catch_warnings(action="ignore"), torch.device("meta"):
             tokens = torch.zeros(1, 2, dtype=torch.long)

@@ -21,7 +21,7 @@ STARTED = "started.json"  # written by the job, which then updates its modificat
 CANCEL = "cancel"  # any host can create it to ask the job to stop
 OUTCOME = "outcome.json"
 
-# The runner's flags. Stored job scripts contain them.
+# The runner's flags.
 WHEN_ACCEPTED = "--when-accepted"
 SETUP_FAILED = "--set-up-failed"
 
@@ -99,7 +99,7 @@ class JobStatus:
 
     @classmethod
     def from_exit_status(cls, job_id: str, status: int) -> Self:
-        """For a command that exited by itself. As in a shell, `status` is 128 + N after signal N."""
+        """The status of a command that exited by itself. As in a shell, `status` is 128 + N after signal N."""
         if status == 0:
             return cls(job_id, "succeeded", exit_status=0)
         hint = " (killed, perhaps for lack of memory)" if status == 128 + signal.SIGKILL else ""
@@ -112,7 +112,7 @@ def runner_command(folder: Path, *flags: str) -> list[str]:
 
 
 def read_record(path: Path, kind: Callable[..., Record]) -> Record | None:
-    """None if the file is missing or damaged. A job with a damaged record counts as lost, and is submitted again.
+    """Read one of a job's records. None if it is missing or damaged: the job then counts as lost, and is resubmitted.
 
     A record of a later format raises `UnreadableFile`, because its job may be running or done.
     """

@@ -80,7 +80,7 @@ class SchedulerUnavailable(OnsaveError):
 
 
 class JobPostponed(SchedulerUnavailable):
-    """No job was created, for a reason that passes by itself, such as a full queue."""
+    """No job was created, for a temporary reason, such as a full queue."""
 
 
 class SubmissionFailed(SchedulerUnavailable):
@@ -101,7 +101,7 @@ class Scheduler(ABC):
 
     name: ClassVar[str]  # its key in `SCHEDULERS`
     can_requeue: ClassVar[bool] = False  # it supports `Job.requeues`
-    poll_interval: float = 0  # the least seconds between the calls of `look_up` in a loop
+    poll_interval: float = 0  # the minimum seconds between calls of `look_up` in a loop
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -167,7 +167,7 @@ class FollowUpScheduler(Scheduler):
     def release(self, job: Job, job_id: str) -> None:
         """Let a queued job start now. It then runs, or only waits for other jobs to end.
 
-        Otherwise this raises `JobRefused`, or `SchedulerUnavailable` if the cause may pass.
+        Otherwise this raises `JobRefused`, or `SchedulerUnavailable` if the cause may be temporary.
         """
 
 

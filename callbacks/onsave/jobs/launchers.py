@@ -92,7 +92,7 @@ def launch_command(spec: JobSpec, node: Node) -> Command:
 
 
 def with_container_python(argv: list[str]) -> list[str]:
-    """A container has its own interpreter, which replaces ours."""
+    """Replace our Python interpreter in the command with the container's."""
     return ["python3" if word == sys.executable else word for word in argv]
 
 
@@ -148,7 +148,7 @@ def _deepspeed(spec: JobSpec, node: Node) -> Command:
 
 
 def _mpirun(spec: JobSpec, node: Node) -> Command:
-    """Unlike the other launchers, mpirun runs on the first node only, and starts the ranks on all nodes."""
+    """The mpirun command. Unlike the other launchers, it runs on the first node only, and starts the ranks on all."""
     env = {"MASTER_ADDR": node.master_address, "MASTER_PORT": str(node.master_port)}
     # Open MPI would bind to cores that the job may not have, so each rank binds itself.
     argv = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", str(spec.world_size)]

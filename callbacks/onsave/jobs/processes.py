@@ -64,7 +64,7 @@ def python_bin_dir() -> str:
 
 
 def shell_status(returncode: int) -> int:
-    """Python reports signal N as -N, and a shell as 128 + N."""
+    """Convert a return code to a shell's exit status. Python reports signal N as -N, and a shell as 128 + N."""
     return 128 - returncode if returncode < 0 else returncode
 
 
@@ -180,7 +180,7 @@ class Process:
             self._popen.wait()
 
     def _update_tree(self) -> None:
-        """A process group is not enough, because torchrun starts each rank in its own session."""
+        """Record the descendants. A process group would miss torchrun's ranks, which have their own sessions."""
         import psutil
 
         if self._popen and self.poll() is None:

@@ -44,7 +44,7 @@ def _prepare_command() -> None:
 
 
 def _wait(pid: int, grace: float) -> int:
-    """Forward signals to the command until it exits. The grace is kept here too, in case our parent was killed."""
+    """Forward signals to the command until it exits. Also enforce the grace period, in case our parent was killed."""
     while True:
         signum = signal.sigwait(_AWAITED)
         if signum in _FORWARDED:

@@ -19,7 +19,7 @@ class _NotChosenYet(Scheduler):
 
 
 def scheduler_class(name: str) -> type[Scheduler]:
-    """Runs no command, and imports neither Ray nor torch.
+    """The scheduler class of this name. Runs no command, and imports neither Ray nor torch.
 
     It also takes "auto", and the empty name of a job that has not been submitted.
     """

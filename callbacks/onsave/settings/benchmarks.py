@@ -176,7 +176,7 @@ class BenchmarkSettings(Section):
 
     @property
     def needs_vllm(self) -> bool:
-        """Whether it must not fall back to hf if the vLLM that it wants is missing. Sampling there would take days."""
+        """Whether a missing vLLM is an error, instead of a fallback to hf. Sampling with hf would take days."""
         return self.backend == "vllm" or self.answers_per_item > 1
 
     def stored(self) -> dict[str, Any]:

@@ -33,7 +33,7 @@ def _sbatch_option(given: str) -> str:
 
 
 def _devices(given: list[str]) -> list[str]:
-    """`0,1` is two devices, as in CUDA_VISIBLE_DEVICES."""
+    """Split items at commas: `0,1` is two devices, as in CUDA_VISIBLE_DEVICES."""
     return list(dict.fromkeys(re.findall(r"[^,\s]+", ",".join(given))))
 
 

@@ -47,7 +47,7 @@ def is_due(every: int | None, step: int, last: bool) -> bool:
 
 
 def name_and_options(entry: Any) -> tuple[Any, dict[str, Any]]:
-    """An entry of `callbacks` is a name, or a name with a block. Options may hold secrets, so they are not stored."""
+    """Split an entry of `callbacks` into its name and options. Options may hold secrets, so they are not stored."""
     if not isinstance(entry, Mapping):
         return canonical(entry), {}
     if len(entry) != 1 or not isinstance(options := next(iter(entry.values())) or {}, Mapping):

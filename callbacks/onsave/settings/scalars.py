@@ -101,7 +101,7 @@ def _convert_scalars(value: Any, convert: Callable[[str, KeyPath], Any], key: Ke
 
 
 def _is_revision(key: KeyPath) -> bool:
-    """A revision is a name, even if it looks like a number."""
+    """Whether the key holds a revision, which stays text even if it looks like a number."""
     return next((part for part in reversed(key) if isinstance(part, str)), "").endswith("revision")
 
 

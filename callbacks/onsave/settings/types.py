@@ -53,7 +53,7 @@ def one_of(kind: str, *names: str) -> BeforeValidator:
 
 
 def plausible(accepts: Callable[[Any], bool], expected: str) -> AfterValidator:
-    """A validator for new settings only. What an earlier version accepted and stored must still open."""
+    """A validator that refuses implausible values in new settings. Settings stored in a run's records always pass."""
 
     def check(value: Any, info: ValidationInfo) -> Any:
         if info.context != STORED and not accepts(value):

@@ -28,7 +28,7 @@ def unsupported_error(what: str, remedy: str = "") -> BadInput:
 
 
 class AsyncWriter:
-    """Create, use and close it on the training thread of every rank. It writes one checkpoint at a time.
+    """Writes one checkpoint at a time in the background. Create, use and close it on every rank's training thread.
 
     Most tensors are copied during the next forward and backward pass, and the optimizer step waits for that copy. If
     `optimizer` is None, all tensors are copied before `start` returns. `gathers` says that checkpoints may have tensors
@@ -57,7 +57,7 @@ class AsyncWriter:
         ]
 
     def reset_change_tracking(self) -> None:
-        """Call after loading weights. Otherwise the load would count as a change made by the forward pass."""
+        """Forget which tensors have changed. Call after loading weights, or the load would count as a change."""
         self._tracker = _ChangeTracker(self._model, self._optimizer) if self._optimizer is not None else None
 
     def start(self, checkpoint: PendingCheckpoint, then: Callable[[], object]) -> None:
@@ -75,7 +75,7 @@ class AsyncWriter:
         return self._saving is None or self._saving.done()
 
     def wait(self) -> None:
-        """Raises, on every rank, if the save failed on any."""
+        """Wait for the current save. Raises on every rank if it failed on any."""
         saving, self._saving = self._saving, None
         if saving:
             saving.result()
@@ -91,7 +91,7 @@ class AsyncWriter:
         gil.set_timer_slack(self._former_slack)
 
     def _snapshot(self, checkpoint: PendingCheckpoint) -> Snapshot | None:
-        """None after an error, or if a copy does not fit. Then the originals are written, and training has to wait."""
+        """Start to copy the state. None after an error or without memory: training then waits for the write."""
         with checkpoint.defer_errors():
             snapshot = Snapshot(checkpoint.writes, self._buffers)
             fits = self._find_memory(snapshot, checkpoint)
@@ -196,7 +196,7 @@ class _ChangeTracker:
         self._versions = [(parameter, parameter._version) for parameter in self._parameters]
 
     def stable_ids(self) -> set[int]:
-        """Empty until an optimizer step has been observed."""
+        """The ids of the stable tensors. Empty until an optimizer step has been observed."""
         return {*self._stable, *map(id, self.optimizer_tensors())} if self._stable else set()
 
     def optimizer_tensors(self) -> Iterator[torch.Tensor]:

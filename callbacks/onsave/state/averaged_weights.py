@@ -28,13 +28,13 @@ def schedule_free(optimizer: Any) -> Any:
 
 
 def has_averaged_weights(optimizer: Any) -> bool:
-    """Whether the model holds other weights than those for evaluation now."""
+    """Whether the optimizer is schedule-free and in train mode, in which the model's weights are not averaged."""
     return (found := schedule_free(optimizer)) is not None and any(_modes(found))
 
 
 @contextmanager
 def averaged_weights(optimizer: Any) -> Iterator[None]:
-    """The model has the averaged weights in the block.
+    """Put the averaged weights into the model until the block ends.
 
     `optimizer.train()` gets the training weights back only up to rounding, so they are restored from a copy.
     """
@@ -51,7 +51,7 @@ def averaged_weights(optimizer: Any) -> Iterator[None]:
 
 
 def save_for_loop(checkpoint: Path, model: torch.nn.Module, optimizer: Any) -> None:
-    """Call on every rank of a loop without a Trainer. Does nothing for other optimizers."""
+    """Save the averaged weights of a loop without a Trainer. Call on every rank. Does nothing for other optimizers."""
     if not has_averaged_weights(optimizer):
         return
     folder, inner = checkpoint / AVERAGED_WEIGHTS, live.unwrap(model)

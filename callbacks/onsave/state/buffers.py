@@ -25,7 +25,7 @@ _Kind = tuple[torch.Size, torch.dtype]
 
 
 class BufferPool:
-    """The memory is reused, because a copy into new memory takes eight times as long. With a `gpu` it is pinned.
+    """Reusable host buffers, pinned if there is a `gpu`. A copy into new memory would take eight times as long.
 
     torch's own pinned allocator is not used: it rounds each tensor up to a power of two, and keeps what is freed.
     """
@@ -52,14 +52,14 @@ class BufferPool:
                 offset += _buffer_bytes((shape, dtype))
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A copy from a GPU is asynchronous: it is only queued on the current stream."""
+        """Copy a tensor into a buffer. A copy from a GPU is asynchronous: it is only queued on the current stream."""
         source = local_tensor(tensor).detach()
         copied = self._take(source).copy_(source, non_blocking=source.is_cuda)
         # `from_local` would move the copy back to the mesh's device.
         return DTensor(copied, tensor._spec, requires_grad=False) if isinstance(tensor, DTensor) else copied
 
     def release(self) -> None:
-        """Call when the copies are on disk, so that their memory can be reused."""
+        """Make the buffers free for reuse. Call when the copies are on disk."""
         self._in_use.clear()
 
     def close(self) -> None:
@@ -108,7 +108,7 @@ class BufferPool:
         return block
 
     def _call_cuda(self, function: str, *arguments: int) -> int:
-        """On a new thread: CUDA keeps a thread's last error, and torch would raise it at that thread's next kernel."""
+        """Call CUDA on a new thread. CUDA keeps a thread's last error, and torch would raise it at the next kernel."""
 
         def call() -> int:
             torch.cuda.set_device(self._gpu)  # a new thread starts on GPU 0, and would open a context there
@@ -144,7 +144,7 @@ def available_bytes(*, shared: bool) -> int:
 
 
 def _available_in_cgroups() -> Iterator[int]:
-    """Slurm and containers kill a job at its cgroup's limit, however much the host has free."""
+    """The memory left under the cgroup limits. Slurm and containers kill a job there, even if the host has more."""
     for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
         _, controllers, path = line.split(":", 2)
         if controllers not in ("", "memory"):
@@ -159,6 +159,6 @@ def _available_in_cgroups() -> Iterator[int]:
 
 
 def _cached_bytes(group: Path) -> int:
-    """The page cache, which holds earlier checkpoints, counts as used. But the kernel frees it when necessary."""
+    """The size of the cgroup's page cache. It counts as used, but the kernel frees it when necessary."""
     counts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
     return sum(int(counts.get(f"total_{kind}", counts.get(kind, 0))) for kind in ("active_file", "inactive_file"))

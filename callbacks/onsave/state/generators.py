@@ -49,7 +49,7 @@ def restore_generators(owners: Mapping[str, Any], states: GeneratorStates) -> No
 
 
 def _state_of(generator: Any) -> Any:
-    """None for anything but a generator on the CPU."""
+    """The state of a random generator on the CPU. None for any other value."""
     if isinstance(generator, torch.Generator) and generator.device.type == "cpu":
         return generator.get_state().numpy().tobytes()
     if isinstance(generator, np.random.Generator):

@@ -27,7 +27,7 @@ def short_switch_interval() -> Iterator[None]:
 
 
 def set_timer_slack(nanoseconds: int) -> int:
-    """How late a timed wait may end, for this thread and those that it starts. Returns the previous value."""
+    """Set how late a timed wait may end, for this thread and those that it starts. Returns the previous value."""
     if sys.platform != "linux":
         return nanoseconds
     prctl, unused = ctypes.CDLL(None).prctl, [ctypes.c_ulong(0)] * 3

@@ -35,7 +35,7 @@ class LoopState:
     _processor_files: ProcessorFiles = field(default_factory=ProcessorFiles)
 
     def capture(self, checkpoint: PendingCheckpoint, extra: Any) -> None:
-        """Call on every rank. Writes the small files now, and adds the tensors as deferred writes."""
+        """Write the small files now, and add the tensors as deferred writes. Call on every rank."""
         sharded = live.is_sharded(self.model)
         if sharded:  # first: under FSDP1 this is a collective, and a rank that failed earlier would miss it
             saving.add_sharded(checkpoint, self.model, self.optimizer)
@@ -61,7 +61,7 @@ class LoopState:
         (checkpoint.folder / TRAINER_STATE).write_text(json.dumps({"global_step": checkpoint.step}) + "\n")
 
     def restore(self, folder: Path) -> Resumed:
-        """Call on every rank."""
+        """Load the loop's state from a checkpoint. Call on every rank."""
         ranks.on_all(lambda: restore_weights(self.model, folder))
         if self.optimizer is not None:
             ranks.on_all(lambda: restore_optimizer(self.model, self.optimizer, folder))
@@ -109,7 +109,7 @@ def _save_loadable(value: Any, path: Path, label: str) -> None:
 
 
 def _save_config(model: torch.nn.Module, folder: Path) -> None:
-    """With the config in the folder, the shards can be exported without a base model."""
+    """Save the model's config, so that the shards can be exported without a base model."""
     model = live.unwrap(model)
     config: Any = getattr(model, "active_peft_config", None) or getattr(model, "config", None)
     if hasattr(config, "save_pretrained"):

@@ -27,7 +27,7 @@ _TEMPORARY = "_saving"  # the underscore hides it from rotation and from `push_t
 
 
 def prepare_output_dir(output_dir: Path) -> None:
-    """Call on every rank, before training. Removes unfinished saves, and checks that all ranks share the folder."""
+    """Remove unfinished saves, and check that all ranks share the folder. Call on every rank, before training."""
     temporary = output_dir / _TEMPORARY
 
     def write_probe() -> str:
@@ -99,7 +99,7 @@ class PendingCheckpoint:
         self.writes.append(DeferredWrite(state, shard_folder=name))
 
     def complete(self, group: RankGroup, then: Callable[[], object]) -> None:
-        """Call on every rank. Writes the tensors and moves the folder into place. Rank 0 then calls `then`."""
+        """Write the tensors and move the folder into place. Call on every rank. Rank 0 calls `then` at the end."""
         failure = None
         try:
             _run_stage(group, self._write_files)
@@ -139,7 +139,7 @@ class PendingCheckpoint:
         return retry_write(self.make_room, write, *args)
 
     def _flush_own_files(self) -> dict[str, int]:
-        """Returns their sizes, so that rank 0 can wait until it sees them."""
+        """Flush this rank's files to disk. Returns their sizes, so that rank 0 can wait until it sees them."""
         sizes = sizes_of_rank(self.folder, ranks.rank(), ranks.world_size())
         for name in sizes:
             fsync(self.folder / name)

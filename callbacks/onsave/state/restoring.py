@@ -34,7 +34,7 @@ _ReadTensor = Callable[[], torch.Tensor]
 
 
 def restore_weights(model: torch.nn.Module, folder: Path, elsewhere: Collection[str] = ()) -> None:
-    """Call on every rank. Raises if a weight is missing, is unexpected or has another shape.
+    """Load the weights into the model. Call on every rank. A missing, unexpected or resized weight is an error.
 
     `elsewhere` names the parameters that the caller restores from another file.
     """
@@ -65,7 +65,7 @@ def mismatch_error(folder: Path, detail: str) -> BadInput:
 
 
 def _first_and_count(found: Iterable[str]) -> str:
-    """Such as "lm_head.weight and 3 more"."""
+    """The first name and a count of the others, such as "lm_head.weight and 3 more"."""
     first, *others = sorted(found)
     return f"{first} and {len(others)} more" if others else first
 
@@ -76,7 +76,7 @@ class _WeightLoader:
     def __init__(self, model: torch.nn.Module, state: live.State, folder: Path, elsewhere: Collection[str]) -> None:
         self._model, self._state, self._folder = model, state, folder
         self._loaded = {id(state[name]) for name in elsewhere if name in state}
-        # Then the adapter's file is needed only for frozen tensors. Its others may be computed or pruned.
+        # If all trained tensors come from another file, load only frozen ones: PEFT may have saved the others pruned.
         trained = [name for name, parameter in live.named_parameters(model).items() if parameter.requires_grad]
         self._only_frozen = bool(elsewhere) and set(trained) <= set(elsewhere)
         self._frozen = set(map(id, state.values())) - self._loaded
@@ -208,7 +208,7 @@ def _converted_tensors(
 
 
 def restore_optimizer(model: torch.nn.Module, optimizer: Any, folder: Path) -> None:
-    """Call on every rank."""
+    """Load the optimizer's state. Call on every rank."""
     model, optimizer = live.unwrap(model), live.unwrap_optimizer(optimizer)
     if not any((folder / name).exists() for name in (DCP_OPTIMIZER, layout.GATHERED_OPTIMIZER, layout.OPTIMIZER)):
         raise mismatch_error(folder, "it holds no optimizer state")
@@ -281,7 +281,7 @@ def _target(like: Any, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
 
 
 def check_zero_partitions(folder: Path, *, deepspeed: bool) -> None:
-    """DeepSpeed restores its own partitions. Check first that it can, and that the files are safe to unpickle.
+    """Check that DeepSpeed can restore the checkpoint's partitions, and that the files are safe to unpickle.
 
     Call on every rank, also in a run without DeepSpeed.
     """
@@ -305,7 +305,7 @@ def check_zero_partitions(folder: Path, *, deepspeed: bool) -> None:
 
 
 def _refuse_pickled_code(files: list[Path]) -> None:
-    """DeepSpeed unpickles without restriction. A file that passes a restricted load first is safe for it."""
+    """Raise unless the files pass a restricted load. DeepSpeed itself unpickles them without restriction."""
     from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler, LossScaler
     from deepspeed.runtime.zero.config import ZeroStageEnum
     from deepspeed.utils.tensor_fragment import fragment_address

@@ -7,7 +7,7 @@ from torch.distributed.checkpoint import CheckpointException
 
 T = TypeVar("T")
 
-MakeRoom = Callable[[BaseException], bool]  # whether the error was for lack of room, and there is more room now
+MakeRoom = Callable[[BaseException], bool]  # whether the error means a full disk, and space has now been freed
 
 
 def retry_write(make_room: MakeRoom, write: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

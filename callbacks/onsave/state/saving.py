@@ -16,14 +16,14 @@ from onsave.state.pending import DeferredWrite, PendingCheckpoint
 
 
 def add_sharded(checkpoint: PendingCheckpoint, model: torch.nn.Module, optimizer: Any) -> None:
-    """Call on every rank. Adds the two shard folders of FSDP's SHARDED_STATE_DICT."""
+    """Add the two shard folders of FSDP's SHARDED_STATE_DICT. Call on every rank."""
     checkpoint.add_shards(DCP_WEIGHTS, {"model": live.sharded_weights(model)})
     if optimizer is not None:
         checkpoint.add_shards(DCP_OPTIMIZER, {"optimizer": live.named_optimizer_state(model, optimizer)})
 
 
 def add_gathered(checkpoint: PendingCheckpoint, model: torch.nn.Module, optimizer: Any) -> None:
-    """Call on every rank. Adds the two files of FSDP's FULL_STATE_DICT."""
+    """Add the two files of FSDP's FULL_STATE_DICT. Call on every rank."""
     weights = live.model_state(model)
     if live.adapters_of(model):
         weights = {name: value for name, value in weights.items() if live.is_trained(value)}
@@ -32,7 +32,7 @@ def add_gathered(checkpoint: PendingCheckpoint, model: torch.nn.Module, optimize
 
 
 def add_plain_weights(checkpoint: PendingCheckpoint, model: torch.nn.Module) -> None:
-    """Call on rank 0, for a model that is not sharded."""
+    """Add the weights of a model that is not sharded. Call on rank 0."""
     model = live.unwrap(model)
     if not isinstance(model, PreTrainedModel) and not hasattr(model, "active_peft_config"):
         checkpoint.writes.append(DeferredWrite(live.model_state(model), lambda state: _save_module(state, checkpoint)))
@@ -44,7 +44,7 @@ def add_plain_weights(checkpoint: PendingCheckpoint, model: torch.nn.Module) -> 
 
 
 def add_plain_optimizer(checkpoint: PendingCheckpoint, optimizer: Any) -> None:
-    """Call on rank 0, for a model that is not sharded."""
+    """Add the optimizer state of a model that is not sharded. Call on rank 0."""
     checkpoint.add_file(layout.OPTIMIZER, optimizer.state_dict())
 
 
@@ -62,7 +62,7 @@ def _is_offloaded(value: Any) -> bool:
 
 
 def _save_module(state: live.State, checkpoint: PendingCheckpoint) -> None:
-    """safetensors refuses tensors that share memory, so all but the first of them are copied."""
+    """Save a plain module's state. safetensors refuses tensors that share memory, so those are copied first."""
     seen: set[int] = set()
     tensors = {}
     for name, tensor in state.items():

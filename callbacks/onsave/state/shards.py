@@ -36,7 +36,7 @@ class ShardWriter:
         return self._writer.prepare_local_plan(self._planner.create_local_plan())
 
     def combine_plans(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
-        """On rank 0. Decides which rank writes a value that several of them hold."""
+        """Decide which rank writes each value that several ranks hold. Call on rank 0."""
         plans, self._index = self._planner.create_global_plan(plans)
         return self._writer.prepare_global_plan(plans)
 
@@ -44,12 +44,12 @@ class ShardWriter:
         return self._writer.write_data(self._planner.finish_plan(plan), self._planner).wait()
 
     def write_index(self, results: list[list[Any]]) -> None:
-        """On rank 0."""
+        """Write the folder's index. Call on rank 0."""
         self._writer.finish(self._index, results)
 
 
 class ShardReader(DcpReader):
-    """Use it on every rank. Only rank 0 parses the index, and each rank gets the entries for its own rows.
+    """Reads each rank's own rows from a shard folder. Use it on every rank. Only rank 0 parses the index.
 
     The index lists every rank's block of every tensor: over half a million for the optimizer of 70B on 256 ranks.
     """
@@ -64,7 +64,7 @@ class ShardReader(DcpReader):
         self.entries, self.paths = ranks.on_main(parse)
 
     def read_into(self, targets: dict[str, Any]) -> None:
-        # NCCL's gather and scatter would connect rank 0 to every rank, and keep those buffers on its GPU for good.
+        # NCCL's gather and scatter would connect rank 0 to every rank, and keep those buffers in its GPU memory.
         group = StoreGroup() if ranks.world_size() > 1 else RankGroup()
         with group.taking_part():
             wanted = group.to_main(group.on_all(lambda: self._wanted_rows(targets)))

@@ -44,7 +44,7 @@ class Snapshot:
         return self._buffers.missing_bytes([*filter(fits_a_buffer, self._local.values()), *self._gathered_shapes()])
 
     def reserve(self, stable: set[int]) -> None:
-        """`stable` has the ids of the tensors that change only in an optimizer step."""
+        """Allocate the buffers. `stable` has the ids of the tensors that change only in an optimizer step."""
         for key, tensor in self._local.items():
             if key in stable and fits_a_buffer(tensor):
                 self._late[key] = tensor, tensor._version
@@ -53,7 +53,7 @@ class Snapshot:
         self._buffers.reserve([*filter(fits_a_buffer, self._early.values()), *self._gathered_shapes()])
 
     def gather(self, checkpoint: PendingCheckpoint, *, into_buffers: bool) -> None:
-        """Call on every rank. If rank 0 cannot keep a tensor, it still takes part in gathering the others."""
+        """Gather sharded tensors on rank 0. Call on every rank. After an error, rank 0 still joins the collectives."""
         for key, tensor in self._to_gather.items():
             with ranks.in_collectives("the checkpoint's tensors were gathered"):
                 full = full_tensor(tensor)
@@ -71,7 +71,7 @@ class Snapshot:
         self._ready = {device: torch.cuda.current_stream(device).record_event() for device in gpus}
 
     def finish(self) -> None:
-        """Call on any thread, before the next optimizer step."""
+        """Copy the remaining tensors. Call on any thread, before the next optimizer step."""
         self._buffers.reserve(tensor for tensor, _ in self._late.values())
         with self._side_streams():
             self._copies |= {key: self._buffers.copy(tensor) for key, (tensor, _) in self._late.items()}
@@ -83,7 +83,7 @@ class Snapshot:
         self._replace_tensors(self._copies)
 
     def keep_originals(self) -> None:
-        """In place of `start` and `finish`, if the copies do not fit."""
+        """Write the original tensors. Call this instead of `start` and `finish` if the copies do not fit in memory."""
         self._replace_tensors(self._local)
 
     def _replace_tensors(self, local: dict[int, torch.Tensor]) -> None:
@@ -114,7 +114,7 @@ def _remember(found: dict[int, torch.Tensor], tensor: torch.Tensor) -> torch.Ten
 
 
 def fits_a_buffer(tensor: torch.Tensor) -> bool:
-    """False for a quantized or sparse tensor."""
+    """Whether a buffer can hold a copy of the tensor. False for a quantized or sparse one."""
     return type(tensor) in _PLAIN_TENSOR_TYPES and tensor.layout is torch.strided
 
 

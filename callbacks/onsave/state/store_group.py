@@ -26,7 +26,7 @@ _SILENCE_SECONDS = 60  # after training has failed, a rank without a heartbeat f
 
 
 class StoreGroup(RankGroup):
-    """Create it on the training thread of every rank. Rank 0 talks to each rank, and the others only to rank 0.
+    """A group in which all messages go to or from rank 0. Create it on the training thread of every rank.
 
     Rank 0 makes a fixed number of calls to the store for small values, and one more for each part of a large one. The
     other ranks delete the keys.
@@ -78,9 +78,9 @@ class StoreGroup(RankGroup):
 
     @contextmanager
     def taking_part(self) -> Iterator[None]:
-        """Around a series of calls. Shows the other ranks that this one is alive, or that it has left in between.
+        """Send a heartbeat during a series of calls, and tell the other ranks if this one fails between them.
 
-        An `OnsaveError` is taken to come from `on_all`, so that all ranks have it already.
+        An `OnsaveError` is not sent: it is assumed to come from `on_all`, which raises it on every rank.
         """
         try:
             with self._heartbeat():
@@ -92,7 +92,7 @@ class StoreGroup(RankGroup):
 
     @contextmanager
     def _heartbeat(self) -> Iterator[None]:
-        """It goes on however long this rank's disk takes."""
+        """Send the heartbeat from its own thread, so that a slow disk does not stop it."""
         ended = threading.Event()
 
         def beat() -> None:
@@ -113,7 +113,7 @@ class StoreGroup(RankGroup):
         return {other: f"{self._calls}/{other}" for other in ([self.rank] if self.rank else range(1, self.size))}
 
     def _put(self, values: dict[str, Any]) -> list[str]:
-        """A key holds a small value itself, and of a large one the number of parts. Returns all keys that were set."""
+        """Store a value, and return all keys that were set. For a large value, the key holds its number of parts."""
         heads, parts = [], []
         for key, value in values.items():
             content = pickle.dumps(value)
@@ -134,7 +134,7 @@ class StoreGroup(RankGroup):
         return not self._store.check([key])
 
     def _wait_for(self, keys: dict[int, str], is_done: Callable[[], bool], is_late: Callable[[str], bool]) -> None:
-        """Polls, because a blocking call would hold up every other user of the store's connection."""
+        """Wait for other ranks by polling. A blocking call would block every other user of the store's connection."""
         began = last_heard = last_look = time.monotonic()
         late, heard = deque(keys), None
         while not is_done():
@@ -161,7 +161,7 @@ class StoreGroup(RankGroup):
 
     @contextmanager
     def _store_errors(self) -> Iterator[None]:
-        """After one failure the ranks are out of step, so every later call fails at once."""
+        """Translate the store's errors. After one, the ranks are out of sync, so every later call fails at once."""
         if self._lost:
             raise self._lost
         try:
@@ -173,7 +173,7 @@ class StoreGroup(RankGroup):
             raise self._leave(OnsaveError(text)) from error
 
     def _leave(self, error: OnsaveError) -> OnsaveError:
-        """The ranks that wait for this one get the error too."""
+        """Mark this rank as failed, and pass the error to the ranks that wait for it."""
         self._lost = error
         with suppress(RuntimeError):  # without the store, they fail by themselves
             self._store.compare_set("failure", "", str(error))  # the first one stays

@@ -19,7 +19,7 @@ from onsave.state.snapshot import full_tensor
 
 @dataclass
 class Supplement:
-    """Both parts are empty for a checkpoint that was saved without them."""
+    """The extra state of one checkpoint. It is empty for a checkpoint that was saved without `auto_resume`."""
 
     common: dict[str, Any] = field(default_factory=dict)  # JSON, from rank 0
     own: dict[str, Any] = field(default_factory=dict)  # this rank's; on another number of ranks, rank 0's
@@ -30,7 +30,7 @@ class Supplement:
 def write_supplement(
     folder: Path, common: dict[str, Any], own: dict[str, Any], models: Mapping[str, tuple[Any, Iterable[str]]]
 ) -> None:
-    """Call on every rank. `models` gives each model with the names of the parameters to save."""
+    """Write the extra state. Call on every rank. `models` gives each model with the names of its parameters to save."""
     whole: dict[str, live.State] = {label: {} for label in models}
     shards: dict[str, live.State] = {label: {} for label in models}
     for label, (model, names) in models.items():
@@ -56,7 +56,7 @@ def write_supplement(
 
 
 def read_supplement(folder: Path) -> Supplement:
-    """Its tensors are memory-mapped: copy those that are kept."""
+    """Read the extra state. Its tensors are memory-mapped, so copy those that you keep."""
     if not (folder / layout.SUPPLEMENT).exists():
         return Supplement()
     common = read_json(folder / layout.SUPPLEMENT, versions.RESUME)
@@ -68,7 +68,7 @@ def read_supplement(folder: Path) -> Supplement:
 
 
 def restore_parameters(model: torch.nn.Module, saved: live.State, folder: Path) -> None:
-    """`saved` is one model's entry in `Supplement.parameters`."""
+    """Copy saved parameters into a model. `saved` is that model's entry in `Supplement.parameters`."""
     parameters = live.named_parameters(model)
     for name, value in saved.items():
         target = getattr(parameters.get(name), "ds_tensor", parameters.get(name))

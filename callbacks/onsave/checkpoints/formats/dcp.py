@@ -60,7 +60,7 @@ def _weights_folder(checkpoint: Path) -> Path:
 
 
 def _lazy_tensor(path_of: Callable[[str], Path], tensor: ShardedTensor) -> LazyTensor:
-    """Raises `NeedsTorch` unless every chunk is stored as plain bytes."""
+    """The tensor as byte ranges of the shard files. Raises `NeedsTorch` unless every chunk is plain bytes."""
     chunks = sorted(tensor.chunks, key=lambda chunk: chunk.offsets)
     if any(chunk.encoded for chunk in chunks):
         raise NeedsTorch

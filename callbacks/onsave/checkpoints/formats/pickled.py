@@ -52,7 +52,7 @@ def _read_file(path: Path) -> dict[str, LazyTensor]:
 
 
 def _read_with_torch(path: Path) -> dict[str, LazyTensor]:
-    """For a file with a transposed tensor, or with values that are not tensors."""
+    """Load a file that cannot be streamed: it has a transposed tensor, or values that are not tensors."""
     import torch
 
     from onsave.checkpoints.formats.with_torch import load_file

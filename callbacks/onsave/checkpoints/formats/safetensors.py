@@ -87,7 +87,7 @@ def named_adapters(checkpoint: Path) -> list[Path]:
 
 
 def weight_files(checkpoint: Path) -> list[Path]:
-    """With those of every adapter."""
+    """The checkpoint's weight files, including those of every adapter."""
     folders = [checkpoint, *named_adapters(checkpoint)]
     return [path for folder in folders for path in folder.iterdir() if is_weights_file(path.name)]
 

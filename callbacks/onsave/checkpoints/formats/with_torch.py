@@ -63,11 +63,11 @@ class DcpReader:
         self.paths = metadata.planner_data  # the keys of each entry in the nested state dict
 
     def shape(self, name: str) -> torch.Size | None:
-        """None for a value that is not a tensor."""
+        """The shape of an entry, or None if it is not a tensor."""
         return getattr(self.entries[name], "size", None)
 
     def read_into(self, targets: dict[str, Any]) -> None:
-        """Tensors are filled in place, and other values are replaced."""
+        """Load the entries that `targets` names. Tensors are filled in place, and other values are replaced."""
         planner = _SafePlanner()
         with torch.no_grad(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is")  # each rank reads alone, on purpose

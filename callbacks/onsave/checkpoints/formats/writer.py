@@ -56,13 +56,13 @@ def write_files(
 
 
 def thread_count() -> int:
-    """At least two, because a thread often waits for the disk."""
+    """How many threads write. At least two, because a thread often waits for the disk."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(max(cores, 2), _MAX_THREADS)
 
 
 def _run(tasks: Iterable[Callable[[], None]], count: int, stop: threading.Event) -> None:
-    """The first error sets `stop`, and is raised when all threads have ended.
+    """Run the tasks on threads. The first error sets `stop`, and is raised when all threads have ended.
 
     These are daemon threads. With an executor, a process that is told to exit would first finish all the tasks.
     """
@@ -95,7 +95,7 @@ def _run(tasks: Iterable[Callable[[], None]], count: int, stop: threading.Event)
 
 @contextmanager
 def _one_torch_thread() -> Iterator[None]:
-    """Otherwise each of our threads would start one more for each core, to cast a block that is too small for that."""
+    """Limit torch to one thread. Otherwise each of our threads would use every core to cast one small block."""
     if not (torch := sys.modules.get("torch")):
         yield
         return

@@ -116,7 +116,7 @@ class WorkerRequest:
 
     @classmethod
     def for_job(cls, spec: JobSpec) -> Self:
-        """A job has one worker on each of its nodes."""
+        """The request for a job: one worker on each of its nodes."""
         cpus = spec.cpus or (None if spec.gpus else spec.slots[0])
         return cls(workers=spec.nodes, gpus=spec.gpus, cpus=cpus, memory=spec.memory or None, per_host=1)
 
@@ -129,7 +129,7 @@ class Placement:
 
 
 def place_workers(request: WorkerRequest, nodes: Sequence[Mapping[str, float]]) -> Placement:
-    """Raises `BadInput` if the request would not fit even with all nodes idle."""
+    """Assign the workers to bundles. Raises `BadInput` if the request would not fit even with all nodes idle."""
     if request.whole_nodes:
         return _whole_nodes(request, nodes)
     worker = _worker_resources(request, nodes)
@@ -153,7 +153,7 @@ def place_workers(request: WorkerRequest, nodes: Sequence[Mapping[str, float]]) 
 
 
 def _describe(groups: Sequence[Mapping[str, float]]) -> str:
-    """Such as `2 x (8 CPU, 4 GPU) + 1 x (2 CPU)`."""
+    """The bundles as text, such as `2 x (8 CPU, 4 GPU) + 1 x (2 CPU)`."""
     counts = Counter(", ".join(_quantities(amounts)) or "nothing" for amounts in groups)
     return " + ".join(f"{count} x ({text})" for text, count in counts.items())
 
@@ -170,7 +170,7 @@ def _worker_resources(request: WorkerRequest, nodes: Sequence[Mapping[str, float
 
 
 def _default_cpus(request: WorkerRequest, nodes: Sequence[Mapping[str, float]]) -> float:
-    """Based on the node with the fewest CPUs per GPU, and rounded down, so that every GPU can get a worker."""
+    """A worker's CPUs, from the node with the fewest per GPU. Rounded down, so that every GPU can get a worker."""
     needed = request.gpus * min(request.per_host or 1, request.workers)
     shares = [node.get("CPU", 0) * request.gpus / node["GPU"] for node in nodes if node.get("GPU", 0) >= needed]
     share = min(shares, default=1)

@@ -49,7 +49,7 @@ class RayScheduler(Scheduler):
         self._waiting: dict[WorkerRequest, Path] = {}  # for each size of job, one that may still be waiting
 
     def submit(self, job: Job, secrets: Mapping[str, str]) -> str | None:
-        """Secrets are not sent, because Ray's dashboard would show them to everyone."""
+        """Send the job to Ray, or hold it back. Secrets are not sent: Ray's dashboard would show them to all."""
         refuse_on_errors(_job_problems(job) or self._capacity_problems(job))
         if recorded_job_id(job.folder):
             return job.name
@@ -60,7 +60,7 @@ class RayScheduler(Scheduler):
             (job.folder / HELD).touch()
             write_json(job.folder / ACCEPTED, asdict(Accepted(job.name)), versions.JOB)
             put_behind(earlier, job.folder)
-        if not (earlier and is_waiting(earlier)):  # asked again, because its runner may have just missed our note
+        if not (earlier and is_waiting(earlier)):  # check again: its runner may not have seen this job
             self.send(job.folder)
         self._waiting[request] = job.folder
         return job.name
@@ -113,7 +113,7 @@ class RayScheduler(Scheduler):
         return True  # jobs get the environment that Ray was started with
 
     def _restart_lines(self, queued: list[Path]) -> None:
-        """A runner that was stopped or lost while it waited has not sent the job behind it."""
+        """Send the held jobs that are stuck, because the runner ahead of them was stopped or lost while it waited."""
         lines = defaultdict(list)
         for folder in queued:
             if spec := read_record(folder / SPEC, JobSpec):
@@ -124,7 +124,7 @@ class RayScheduler(Scheduler):
                 self.send(line[0])
 
     def _capacity_problems(self, job: Job) -> list[Problem]:
-        """Ray would leave a job that is too large for the cluster pending for ever."""
+        """Report a job that is too large for the cluster. Ray would leave it pending for ever."""
         try:
             place_workers(WorkerRequest.for_job(job.spec(self.name)), self._nodes())
         except BadInput as error:

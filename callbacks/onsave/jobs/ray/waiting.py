@@ -1,7 +1,7 @@
 """Keeps jobs out of Ray while an earlier one with the same resources waits there.
 
 A job that waits in Ray has two processes on the head node. A held job is only a folder. Each job's folder names the
-next, and its runner sends that one to Ray when it has got its own nodes. So the line moves without the submitter.
+next, and its runner sends that one to Ray when it has got its own nodes. So the queue moves without the submitter.
 """
 
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ def put_behind(earlier: Path, folder: Path) -> None:
 
 
 def next_to_send(folder: Path) -> Path | None:
-    """The held job whose turn comes after this one. Cancelled jobs are passed over."""
+    """The held job whose turn comes after this one. Cancelled jobs are skipped."""
     following = next((job for job in _jobs_behind(folder) if not recorded_outcome(job)), None)
     return following if following and is_held(following) else None
 

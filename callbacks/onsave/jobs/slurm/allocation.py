@@ -74,11 +74,11 @@ class SlurmAllocation(Allocation):
         return self._requeue(spec.requeues)
 
     def _is_preempted(self) -> bool:
-        """During a partition's GraceTime only the job's steps get SIGTERM, and the log does not say why."""
+        """Whether Slurm is preempting the job. During GraceTime only its steps get SIGTERM, with no reason logged."""
         return self._squeue("--Format=PreemptTime").isdigit()
 
     def _requeue(self, allowed: int) -> JobStatus | None:
-        """None if the job is back in the queue, or else its failure."""
+        """Put the job back into the queue. Returns None if that worked, or else the job's failure."""
         job_id, used = self.job_id, int(os.environ.get("SLURM_RESTART_COUNT", 0))
         if used >= allowed:
             reason = f"it was preempted, and has used all its requeues ({allowed})"

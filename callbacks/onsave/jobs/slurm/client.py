@@ -75,7 +75,7 @@ def controller_is_up() -> bool:
 
 
 def is_configured() -> bool:
-    """Where Slurm is installed but not set up, its commands would search the DNS for a controller."""
+    """Whether Slurm has a configuration here. Without one, its commands would search the DNS for a controller."""
     if not (scontrol := shutil.which("scontrol")):
         return False
     folders = [*map(Path, _CONFIG_FOLDERS), Path(scontrol).resolve().parent.parent / "etc"]

@@ -20,8 +20,8 @@ _NOT_INHERITED = re.compile(
 )
 _OWN_KEYS = ("partition", "account", "qos", "clusters")
 
-# Reasons for waiting that end when other jobs do. With any other, a job may wait for ever.
-_WAITS_ITS_TURN = re.compile(
+# Pending reasons that end when other jobs finish. With any other reason, a job may wait for ever.
+_WAITS_FOR_OTHER_JOBS = re.compile(
     r"Priority|Resources|Licenses|Prolog|.*(higher priority|other job|MaxJobs|PerUser|PerAccount).*"
     r"|(Assoc|QOS)Grp(?!.*((?<!Run)Minutes|Wall)).*"
 )
@@ -72,7 +72,7 @@ def require_will_run(status: JobStatus, folder: Path) -> None:
     """Check that a released job has started, or only waits for other jobs to end."""
     if status.ended and status.state != "succeeded":
         raise JobRefused(f"{status.reason}. Its folder is {folder}.")
-    if status.state != "queued" or _WAITS_ITS_TURN.fullmatch(status.reason):
+    if status.state != "queued" or _WAITS_FOR_OTHER_JOBS.fullmatch(status.reason):
         return
     if _NEVER_STARTS.search(status.reason):
         raise JobRefused(f"Slurm gives the reason {status.reason}. Check the follow_up settings of slurm.")

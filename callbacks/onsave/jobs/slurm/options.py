@@ -81,5 +81,5 @@ def requested(settings: "SlurmSettings", option: str) -> str | None:
 
 
 def cluster_flags(clusters: str | None) -> list[str]:
-    """Without this, Slurm's commands know only the local cluster."""
+    """The flags that send a command to these clusters. Without them, it knows only the local cluster."""
     return [f"--clusters={clusters}"] if clusters else []

@@ -23,7 +23,7 @@ Fields = dict[str, str]
 
 @dataclass(frozen=True)
 class NodeResources:
-    """What jobs can have of a node. That leaves out the cores and the memory that are kept for the system."""
+    """The resources of a node that jobs can use: all except the cores and memory reserved for the system."""
 
     gpus: int
     cpus: int
@@ -58,7 +58,7 @@ class Partition:
         return [int(cpus * gpus / node.gpus / node.threads_per_core) * node.threads_per_core for node, cpus in usable]
 
     def memory_for(self, gpus: int, cpus: int) -> list[int]:
-        """The same for memory, in MiB. A job with a larger share of the CPUs gets that share of the memory."""
+        """The MiB that go with these GPUs, on each node. A job with a larger share of the CPUs gets that share."""
         if self._has_default("DefMemPerGPU") or "MEMORY" not in self.config.get("SelectTypeParameters", ""):
             return []
         limit = min(self._limit("MaxMemPerNode"), self._limit("MaxMemPerCPU") * (cpus or math.inf))
@@ -114,7 +114,7 @@ def _show(cluster: str, what: str) -> str:
 
 
 def _records(output: str) -> list[Fields]:
-    """Of two equal keys the first counts: free text, such as a node's Reason, comes last."""
+    """Parse each line of scontrol into fields. The first of two equal keys wins, because free text comes last."""
     return [dict(reversed(re.findall(r"(\w+)=(\S*)", line))) for line in output.splitlines()]
 
 
@@ -131,5 +131,5 @@ def _node(fields: Fields) -> NodeResources:
 
 
 def _number(fields: Fields, name: str) -> int:
-    """0 for a field that is missing or UNLIMITED."""
+    """A field as a number. 0 if it is missing or UNLIMITED."""
     return int(value) if (value := fields.get(name, "")).isdigit() else 0

@@ -70,7 +70,7 @@ def has_jobs_in_account(account: str | None, clusters: str | None) -> bool:
 
 
 def _user_flags(users: set[int]) -> list[str]:
-    """squeue gives no jobs and no failing status for a user that this host does not know, so then list everyone's."""
+    """squeue's filter for these users. Empty if this host does not know one: squeue would then list no jobs."""
     try:
         return ["--user=" + ",".join(pwd.getpwuid(user).pw_name for user in sorted(users))]
     except KeyError:

@@ -1,4 +1,4 @@
-"""What an error from sbatch means for the job: it waits, it is refused for good, or it is tried a few more times."""
+"""What an error from sbatch means for the job: it waits, it is refused permanently, or it is tried a few more times."""
 
 import re
 
@@ -35,7 +35,7 @@ _ADVICE = {
 
 
 def translate_sbatch_error(error: SlurmError) -> JobRefused | SchedulerUnavailable:
-    """Every message keeps Slurm's words."""
+    """The error to raise for a failed sbatch. Its message always includes Slurm's own."""
     words, verdict = str(error).rstrip("."), _verdict(error)
     if "could not be run" in verdict:
         return JobPostponed(f"{words}. {_FROM_A_LOGIN_NODE}")
@@ -68,12 +68,12 @@ def is_submit_limit(error: SlurmError | str) -> bool:
 
 
 def may_be_wrong_account(error: SlurmError) -> bool:
-    """Sites make users name an account by giving the default one a limit of zero jobs."""
+    """Whether a submit limit may mean a wrong account. Some sites give the default account a limit of zero jobs."""
     return "AssocMaxSubmitJobLimit" in str(error)
 
 
 def found_no_nodes(error: SlurmError) -> bool:
-    """`--test-only` says this also when the nodes exist but are drained."""
+    """Whether sbatch found no suitable nodes. `--test-only` also says this when they exist but are drained."""
     return "node configuration is not available" in _verdict(error)
 
 

@@ -104,7 +104,7 @@ class SlurmScheduler(Scheduler):
         return sbatch_script(job, self._slurm)
 
     def check(self, job: Job) -> list[Problem]:
-        """What may pass by itself is a warning, so that maintenance does not end a run at its next requeue."""
+        """What would prevent the job from running. A temporary cause only warns, so maintenance does not end a run."""
         if not shutil.which("sbatch"):
             message = "the scheduler is slurm, but sbatch is not on the PATH. Add it, or set scheduler: local."
             return [Problem(f"{message} In a container, set worker: false.", ("onsave", "scheduler"))]
@@ -225,13 +225,13 @@ class SlurmScheduler(Scheduler):
                 message = f"the nodes that the job needs are down or drained ({error}). It will wait for them."
                 yield Problem(message, _SETTINGS_KEY, warning=True)
             elif replies.is_submit_limit(error):
-                message = f"Slurm takes no more jobs at present: {error}. If that does not pass, set slurm.account."
+                message = f"Slurm takes no more jobs at present: {error}. If this continues, set slurm.account."
                 yield Problem(message, _SETTINGS_KEY, warning=True)
             else:
                 raise replies.translate_sbatch_error(error) from None
 
     def _partition_problems(self, job: Job) -> Iterator[Problem]:
-        """Slurm accepts these jobs, also with `--test-only`, and leaves them pending."""
+        """Problems for which Slurm accepts a job, even with `--test-only`, and then leaves it pending."""
         if not (partitions := self._partitions):
             return
         names, asked = ",".join(each.name for each in partitions), job.resources.time or self._slurm.time
@@ -267,7 +267,7 @@ class SlurmFollowUps(SlurmScheduler, FollowUpScheduler):
         return super().submit(job, secrets)
 
     def _change_to_default_partition(self) -> bool:
-        """Many GPU partitions refuse a job without GPUs. False if there is no other partition to try."""
+        """Try the default partition: many GPU partitions refuse a job without GPUs. False if that is not an option."""
         if self._slurm.follow_up_partition or not self._slurm.partition:
             return False
         self._slurm = self._slurm.model_copy(update={"partition": None, "qos": self._slurm.follow_up_qos})
@@ -279,7 +279,7 @@ class SlurmFollowUps(SlurmScheduler, FollowUpScheduler):
         return not accepted or accepted.cluster in ("", os.environ.get("SLURM_CLUSTER_NAME"))
 
     def release(self, job: Job, job_id: str) -> None:
-        """While a job has a dependency, squeue gives that as its reason, and hides any limit that it exceeds."""
+        """Remove the job's dependency, and check that it will run. A dependency hides any other reason in squeue."""
         problems = self.check(job)
         if not all(problem.warning for problem in problems) and self._change_to_default_partition():
             problems = self.check(job)  # an earlier start of this training job has submitted it there
@@ -298,7 +298,7 @@ class SlurmFollowUps(SlurmScheduler, FollowUpScheduler):
         follow_ups.require_will_run(status, job.folder)
 
     def _fit_to_site(self, job: Job) -> Job:
-        """A job over the partition's time limit would be pending for ever. A shorter one has a successor."""
+        """Cut the time to the partition's limit, or the job would never start. Another follow-up continues its work."""
         minutes, seconds = divmod(int(min(parse_duration(self._slurm.follow_up_time), self._time_limit())), 60)
         changes: dict[str, object] = {"time": f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"}
         if dict(parse_options(self._slurm.options)).keys() & MEMORY_OPTIONS:

@@ -36,7 +36,7 @@ def sbatch_script(job: Job, settings: SlurmSettings) -> str:
 
 
 def sbatch_environment(job: Job, settings: SlurmSettings, environment: Mapping[str, str]) -> dict[str, str]:
-    """A variable such as SBATCH_PARTITION overrides the script, so remove those whose option the script sets."""
+    """The environment for sbatch, without variables such as SBATCH_PARTITION that would override the script."""
     names = [*_options(job, settings), *dict(parse_options(_extra_options(job, settings)))]
     conflicting = {variable for name in names for variable in variables_of(name)}
     return {
@@ -57,7 +57,7 @@ def gpus_per_node(job: Job, settings: SlurmSettings) -> int:
 
 
 def count_gpus(gres: str) -> int:
-    """In a list such as `gpu:h100:8(S:0-1),shard:16`. A GPU without a count is one."""
+    """The number of GPUs in a list such as `gpu:h100:8(S:0-1),shard:16`. A GPU without a count is one."""
     found = re.findall(r"(?:^|,)(?:gres[/:])?gpu(?::[^:=,(]+)*?(?:[:=](\d+))?(?=[(,]|$)", gres)
     return sum(int(count or 1) for count in found)
 
