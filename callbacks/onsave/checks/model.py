@@ -20,7 +20,7 @@ from onsave.base.errors import BadInput, OnsaveError, Problem, warn_or_raise
 from onsave.base.logging import logger
 from onsave.checks.adapter import AdapterCheck
 from onsave.export.generation_config import require_loadable_generation_config
-from onsave.export.loader import Comparison, compare_with_loader, is_separate, is_tensor_parallel, some_of
+from onsave.export.loader import TensorDifferences, compare_with_loader, is_separate, is_tensor_parallel, some_of
 from onsave.export.meta_copy import MetaCopier
 from onsave.export.model_files import trained_adapter
 from onsave.export.tracing import base_of, has_adapter, parameters_behind_logits, trace_mapping
@@ -39,7 +39,7 @@ class Training:
 
 
 def check_model(model: nn.Module, processing_class: Any, training: Training) -> str | None:
-    """Log warnings and raise `BadInput`. For an adapter on a Hub model, return the commit of that model."""
+    """Check the model: log warnings, and raise `BadInput` for errors. Returns the Hub commit of an adapter's base."""
     copier, commit = MetaCopier(model), None
     problems: list[Problem] = []
     meta = copier.module(model)
@@ -50,15 +50,15 @@ def check_model(model: nn.Module, processing_class: Any, training: Training) -> 
             if has_adapter(part):
                 adapter = AdapterCheck(part, copier.originals, processing_class, training.uses_harness)
                 earlier_commit = trained_adapter(training.resumed_template).base_commit
-                problems += _as_far_as_possible(adapter.problems(load_options, earlier_commit))
+                problems += _warn_on_crash(adapter.problems(load_options, earlier_commit))
                 commit = adapter.base_commit
-            problems += _as_far_as_possible(_model_problems(part, training))
+            problems += _warn_on_crash(_model_problems(part, training))
     warn_or_raise(problems + list(_problems_of_own_save(meta, training)))
     return commit
 
 
-def _as_far_as_possible(problems: Iterator[Problem]) -> Iterator[Problem]:
-    """A model that the check does not understand may still be right."""
+def _warn_on_crash(problems: Iterator[Problem]) -> Iterator[Problem]:
+    """Yield the problems. If the check itself crashes, yield a warning, because the model may still be right."""
     try:
         yield from problems
     except Exception as error:
@@ -68,7 +68,7 @@ def _as_far_as_possible(problems: Iterator[Problem]) -> Iterator[Problem]:
 
 @contextmanager
 def _same_random_state() -> Iterator[None]:
-    """Building a model can draw random numbers, also on the meta device."""
+    """Restore the random state after the block. Building a model can draw random numbers, even on the meta device."""
     state = random.getstate()
     with torch.random.fork_rng(devices=[]):
         yield
@@ -86,7 +86,7 @@ def _trained_models_in(module: nn.Module) -> list[nn.Module]:
 
 
 def _parts_that_are_saved(model: nn.Module, training: Training) -> list[nn.Module]:
-    """A Trainer that has its own way to save a wrapper is taken to save the models inside it as usual."""
+    """The models to check. If a custom Trainer saves a wrapper, assume that it saves the inner models as usual."""
     return _trained_models_in(model) if training.saves_own_way and not _is_library_model(model) else [model]
 
 
@@ -107,7 +107,7 @@ def _is_sentence_transformer(model: nn.Module) -> bool:
 
 
 def _model_problems(whole: nn.Module, training: Training) -> Iterator[Problem]:
-    """For an adapter, only whether a harness can score its base: `AdapterCheck` compares the tensors."""
+    """Problems with loading or scoring a revision. An adapter's tensors are compared by `AdapterCheck` instead."""
     model, name = base_of(whole), type(base_of(whole)).__name__
     if _is_sentence_transformer(model):
         yield Problem(
@@ -141,13 +141,13 @@ def _model_problems(whole: nn.Module, training: Training) -> Iterator[Problem]:
         )
 
 
-def _compare(model: nn.Module, compare_tensors: bool) -> Comparison | None:
+def _compare(model: nn.Module, compare_tensors: bool) -> TensorDifferences | None:
     config = getattr(model, "config", None)
     if not isinstance(config, PretrainedConfig):
         return None
     if not compare_tensors or getattr(config, "quantization_config", None) or is_tensor_parallel(model):
         found = compare_with_loader(model, {})
-        return Comparison(found.loader) if found else None
+        return TensorDifferences(found.loader) if found else None
     try:
         mapping = trace_mapping(model)
     except Exception as error:
@@ -164,14 +164,14 @@ def _compare(model: nn.Module, compare_tensors: bool) -> Comparison | None:
         # Loading can change the tensors in ways that saving reverses, as fused kernels do.
         saved = {name: output.shape for name, output in mapping.outputs.items()}
         if saved == {name: output.shape for name, output in trace_mapping(found.loader).outputs.items()}:
-            return Comparison(found.loader)
+            return TensorDifferences(found.loader)
         parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
         buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)} - parameters
         found.unexpected = [name for name in found.unexpected if name not in buffers and "_extra_state" not in name]
     return found
 
 
-def _differences(model: nn.Module, found: Comparison, training: Training) -> Iterator[Problem]:
+def _differences(model: nn.Module, found: TensorDifferences, training: Training) -> Iterator[Problem]:
     loader, name, loader_name = found.loader, type(model).__name__, type(found.loader).__name__
     has_own_code = type(model) is not type(loader)
     removed = [] if found.unexpected else [each for each in found.missing if is_separate(each, model, loader)]

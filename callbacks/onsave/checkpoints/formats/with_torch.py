@@ -17,7 +17,7 @@ import torch.distributed.checkpoint as dcp
 
 from onsave.base import compat
 from onsave.base.errors import OnsaveError
-from onsave.checkpoints.formats.dcp import Index, read_index
+from onsave.checkpoints.formats.dcp_index import Index, read_index
 from onsave.checkpoints.formats.errors import parsing
 from onsave.checkpoints.formats.lazy_tensor import LazyTensor, from_function, torch_dtype
 
@@ -63,11 +63,11 @@ class DcpReader:
         self.paths = metadata.planner_data  # the keys of each entry in the nested state dict
 
     def shape(self, name: str) -> torch.Size | None:
-        """None for a value that is not a tensor."""
+        """The shape of an entry, or None if it is not a tensor."""
         return getattr(self.entries[name], "size", None)
 
     def read_into(self, targets: dict[str, Any]) -> None:
-        """Tensors are filled in place, and other values are replaced."""
+        """Load the entries that `targets` names. Tensors are filled in place, and other values are replaced."""
         planner = _SafePlanner()
         with torch.no_grad(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is")  # each rank reads alone, on purpose
