@@ -16,9 +16,9 @@ from typing import Any
 _WRAPPED = {
     "trl.cli.commands.training": ("TrainingCommand", "run", "trl.hook.run_command"),
     "trl.scripts.utils": ("TrlParser", "parse_args_and_config", "trl.hook.parse_arguments"),
-    "swift.cli.main": ("", "parse_yaml_args", "frameworks.swift.read_config"),
-    "swift.pipelines.base": ("SwiftPipeline", "_parse_args", "frameworks.swift.parse_arguments"),
-    "llamafactory.train.tuner": ("", "run_exp", "frameworks.llamafactory.run_experiment"),
+    "swift.cli.main": ("", "parse_yaml_args", "frameworks.swift.hook.read_config"),
+    "swift.pipelines.base": ("SwiftPipeline", "_parse_args", "frameworks.swift.hook.parse_arguments"),
+    "llamafactory.train.tuner": ("", "run_exp", "frameworks.llamafactory.hook.run_experiment"),
 }
 
 

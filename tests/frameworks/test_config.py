@@ -1,6 +1,7 @@
 """What can be tested without the frameworks."""
 
 import json
+import pkgutil
 import subprocess
 import sys
 import tomllib
@@ -9,11 +10,12 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
+import _onsave_hook
 from onsave.base.errors import Problem
-from onsave.frameworks import KEYS, uses_onsave
 from onsave.frameworks.config import BeforeTraining, FrameworkConfig
+from onsave.frameworks.keys import KEYS, uses_onsave
 from onsave.frameworks.llamafactory.run import with_text_of_overrides
-from onsave.frameworks.swift import split_flags
+from onsave.frameworks.swift.hook import split_flags
 from onsave.settings.recipe import OUR_KEYS
 from tests.support import ranks, runs
 from tests.support.recipes import ROOT, fenced
@@ -102,15 +104,20 @@ def test_the_modules_that_every_run_loads_import_nothing_else_of_onsave():
     code = f"""
 import pkgutil, sys, types
 sys.modules["axolotl.integrations.base"] = types.SimpleNamespace(BasePlugin=object)
-import onsave.frameworks.swift, onsave.frameworks.llamafactory
+import onsave.frameworks.swift.hook, onsave.frameworks.llamafactory.hook
 plugin, cfg = pkgutil.resolve_name({entry_points["axolotl.plugins"]["onsave"]!r})(), {{"system_prompt": "Be brief."}}
 plugin.register(cfg), plugin.load_datasets(cfg), plugin.post_trainer_create(cfg, None)
 assert plugin.get_input_args() is None
 print(*(name for name in sys.modules if name.startswith(("onsave.", "torch"))))
 """
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    plugins = [f"onsave.frameworks{end}" for end in ("", ".axolotl", ".llamafactory", ".swift")]
-    assert sorted(loaded) == ["onsave._public", *plugins]
+    light = ["axolotl", "axolotl.plugin", "keys", "llamafactory", "llamafactory.hook", "swift", "swift.hook"]
+    assert sorted(loaded) == ["onsave._public", "onsave.frameworks", *(f"onsave.frameworks.{name}" for name in light)]
+
+
+def test_every_function_that_the_hook_names_exists():
+    for *_, replacement in _onsave_hook._WRAPPED.values():
+        assert callable(pkgutil.resolve_name(f"onsave.{replacement}"))
 
 
 @pytest.mark.slow
@@ -137,11 +144,11 @@ def test_a_revision_has_what_the_frameworks_own_callbacks_write_to_a_checkpoint(
 def test_only_the_named_subclass_saves_like_the_trainer():
     from transformers import Trainer
 
-    from onsave.trainer import internals
+    from onsave.trainer.internals import patching
 
     def overriding(base):
         return type("Subclass", (base,), {"_save": lambda self: None})
 
-    internals.treat_saves_as_stock(theirs := overriding(Trainer))
-    assert internals.is_inherited(object.__new__(theirs), "_save")
-    assert not internals.is_inherited(object.__new__(overriding(theirs)), "_save")
+    patching.treat_saves_as_stock(theirs := overriding(Trainer))
+    assert patching.is_inherited(object.__new__(theirs), "_save")
+    assert not patching.is_inherited(object.__new__(overriding(theirs)), "_save")

@@ -24,7 +24,6 @@ import onsave
 from onsave.checkpoints import layout
 from onsave.checkpoints.stamp import sizes_of_rank
 from onsave.ledger.ledger import Ledger
-from onsave.trainer import internals
 from onsave.trainer.callback import SharedCallback
 from tests.support import tiny
 
@@ -103,7 +102,7 @@ def saves_of_many_ranks(output_dir, shapes, world, *, saves=1):
     shutil.copytree(first, unstamped := output_dir / "_unstamped", copy_function=os.link)
     with one_rank_of(world), pytest.MonkeyPatch.context() as patch:
         patch.setattr(dist, "all_gather_object", all_gather_object)
-        patch.setattr(internals, "saves_only_shards", lambda trainer: True)
+        patch.setattr("onsave.trainer.internals.saves.saves_only_shards", lambda trainer: True)
         for trainer.state.global_step in range(1, saves + 1):
             if not (folder := layout.folder_of(output_dir, trainer.state.global_step)).exists():
                 shutil.copytree(unstamped, folder, copy_function=os.link)  # not earlier: that would be a rollback

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import IterableDataset, Sampler, WeightedRandomSampler
 from transformers import DataCollatorForLanguageModeling, Trainer, default_data_collator
 
-from onsave.trainer.internals import save_checkpoint
+from onsave.trainer.internals.saves import save_checkpoint
 from tests.support import ranks, tiny
 from tests.support.resuming import (
     Hook,

@@ -1,23 +1,5 @@
 """Runs onsave's callbacks under axolotl, ms-swift and LLaMA-Factory, with the keys in the framework's own config.
 
-A framework loads its module in every run. So these modules import the rest of onsave only once they have found a key.
+A framework loads its `plugin` or `hook` module in every run. That module imports the framework's `run` module, and the
+rest of onsave, only if the config has one of onsave's keys.
 """
-
-from collections.abc import Mapping
-from typing import Any
-
-# The same as `settings.recipe.OUR_KEYS`, which would take a tenth of a second to import.
-KEYS = (
-    "callbacks",
-    "hub_model_revision",
-    "overwrite_hub_revision",
-    "system_prompt",
-    "benchmarks",
-    "onsave",
-    "push_to_hub_revision",
-)
-
-
-def uses_onsave(config: Mapping[str, Any]) -> bool:
-    """A `system_prompt` alone does not count: configs without onsave may have one."""
-    return any(config.get(key) for key in KEYS if key != "system_prompt")

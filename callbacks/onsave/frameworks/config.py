@@ -14,14 +14,14 @@ from transformers import Trainer, TrainerCallback
 from onsave.base.errors import OnsaveError, Problem, Problems, report_error, warn_early
 from onsave.base.files import absolute
 from onsave.checks.preflight import preflight
-from onsave.frameworks import KEYS
+from onsave.frameworks.keys import KEYS
 from onsave.settings.parse import flattened, parse_settings
 from onsave.settings.recipe import Recipe, load_recipe, our_keys
 from onsave.settings.run import TRAINER_KEYS
 from onsave.settings.scalars import parse_number
-from onsave.trainer import internals
 from onsave.trainer.arguments import argument_problems
 from onsave.trainer.attach import attach
+from onsave.trainer.internals import patching
 from onsave.trainer.registry import callback_problems
 
 
@@ -64,7 +64,7 @@ class FrameworkConfig:
         keys: dict[str, Any] = self._keys | {"trust_remote_code": self.settings.trust_remote_code}
         with self._exit_on_error():
             attach(trainer, **keys)
-        internals.wrap(trainer, "train", self._train)
+        patching.wrap(trainer, "train", self._train)
 
     def _train(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         with self._exit_on_error():
@@ -87,7 +87,7 @@ class BeforeTraining(TrainerCallback):
         self._set_up = set_up
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        trainer = internals.calling_trainer()
+        trainer = patching.calling_trainer()
         original = trainer.train
 
         def train(*args: Any, **kwargs: Any) -> Any:

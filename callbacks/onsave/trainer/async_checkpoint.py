@@ -14,9 +14,8 @@ from onsave.checkpoints import ranks
 from onsave.state.async_writer import AsyncWriter, unsupported_error
 from onsave.state.pending import PendingCheckpoint, prepare_output_dir
 from onsave.state.saving import ProcessorFiles
-from onsave.trainer import internals
 from onsave.trainer.callback import OnsaveCallback
-from onsave.trainer.internals import async_save
+from onsave.trainer.internals import async_save, patching
 from onsave.trainer.internals.compat import rotate_checkpoints
 
 # These change the weights outside an optimizer step, and through `.data`, where torch does not count it.
@@ -42,7 +41,7 @@ class AsyncCheckpointCallback(OnsaveCallback):
             raise unsupported_error(*setup)
         self._processor_files = ProcessorFiles()
         async_save.intercept_saves(trainer, save=self._save, loop=self._loop, finalize=self._finalize)
-        internals.wrap(trainer.callback_handler, "on_save", self._defer_on_save)
+        patching.wrap(trainer.callback_handler, "on_save", self._defer_on_save)
         self.shared.finish_async_save = self._finish_save
         self.shared.exchange.subscribe(self._offer_finished_step, self._receive_finished_step)
 

@@ -15,12 +15,12 @@ from onsave.run.lock import unlock
 from onsave.state import live
 from onsave.state.restoring import check_zero_partitions, restore_weights
 from onsave.state.supplement import Supplement, read_supplement, restore_parameters, write_supplement
-from onsave.trainer import internals, tracker_runs
+from onsave.trainer import tracker_runs
 from onsave.trainer.arguments import NOTHING_TO_RESUME
 from onsave.trainer.callback import OnsaveCallback
 from onsave.trainer.callback_states import restore_callback_states
 from onsave.trainer.global_batch import check_global_batch
-from onsave.trainer.internals import compat, trl_state
+from onsave.trainer.internals import compat, patching, trl_state
 from onsave.trainer.internals.data_position import DataPosition, workers_draw_random_numbers
 from onsave.trainer.internals.resume import ResumeHooks, resume_strictly
 from onsave.trainer.run_end import RunEnd
@@ -38,9 +38,9 @@ class AutoResumeCallback(OnsaveCallback):
             raise BadInput(NOTHING_TO_RESUME)
         self._position, self._end = DataPosition(trainer), RunEnd(trainer)
         self._begin(None)
-        internals.wrap(trainer, "train", self._train)
-        internals.wrap(trainer, internals.FINALIZE, self._finalize)
-        internals.wrap(trainer.callback_handler, "on_train_begin", self._continue_tracker_runs)
+        patching.wrap(trainer, "train", self._train)
+        patching.wrap(trainer, patching.FINALIZE, self._finalize)
+        patching.wrap(trainer.callback_handler, "on_train_begin", self._continue_tracker_runs)
         hooks = ResumeHooks(self._save, self._load_weights, self._load_progress, self._check, self._has_ended)
         resume_strictly(trainer, hooks)
 

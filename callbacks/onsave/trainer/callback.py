@@ -22,11 +22,10 @@ from onsave.settings.parse import flattened, parse_settings
 from onsave.settings.run import TRAINER_KEYS, Settings
 from onsave.settings.types import parse_duration
 from onsave.state.pending import prepare_output_dir
-from onsave.trainer import internals
 from onsave.trainer.arguments import argument_problems
 from onsave.trainer.exchange import Exchange
-from onsave.trainer.internals import compat
-from onsave.trainer.internals.published_weights import allow_saving_tied_weights, saves_own_way
+from onsave.trainer.internals import compat, patching, saves
+from onsave.trainer.internals.published_weights import allow_saving_tied_weights, save_weights, saves_own_way
 from onsave.trainer.save_every import SaveClock
 
 
@@ -52,12 +51,12 @@ class SharedCallback(TrainerCallback):
         if self._tune_trial:
             trainer.args.output_dir = str(folder_for(self._tune_trial, Path(trainer.args.output_dir)))
         self.trial = self._tune_trial  # the name of the sweep's trial that is being trained
-        self.output_dir = internals.run_dir(trainer)
+        self.output_dir = saves.run_dir(trainer)
         self.manager = CheckpointManager(self.output_dir)
         compat.add_missing_methods(trainer)
-        internals.wrap(trainer, internals.SAVE, self._before_save)
+        patching.wrap(trainer, patching.SAVE, self._before_save)
         allow_saving_tied_weights(trainer)
-        internals.wrap(trainer, "train", self._train)
+        patching.wrap(trainer, "train", self._train)
 
     @classmethod
     def of(cls, trainer: Trainer) -> "SharedCallback":
@@ -84,7 +83,7 @@ class SharedCallback(TrainerCallback):
 
     def update_manager(self) -> None:
         """The Trainer's folder can change until it trains, and each trial of a sweep has its own."""
-        self.output_dir = internals.run_dir(self.trainer)
+        self.output_dir = saves.run_dir(self.trainer)
         self.trial = self.output_dir.name if self.trainer.state.is_hyper_param_search else self._tune_trial
         settings = for_trial(self.settings, self.trial) if self.trial else self.settings
         self.manager._use_for_trainer(self.output_dir, settings)
@@ -94,17 +93,17 @@ class SharedCallback(TrainerCallback):
         if self.finish_async_save:
             self.finish_async_save()
         if self._saved_step != self.trainer.state.global_step:
-            internals.save_checkpoint(self.trainer)
+            saves.save_checkpoint(self.trainer)
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
-        trainer, step, only_shards = self.trainer, state.global_step, internals.saves_only_shards(self.trainer)
+        trainer, step, only_shards = self.trainer, state.global_step, saves.saves_only_shards(self.trainer)
         ranks.on_main(lambda: warn_or_raise(argument_problems(self.settings, args, only_shards=only_shards)))
         self.update_manager()
         self.place_publisher()  # also if `remove_callback` has taken it out: the settings still say to publish
         self._saved_step, self.stopped_by_jit = step, False
         if only_shards and not self.finish_async_save:
             prepare_output_dir(self.output_dir)  # refuses a folder that the ranks do not share
-        processor = internals.processor_of(trainer)
+        processor = saves.processor_of(trainer)
         self.manager._begin(
             step,
             trainer.model,
@@ -156,7 +155,7 @@ class SharedCallback(TrainerCallback):
     def _stamp(self, folder: Path, step: int, sizes: dict[str, int]) -> None:
         stats = file_stats(folder)
         unseen = {name: size for name, size in sizes.items() if name not in stats or stats[name].st_size != size}
-        if not internals.saves_only_shards(self.trainer):  # then the hosts need not share a disk
+        if not saves.saves_only_shards(self.trainer):  # then the hosts need not share a disk
             unseen = {name: size for name, size in unseen.items() if (folder / name).exists() or "/" in name}
         elif missing := wait_for_files(folder, unseen):
             self.manager._incomplete[folder] = reason = f"{missing}, which another rank wrote, has not arrived"
@@ -181,7 +180,7 @@ class SharedCallback(TrainerCallback):
             unlock(self.output_dir)
 
     def _before_save(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        folder = layout.folder_of(internals.run_dir(self.trainer), self.trainer.state.global_step)
+        folder = layout.folder_of(saves.run_dir(self.trainer), self.trainer.state.global_step)
         self.stopped_by_jit |= (
             folder / layout.INCOMPLETE_MARKER
         ).exists() and self.trainer.control.should_training_stop
@@ -193,7 +192,7 @@ class SharedCallback(TrainerCallback):
     def _publish_baseline(self) -> None:
         folder = Ledger(self.output_dir).root / "baseline"
         ranks.on_main(lambda: remove_folder(folder))
-        internals.save_weights(self.trainer, folder)
+        save_weights(self.trainer, folder)
         ranks.barrier()
         if ranks.is_main():
             self.manager._add(folder, 0)
@@ -226,7 +225,7 @@ class OnsaveCallback(TrainerCallback):
         """Called once, on every rank, after the trainer is built."""
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.connect(internals.calling_trainer())
+        self.connect(patching.calling_trainer())
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._shared is None:

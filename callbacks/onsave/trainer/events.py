@@ -8,8 +8,8 @@ from onsave.base.logging import logger
 from onsave.checkpoints import ranks
 from onsave.ledger.events import EVENTS, Event
 from onsave.run.event_feed import EventFeed
-from onsave.trainer import internals
 from onsave.trainer.callback import SharedCallback
+from onsave.trainer.internals import patching
 
 
 class EventRelay:
@@ -19,9 +19,9 @@ class EventRelay:
         self._received: list[Event] = []
         # After all callbacks have had the Trainer's event, so that their order does not matter.
         handler = shared.trainer.callback_handler
-        internals.wrap(handler, "on_train_begin", self._then_begin)
-        internals.wrap(handler, "on_step_end", self._then_deliver)
-        internals.wrap(handler, "on_train_end", self._then_deliver)
+        patching.wrap(handler, "on_train_begin", self._then_begin)
+        patching.wrap(handler, "on_step_end", self._then_deliver)
+        patching.wrap(handler, "on_train_end", self._then_deliver)
 
     @property
     def _feed(self) -> EventFeed | None:
@@ -73,7 +73,7 @@ class EventRelay:
             handler.callbacks = everyone  # the method may call `trainer.log`
             return method(*args, event=event, **kwargs)
 
-        with internals.replaced(callback, **{name: with_event}):
+        with patching.replaced(callback, **{name: with_event}):
             return handler.call_event(name, trainer.args, trainer.state, control)
 
     def _deliver_after_training(self) -> None:

@@ -14,10 +14,9 @@ from onsave.checkpoints import layout, ranks
 from onsave.checkpoints.progress import Progress
 from onsave.settings.run import PUSH
 from onsave.state.averaged_weights import schedule_free
-from onsave.trainer import internals
 from onsave.trainer.callback import OnsaveCallback
 from onsave.trainer.events import EventRelay
-from onsave.trainer.internals import published_weights
+from onsave.trainer.internals import patching, published_weights, saves
 from onsave.trainer.internals.full_disk import retry_writes
 
 
@@ -37,14 +36,14 @@ class PushToHubRevisionCallback(OnsaveCallback):
             publisher = self if type(self) is PushToHubRevisionCallback else PushToHubRevisionCallback()
             publisher._shared, self.shared.publisher = self.shared, publisher
             self.shared.place_publisher()
-            internals.wrap(trainer, internals.FINALIZE, publisher._save_last_step)
+            patching.wrap(trainer, patching.FINALIZE, publisher._save_last_step)
             retry_writes(trainer, self.shared.manager._make_room)
             self._relay = EventRelay(self.shared)
             published_weights.save_averaged_weights_too(trainer)
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         if self._shared is None:  # it came through `add_callback`, which fires no event
-            self.connect(internals.calling_trainer())
+            self.connect(patching.calling_trainer())
             self.shared.on_train_begin(args, state, control)
             if self._relay:
                 self._relay.begin()
@@ -75,7 +74,7 @@ class PushToHubRevisionCallback(OnsaveCallback):
             return
         best = args.load_best_model_at_end and state.best_model_checkpoint
         final = Path(best) if best else layout.folder_of(shared.output_dir, state.global_step)
-        only_shards = internals.saves_only_shards(shared.trainer)  # then `save_model` writes no loadable model
+        only_shards = saves.saves_only_shards(shared.trainer)  # then `save_model` writes no loadable model
         manager._finish(state.global_step, final_checkpoint=final if only_shards else None)
         if shared.trial:
             manager._let_worker_exit()

@@ -15,7 +15,7 @@ from onsave.base.logging import logger
 from onsave.checkpoints import layout, listing, ranks
 from onsave.checkpoints.stamp import save_id_of
 from onsave.run.changed_settings import differences, storable
-from onsave.trainer import internals
+from onsave.trainer.internals import patching
 
 _JIT_CALLBACK = "JITCheckpointCallback"  # it stops training for a preemption, which is not the end of the run
 
@@ -32,7 +32,7 @@ class RunEnd:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self.begin()
-        internals.wrap(trainer.callback_handler, "call_event", self._call_event)
+        patching.wrap(trainer.callback_handler, "call_event", self._call_event)
 
     def begin(self) -> None:
         """At each `train()`."""

@@ -6,8 +6,8 @@ from typing import Any
 from transformers import Trainer
 
 from onsave.checkpoints import ranks
-from onsave.trainer import internals
 from onsave.trainer.exchange import Exchange
+from onsave.trainer.internals import patching
 
 
 class SaveClock:
@@ -19,7 +19,7 @@ class SaveClock:
         self._due_at: float | None = None  # None once rank 0 has asked for a save
         self._asked_at_step = self._saved_step = -1
         exchange.subscribe(self._offer, self._receive)
-        internals.wrap(trainer, internals.SAVE, self._save)
+        patching.wrap(trainer, patching.SAVE, self._save)
 
     def start(self, interval: float) -> None:
         self._interval, self._due_at = interval, time.monotonic() + interval

@@ -16,8 +16,8 @@ from onsave.base.logging import logger
 from onsave.checkpoints import ranks
 from onsave.jobs.processes import PREEMPTED_FILE
 from onsave.jobs.schedulers import current_allocation
-from onsave.trainer import internals
 from onsave.trainer.callback import OnsaveCallback
+from onsave.trainer.internals import patching
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
@@ -31,7 +31,7 @@ class SaveOnPreemptionCallback(OnsaveCallback):
         self._former_handlers: dict[signal.Signals, Any] = {}
         self._send_now = self.shared.exchange.subscribe(self._offer, self._receive)
         self.shared.is_preempted = self._is_preempted
-        internals.wrap(trainer, internals.AFTER_STEP, self._after_step)
+        patching.wrap(trainer, patching.AFTER_STEP, self._after_step)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._agreed = self._has_paused = False

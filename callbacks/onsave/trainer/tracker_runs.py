@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from onsave.base.logging import logger
-from onsave.trainer import internals
+from onsave.trainer.internals import patching
 
 
 def active_runs() -> dict[str, str]:
@@ -29,10 +29,10 @@ def continuing(runs: Mapping[str, str]) -> Iterator[None]:
     """
     with ExitStack() as stack:
         if "wandb" in runs and (wandb := sys.modules.get("wandb")) and not _is_set("WANDB_RUN_ID", "WANDB_RESUME"):
-            stack.enter_context(internals.replaced(wandb, init=partial(wandb.init, id=runs["wandb"], resume="allow")))
+            stack.enter_context(patching.replaced(wandb, init=partial(wandb.init, id=runs["wandb"], resume="allow")))
         if "mlflow" in runs and (mlflow := sys.modules.get("mlflow")) and not _is_set("MLFLOW_RUN_ID"):
             start = partial(_start_mlflow_run, mlflow, mlflow.start_run, runs["mlflow"], stack)
-            stack.enter_context(internals.replaced(mlflow, start_run=start))
+            stack.enter_context(patching.replaced(mlflow, start_run=start))
         yield
 
 
@@ -46,5 +46,5 @@ def _start_mlflow_run(mlflow: Any, start_run: Any, run_id: str, stack: ExitStack
     except mlflow.MlflowException as error:
         logger.warning(f"cannot continue the MLflow run {run_id}, so a new one is started: {error}")
         return start_run(**options)
-    stack.enter_context(internals.replaced(mlflow, log_params=lambda *_, **__: None))  # MLflow refuses changed ones
+    stack.enter_context(patching.replaced(mlflow, log_params=lambda *_, **__: None))  # MLflow refuses changed ones
     return run

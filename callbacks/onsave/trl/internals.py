@@ -118,7 +118,7 @@ def stock_get_dataset() -> Any:
 def _import_name(module: str, name: str) -> Any:
     owner = import_module(module)
     if not hasattr(owner, name):
-        from onsave.trainer.internals import require  # imports torch, so not before the recipe's env is set
+        from onsave.trainer.internals.patching import require  # imports torch, which must wait for the recipe's env
 
         require(owner, name)
     return getattr(owner, name)

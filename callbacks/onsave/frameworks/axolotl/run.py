@@ -8,7 +8,7 @@ from onsave.base.errors import Problem
 from onsave.base.logging import logger
 from onsave.checkpoints import ranks
 from onsave.frameworks.config import FrameworkConfig
-from onsave.trainer import internals
+from onsave.trainer.internals import patching
 
 _SHARDING_KEYS = ("fsdp", "fsdp_config")
 _PARALLEL_KEYS = ("tensor_parallel_size", "context_parallel_size", "expert_parallel_size", "dp_shard_size")
@@ -38,9 +38,9 @@ class AxolotlRun:
             self._use_template_of_datasets(trainer.processing_class)
         if config.has("auto_resume"):
             cfg.auto_resume_from_checkpoints = False  # it picks the highest step, even if that is incomplete
-            internals.wrap(trainer, "train", self._note_checkpoint)
+            patching.wrap(trainer, "train", self._note_checkpoint)
         if config.has("async_checkpoint"):
-            internals.treat_saves_as_stock(AxolotlTrainer)  # they differ only for the sharded models that we refuse
+            patching.treat_saves_as_stock(AxolotlTrainer)  # they differ only for the sharded models that we refuse
         config.attach(trainer)
 
     def _problems(self) -> Iterator[Problem]:

@@ -11,12 +11,12 @@ from typing import Any
 from transformers import TrainerCallback
 
 from onsave.base.errors import Problem
-from onsave.frameworks import KEYS
 from onsave.frameworks.chat_template import Messages, use_training_template
 from onsave.frameworks.config import BeforeTraining, FrameworkConfig
+from onsave.frameworks.keys import KEYS
 from onsave.settings.recipe import DEFAULT_OUTPUT_DIR
 from onsave.settings.scalars import Unquoted
-from onsave.trainer import internals
+from onsave.trainer.internals import patching
 
 _OWN_TRAINERS = ("use_ray", "use_mca", "use_hyper_parallel", "use_kt")
 
@@ -51,7 +51,7 @@ class LlamaFactoryRun:
         if self._config.has("auto_resume") and not self._values.get("resume_from_checkpoint"):
             # LLaMA-Factory has chosen the highest step, even if that is incomplete.
             trainer.args.resume_from_checkpoint = None
-            internals.wrap(trainer, "train", _without_checkpoint)
+            patching.wrap(trainer, "train", _without_checkpoint)
 
 
 def with_text_of_overrides(values: dict[str, Any], overrides: list[str]) -> dict[str, Any]:

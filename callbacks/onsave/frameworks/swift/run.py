@@ -17,7 +17,7 @@ from onsave.checkpoints import layout
 from onsave.export.tracing import base_of
 from onsave.frameworks.chat_template import Messages, use_training_template
 from onsave.frameworks.config import BeforeTraining, FrameworkConfig
-from onsave.trainer import internals
+from onsave.trainer.internals import patching
 
 _NAME = "onsave"  # among ms-swift's callbacks
 _ARGUMENTS = "args.json"  # `swift infer` reads it from a checkpoint
@@ -94,9 +94,9 @@ class SwiftRun:
                     multimodal=trainer.model_meta.is_multimodal,
                     think_tags=(meta.thinking_prefix, meta.non_thinking_prefix),
                 )
-            internals.wrap(trainer.callback_handler, "on_train_begin", partial(_with_own_generation_config, trainer))
+            patching.wrap(trainer.callback_handler, "on_train_begin", partial(_with_own_generation_config, trainer))
         if self._config.has("async_checkpoint"):
-            internals.wrap(trainer, "save_model", partial(_save_with_arguments, trainer))
+            patching.wrap(trainer, "save_model", partial(_save_with_arguments, trainer))
             trainer.add_callback(_LinkLastCheckpoint())
         self._config.attach(trainer)
 
@@ -116,7 +116,7 @@ def _with_own_generation_config(trainer: Any, original: Any, *args: Any, **kwarg
     model = base_of(trainer.model)
     if getattr(model, "origin_generation_config", None) is None:
         return original(*args, **kwargs)
-    with internals.replaced(model, generation_config=model.origin_generation_config):
+    with patching.replaced(model, generation_config=model.origin_generation_config):
         return original(*args, **kwargs)
 
 

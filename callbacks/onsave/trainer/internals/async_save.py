@@ -15,26 +15,26 @@ from onsave.checkpoints import layout
 from onsave.state import saving
 from onsave.state.pending import PendingCheckpoint
 from onsave.state.saving import ProcessorFiles
-from onsave.trainer import internals
+from onsave.trainer.internals import patching, saves
 
 _WRITES = ("_save", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
 
 
 def intercept_saves(trainer: Trainer, *, save: Any, loop: Any, finalize: Any) -> None:
     """Each function replaces a method of the trainer, and gets the original method as its first argument."""
-    internals.require(trainer, "_get_output_dir", "_push_from_checkpoint", *_WRITES)
-    internals.wrap(trainer, internals.SAVE, save)
-    internals.wrap(trainer, "_inner_training_loop", loop)
-    internals.wrap(trainer, internals.FINALIZE, finalize)
+    patching.require(trainer, "_get_output_dir", "_push_from_checkpoint", *_WRITES)
+    patching.wrap(trainer, patching.SAVE, save)
+    patching.wrap(trainer, "_inner_training_loop", loop)
+    patching.wrap(trainer, patching.FINALIZE, finalize)
 
 
 def run_dir(trainer: Trainer, trial: Any) -> str:
-    """Unlike `internals.run_dir`, the exact text that the Trainer uses: rotation compares paths as text."""
+    """Unlike `saves.run_dir`, the exact text that the Trainer uses: rotation compares paths as text."""
     return trainer._get_output_dir(trial=trial)
 
 
 def gathers_state(trainer: Trainer) -> bool:
-    return trainer.is_fsdp_enabled and not internals.saves_fsdp_shards(trainer)
+    return trainer.is_fsdp_enabled and not saves.saves_fsdp_shards(trainer)
 
 
 def capture(
@@ -46,9 +46,9 @@ def capture(
     other error is raised at once: the rank may have missed a collective, and only its exit ends the others' wait.
     """
     writes: dict[str, Any] = {name: getattr(trainer, name) for name in _WRITES}
-    if internals.is_inherited(trainer, "_save") and not trainer.is_fsdp_enabled:
+    if patching.is_inherited(trainer, "_save") and not trainer.is_fsdp_enabled:
         writes["_save"] = partial(_add_weights, trainer, checkpoint, files, trainer._save)
-    if internals.is_inherited(trainer, "_save_optimizer_and_scheduler"):
+    if patching.is_inherited(trainer, "_save_optimizer_and_scheduler"):
         writes["_save_optimizer_and_scheduler"] = partial(_add_optimizer, trainer, checkpoint)
     elif trainer.is_fsdp_enabled:
         del writes["_save_optimizer_and_scheduler"]  # the subclass's has collectives
@@ -67,7 +67,7 @@ def capture(
     def save_state(path: str) -> None:
         deferring(type(state).save_to_json, state, path)  # looked up now, because `retry_writes` replaces it
 
-    with internals.replaced(trainer, **changes), internals.replaced(state, save_to_json=save_state):
+    with patching.replaced(trainer, **changes), patching.replaced(state, save_to_json=save_state):
         save()
     with checkpoint.defer_errors():
         _correct_best_path(trainer, checkpoint, folder)
@@ -75,7 +75,7 @@ def capture(
 
 def push(trainer: Trainer, state: TrainerState, folder: str) -> None:
     """What the Trainer's `push_to_hub` does after a save."""
-    with internals.replaced(trainer, state=state):
+    with patching.replaced(trainer, state=state):
         trainer._push_from_checkpoint(folder)
 
 
@@ -91,7 +91,7 @@ def _add_weights(
         original(output_dir, state_dict)
     elif trainer.args.should_save:
         saving.add_plain_weights(checkpoint, trainer.model)
-        if (processor := internals.processor_of(trainer)) is not None:
+        if (processor := saves.processor_of(trainer)) is not None:
             files.write(processor, checkpoint.folder)
         torch.save(trainer.args, checkpoint.folder / layout.ARGUMENTS)
 

@@ -18,8 +18,8 @@ from transformers import Trainer, trainer_utils
 from transformers import trainer as trainer_module
 
 from onsave.checkpoints import layout
-from onsave.trainer import internals
-from onsave.trainer.internals import replaced, wrap
+from onsave.trainer.internals import saves
+from onsave.trainer.internals.patching import AFTER_STEP, FINALIZE, replaced, wrap
 
 # It gets the keyword arguments of `Trainer._run_epoch`.
 EpochContext = Callable[..., AbstractContextManager[None]]
@@ -33,7 +33,7 @@ def add_missing_methods(trainer: Trainer) -> None:
         trainer.get_resumed_dataloader = _skip_first_batches
     if trainer.is_fsdp_enabled and not hasattr(plugin := trainer.accelerator.state.fsdp_plugin, "fsdp_version"):
         plugin.fsdp_version = 1  # accelerate before 1.6
-    if not hasattr(trainer, internals.FINALIZE):  # before 5.3
+    if not hasattr(trainer, FINALIZE):  # before 5.3
         trainer._onsave_loop = _SingleMethodLoop(trainer)
 
 
@@ -121,7 +121,7 @@ class _SingleMethodLoop:
         wrap(trainer, "_inner_training_loop", self._run)
         wrap(trainer, "set_initial_training_values", self._record_lengths)
         wrap(trainer, "_load_callback_state", self._load_progress)
-        wrap(trainer, internals.AFTER_STEP, self._after_step)
+        wrap(trainer, AFTER_STEP, self._after_step)
         wrap(trainer.callback_handler, "on_train_begin", self._begin_training)
         wrap(trainer.callback_handler, "on_epoch_begin", self._begin_epoch)
         wrap(trainer.callback_handler, "on_epoch_end", self._end_epoch)
@@ -210,7 +210,7 @@ class _SingleMethodLoop:
         """The loop is about to do this. The wrappers of `_finalize_training` expect it to be done on return."""
         args, best = self._trainer.args, self._trainer.state.best_model_checkpoint
         if args.should_save and args.save_total_limit == 1 and best and Path(best).is_dir():
-            for folder in layout.folders_in(internals.run_dir(self._trainer)).values():
+            for folder in layout.folders_in(saves.run_dir(self._trainer)).values():
                 if not folder.samefile(best):
                     shutil.rmtree(folder, ignore_errors=True)
 

@@ -22,8 +22,7 @@ from onsave.base.logging import logger
 from onsave.checkpoints import ranks
 from onsave.state.generators import GeneratorStates, generator_owners, read_generators, restore_generators
 from onsave.state.supplement import Supplement
-from onsave.trainer import internals
-from onsave.trainer.internals import compat
+from onsave.trainer.internals import compat, patching
 
 _STATELESS_SAMPLERS = (BatchSampler, BatchSamplerShard, SeedableRandomSampler, SequentialSampler)
 # accelerate loads one batch ahead, so the first batch to train on was loaded before the save, together with the fetch
@@ -42,9 +41,9 @@ class DataPosition:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self.begin(Supplement())
-        internals.require(trainer, "get_resumed_dataloader", "_load_rng_state")
+        patching.require(trainer, "get_resumed_dataloader", "_load_rng_state")
         compat.during_each_epoch(trainer, self._track_epoch)
-        internals.wrap(trainer, "get_batch_samples", self._get_batch_samples)
+        patching.wrap(trainer, "get_batch_samples", self._get_batch_samples)
 
     def begin(self, saved: Supplement) -> None:
         """At each `train()`."""
@@ -106,7 +105,7 @@ class DataPosition:
         # With a loader of another kind, or its own way to skip batches, only the subclass knows how to resume.
         if is_resumed and isinstance(loader, DataLoader) and compat.skips_batches_as_usual(trainer):
             batches = self._resume(loader, checkpoint, skipped)
-            with compat.resuming_with(trainer, batches), internals.replaced(trainer, _load_rng_state=lambda _: None):
+            with compat.resuming_with(trainer, batches), patching.replaced(trainer, _load_rng_state=lambda _: None):
                 yield
         else:
             self._generators = {"at_epoch_start": read_generators(self._owners)}

@@ -14,12 +14,12 @@ from transformers import Trainer, TrainerState
 
 from onsave.checkpoints import ranks
 from onsave.state.retry import MakeRoom, retry_write
-from onsave.trainer import internals
+from onsave.trainer.internals import patching
 
 
 def retry_writes(trainer: Trainer, make_room: MakeRoom) -> None:
-    internals.wrap(trainer, "_save", partial(_save_model, trainer, make_room))
-    internals.wrap(trainer, internals.SAVE, partial(_save_checkpoint, make_room))
+    patching.wrap(trainer, "_save", partial(_save_model, trainer, make_room))
+    patching.wrap(trainer, patching.SAVE, partial(_save_checkpoint, make_room))
 
 
 def _save_model(trainer: Trainer, make_room: MakeRoom, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -41,8 +41,8 @@ def _save_checkpoint(make_room: MakeRoom, original: Any, *args: Any, **kwargs: A
         return isinstance(error, dcp.CheckpointException) and ranks.on_main(lambda: make_room(error))
 
     with (
-        internals.replaced(torch, save=save_file),
-        internals.replaced(dcp, save=partial(retry_write, make_room_together, dcp.save)),
-        internals.replaced(TrainerState, save_to_json=lambda *args: retry_write(make_room, save_state, *args)),
+        patching.replaced(torch, save=save_file),
+        patching.replaced(dcp, save=partial(retry_write, make_room_together, dcp.save)),
+        patching.replaced(TrainerState, save_to_json=lambda *args: retry_write(make_room, save_state, *args)),
     ):
         return original(*args, **kwargs)

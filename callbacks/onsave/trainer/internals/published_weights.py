@@ -12,22 +12,32 @@ from onsave.checkpoints.layout import AVERAGED_WEIGHTS
 from onsave.export.tracing import has_adapter
 from onsave.state import live
 from onsave.state.averaged_weights import averaged_weights, has_averaged_weights
-from onsave.trainer import internals
+from onsave.trainer.internals import compat, patching, saves
+
+
+def save_weights(trainer: Trainer, folder: Path) -> None:
+    """On every rank. The optimizer is left out: saving a sharded one before its first step would make it step."""
+    trainer.save_model(str(folder), _internal_call=True)
+    if saves.saves_fsdp_shards(trainer):
+        from accelerate.utils import save_fsdp_model
+
+        plugin = trainer.accelerator.state.fsdp_plugin
+        save_fsdp_model(plugin, trainer.accelerator, trainer.model, str(folder), **compat.fsdp_save_options())
 
 
 def save_averaged_weights_too(trainer: Trainer) -> None:
-    internals.wrap(trainer, "save_model", partial(_add_averaged_weights, trainer))
+    patching.wrap(trainer, "save_model", partial(_add_averaged_weights, trainer))
 
 
 def allow_saving_tied_weights(trainer: Trainer) -> None:
-    if internals.is_inherited(trainer, "_save"):
-        internals.wrap(trainer, "_save", partial(_copy_tied_weights, trainer))
+    if patching.is_inherited(trainer, "_save"):
+        patching.wrap(trainer, "_save", partial(_copy_tied_weights, trainer))
 
 
 def saves_own_way(trainer: Trainer) -> bool:
     """Whether a subclass of the Trainer decides which weights a checkpoint holds."""
-    is_stock = all(internals.is_inherited(trainer, name) for name in ("save_model", "_save"))
-    return not is_stock and not internals.saves_only_shards(trainer)
+    is_stock = all(patching.is_inherited(trainer, name) for name in ("save_model", "_save"))
+    return not is_stock and not saves.saves_only_shards(trainer)
 
 
 def _add_averaged_weights(trainer: Trainer, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -35,7 +45,7 @@ def _add_averaged_weights(trainer: Trainer, original: Any, *args: Any, **kwargs:
     folder = args[0] if args else kwargs.get("output_dir")
     if folder and layout.step_of(Path(folder)) is not None and has_averaged_weights(trainer.optimizer):
         with averaged_weights(trainer.optimizer):
-            internals.save_weights(trainer, Path(folder, AVERAGED_WEIGHTS))
+            save_weights(trainer, Path(folder, AVERAGED_WEIGHTS))
     return result
 
 

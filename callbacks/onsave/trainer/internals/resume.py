@@ -13,7 +13,7 @@ from onsave.checkpoints import layout, ranks
 from onsave.checkpoints.formats.with_torch import load_copy
 from onsave.checkpoints.layout import DCP_OPTIMIZER
 from onsave.state.restoring import restore_optimizer
-from onsave.trainer import internals
+from onsave.trainer.internals import patching
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,12 @@ class ResumeHooks:
 
 
 def resume_strictly(trainer: Trainer, hooks: ResumeHooks) -> None:
-    internals.wrap(trainer, "_save_rng_state", partial(_save, hooks))
-    internals.wrap(trainer, "_load_from_checkpoint", partial(_load_weights, trainer, hooks))
-    internals.wrap(trainer, "_init_training_state", partial(_load_progress, hooks))
-    internals.wrap(trainer, "_load_optimizer_and_scheduler", partial(_load_optimizer, trainer))
-    internals.wrap(trainer, "_prepare_for_training", partial(_prepare, hooks))
-    internals.wrap(trainer, "_evaluate", partial(_evaluate, trainer))
+    patching.wrap(trainer, "_save_rng_state", partial(_save, hooks))
+    patching.wrap(trainer, "_load_from_checkpoint", partial(_load_weights, trainer, hooks))
+    patching.wrap(trainer, "_init_training_state", partial(_load_progress, hooks))
+    patching.wrap(trainer, "_load_optimizer_and_scheduler", partial(_load_optimizer, trainer))
+    patching.wrap(trainer, "_prepare_for_training", partial(_prepare, hooks))
+    patching.wrap(trainer, "_evaluate", partial(_evaluate, trainer))
 
 
 def micro_batch(trainer: Trainer) -> int:
@@ -68,7 +68,7 @@ def _prepare(hooks: ResumeHooks, original: Any, max_steps: int, dataloader: Any,
 def _load_weights(
     trainer: Trainer, hooks: ResumeHooks, original: Any, resume_from_checkpoint: str, model: Any = None
 ) -> None:
-    if internals.is_inherited(trainer, "_load_from_checkpoint"):
+    if patching.is_inherited(trainer, "_load_from_checkpoint"):
         hooks.load_weights(trainer.model if model is None else model, Path(resume_from_checkpoint))
     else:
         original(resume_from_checkpoint, *([] if model is None else [model]))
