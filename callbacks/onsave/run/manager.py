@@ -1,41 +1,21 @@
-"""`CheckpointManager`: every checkpoint of a run goes through it, under a Trainer or in a loop without one."""
+"""`CheckpointManager`: saves and loads a loop without a Trainer, and lists the checkpoints and scores of any run."""
 
 import json
 import os
-import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from dataclasses import replace
-from functools import partial
+from collections.abc import Mapping
 from operator import index
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from onsave.base.errors import BadInput, unknown, warn_or_raise
+from onsave.base.errors import BadInput, unknown
 from onsave.base.files import absolute, expanded, write_text
 from onsave.base.logging import logger
-from onsave.benchmarks.catalogue import Catalogue
-from onsave.benchmarks.resolve import resolve_benchmarks
 from onsave.checkpoints import layout, listing, ranks
-from onsave.checkpoints.integrity import find_damage
 from onsave.checkpoints.listing import Checkpoint, Resumed
-from onsave.checkpoints.progress import Progress
 from onsave.checkpoints.ranks import RankGroup
-from onsave.checkpoints.stamp import read_stamp
-from onsave.checks.model import Training, check_model
-from onsave.checks.preflight import preflight_unless_just_passed
-from onsave.export.generation_config import allow_saving_generation_config
-from onsave.export.template import write_template
-from onsave.intake.intake import Intake
-from onsave.ledger.ledger import Ledger
-from onsave.publish.retention import prune_checkpoints
 from onsave.report.spreadsheet import score_rows
-from onsave.run import startup
-from onsave.run.changed_settings import describe_training
-from onsave.run.disk import DiskGuard, FullDisk
-from onsave.run.lock import lock, unlock
-from onsave.run.supervisor import WorkerSupervisor
+from onsave.run.training_run import TrainingRun
 from onsave.run.trials import folder_for, for_trial, tune_trial
 from onsave.scoring.collect import read_with_results
 from onsave.settings.parse import parse_settings
@@ -44,7 +24,6 @@ from onsave.state import averaged_weights, live
 from onsave.state.async_writer import AsyncWriter
 from onsave.state.loop import LoopState
 from onsave.state.pending import PendingCheckpoint, prepare_output_dir
-from onsave.worker import final_model
 
 _ASYNC = "async_checkpoint"
 _NEED_A_TRAINER = {
@@ -71,25 +50,26 @@ class CheckpointManager:
         processing_class: Any = None,
         **keys: Any,
     ) -> None:
-        self._settings, self._output_dir = _settings_for_a_loop(keys), absolute(output_dir)
+        settings, folder = _settings_for_a_loop(keys), absolute(output_dir)
         if model is not None and (trial := tune_trial()):
-            self._settings, self._output_dir = for_trial(self._settings, trial), folder_for(trial, self._output_dir)
+            settings, folder = for_trial(settings, trial), folder_for(trial, folder)
+        self._run = TrainingRun(folder, settings)
         self._loop = None if model is None else LoopState(model, optimizer, lr_scheduler, processing_class)
         self._has_trainer = False
         self._writer: AsyncWriter | None = None
         self._step: int | None = None  # a loop's last saved or loaded step; None until the run has begun
-        self._is_loaded = False  # whether a loop has said where it resumes
-        self._incomplete: dict[Path, str] = {}  # checkpoints that lack files of other hosts, and why
-        self._restore_records: Callable[[], Intake] | None = None
-        self._full_disk: FullDisk | None = None  # on every rank of a run that publishes
-        # These three exist on rank 0 of a run that publishes, from `_begin` on.
-        self._intake: Intake | None = None
-        self._disk: DiskGuard | None = None
-        self._worker: WorkerSupervisor | None = None
+        self._is_loaded = False  # whether the run knows from which step the loop started
+
+    @classmethod
+    def for_trainer(cls, run: TrainingRun) -> Self:
+        """The manager that `attach` returns. It lists and waits, while the Trainer saves and loads."""
+        manager = cls(run.output_dir)
+        manager._run, manager._has_trainer = run, True
+        return manager
 
     def __enter__(self) -> Self:
         if self._loop and self._step is None:
-            self._fetch_state()  # on an empty disk, this also restores the run's id
+            self._run.fetch_state()  # on an empty disk, this also restores the run's id
             self._begin_loop(0)
         return self
 
@@ -98,24 +78,23 @@ class CheckpointManager:
         if writer:
             writer.close()
         if self._loop:
-            unlock(self._output_dir)
+            self._run.unlock()
         if error is not None:
             return
         if writer:
             writer.wait()
         if self._step is not None:
-            self._finish(self._step)
-            if self._worker and self._worker.waits_at_exit:
-                self._worker.wait()
+            self._run.finish(self._step)
+            self._run.wait_as_at_exit()
 
     def load(self, path: str | os.PathLike[str] | None = None) -> Resumed | None:
         """Restore the newest complete checkpoint, or the one at `path`. None if there is none yet."""
         loop = self._require_loop()
         if self._writer:
             self._writer.wait()
-        self._fetch_state()
+        self._run.fetch_state()
         if path is None:
-            folder = ranks.on_main(lambda: listing.newest_resumable(self._output_dir))
+            folder = ranks.on_main(lambda: listing.newest_resumable(self._run.output_dir))
         else:
             folder = ranks.on_main(lambda: listing.require_resumable(absolute(path)))
         resumed = loop.restore(folder) if folder else None
@@ -128,25 +107,25 @@ class CheckpointManager:
     def save(self, step: int, *, extra: Any = None, metadata: Mapping[str, Any] | None = None) -> Path:
         """Save the state after `step` steps, and return its folder.
 
-        `extra` is this rank's own, and comes back from `load`. `metadata` is JSON, and is listed by `checkpoints`.
+        `extra` is saved for each rank, and `load` returns it. `metadata` is JSON, and is listed by `checkpoints`.
         With `async_checkpoint` the folder appears later: see `wait`.
         """
         loop, step, metadata = self._require_loop(), _whole_number(step), _as_json(metadata)
         if self._step is None:
             self._begin_loop(step)
-        if self._intake and not self._is_loaded:  # the loop may have restored its state by itself
-            self._intake.continue_from(max(step - 1, 0), is_resumed=False)
+        if not self._is_loaded:  # the loop may have restored its state by itself
+            self._run.start_without_loading(step)
         self._is_loaded = True
         if self._writer:
             self._writer.wait()
-        checkpoint = PendingCheckpoint(self._output_dir, step, metadata=metadata)
-        checkpoint.make_room = self._make_room
+        checkpoint = PendingCheckpoint(self._run.output_dir, step, metadata=metadata)
+        checkpoint.make_room = self._run.make_room
 
         def when_complete() -> None:
-            write_text(self._output_dir / layout.LATEST_STEP, str(step), durable=False)
-            self._add(checkpoint.destination, step)
+            write_text(self._run.output_dir / layout.LATEST_STEP, str(step), durable=False)
+            self._run.add(checkpoint.destination, step)
 
-        if self._settings.publishes:
+        if self._run.settings.publishes:
             with checkpoint.defer_errors():
                 averaged_weights.save_for_loop(checkpoint.folder, loop.model, loop.optimizer)
         with checkpoint.defer_errors():
@@ -156,199 +135,48 @@ class CheckpointManager:
         else:
             checkpoint.complete(RankGroup(), when_complete)
         self._step = step
-        self._wait_for_disk_space()
+        self._run.wait_for_disk_space()
         return checkpoint.destination
 
     def checkpoints(self) -> list[Checkpoint]:
         """The complete checkpoints in order of step, each with its `step`, `path` and `metadata`."""
-        return listing.complete_checkpoints(self._output_dir)
+        return listing.complete_checkpoints(self._run.output_dir)
 
     def latest(self) -> Checkpoint | None:
         """The newest complete checkpoint. After a rollback it need not have the highest step."""
-        return next(filter(None, map(listing.read_checkpoint, listing.newest_first(self._output_dir).values())), None)
+        folders = listing.newest_first(self._run.output_dir).values()
+        return next(filter(None, map(listing.read_checkpoint, folders)), None)
 
     def containing(self, path: str | os.PathLike[str]) -> Checkpoint | None:
         """The complete checkpoint that contains a file or folder."""
-        return listing.checkpoint_containing(self._output_dir, expanded(path))
+        return listing.checkpoint_containing(self._run.output_dir, expanded(path))
 
     def scores(self) -> list[dict[str, Any]]:
-        """The rows of `onsave report --csv`, as the run's records are now. An empty cell is None."""
-        return score_rows(read_with_results(self._output_dir))
+        """The rows of `onsave report --csv`, from the run's current records. An empty cell is None."""
+        return score_rows(read_with_results(self._run.output_dir))
 
     def wait(self, *, jobs: bool = False) -> None:
-        """Wait for the save in flight, and then for uploads and local benchmarks. Prints a summary.
+        """Wait for a background save, and then for uploads and local benchmarks. Prints a summary.
 
         With `jobs`, it also waits for the benchmarks that run on Slurm or Ray.
         """
         if self._writer:
             self._writer.wait()
-        if self._worker:
-            self._worker.wait(jobs=jobs)
-
-    # The life of a run. The methods above and the Trainer's callbacks both call these. They are not public.
-    # After `_begin`, none of them calls the network or a scheduler.
-
-    def _use_for_trainer(self, output_dir: Path, settings: Settings) -> None:
-        """The Trainer saves and loads, and its callbacks call the methods below."""
-        self._output_dir, self._settings, self._has_trainer = output_dir, settings, True
-
-    def _lock(self) -> None:
-        """On every rank. Raises if another process is training in the output folder."""
-        ranks.on_main(lambda: lock(self._output_dir))
-
-    def _fetch_state(self) -> None:
-        """On every rank. With `resume_from_hub`, download the Hub's training state if it is newer."""
-        self._lock()
-        if self._settings.resume_from_hub:
-            startup.fetch_state(Ledger(self._output_dir), self._settings)
-
-    def _begin(
-        self,
-        step: int,
-        model: Any,
-        processing_class: Any,
-        *,
-        dtypes: dict[str, str] | None = None,
-        training_args: Any = None,
-        cwd: Path | None = None,
-        saves_own_way: bool = False,
-    ) -> None:
-        """On every rank, before the step after `step`: check the set-up, write the run's record, start the worker."""
-
-        def on_rank_0() -> None:
-            self._let_worker_exit()  # the worker of an earlier `train()` call
-            self._intake = self._disk = self._worker = None
-            lock(self._output_dir)
-            warn_or_raise(preflight_unless_just_passed(self._settings, self._output_dir))
-            if self._settings.publishes:
-                ledger = Ledger(self._output_dir)
-                training = Training(
-                    uses_harness=_uses_harness(self._settings),
-                    saves_own_way=saves_own_way,
-                    arguments=training_args,
-                    resumed_template=ledger.template if step else None,
-                )
-                base_commit = check_model(model, processing_class, training)
-                template = partial(write_template, ledger.template, model, processing_class, dtypes, base_commit)
-                settings, self._intake = startup.open_records(
-                    ledger, self._settings, step, training_args, describe_training(model, training_args), cwd, template
-                )
-                self._disk = DiskGuard(ledger, settings.disk)
-                self._worker = WorkerSupervisor(ledger, settings, before_exit=self._catch_up)
-                self._worker.events.begin(step)
-                self._worker.start()
-
-                def restore_records() -> Intake:
-                    resolve_benchmarks(self._settings, ledger.objects)  # stores their pickles again
-                    template()
-                    return startup.write_run(ledger, replace(run, records_since=time.time()))
-
-                run, self._restore_records = ledger.read_run(), restore_records
-
-        allow_saving_generation_config(model)
-        ranks.on_main(on_rank_0)
-        self._full_disk = FullDisk(Ledger(self._output_dir)) if self._settings.publishes else None
-
-    def _add(self, folder: Path, step: int, *, last: bool = False, progress: Progress | None = None) -> None:
-        """On rank 0, from any thread, when a checkpoint is complete. Pin and record it, for the worker to publish."""
-        try:
-            if self._intake and self._disk and self._worker:
-                self._catch_up()
-                incomplete, progress = self._incomplete.get(folder), progress or (None if step else Progress(0, 0))
-                save = self._intake.add(folder, step, last=last, incomplete=incomplete, progress=progress)
-                stamp = read_stamp(folder)
-                self._disk.add(save, sum(stamp.files.values()) if stamp else 0)
-                if self._settings.disk.when_full == "skip":
-                    self._disk.skip_until_it_fits()
-                self._worker.ensure_running()
-            elif self._settings.keep:  # in a run that publishes, the worker applies `keep` and logs it
-                for deleted in prune_checkpoints(self._output_dir, self._settings.keep, None):
-                    logger.info(f"deleted {deleted.name}, which the keep policy does not keep.")
-        except OSError as error:
-            logger.warning(f"{folder} could not be recorded: {error}. While it exists, `onsave sync` can publish it.")
-
-    def _catch_up(self) -> None:
-        """On rank 0. Repair what a removed folder, a full disk or a slow file system has left undone."""
-        if not (self._intake and self._worker and self._restore_records):
-            return
-        with suppress(OSError):  # the next save tries again
-            if not (ledger := Ledger(self._output_dir)).exists():
-                logger.warning(
-                    f"{ledger.root} was removed during training. The scores and the unpublished checkpoints in it are "
-                    "lost. New checkpoints are published as before."
-                )
-                self._worker.drain()
-                self._intake = self._restore_records()
-            self._intake.write_unwritten()
-            for folder in list(self._incomplete):
-                if not folder.is_dir():
-                    del self._incomplete[folder]
-                elif (entries := ledger.read_step(step := layout.step_of(folder) or 0)) and not find_damage(folder):
-                    self._intake.retry_skipped(entries[-1])
-                    self._intake.add(folder, step, last=entries[-1].save.last)
-                    del self._incomplete[folder]
-
-    def _make_room(self, error: BaseException) -> bool:
-        """On any rank, when a write of a save has failed. Returns whether there is now room to repeat it."""
-        return self._full_disk is not None and self._full_disk.make_room(error)
-
-    def _wait_for_disk_space(self, is_preempted: Callable[[], bool] = lambda: False) -> None:
-        """On every rank, after a save. All ranks wait here, so that none times out in the next step's collectives."""
-        if not self._settings.publishes or self._settings.disk.when_full != "wait":
-            return
-        next_warning = 0.0
-        while shortage := ranks.on_main(lambda: self._disk and self._disk.shortage()):
-            if any(ranks.gather(is_preempted())):
-                return
-            if ranks.is_main() and time.monotonic() >= next_warning:
-                logger.warning(f"training waits for uploads, because {shortage}.")
-                next_warning = time.monotonic() + 60
-            time.sleep(0.5)
-
-    def _finish(self, step: int, *, final_checkpoint: Path | None = None) -> None:
-        """Training has ended normally at this step. `final_checkpoint` is to be exported into the output folder."""
-        if not (self._intake and self._worker):
-            return
-        self._catch_up()
-        self._worker.finished = True
-        ledger = Ledger(self._output_dir)
-        for entry in ledger.read_step(step)[-1:]:
-            if not entry.save.last:
-                self._intake.mark_last(entry)
-                self._worker.ensure_running()
-        if final_checkpoint:
-            final_model.request(ledger, final_checkpoint)
-            self._worker.ensure_running()
-
-    def _preempt(self) -> None:
-        """Training stops early because the job is being taken away. The process will not wait for uploads."""
-        if self._intake and self._worker:
-            self._worker.preempted = True
-            self._intake.adopt()
-            if self._settings.state_every:
-                self._intake.keep_newest_state()
-
-    def _let_worker_exit(self) -> None:
-        """No more checkpoints will come, although this process goes on. The worker exits when its work is done."""
-        if self._worker:
-            self._worker.drain()
+        self._run.wait(jobs=jobs)
 
     def _begin_loop(self, step: int) -> None:
-        """A loop calls this again when it resumes, because it may have entered the `with` block first."""
+        """Begin the run at `step`. If the `with` block has begun it already, record that it resumes from `step`."""
         loop = self._require_loop()
-        self._lock()
-        prepare_output_dir(self._output_dir)
+        self._run.lock()
+        prepare_output_dir(self._run.output_dir)
         if self._step is None:
-            self._begin(step, live.unwrap(loop.model), loop.processing_class)
-        elif self._intake and self._worker:
-            self._intake.claim_existing(up_to=step)
-            self._intake.continue_from(step)
-            self._worker.events.begin(step)
-            self._worker.ensure_running()
+            self._run.begin(step, live.unwrap(loop.model), loop.processing_class)
+        else:
+            self._run.resume_from(step)
         self._step = step
         if self._writer:
             self._writer.reset_change_tracking()
-        elif _ASYNC in self._settings.callbacks:
+        elif _ASYNC in self._run.settings.callbacks:
             self._writer = AsyncWriter(loop.model, loop.optimizer)
 
     def _require_loop(self) -> LoopState:
@@ -373,11 +201,6 @@ def _settings_for_a_loop(keys: Mapping[str, Any]) -> Settings:
     if not settings.publishes and (settings.hub_model_id or settings.hub_model_revision or settings.benchmarks):
         return parse_settings({**keys, "callbacks": [*settings.callbacks, PUSH]})
     return settings
-
-
-def _uses_harness(settings: Settings) -> bool:
-    catalogue = Catalogue(settings.catalogue)
-    return any(entry.harness for given in settings.benchmarks for entry in catalogue.expand(given))
 
 
 def _whole_number(step: Any) -> int:

@@ -73,7 +73,7 @@ class AsyncCheckpointCallback(OnsaveCallback):
         checkpoint = PendingCheckpoint(
             Path(folder).absolute(), trainer.state.global_step, merge=True, global_batch=batch
         )
-        checkpoint.make_room = self.shared.manager._make_room
+        checkpoint.make_room = self.shared.run.make_room
         async_save.capture(trainer, partial(original, model, trial), checkpoint, folder, self._processor_files)
         state = _copy_of(trainer.state)
         self._pending = _PendingSave(checkpoint.destination, state)

@@ -11,7 +11,6 @@ from onsave.base.files import absolute
 from onsave.base.logging import logger
 from onsave.checkpoints import layout, listing, ranks
 from onsave.run.changed_settings import settings_in_effect, training_settings, warn_of_changes
-from onsave.run.lock import unlock
 from onsave.state import live
 from onsave.state.restoring import check_zero_partitions, restore_weights
 from onsave.state.supplement import Supplement, read_supplement, restore_parameters, write_supplement
@@ -54,9 +53,9 @@ class AutoResumeCallback(OnsaveCallback):
             self._begin(_path_in(resume_from_checkpoint), is_named=True, is_trial=True)
             return original(resume_from_checkpoint, trial, *args, **more)
         trainer = self.shared.trainer
-        self.shared.update_manager()
+        self.shared.update_run()
         try:
-            self.shared.manager._fetch_state()
+            self.shared.run.fetch_state()
             named = _path_in(resume_from_checkpoint) or _path_in(trainer.args.resume_from_checkpoint)
             folder = ranks.on_main(lambda: self._choose(named))
             self._begin(folder, is_named=folder == named)
@@ -64,7 +63,7 @@ class AutoResumeCallback(OnsaveCallback):
                 ranks.on_all(lambda: check_zero_partitions(folder, deepspeed=trainer.is_deepspeed_enabled))
             return original(folder and str(folder), None, *args, **more)
         finally:
-            unlock(self.shared.output_dir)  # also if the checkpoint is refused before training begins
+            self.shared.run.unlock()  # also if the checkpoint is refused before training begins
 
     def _choose(self, named: Path | None) -> Path | None:
         trainer = self.shared.trainer
@@ -86,7 +85,7 @@ class AutoResumeCallback(OnsaveCallback):
         self._is_named = is_named
         saved, now = self._saved.common.get("settings", {}), training_settings(self.shared.trainer.args)
         self._settings = settings_in_effect(saved, now)
-        is_own = folder is not None and folder.resolve().parent == self.shared.output_dir.resolve()
+        is_own = folder is not None and folder.resolve().parent == self.shared.run.output_dir.resolve()
         self._is_own = is_own and not is_trial
         self._tracker_runs = self._saved.common.get("trackers", {}) if is_own else {}
         self._position.begin(self._saved)
@@ -167,7 +166,7 @@ class AutoResumeCallback(OnsaveCallback):
         shared.save_now()
         result = original(*args, **kwargs)
         if ranks.is_main():
-            self._end.record(shared.output_dir)
+            self._end.record(shared.run.output_dir)
         return result
 
 

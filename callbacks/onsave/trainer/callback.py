@@ -15,8 +15,8 @@ from onsave.checkpoints.stamp import STAMP, file_stats, read_stamp, sizes_of_ran
 from onsave.export.generation_config import allow_saving_generation_config
 from onsave.export.template import loaded_dtypes
 from onsave.ledger.ledger import Ledger
-from onsave.run.lock import unlock
 from onsave.run.manager import CheckpointManager
+from onsave.run.training_run import TrainingRun
 from onsave.run.trials import folder_for, for_trial, tune_trial
 from onsave.settings.parse import flattened, parse_settings
 from onsave.settings.run import TRAINER_KEYS, Settings
@@ -30,7 +30,7 @@ from onsave.trainer.save_every import SaveClock
 
 
 class SharedCallback(TrainerCallback):
-    """Holds a trainer's settings and its `CheckpointManager`, begins the run, and stamps each checkpoint."""
+    """Holds a trainer's settings and its `TrainingRun`, begins the run, and stamps each checkpoint."""
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
@@ -51,8 +51,8 @@ class SharedCallback(TrainerCallback):
         if self._tune_trial:
             trainer.args.output_dir = str(folder_for(self._tune_trial, Path(trainer.args.output_dir)))
         self.trial = self._tune_trial  # the name of the sweep's trial that is being trained
-        self.output_dir = saves.run_dir(trainer)
-        self.manager = CheckpointManager(self.output_dir)
+        self.run = TrainingRun(saves.run_dir(trainer), self.settings)
+        self.manager = CheckpointManager.for_trainer(self.run)
         compat.add_missing_methods(trainer)
         patching.wrap(trainer, patching.SAVE, self._before_save)
         allow_saving_tied_weights(trainer)
@@ -79,14 +79,13 @@ class SharedCallback(TrainerCallback):
         self._keys |= {key: value for key, value in flattened(keys).items() if value is not None}
         callbacks = list(dict.fromkeys([*self.settings.callbacks, *names]))
         self.settings = parse_settings({**from_arguments, **self._keys, "callbacks": callbacks})
-        self.update_manager()
+        self.update_run()
 
-    def update_manager(self) -> None:
-        """The Trainer's folder can change until it trains, and each trial of a sweep has its own."""
-        self.output_dir = saves.run_dir(self.trainer)
-        self.trial = self.output_dir.name if self.trainer.state.is_hyper_param_search else self._tune_trial
-        settings = for_trial(self.settings, self.trial) if self.trial else self.settings
-        self.manager._use_for_trainer(self.output_dir, settings)
+    def update_run(self) -> None:
+        """Give the run the current folder and settings. They can change until `train()`, and with each trial."""
+        self.run.output_dir = saves.run_dir(self.trainer)
+        self.trial = self.run.output_dir.name if self.trainer.state.is_hyper_param_search else self._tune_trial
+        self.run.settings = for_trial(self.settings, self.trial) if self.trial else self.settings
 
     def save_now(self) -> None:
         """On every rank. Make sure that the current step has a complete checkpoint."""
@@ -98,13 +97,13 @@ class SharedCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         trainer, step, only_shards = self.trainer, state.global_step, saves.saves_only_shards(self.trainer)
         ranks.on_main(lambda: warn_or_raise(argument_problems(self.settings, args, only_shards=only_shards)))
-        self.update_manager()
+        self.update_run()
         self.place_publisher()  # also if `remove_callback` has taken it out: the settings still say to publish
         self._saved_step, self.stopped_by_jit = step, False
         if only_shards and not self.finish_async_save:
-            prepare_output_dir(self.output_dir)  # refuses a folder that the ranks do not share
+            prepare_output_dir(self.run.output_dir)  # refuses a folder that the ranks do not share
         processor = saves.processor_of(trainer)
-        self.manager._begin(
+        self.run.begin(
             step,
             trainer.model,
             processor,
@@ -134,7 +133,7 @@ class SharedCallback(TrainerCallback):
 
     def on_save(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         self._saved_step = step = state.global_step
-        folder = layout.folder_of(self.output_dir, step)
+        folder = layout.folder_of(self.run.output_dir, step)
         stamped, self.stamped_by_writer = self.stamped_by_writer, None
         sizes = {} if folder == stamped else self._wait_for_all_ranks(folder)
         if not ranks.is_main():
@@ -142,7 +141,7 @@ class SharedCallback(TrainerCallback):
         if folder.is_dir() and not read_stamp(folder):
             self._stamp(folder, step, sizes)
         if not self.settings.publishes:
-            self.manager._add(folder, step)  # only applies `keep`. With publishing, push_to_hub_revision calls it
+            self.run.add(folder, step)  # only applies `keep`. With publishing, push_to_hub_revision calls it
 
     def _wait_for_all_ranks(self, folder: Path) -> dict[str, int]:
         """The Trainer has no barrier after a save. Returns the sizes of the files that other hosts may have written."""
@@ -158,7 +157,8 @@ class SharedCallback(TrainerCallback):
         if not saves.saves_only_shards(self.trainer):  # then the hosts need not share a disk
             unseen = {name: size for name, size in unseen.items() if (folder / name).exists() or "/" in name}
         elif missing := wait_for_files(folder, unseen):
-            self.manager._incomplete[folder] = reason = f"{missing}, which another rank wrote, has not arrived"
+            reason = f"{missing}, which another rank wrote, has not arrived"
+            self.run.mark_incomplete(folder, reason)
             logger.warning(f"{folder} is incomplete on this host: {reason}. Older checkpoints are kept.")
             return
         batch = self.trainer.get_total_train_batch_size(self.trainer.args)
@@ -171,13 +171,13 @@ class SharedCallback(TrainerCallback):
     def _train(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """Lock the output folder before anything in it is changed. A sweep's trial locks its own when it begins."""
         if self.trainer.hp_search_backend is None:
-            self.update_manager()
-            self.manager._lock()
+            self.update_run()
+            self.run.lock()
         try:
             return original(*args, **kwargs)
         finally:
             self.exchange.close()
-            unlock(self.output_dir)
+            self.run.unlock()
 
     def _before_save(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         folder = layout.folder_of(saves.run_dir(self.trainer), self.trainer.state.global_step)
@@ -190,12 +190,12 @@ class SharedCallback(TrainerCallback):
         return original(*args, **kwargs)
 
     def _publish_baseline(self) -> None:
-        folder = Ledger(self.output_dir).root / "baseline"
+        folder = Ledger(self.run.output_dir).root / "baseline"
         ranks.on_main(lambda: remove_folder(folder))
         save_weights(self.trainer, folder)
         ranks.barrier()
         if ranks.is_main():
-            self.manager._add(folder, 0)
+            self.run.add(folder, 0)
             remove_folder(folder)
 
 

@@ -26,7 +26,7 @@ class EventRelay:
     @property
     def _feed(self) -> EventFeed | None:
         """On rank 0."""
-        return worker.events if (worker := self._shared.manager._worker) else None
+        return self._shared.run.events
 
     def begin(self) -> None:
         """A callback may have lost its state with the process, so it first gets the earlier events of the curve."""

@@ -37,7 +37,7 @@ class PushToHubRevisionCallback(OnsaveCallback):
             publisher._shared, self.shared.publisher = self.shared, publisher
             self.shared.place_publisher()
             patching.wrap(trainer, patching.FINALIZE, publisher._save_last_step)
-            retry_writes(trainer, self.shared.manager._make_room)
+            retry_writes(trainer, self.shared.run.make_room)
             self._relay = EventRelay(self.shared)
             published_weights.save_averaged_weights_too(trainer)
 
@@ -54,34 +54,34 @@ class PushToHubRevisionCallback(OnsaveCallback):
             )
 
     def on_save(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
-        """All ranks have written the checkpoint. Hand it to the manager, which pins and records it."""
+        """Add the checkpoint to the run, which pins and records it. It is complete and stamped by now."""
         if self is not self.shared.publisher:
             return
-        manager, step = self.shared.manager, state.global_step
+        run, step = self.shared.run, state.global_step
         if ranks.is_main():
-            folder, progress = layout.folder_of(self.shared.output_dir, step), Progress.of_trainer_state(vars(state))
-            manager._add(folder, step, last=step >= state.max_steps, progress=progress)
+            folder, progress = layout.folder_of(run.output_dir, step), Progress.of_trainer_state(vars(state))
+            run.add(folder, step, last=step >= state.max_steps, progress=progress)
         if not control.should_training_stop:
-            manager._wait_for_disk_space(self.shared.is_preempted)  # only with `disk.when_full: wait`
+            run.wait_for_disk_space(self.shared.is_preempted)  # only with `disk.when_full: wait`
 
     def on_train_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         """Nothing waits here: the process waits for its uploads when it exits."""
-        shared, manager = self.shared, self.shared.manager
+        shared, run = self.shared, self.shared.run
         if self is not shared.publisher:
             return
         if shared.stopped_by_jit:
-            manager._preempt()
+            run.preempt()
             return
         best = args.load_best_model_at_end and state.best_model_checkpoint
-        final = Path(best) if best else layout.folder_of(shared.output_dir, state.global_step)
+        final = Path(best) if best else layout.folder_of(run.output_dir, state.global_step)
         only_shards = saves.saves_only_shards(shared.trainer)  # then `save_model` writes no loadable model
-        manager._finish(state.global_step, final_checkpoint=final if only_shards else None)
+        run.finish(state.global_step, final_checkpoint=final if only_shards else None)
         if shared.trial:
-            manager._let_worker_exit()
+            run.let_worker_exit()
 
     def _save_last_step(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """The last step may fall between two saves. Pin it before the Trainer deletes all but the best checkpoint."""
         if not self.shared.stopped_by_jit:
             self.shared.save_now()
-            self.shared.manager._finish(self.shared.trainer.state.global_step)
+            self.shared.run.finish(self.shared.trainer.state.global_step)
         return original(*args, **kwargs)

@@ -93,7 +93,7 @@ class SaveOnPreemptionCallback(OnsaveCallback):
 
     def _save_and_exit(self, step: int) -> None:
         self.shared.save_now()
-        self.shared.manager._preempt()
+        self.shared.run.preempt()
         if ranks.is_main():
             logger.warning(
                 f"preempted: step {step} is saved, and training is not finished. Run the same command again."
