@@ -196,9 +196,9 @@ def test_a_checkpoint_that_lacks_another_hosts_shard_is_not_taken_for_complete(o
             if arrives and step == 5 and os.environ["RANK"] == "0":
                 shutil.copyfile(late, shard)
 
-        from onsave.trainer import callback
+        from onsave.trainer import save_sequence
 
-        os.environ["LOCAL_WORLD_SIZE"], stamp.NFS_PATIENCE, callback.file_stats = "1", 0, nfs
+        os.environ["LOCAL_WORLD_SIZE"], stamp.NFS_PATIENCE, save_sequence.file_stats = "1", 0, nfs
         arguments = {**tiny.FSDP2, "max_steps": 6 if arrives else 4}
         runs.train(out, {"keep": {"last": 1}}, arguments, events={"on_step_end": deliver})
 

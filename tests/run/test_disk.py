@@ -15,7 +15,7 @@ from onsave.ledger import reading
 from onsave.ledger.ledger import Ledger
 from onsave.run import disk
 from onsave.run.disk import DiskGuard, FullDisk
-from onsave.trainer.internals.full_disk import retry_writes
+from onsave.trainer.internals.full_disk import retry_model_writes
 from onsave.worker.follow_up import follow_up_scheduler
 from tests.support import runs
 from tests.support.needs import missing
@@ -175,8 +175,8 @@ def test_a_model_that_goes_to_another_disk_gets_no_room(out, tmp_path):
     def save(output_dir):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    asked, trainer = [], SimpleNamespace(_save=save, _save_checkpoint=None, args=SimpleNamespace(output_dir=out))
-    retry_writes(trainer, asked.append)
+    asked, trainer = [], SimpleNamespace(_save=save, args=SimpleNamespace(output_dir=out))
+    retry_model_writes(trainer, asked.append)
     for folder, times in [(tmp_path / "home", 0), (out / "final", 1)]:
         with pytest.raises(OSError):
             trainer._save(folder)

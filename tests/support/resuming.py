@@ -185,8 +185,7 @@ def train(output_dir, kind="dense", mode="plain", *, kill_at=None, resume=None, 
 
     def step(model, inputs, *args, original=trainer.training_step):
         if trainer.state.global_step == kill_at:
-            if finish_save := SharedCallback.of(trainer).finish_async_save:
-                finish_save()
+            SharedCallback.of(trainer).saving.finish_async_save()
             die()
         seen["samples"].setdefault(trainer.state.global_step + 1, []).extend(inputs["input_ids"].tolist())
         return original(model, inputs, *args)

@@ -1,7 +1,7 @@
 """async_checkpoint: the Trainer's checkpoints are written while training continues."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -35,14 +35,15 @@ class AsyncCheckpointCallback(OnsaveCallback):
     name = "async_checkpoint"
     _writer: AsyncWriter | None = None  # only during `train()`: a thread would keep the trainer from being pickled
     _pending: _PendingSave | None = None
+    _run_dir = ""  # of the last save, as the Trainer spells it
 
     def set_up(self, trainer: Trainer) -> None:
         for setup in _unsupported_setups(trainer):
             raise unsupported_error(*setup)
         self._processor_files = ProcessorFiles()
-        async_save.intercept_saves(trainer, save=self._save, loop=self._loop, finalize=self._finalize)
+        async_save.wrap_training(trainer, loop=self._loop, finalize=self._finalize)
         patching.wrap(trainer.callback_handler, "on_save", self._defer_on_save)
-        self.shared.finish_async_save = self._finish_save
+        self.shared.saving.async_saver = self
         self.shared.exchange.subscribe(self._offer_finished_step, self._receive_finished_step)
 
     def on_train_begin(self, args: Any, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
@@ -52,34 +53,55 @@ class AsyncCheckpointCallback(OnsaveCallback):
         gathers, optimizer = async_save.gathers_state(trainer), None if copy_at_once else trainer.optimizer
         self._writer = AsyncWriter(trainer.model, optimizer, reserve=saves_optimizer and not gathers, gathers=gathers)
 
+    def can_save_now(self) -> bool:
+        """False for a direct call of the save, as `enable_jit_checkpoint` makes: its caller expects the files."""
+        return bool(self._writer and self.shared.trainer.control.should_save)
+
+    def capture(self, trainer_save: Callable[..., Any], model: Any, trial: Any = None) -> PendingCheckpoint:
+        """Run the Trainer's save in a temporary folder. It writes the small files, and only lists the tensors."""
+        trainer = self.shared.trainer
+        self._run_dir = async_save.run_dir(trainer, trial)
+        batch = trainer.get_total_train_batch_size(trainer.args)
+        checkpoint = PendingCheckpoint(
+            Path(self._run_dir).absolute(), trainer.state.global_step, merge=True, global_batch=batch
+        )
+        checkpoint.make_room = self.shared.run.make_room
+        save = partial(trainer_save, model, trial)
+        async_save.capture(trainer, save, checkpoint, self._run_dir, self._processor_files)
+        return checkpoint
+
+    def start_writing(self, checkpoint: PendingCheckpoint) -> None:
+        """Write the tensors on the writer's thread. It also deletes old checkpoints, which takes time too."""
+        assert self._writer
+        limit, state = self.shared.trainer.args.save_total_limit, _copy_of(self.shared.trainer.state)
+        self._pending = _PendingSave(checkpoint.destination, state)
+        rotate = partial(rotate_checkpoints, self._run_dir, limit, state.best_model_checkpoint, use_mtime=True)
+        self._writer.start(checkpoint, then=rotate)
+
+    def finish_save(self) -> None:
+        """On every rank. Wait for the background save, and do what the Trainer does after a save."""
+        save, self._pending = self._pending, None
+        if save is None or self._writer is None:
+            return
+        trainer = self.shared.trainer
+        self._writer.wait()
+        if trainer.args.push_to_hub:
+            async_save.push(trainer, save.state, str(save.folder))
+        if save.on_save:
+            self.shared.saving.written_in_background = save.folder
+            due = trainer.control.should_save  # `on_save` clears it, but by now it refers to a later step
+            trainer.control = save.on_save(trainer.control)
+            trainer.control.should_save |= due
+
     def _offer_finished_step(self) -> int | None:
-        """Rank 0 finishes last, so it speaks for all."""
+        """The step whose save has finished, if any. Only rank 0 reports it, because it finishes last."""
         if self._pending and self._writer and ranks.is_main() and self._writer.is_done():
             return self._pending.state.global_step
         return None
 
     def _receive_finished_step(self, steps: list[int]) -> None:
         if self._pending and self._pending.state.global_step in steps:  # or else the next save has come first
-            self._finish_save()
-
-    def _save(self, original: Any, model: Any, trial: Any = None) -> None:
-        trainer, args = self.shared.trainer, self.shared.trainer.args
-        self._finish_save()
-        if not (self._writer and trainer.control.should_save):
-            original(model, trial)  # a direct call, as `enable_jit_checkpoint` makes: its caller expects the files
-            return
-        folder = async_save.run_dir(trainer, trial)
-        batch = trainer.get_total_train_batch_size(args)
-        checkpoint = PendingCheckpoint(
-            Path(folder).absolute(), trainer.state.global_step, merge=True, global_batch=batch
-        )
-        checkpoint.make_room = self.shared.run.make_room
-        async_save.capture(trainer, partial(original, model, trial), checkpoint, folder, self._processor_files)
-        state = _copy_of(trainer.state)
-        self._pending = _PendingSave(checkpoint.destination, state)
-        # On the writer's thread, since deleting gigabytes takes time too.
-        rotate = partial(rotate_checkpoints, folder, args.save_total_limit, state.best_model_checkpoint, use_mtime=True)
-        self._writer.start(checkpoint, then=rotate)
+            self.finish_save()
 
     def _defer_on_save(
         self, original: Any, args: Any, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -90,23 +112,8 @@ class AsyncCheckpointCallback(OnsaveCallback):
         control.should_save = False
         return control
 
-    def _finish_save(self) -> None:
-        """On every rank. Wait for the save in flight, and do what the Trainer does after a save."""
-        save, self._pending = self._pending, None
-        if save is None or self._writer is None:
-            return
-        trainer = self.shared.trainer
-        self._writer.wait()
-        if trainer.args.push_to_hub:
-            async_save.push(trainer, save.state, str(save.folder))
-        if save.on_save:
-            self.shared.stamped_by_writer = save.folder
-            due = trainer.control.should_save  # `on_save` clears it, but by now it refers to a later step
-            trainer.control = save.on_save(trainer.control)
-            trainer.control.should_save |= due
-
     def _finalize(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        self._finish_save()  # the best model is about to be loaded
+        self.finish_save()  # the best model is about to be loaded
         return original(*args, **kwargs)
 
     def _loop(self, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -124,7 +131,7 @@ class AsyncCheckpointCallback(OnsaveCallback):
         # complete anyway, and `onsave sync` or the next start publishes it.
         if ranks.world_size() == 1:
             try:
-                self._finish_save()
+                self.finish_save()
             except Exception as error:  # it must not hide the cause of the crash
                 logger.error(str(error))
 

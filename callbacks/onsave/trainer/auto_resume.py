@@ -161,9 +161,9 @@ class AutoResumeCallback(OnsaveCallback):
     def _finalize(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """Without a checkpoint of the last step, the same command would train the last steps again."""
         shared = self.shared
-        if self._end.has_ended or shared.stopped_by_jit or shared.trial:
+        if self._end.has_ended or shared.saving.stopped_by_jit or shared.trial:
             return original(*args, **kwargs)
-        shared.save_now()
+        shared.saving.save_now()
         result = original(*args, **kwargs)
         if ranks.is_main():
             self._end.record(shared.run.output_dir)

@@ -8,11 +8,7 @@ from transformers import Trainer, TrainerCallback, TrainerState
 
 from onsave.base.errors import BadInput, warn_or_raise
 from onsave.base.files import remove_folder
-from onsave.base.logging import logger
 from onsave.checkpoints import layout, ranks
-from onsave.checkpoints.pin import prepare_rewrite
-from onsave.checkpoints.stamp import STAMP, file_stats, read_stamp, sizes_of_rank, wait_for_files, write_stamp
-from onsave.export.generation_config import allow_saving_generation_config
 from onsave.export.template import loaded_dtypes
 from onsave.ledger.ledger import Ledger
 from onsave.run.manager import CheckpointManager
@@ -27,26 +23,21 @@ from onsave.trainer.exchange import Exchange
 from onsave.trainer.internals import compat, patching, saves
 from onsave.trainer.internals.published_weights import allow_saving_tied_weights, save_weights, saves_own_way
 from onsave.trainer.save_every import SaveClock
+from onsave.trainer.save_sequence import SaveSequence
 
 
 class SharedCallback(TrainerCallback):
-    """Holds a trainer's settings and its `TrainingRun`, begins the run, and stamps each checkpoint."""
+    """Holds what a trainer's callbacks share: the settings, the `TrainingRun` and the `SaveSequence`."""
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
         self.settings = Settings()
         self.exchange = Exchange()
-        self.stopped_by_jit = False  # by the Trainer's `enable_jit_checkpoint`
-        # Set by push_to_hub_revision, async_checkpoint and save_on_preemption.
-        self.publisher: TrainerCallback | None = None
-        self.finish_async_save: Callable[[], None] | None = None
-        self.stamped_by_writer: Path | None = None  # async_checkpoint's folder, for the `on_save` that follows
-        self.is_preempted: Callable[[], bool] = lambda: False
+        self.publisher: TrainerCallback | None = None  # set by push_to_hub_revision
+        self.is_preempted: Callable[[], bool] = lambda: False  # set by save_on_preemption
         self._keys: dict[str, Any] = {}
-        self._clock: SaveClock | None = None
         self._cwd = Path.cwd()  # Ray Tune runs trials in a directory of its own
         self._dtypes = loaded_dtypes(trainer.model) if trainer.model is not None else None
-        self._saved_step = 0
         self._tune_trial = tune_trial()
         if self._tune_trial:
             trainer.args.output_dir = str(folder_for(self._tune_trial, Path(trainer.args.output_dir)))
@@ -54,7 +45,7 @@ class SharedCallback(TrainerCallback):
         self.run = TrainingRun(saves.run_dir(trainer), self.settings)
         self.manager = CheckpointManager.for_trainer(self.run)
         compat.add_missing_methods(trainer)
-        patching.wrap(trainer, patching.SAVE, self._before_save)
+        self.saving = SaveSequence(trainer, self.run)
         allow_saving_tied_weights(trainer)
         patching.wrap(trainer, "train", self._train)
 
@@ -87,20 +78,13 @@ class SharedCallback(TrainerCallback):
         self.trial = self.run.output_dir.name if self.trainer.state.is_hyper_param_search else self._tune_trial
         self.run.settings = for_trial(self.settings, self.trial) if self.trial else self.settings
 
-    def save_now(self) -> None:
-        """On every rank. Make sure that the current step has a complete checkpoint."""
-        if self.finish_async_save:
-            self.finish_async_save()
-        if self._saved_step != self.trainer.state.global_step:
-            saves.save_checkpoint(self.trainer)
-
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         trainer, step, only_shards = self.trainer, state.global_step, saves.saves_only_shards(self.trainer)
         ranks.on_main(lambda: warn_or_raise(argument_problems(self.settings, args, only_shards=only_shards)))
         self.update_run()
         self.place_publisher()  # also if `remove_callback` has taken it out: the settings still say to publish
-        self._saved_step, self.stopped_by_jit = step, False
-        if only_shards and not self.finish_async_save:
+        self.saving.begin(step)
+        if only_shards and not self.saving.async_saver:
             prepare_output_dir(self.run.output_dir)  # refuses a folder that the ranks do not share
         processor = saves.processor_of(trainer)
         self.run.begin(
@@ -115,8 +99,8 @@ class SharedCallback(TrainerCallback):
         if self.settings.baseline and step == 0:
             self._publish_baseline()
         if self.settings.save_every:
-            self._clock = self._clock or SaveClock(trainer, self.exchange)
-            self._clock.start(parse_duration(self.settings.save_every))
+            self.saving.clock = self.saving.clock or SaveClock(trainer, self.exchange)
+            self.saving.clock.start(parse_duration(self.settings.save_every))
         self.exchange.open()
 
     def on_optimizer_step(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
@@ -132,41 +116,10 @@ class SharedCallback(TrainerCallback):
         self.exchange.close()  # `_train` does not run if a callback was added during `train()`
 
     def on_save(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
-        self._saved_step = step = state.global_step
-        folder = layout.folder_of(self.run.output_dir, step)
-        stamped, self.stamped_by_writer = self.stamped_by_writer, None
-        sizes = {} if folder == stamped else self._wait_for_all_ranks(folder)
-        if not ranks.is_main():
-            return
-        if folder.is_dir() and not read_stamp(folder):
-            self._stamp(folder, step, sizes)
-        if not self.settings.publishes:
-            self.run.add(folder, step)  # only applies `keep`. With publishing, push_to_hub_revision calls it
-
-    def _wait_for_all_ranks(self, folder: Path) -> dict[str, int]:
-        """The Trainer has no barrier after a save. Returns the sizes of the files that other hosts may have written."""
-        if not ranks.spans_hosts() or self.trainer.args.save_on_each_node:
-            ranks.barrier()
-            return {}
-        own = sizes_of_rank(folder, ranks.rank(), ranks.world_size())
-        return {name: size for sizes in ranks.gather(own) for name, size in sizes.items()}
-
-    def _stamp(self, folder: Path, step: int, sizes: dict[str, int]) -> None:
-        stats = file_stats(folder)
-        unseen = {name: size for name, size in sizes.items() if name not in stats or stats[name].st_size != size}
-        if not saves.saves_only_shards(self.trainer):  # then the hosts need not share a disk
-            unseen = {name: size for name, size in unseen.items() if (folder / name).exists() or "/" in name}
-        elif missing := wait_for_files(folder, unseen):
-            reason = f"{missing}, which another rank wrote, has not arrived"
-            self.run.mark_incomplete(folder, reason)
-            logger.warning(f"{folder} is incomplete on this host: {reason}. Older checkpoints are kept.")
-            return
-        batch = self.trainer.get_total_train_batch_size(self.trainer.args)
-        try:
-            fields: dict[str, Any] = {"world_size": ranks.world_size(), "global_batch": batch}
-            write_stamp(folder, step, sizes=unseen, stats=None if unseen else stats, **fields)
-        except OSError as error:  # the checkpoint can be used without it
-            logger.warning(f"{folder / STAMP} could not be written: {error}")
+        step = state.global_step
+        self.saving.complete(step)
+        if ranks.is_main() and not self.settings.publishes:  # otherwise push_to_hub_revision adds the checkpoint
+            self.run.add(layout.folder_of(self.run.output_dir, step), step)  # only applies `keep`
 
     def _train(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """Lock the output folder before anything in it is changed. A sweep's trial locks its own when it begins."""
@@ -178,16 +131,6 @@ class SharedCallback(TrainerCallback):
         finally:
             self.exchange.close()
             self.run.unlock()
-
-    def _before_save(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        folder = layout.folder_of(saves.run_dir(self.trainer), self.trainer.state.global_step)
-        self.stopped_by_jit |= (
-            folder / layout.INCOMPLETE_MARKER
-        ).exists() and self.trainer.control.should_training_stop
-        if ranks.is_main():
-            prepare_rewrite(folder)
-        allow_saving_generation_config(self.trainer.model)  # a callback may have changed it
-        return original(*args, **kwargs)
 
     def _publish_baseline(self) -> None:
         folder = Ledger(self.run.output_dir).root / "baseline"

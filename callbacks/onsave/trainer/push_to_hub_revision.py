@@ -17,7 +17,7 @@ from onsave.state.averaged_weights import schedule_free
 from onsave.trainer.callback import OnsaveCallback
 from onsave.trainer.events import EventRelay
 from onsave.trainer.internals import patching, published_weights, saves
-from onsave.trainer.internals.full_disk import retry_writes
+from onsave.trainer.internals.full_disk import retry_model_writes
 
 
 class PushToHubRevisionCallback(OnsaveCallback):
@@ -37,7 +37,7 @@ class PushToHubRevisionCallback(OnsaveCallback):
             publisher._shared, self.shared.publisher = self.shared, publisher
             self.shared.place_publisher()
             patching.wrap(trainer, patching.FINALIZE, publisher._save_last_step)
-            retry_writes(trainer, self.shared.run.make_room)
+            retry_model_writes(trainer, self.shared.run.make_room)
             self._relay = EventRelay(self.shared)
             published_weights.save_averaged_weights_too(trainer)
 
@@ -69,7 +69,7 @@ class PushToHubRevisionCallback(OnsaveCallback):
         shared, run = self.shared, self.shared.run
         if self is not shared.publisher:
             return
-        if shared.stopped_by_jit:
+        if shared.saving.stopped_by_jit:
             run.preempt()
             return
         best = args.load_best_model_at_end and state.best_model_checkpoint
@@ -81,7 +81,7 @@ class PushToHubRevisionCallback(OnsaveCallback):
 
     def _save_last_step(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """The last step may fall between two saves. Pin it before the Trainer deletes all but the best checkpoint."""
-        if not self.shared.stopped_by_jit:
-            self.shared.save_now()
+        if not self.shared.saving.stopped_by_jit:
+            self.shared.saving.save_now()
             self.shared.run.finish(self.shared.trainer.state.global_step)
         return original(*args, **kwargs)

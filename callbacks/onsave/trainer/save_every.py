@@ -1,17 +1,15 @@
 """save_every: saves by the clock. Rank 0 keeps the time, and all ranks save the same step."""
 
 import time
-from typing import Any
 
 from transformers import Trainer
 
 from onsave.checkpoints import ranks
 from onsave.trainer.exchange import Exchange
-from onsave.trainer.internals import patching
 
 
 class SaveClock:
-    """Any save starts it again."""
+    """Asks for a save when the interval has passed since the last one. `SaveSequence` restarts it at every save."""
 
     def __init__(self, trainer: Trainer, exchange: Exchange) -> None:
         self._trainer = trainer
@@ -19,10 +17,13 @@ class SaveClock:
         self._due_at: float | None = None  # None once rank 0 has asked for a save
         self._asked_at_step = self._saved_step = -1
         exchange.subscribe(self._offer, self._receive)
-        patching.wrap(trainer, patching.SAVE, self._save)
 
     def start(self, interval: float) -> None:
-        self._interval, self._due_at = interval, time.monotonic() + interval
+        self._interval = interval
+        self.restart()
+
+    def restart(self) -> None:
+        self._due_at = time.monotonic() + self._interval
         self._asked_at_step, self._saved_step = -1, self._trainer.state.global_step
 
     def _offer(self) -> int | None:
@@ -36,9 +37,3 @@ class SaveClock:
         self._asked_at_step = max(steps)
         if self._asked_at_step > self._saved_step:
             self._trainer.control.should_save = True
-
-    def _save(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return original(*args, **kwargs)
-        finally:
-            self.start(self._interval)

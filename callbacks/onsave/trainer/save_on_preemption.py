@@ -92,7 +92,7 @@ class SaveOnPreemptionCallback(OnsaveCallback):
         return self._agreed or (can_ask and any(ranks.gather(self._is_preempted())))
 
     def _save_and_exit(self, step: int) -> None:
-        self.shared.save_now()
+        self.shared.saving.save_now()
         self.shared.run.preempt()
         if ranks.is_main():
             logger.warning(

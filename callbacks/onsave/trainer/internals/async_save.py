@@ -20,16 +20,15 @@ from onsave.trainer.internals import patching, saves
 _WRITES = ("_save", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
 
 
-def intercept_saves(trainer: Trainer, *, save: Any, loop: Any, finalize: Any) -> None:
-    """Each function replaces a method of the trainer, and gets the original method as its first argument."""
+def wrap_training(trainer: Trainer, *, loop: Any, finalize: Any) -> None:
+    """Wrap the training loop and its end. Each function gets the original method as its first argument."""
     patching.require(trainer, "_get_output_dir", "_push_from_checkpoint", *_WRITES)
-    patching.wrap(trainer, patching.SAVE, save)
     patching.wrap(trainer, "_inner_training_loop", loop)
     patching.wrap(trainer, patching.FINALIZE, finalize)
 
 
 def run_dir(trainer: Trainer, trial: Any) -> str:
-    """Unlike `saves.run_dir`, the exact text that the Trainer uses: rotation compares paths as text."""
+    """The output folder exactly as the Trainer spells it, because rotation compares paths as text."""
     return trainer._get_output_dir(trial=trial)
 
 
@@ -40,7 +39,7 @@ def gathers_state(trainer: Trainer) -> bool:
 def capture(
     trainer: Trainer, save: Callable[[], None], checkpoint: PendingCheckpoint, folder: str, files: ProcessorFiles
 ) -> None:
-    """`save` is the Trainer's own save. `folder` is the output folder, as `run_dir` gives it.
+    """Run `save`, the Trainer's own save, into `checkpoint`. `folder` is the output folder, as `run_dir` gives it.
 
     The errors of its single writes are deferred, so a rank that fails still joins the collectives between them. Any
     other error is raised at once: the rank may have missed a collective, and only its exit ends the others' wait.
@@ -65,7 +64,7 @@ def capture(
     state = trainer.state
 
     def save_state(path: str) -> None:
-        deferring(type(state).save_to_json, state, path)  # looked up now, because `retry_writes` replaces it
+        deferring(type(state).save_to_json, state, path)  # looked up now, because `full_disk` replaces it
 
     with patching.replaced(trainer, **changes), patching.replaced(state, save_to_json=save_state):
         save()
