@@ -47,7 +47,7 @@ def _wrap(module: ModuleType, class_name: str, method: str, replacement: str) ->
     owner = getattr(module, class_name, None) if class_name else module
     stock = getattr(owner, method, None)
     if stock is None and not module.__name__.startswith("trl."):
-        return  # the others refuse keys that they do not know
+        return  # no warning is needed: the other frameworks refuse unknown keys
     if stock is None:
         missing = f"{module.__name__} has no {class_name}.{method}"
         print(f"warning: {missing}, so `trl` will not run onsave's callbacks. Upgrade onsave.", file=sys.stderr)

@@ -65,7 +65,7 @@ def test_the_repo_in_the_block_comes_before_the_frameworks(tmp_path):
 
 
 def test_the_frameworks_own_callbacks_are_left_to_it():
-    config = FrameworkConfig({"callbacks": ["lisa", "auto_resume"]}, None, their_callbacks={"lisa"})
+    config = FrameworkConfig({"callbacks": ["lisa", "auto_resume"]}, None, framework_callbacks={"lisa"})
     assert config.settings.callbacks == ["auto_resume"]
 
 

@@ -53,7 +53,7 @@ def use_training_template(
     They do not count as a part of the prompt: a model that is trained to reason must be free to do so.
     """
     try:
-        trained = _Training(tokenizer, encode, think_tags)
+        trained = _TrainingText(tokenizer, encode, think_tags)
         if tokenizer.chat_template and trained.has_prompts_of(tokenizer.chat_template, rounds=1):
             return
         if not multimodal and trained.has_prompts_of(template := trained.as_jinja(), rounds=3):
@@ -76,7 +76,7 @@ def _warn(message: str) -> None:
         logger.warning(message)
 
 
-class _Training:
+class _TrainingText:
     """The text that the framework trains on."""
 
     def __init__(self, tokenizer: Any, encode: Encode, think_tags: Iterable[str]) -> None:

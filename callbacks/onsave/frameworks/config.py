@@ -26,26 +26,26 @@ from onsave.trainer.registry import callback_problems
 
 
 class FrameworkConfig:
-    """`values` are the framework's keys and onsave's, as the framework has read them from `path` and from flags.
+    """onsave's settings in a framework's config. A mistake ends the process with a message that gives its line.
 
-    `their_callbacks` are the names in `callbacks` that the framework runs itself. A mistake ends the process with a
-    message that gives its line, as under trl.
+    `values` are the framework's keys and onsave's, as the framework has read them from `path` and from flags.
+    `framework_callbacks` are the names in `callbacks` that the framework runs itself.
     """
 
-    def __init__(self, values: Mapping[str, Any], path: str | None, their_callbacks: Container[str] = ()) -> None:
+    def __init__(self, values: Mapping[str, Any], path: str | None, framework_callbacks: Container[str] = ()) -> None:
         self._recipe = _recipe_of({key: values[key] for key in KEYS if values.get(key) is not None}, path)
         with self._exit_on_error():
             of_framework = {key: values[key] for key in TRAINER_KEYS if values.get(key) is not None}
             self._keys = flattened(our_keys(self._recipe.keys))
             listed = self._keys.get("callbacks", [])
-            self._keys["callbacks"] = [entry for entry in listed if str(entry) not in their_callbacks]
+            self._keys["callbacks"] = [entry for entry in listed if str(entry) not in framework_callbacks]
             self.settings = parse_settings(of_framework | self._keys)
 
     def has(self, callback: str) -> bool:
         return callback in self.settings.callbacks
 
     def check(self, output_dir: str, arguments: Any, of_framework: Iterable[Problem]) -> None:
-        """Before the model loads. `arguments` has some of the attributes of `TrainingArguments`."""
+        """Check the set-up before the model loads. `arguments` has some of the attributes of `TrainingArguments`."""
         settings = self.settings
         problems = callback_problems(self._keys["callbacks"], settings, construct=True)
         problems += [*of_framework, *argument_problems(settings, arguments)]
@@ -58,7 +58,7 @@ class FrameworkConfig:
                 raise Problems(errors)
 
     def attach(self, trainer: Trainer) -> None:
-        """On every rank, once the framework has added its own callbacks: they may still write to a checkpoint."""
+        """Add onsave's callbacks, on every rank. They must follow the framework's, which may write to a checkpoint."""
         if not (self.settings.callbacks or self.settings.keep or self.settings.save_every):
             return
         keys: dict[str, Any] = self._keys | {"trust_remote_code": self.settings.trust_remote_code}

@@ -16,5 +16,5 @@ KEYS = (
 
 
 def uses_onsave(config: Mapping[str, Any]) -> bool:
-    """A `system_prompt` alone does not count: configs without onsave may have one."""
+    """Whether a config has one of onsave's keys. `system_prompt` does not count: other configs may have it too."""
     return any(config.get(key) for key in KEYS if key != "system_prompt")

@@ -122,13 +122,13 @@ def _full_command(arguments: list[str], settings: Settings, config: Path | None)
 
 
 def _unique_name(arguments: list[str], config: Path | None) -> str:
-    """Begins with the name of the recipe, the script or the program."""
+    """A job name that begins with the name of the recipe, the script or the program."""
     label = Path(config or next((word for word in arguments if word.endswith(".py")), arguments[0])).stem
     return f"{re.sub(r'[^A-Za-z0-9_.-]+', '_', label)[:40]}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
 
 
 def _count_visible_gpus() -> int:
-    """Does not import torch, which is slow."""
+    """Count the GPUs without importing torch, which is slow."""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return len([device for device in visible.split(",") if device.strip() not in ("", "-1")])
     return len(list(Path("/dev").glob("nvidia[0-9]*")))

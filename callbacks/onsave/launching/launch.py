@@ -94,7 +94,7 @@ def _describe(scheduler: Scheduler, job: Job) -> str:
 
 
 def _run_in_foreground(scheduler: Scheduler, job: Job) -> int:
-    """This process takes the runner's role, so the job has no folder and prints to the terminal."""
+    """Run the job from this process, and return its exit status. It has no folder, and prints to the terminal."""
     spec = job.spec(scheduler.name)
     with tempfile.TemporaryDirectory() as scratch, caught_signals() as signals:
         result = allocation_class(scheduler.name).for_job(spec).run(spec, Path(scratch), signals)

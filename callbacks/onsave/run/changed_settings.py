@@ -36,7 +36,7 @@ def recipe_settings(keys: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def describe_training(model: Any, args: Any) -> dict[str, Any]:
-    """What a report compares between runs. It stays in the output folder, so the model's name is kept as it is."""
+    """The settings that a report compares between runs. They are not uploaded, so the model's name is kept."""
     described = {"model": getattr(model, "name_or_path", None) or None, "world_size": ranks.world_size()}
     for adapter in list(getattr(model, "peft_config", {}).values())[:1]:
         fields = {name: sorted(value) if isinstance(value, set) else value for name, value in vars(adapter).items()}

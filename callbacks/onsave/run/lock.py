@@ -1,4 +1,4 @@
-"""Keeps a second live training out of an output folder."""
+"""Prevents two trainings from running in one output folder at the same time."""
 
 import atexit
 import os
@@ -15,7 +15,7 @@ _held: dict[tuple[int, Path], Lease] = {}  # by process and folder
 
 
 def lock(output_dir: Path) -> None:
-    """On rank 0. Raises if another process is training here. One that died, on any host, is waited out."""
+    """On rank 0. Lock the folder. Raises if another process trains in it, and waits for a dead one's lock to expire."""
     key, root = (os.getpid(), output_dir.resolve()), Ledger(output_dir).root
     if key in _held:
         return

@@ -24,7 +24,7 @@ def tune_trial() -> str | None:
 
 
 def folder_for(trial: str, output_dir: Path) -> Path:
-    """`output_dir`, unless another trial has taken it: then the two would overwrite each other's checkpoints."""
+    """The trial's folder: `output_dir` for the first trial that asks, and a subfolder of it for each other trial."""
     claim = Ledger(output_dir).root / "trial"
     claim.parent.mkdir(parents=True, exist_ok=True)
     try:

@@ -10,7 +10,10 @@ NOTHING_TO_RESUME = "auto_resume needs the optimizer's state, which save_only_mo
 
 
 def argument_problems(settings: Settings, args: Any, *, only_shards: bool | None = None) -> list[Problem]:
-    """`args` has the attributes of `TrainingArguments`, or some of them. Without `only_shards`, it is guessed."""
+    """The conflicts between `settings` and `args`, which has some or all attributes of `TrainingArguments`.
+
+    If `only_shards` is None, it is guessed from `fsdp_config`.
+    """
 
     def given(name: str, default: Any = None) -> Any:
         value = getattr(args, name, None)

@@ -54,7 +54,7 @@ class AsyncCheckpointCallback(OnsaveCallback):
         self._writer = AsyncWriter(trainer.model, optimizer, reserve=saves_optimizer and not gathers, gathers=gathers)
 
     def can_save_now(self) -> bool:
-        """False for a direct call of the save, as `enable_jit_checkpoint` makes: its caller expects the files."""
+        """Whether this save may be asynchronous. A direct call, as by `enable_jit_checkpoint`, needs its files now."""
         return bool(self._writer and self.shared.trainer.control.should_save)
 
     def capture(self, trainer_save: Callable[..., Any], model: Any, trial: Any = None) -> PendingCheckpoint:
@@ -100,7 +100,7 @@ class AsyncCheckpointCallback(OnsaveCallback):
         return None
 
     def _receive_finished_step(self, steps: list[int]) -> None:
-        if self._pending and self._pending.state.global_step in steps:  # or else the next save has come first
+        if self._pending and self._pending.state.global_step in steps:  # otherwise the next save has finished it
             self.finish_save()
 
     def _defer_on_save(

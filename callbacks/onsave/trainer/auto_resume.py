@@ -72,7 +72,7 @@ class AutoResumeCallback(OnsaveCallback):
         folder: Path | None
         if named and named.resolve().parent == output_dir.resolve():
             folder = listing.require_resumable(named, needs)
-            logger.warning(f"every start goes back to {named.name} for as long as resume_from_checkpoint names it.")
+            logger.warning(f"every restart resumes from {named.name} until you remove resume_from_checkpoint.")
         elif named and not layout.folders_in(output_dir):
             folder = listing.require_resumable(named, needs)
         else:
@@ -85,9 +85,9 @@ class AutoResumeCallback(OnsaveCallback):
         self._is_named = is_named
         saved, now = self._saved.common.get("settings", {}), training_settings(self.shared.trainer.args)
         self._settings = settings_in_effect(saved, now)
-        is_own = folder is not None and folder.resolve().parent == self.shared.run.output_dir.resolve()
-        self._is_own = is_own and not is_trial
-        self._tracker_runs = self._saved.common.get("trackers", {}) if is_own else {}
+        is_in_output_dir = folder is not None and folder.resolve().parent == self.shared.run.output_dir.resolve()
+        self._is_same_run = is_in_output_dir and not is_trial
+        self._tracker_runs = self._saved.common.get("trackers", {}) if is_in_output_dir else {}
         self._position.begin(self._saved)
         self._end.begin()
         if folder and ranks.is_main():
@@ -131,7 +131,7 @@ class AutoResumeCallback(OnsaveCallback):
     def _load_progress(self, folder: Path, start: tuple[int, int], steps_per_epoch: int) -> tuple[int, int]:
         trainer = self.shared.trainer
         restore_callback_states(trainer)
-        self._end.check(folder, self._saved.common.get("stop"), is_named=self._is_named, is_own=self._is_own)
+        self._end.check(folder, self._saved.common.get("stop"), is_named=self._is_named, is_same_run=self._is_same_run)
         ranks.on_all(lambda: self._load_synced_models(folder))
         trl_state.restore_generations(trainer, self._saved.own.get("generations"))
         return self._position.start(start, steps_per_epoch)
@@ -141,7 +141,9 @@ class AutoResumeCallback(OnsaveCallback):
             if label in self._saved.parameters:
                 restore_parameters(model, self._saved.parameters[label], folder)
             elif ranks.is_main():
-                logger.warning(f"{folder.name} does not hold the synced reference model, so that starts again.")
+                logger.warning(
+                    f"{folder.name} does not hold the synced reference model, so that model is not restored."
+                )
 
     def _check(self, folder: Path | None, dataloader: Any) -> None:
         trainer = self.shared.trainer
@@ -149,7 +151,9 @@ class AutoResumeCallback(OnsaveCallback):
             check_global_batch(trainer, folder, dataloader)
         if ranks.is_main():
             for cause, setting in _causes_of_inexact_resume(trainer.args, dataloader):
-                logger.warning(f"a resumed run will differ from an unbroken one: {cause}. To avoid it, set {setting}.")
+                logger.warning(
+                    f"a resumed run will differ from an uninterrupted one: {cause}. To avoid it, set {setting}."
+                )
 
     def _has_ended(self) -> bool:
         return self._end.has_ended
@@ -159,7 +163,7 @@ class AutoResumeCallback(OnsaveCallback):
             return original(*args, **kwargs)
 
     def _finalize(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        """Without a checkpoint of the last step, the same command would train the last steps again."""
+        """Save the last step and record the end. Otherwise the same command would train the last steps again."""
         shared = self.shared
         if self._end.has_ended or shared.saving.stopped_by_jit or shared.trial:
             return original(*args, **kwargs)
@@ -183,7 +187,7 @@ def _causes_of_inexact_resume(args: Any, dataloader: Any) -> Iterator[tuple[str,
 
 
 def _path_in(given: Any) -> Path | None:
-    """`true` and `false` name no checkpoint. From a recipe they arrive as text."""
+    """The path in `resume_from_checkpoint`. None for `true` and `false`, which a recipe gives as text."""
     if not given or str(given).lower() in ("true", "false"):
         return None
     return absolute(given)

@@ -21,7 +21,7 @@ from onsave.state.pending import prepare_output_dir
 from onsave.trainer.arguments import argument_problems
 from onsave.trainer.exchange import Exchange
 from onsave.trainer.internals import compat, patching, saves
-from onsave.trainer.internals.published_weights import allow_saving_tied_weights, save_weights, saves_own_way
+from onsave.trainer.internals.published_weights import allow_saving_tied_weights, overrides_model_save, save_weights
 from onsave.trainer.save_every import SaveClock
 from onsave.trainer.save_sequence import SaveSequence
 
@@ -36,7 +36,7 @@ class SharedCallback(TrainerCallback):
         self.publisher: TrainerCallback | None = None  # set by push_to_hub_revision
         self.is_preempted: Callable[[], bool] = lambda: False  # set by save_on_preemption
         self._keys: dict[str, Any] = {}
-        self._cwd = Path.cwd()  # Ray Tune runs trials in a directory of its own
+        self._cwd = Path.cwd()  # Ray Tune changes the working directory for each trial
         self._dtypes = loaded_dtypes(trainer.model) if trainer.model is not None else None
         self._tune_trial = tune_trial()
         if self._tune_trial:
@@ -58,7 +58,7 @@ class SharedCallback(TrainerCallback):
         return shared
 
     def place_publisher(self) -> None:
-        """push_to_hub_revision gets each event directly after this callback, because it needs the stamp."""
+        """Put push_to_hub_revision directly after this callback, because its `on_save` needs the stamp."""
         if self.publisher:
             others = [other for other in self.trainer.callback_handler.callbacks if other is not self.publisher]
             others.insert(others.index(self) + 1, self.publisher)
@@ -82,7 +82,7 @@ class SharedCallback(TrainerCallback):
         trainer, step, only_shards = self.trainer, state.global_step, saves.saves_only_shards(self.trainer)
         ranks.on_main(lambda: warn_or_raise(argument_problems(self.settings, args, only_shards=only_shards)))
         self.update_run()
-        self.place_publisher()  # also if `remove_callback` has taken it out: the settings still say to publish
+        self.place_publisher()  # even after `remove_callback`, because the settings still say to publish
         self.saving.begin(step)
         if only_shards and not self.saving.async_saver:
             prepare_output_dir(self.run.output_dir)  # refuses a folder that the ranks do not share
@@ -94,7 +94,7 @@ class SharedCallback(TrainerCallback):
             dtypes=self._dtypes,
             training_args=args,
             cwd=self._cwd,
-            saves_own_way=saves_own_way(trainer),
+            saves_own_way=overrides_model_save(trainer),
         )
         if self.settings.baseline and step == 0:
             self._publish_baseline()
@@ -122,7 +122,7 @@ class SharedCallback(TrainerCallback):
             self.run.add(layout.folder_of(self.run.output_dir, step), step)  # only applies `keep`
 
     def _train(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        """Lock the output folder before anything in it is changed. A sweep's trial locks its own when it begins."""
+        """Lock the output folder during `train()`. In a sweep, each trial locks its folder when it begins."""
         if self.trainer.hp_search_backend is None:
             self.update_run()
             self.run.lock()

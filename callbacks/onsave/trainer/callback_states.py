@@ -8,7 +8,7 @@ from transformers.trainer_callback import ExportableState
 
 
 def restore_callback_states(trainer: Trainer) -> None:
-    """Call once the trainer's state is the checkpoint's.
+    """Restore the callbacks' attributes from `trainer.state`, once that is loaded from the checkpoint.
 
     `restore_callback_states_from_checkpoint` builds new callbacks from the saved arguments. This keeps the script's
     objects and their arguments, so that a changed recipe takes effect.
@@ -24,6 +24,6 @@ def restore_callback_states(trainer: Trainer) -> None:
         for callback, state in zip(group, latest, strict=False):
             for attribute, value in state.get("attributes", {}).items():
                 setattr(callback, attribute, value)
-    trainer.control = TrainerControl()  # the saved one asks for the save that has been made
+    trainer.control = TrainerControl()  # the saved control still has `should_save` set
     # The Trainer's next save fails on a callback that has no entry here, such as one that was added since.
     trainer.state.stateful_callbacks = TrainerState(stateful_callbacks=[*callbacks, trainer.control]).stateful_callbacks

@@ -1,4 +1,4 @@
-"""Gives a run's events to the Trainer's callbacks: on the training thread, between steps, on all ranks alike."""
+"""Gives a run's events to the Trainer's callbacks: on the training thread, between steps, and on every rank."""
 
 import copy
 import inspect
@@ -25,11 +25,11 @@ class EventRelay:
 
     @property
     def _feed(self) -> EventFeed | None:
-        """On rank 0."""
+        """The run's events. Only rank 0 has them."""
         return self._shared.run.events
 
     def begin(self) -> None:
-        """A callback may have lost its state with the process, so it first gets the earlier events of the curve."""
+        """Subscribe to the events, and queue the earlier ones: after a restart, a callback has lost its state."""
         if any(ranks.gather(any(self._listeners(kind) for kind in EVENTS))):
             if not self._is_subscribed:
                 self._shared.exchange.subscribe(self._offer, self._receive)
@@ -64,20 +64,20 @@ class EventRelay:
         return control
 
     def _call(self, callback: Any, event: Event, control: Any) -> Any:
-        """Through the Trainer's handler, which adds the usual keyword arguments, and sees who stops training."""
+        """Call one callback through the handler, which adds the usual arguments and sees if it stops training."""
         trainer, name = self._shared.trainer, f"on_{event['event']}"
         handler, method = trainer.callback_handler, getattr(callback, name)
-        everyone, handler.callbacks = handler.callbacks, [callback]
+        all_callbacks, handler.callbacks = handler.callbacks, [callback]
 
         def with_event(*args: Any, **kwargs: Any) -> Any:
-            handler.callbacks = everyone  # the method may call `trainer.log`
+            handler.callbacks = all_callbacks  # the method may call `trainer.log`
             return method(*args, event=event, **kwargs)
 
         with patching.replaced(callback, **{name: with_event}):
             return handler.call_event(name, trainer.args, trainer.state, control)
 
     def _deliver_after_training(self) -> None:
-        """On rank 0 alone: the other ranks may have exited."""
+        """Deliver the events that come after training. Only on rank 0, because the others may have exited."""
         if self._shared.trainer.is_in_train:
             return
         self._received = self._offer() or []
@@ -92,7 +92,7 @@ class EventRelay:
 
 
 def _takes_an_event(method: Any) -> bool:
-    """A callback may have a method of the same name for a purpose of its own."""
+    """Whether a method accepts `event`. A callback may have an unrelated method of the same name."""
     try:
         inspect.signature(method).bind_partial("args", "state", "control", event={})
     except TypeError:

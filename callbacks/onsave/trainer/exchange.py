@@ -1,6 +1,6 @@
-"""The one exchange between steps: any rank says something, and all ranks act on it at the same step.
+"""Passes messages between steps: any rank sends one, and all ranks receive it at the same step.
 
-Messages are numbered, and go through the run's key-value store. The first rank to finish a step writes down how many
+Messages are numbered, and go through the run's key-value store. The first rank to finish a step records how many
 there are so far, and every rank delivers exactly those at the end of that step. So no rank waits for another.
 """
 
@@ -21,7 +21,7 @@ _KEPT_STEPS = 1000
 
 
 class Exchange:
-    """`SharedCallback` drives it. Other callbacks only `subscribe`."""
+    """Collects and delivers the messages. `SharedCallback` calls it at each step. Others only `subscribe`."""
 
     def __init__(self) -> None:
         self._offers: list[Callable[[], Any]] = []
@@ -29,7 +29,7 @@ class Exchange:
         self._channel: _LocalChannel | _StoreChannel | None = None  # only during `train()`: it cannot be pickled
 
     def subscribe(self, offer: Callable[[], Any], receive: Callable[[list[Any]], None]) -> Callable[[Any], None]:
-        """Call on every rank, in the same order, before training begins.
+        """Add a sender and a receiver. Call on every rank, in the same order, before training begins.
 
         After each step every rank calls `offer`. It returns None, or a JSON value of up to some kB. Every rank's
         `receive` then gets the same list of such values, at the same step: usually the next one, and in a single
@@ -48,12 +48,12 @@ class Exchange:
         return partial(self._send_now, len(self._offers) - 1)
 
     def open(self) -> None:
-        """On every rank, when training begins."""
+        """Open the channel. Call on every rank, when training begins."""
         if self._offers and self._channel is None:
             self._channel = _StoreChannel() if ranks.world_size() > 1 else _LocalChannel()
 
     def prefetch(self) -> None:
-        """Shortly before `after_step`, which then finds this step's messages already here."""
+        """Start to fetch this step's messages, so that `after_step` need not wait for them."""
         if self._channel:
             self._channel.prefetch()
 
@@ -67,13 +67,13 @@ class Exchange:
             self._deliver(self._channel.take())
 
     def flush(self) -> None:
-        """On every rank, after the last step. Delivers all that is left. Unlike a step, this waits for all ranks."""
+        """Deliver the remaining messages. Call on every rank, after the last step. It waits for all ranks."""
         if self._channel:
             self._channel.send(self._collect_offers())
             self._deliver(self._channel.take_all())
 
     def close(self) -> None:
-        """When training has ended or failed. It does not wait for other ranks."""
+        """Close the channel when training has ended or failed. It does not wait for other ranks."""
         channel, self._channel = self._channel, None
         if isinstance(channel, _StoreChannel):
             channel.close()
@@ -162,7 +162,7 @@ class _StoreChannel:
     def _fetch(self) -> list[str]:
         self._step += 1
         step_key = f"step/{self._step}"
-        count = int(self._store.compare_set(step_key, "", str(self._store.add("count", 0))))  # the first rank's stays
+        count = int(self._store.compare_set(step_key, "", str(self._store.add("count", 0))))  # the first count is kept
         keys = [f"message/{number + 1}" for number in range(self._delivered, count)]
         self._delivered = count
         if self._is_main:

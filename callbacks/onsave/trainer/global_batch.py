@@ -17,11 +17,11 @@ from onsave.checkpoints.integrity import world_size_of
 from onsave.checkpoints.stamp import read_stamp
 from onsave.trainer.internals.resume import micro_batch
 
-_MOST_ACCUMULATION = 4096
+_MAX_ACCUMULATION = 4096
 
 
 def check_global_batch(trainer: Trainer, folder: Path, dataloader: Any) -> None:
-    """Call once the trainer's state is the checkpoint's."""
+    """Raise if the global batch differs from the checkpoint's. Call once `trainer.state` is loaded from it."""
     now = trainer.get_total_train_batch_size(trainer.args)
     stamp = read_stamp(folder)
     possible = [stamp.global_batch] if stamp and stamp.global_batch else _from_progress(trainer, folder, dataloader)
@@ -54,7 +54,7 @@ def _remedy(trainer: Trainer, saved: int) -> str:
 
 
 def _from_progress(trainer: Trainer, folder: Path, dataloader: Any) -> list[int]:
-    """For a checkpoint made without onsave: the global batch sizes that fit its recorded step and epoch."""
+    """The global batch sizes that fit the recorded step and epoch. For a checkpoint made without onsave."""
     state = trainer.state
     if not (state.epoch and state.train_batch_size and has_length(dataloader)):
         return []
@@ -70,7 +70,7 @@ def _from_progress(trainer: Trainer, folder: Path, dataloader: Any) -> list[int]
         epochs, steps = divmod(state.global_step, math.ceil(passes / accumulation))
         return epochs + steps * accumulation / passes
 
-    fitting = (each for each in range(1, _MOST_ACCUMULATION + 1) if math.isclose(epoch_with(each), state.epoch))
+    fitting = (each for each in range(1, _MAX_ACCUMULATION + 1) if math.isclose(epoch_with(each), state.epoch))
     return [per_pass * accumulation for accumulation in fitting]
 
 

@@ -41,7 +41,7 @@ def _hints_of(factory: Callable[..., Any]) -> dict[str, Any]:
 
 
 def _converted(name: str, value: Any, hint: Any) -> Any:
-    """YAML's own reading counts if it has the right type. If not, the text does: `1.10` may be a name."""
+    """Convert a value to `hint`. Use YAML's value if it has that type, and else the text: `1.10` may be a name."""
     try:
         adapter: TypeAdapter[tuple[Any]] = TypeAdapter(tuple[hint], config=ConfigDict(arbitrary_types_allowed=True))
         with suppress(ValidationError):

@@ -32,7 +32,7 @@ class PushToHubRevisionCallback(OnsaveCallback):
 
     def set_up(self, trainer: Trainer) -> None:
         if self.shared.publisher is None:
-            # A subclass may override an event without calling ours, so a plain instance does the work in its place.
+            # A subclass may override an event without calling `super()`, so a plain instance does the work.
             publisher = self if type(self) is PushToHubRevisionCallback else PushToHubRevisionCallback()
             publisher._shared, self.shared.publisher = self.shared, publisher
             self.shared.place_publisher()
@@ -65,7 +65,7 @@ class PushToHubRevisionCallback(OnsaveCallback):
             run.wait_for_disk_space(self.shared.is_preempted)  # only with `disk.when_full: wait`
 
     def on_train_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
-        """Nothing waits here: the process waits for its uploads when it exits."""
+        """Record that training has ended. This does not wait for uploads: the process waits when it exits."""
         shared, run = self.shared, self.shared.run
         if self is not shared.publisher:
             return
@@ -80,7 +80,7 @@ class PushToHubRevisionCallback(OnsaveCallback):
             run.let_worker_exit()
 
     def _save_last_step(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        """The last step may fall between two saves. Pin it before the Trainer deletes all but the best checkpoint."""
+        """Save and pin the last step, before the Trainer deletes all but the best checkpoint."""
         if not self.shared.saving.stopped_by_jit:
             self.shared.saving.save_now()
             self.shared.run.finish(self.shared.trainer.state.global_step)

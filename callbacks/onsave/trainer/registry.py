@@ -1,4 +1,4 @@
-"""Callbacks by name: ours, those that users register, and those that other packages install."""
+"""Callbacks by name: the built-in ones, those that users register, and those that other packages install."""
 
 import inspect
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
@@ -18,8 +18,8 @@ Factory = Callable[..., "TrainerCallback"]
 F = TypeVar("F", bound=Factory)
 
 _GROUP = "onsave.callbacks"
-_PLATEAU = "stop_on_plateau"  # users could take this name before onsave had it, so they still can
-_OUR_PLATEAU = (f"onsave.trainer.{_PLATEAU}", "StopOnPlateau")
+_PLATEAU = "stop_on_plateau"  # the only built-in callback that a user's own may replace
+_BUILT_IN_PLATEAU = (f"onsave.trainer.{_PLATEAU}", "StopOnPlateau")
 _BUILT_IN = {
     PUSH: "PushToHubRevisionCallback",
     "auto_resume": "AutoResumeCallback",
@@ -29,10 +29,10 @@ _BUILT_IN = {
 
 
 class _Registry(MutableMapping[str, Factory]):
-    """A callback is imported when it is first asked for, so a broken plugin harms only the recipes that name it."""
+    """Maps names to callbacks. Each is imported at its first use, so a broken plugin affects no other recipe."""
 
     def __init__(self) -> None:
-        targets = {_PLATEAU: ":".join(_OUR_PLATEAU)}
+        targets = {_PLATEAU: ":".join(_BUILT_IN_PLATEAU)}
         targets |= {canonical(plugin.name): plugin.value for plugin in entry_points(group=_GROUP)}
         targets |= {name: f"onsave.trainer.{name}:{cls}" for name, cls in _BUILT_IN.items()}
         # New objects: once the importlib_metadata backport is imported, `entry_points` returns its own class.
@@ -80,7 +80,7 @@ def register_callback(name: str) -> Callable[[F], F]:
         raise BadInput('register_callback needs a name. Write @onsave.register_callback("my_callback").')
 
     def register(factory: F) -> F:
-        if _registry.origin_of(name) not in (None, _origin(factory), _OUR_PLATEAU):
+        if _registry.origin_of(name) not in (None, _origin(factory), _BUILT_IN_PLATEAU):
             raise BadInput(f'there is a callback named "{name}" already. Choose another name.')
         CALLBACKS[name] = factory
         return factory
@@ -99,13 +99,13 @@ def get_callbacks(train_config: Any, model_config: Any = None) -> list["TrainerC
 def make_callbacks(
     entries: Sequence[Any], model_config: Any, keys: dict[str, Any], settings: Settings
 ) -> list["TrainerCallback"]:
-    """`entries` are as in a recipe's `callbacks`, and `settings` are those of the whole run."""
+    """Check and create the callbacks. `entries` are as in a recipe, and `settings` are those of the whole run."""
     warn_or_raise(callback_problems(entries, settings))
     return [_make(name, options, model_config, keys) for name, options in dict(map(name_and_options, entries)).items()]
 
 
 def callback_problems(entries: Sequence[Any], settings: Settings, *, construct: bool = False) -> list[Problem]:
-    """With `construct`, a callback that has options is also made once, so that its own checks run."""
+    """The problems of a `callbacks` list. With `construct`, each callback with options is created, to check them."""
     problems, seen = [], dict[str, object]()
     for place, (name, options) in enumerate(map(name_and_options, entries)):
         try:
@@ -116,7 +116,7 @@ def callback_problems(entries: Sequence[Any], settings: Settings, *, construct: 
             checked = _options_of(name, options)
             if construct and options and not _takes_model_config(CALLBACKS[name]):
                 _make(name, options, None, {})
-            messages = _plateau_problems(checked, settings) if _registry.origin_of(name) == _OUR_PLATEAU else []
+            messages = _plateau_problems(checked, settings) if _registry.origin_of(name) == _BUILT_IN_PLATEAU else []
         except BadInput as error:
             messages = [str(error)]
         problems += [Problem(message, ("callbacks", place)) for message in messages]
@@ -124,7 +124,7 @@ def callback_problems(entries: Sequence[Any], settings: Settings, *, construct: 
 
 
 def _options_of(name: str, given: dict[str, Any]) -> dict[str, Any]:
-    if _takes_our_keys(factory := CALLBACKS[name]) and not given:
+    if _takes_recipe_keys(factory := CALLBACKS[name]) and not given:
         return {}
     if name in _BUILT_IN:
         raise BadInput(f"{name} has no options of its own. Put {next(iter(given))} in the onsave block.")
@@ -144,7 +144,7 @@ def _plateau_problems(options: dict[str, Any], settings: Settings) -> list[str]:
 
 def _make(name: str, given: dict[str, Any], model_config: Any, keys: dict[str, Any]) -> "TrainerCallback":
     factory, options = CALLBACKS[name], _options_of(name, given)
-    if _takes_our_keys(factory):
+    if _takes_recipe_keys(factory):
         return factory(model_config, **keys | options)
     try:
         return factory(**options, **{MODEL_CONFIG: model_config} if _takes_model_config(factory) else {})
@@ -154,7 +154,7 @@ def _make(name: str, given: dict[str, Any], model_config: Any, keys: dict[str, A
         raise BadInput(f"{name}: {error}") from error
 
 
-def _takes_our_keys(factory: Factory) -> bool:
+def _takes_recipe_keys(factory: Factory) -> bool:
     from onsave.trainer.callback import OnsaveCallback
 
     return isinstance(factory, type) and issubclass(factory, OnsaveCallback)
@@ -165,5 +165,5 @@ def _takes_model_config(factory: Factory) -> bool:
 
 
 def _origin(factory: Factory) -> tuple[object, object]:
-    """The same for a definition that is run again, as in a notebook."""
+    """A factory's module and name. They stay the same when its definition is run again, as in a notebook."""
     return getattr(factory, "__module__", None), getattr(factory, "__qualname__", factory)

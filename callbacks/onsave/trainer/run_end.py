@@ -1,4 +1,4 @@
-"""Records why training ended, so that the same command does not train on when it is run again."""
+"""Records why training ended, so that the same command does not continue training when it is run again."""
 
 import copy
 import inspect
@@ -35,7 +35,7 @@ class RunEnd:
         patching.wrap(trainer.callback_handler, "call_event", self._call_event)
 
     def begin(self) -> None:
-        """At each `train()`."""
+        """Reset the state, and note the callbacks' settings. Call at each `train()`."""
         self.has_ended = False  # before this `train()`
         self._stopped_by: str | None = None
         self._stop_in_checkpoint: tuple[int, Stop | None] | None = None
@@ -44,14 +44,14 @@ class RunEnd:
             self._settings.setdefault(type(callback).__name__, _settings_of(callback))
 
     def state(self) -> dict[str, Any] | None:
-        """For the checkpoint that is being saved."""
+        """The stop to store in the checkpoint that is being saved, or None if training continues."""
         stopping = self._trainer.control.should_training_stop and self._stopped_by != _JIT_CALLBACK
         stop = self._stop() if stopping else None
         self._stop_in_checkpoint = self._trainer.state.global_step, stop
         return asdict(stop) if stop else None
 
     def record(self, output_dir: Path) -> None:
-        """On rank 0, after training. A file is needed only if the newest checkpoint does not say that it has ended.
+        """On rank 0, after training. Write the stop to a file, unless the newest checkpoint holds it already.
 
         The stop can come after that save, and with `save_total_limit: 1` the Trainer keeps only the best checkpoint.
         """
@@ -66,16 +66,21 @@ class RunEnd:
                 versions.RUN_END,
             )
         except OSError as error:
-            logger.warning(f"cannot record that training has ended, so the same command would train on: {error}")
+            logger.warning(f"cannot record that training has ended, so a restart would train further: {error}")
 
-    def check(self, folder: Path, saved: dict[str, Any] | None, *, is_named: bool, is_own: bool) -> None:
-        """On every rank, once the state is restored. Naming a checkpoint asks to train on from it.
+    def check(self, folder: Path, saved: dict[str, Any] | None, *, is_named: bool, is_same_run: bool) -> None:
+        """On every rank, once the state is restored. Set `has_ended`, and warn if no step will be trained.
 
-        Many scripts always name their newest one. So that undoes only the stop of a callback without a state, which
-        may have been a time limit.
+        `is_named` means that `resume_from_checkpoint` names the checkpoint. Training always continues from a named
+        checkpoint of another run. Many scripts always name their own newest one, so naming that cancels only a stop by
+        a callback without a state, such as a time limit.
         """
         state = self._trainer.state
-        stop = None if is_named and not is_own else ranks.on_main(lambda: self._stop_in_force(folder, saved))
+        stop = (
+            None
+            if is_named and not is_same_run
+            else ranks.on_main(lambda: self._stop_that_still_applies(folder, saved))
+        )
         if stop and is_named and self._is_stateless(stop.callback):
             stop = None
         self.has_ended = stop is not None or 0 < state.max_steps <= state.global_step
@@ -85,28 +90,28 @@ class RunEnd:
             return
         if stop and stop.callback:
             by_name = f" Or set resume_from_checkpoint to {folder}, once." if self._is_stateless(stop.callback) else ""
-            longer = "" if self._hears_scores(stop.callback) else ", or raise max_steps or num_train_epochs"
+            longer = "" if self._receives_scores(stop.callback) else ", or raise max_steps or num_train_epochs"
             logger.warning(
-                f"{stop.callback} ended this run at step {stop.step}, so no step is trained. To train on, change or "
+                f"{stop.callback} ended this run at step {stop.step}, so no step is trained. To continue, change or "
                 f"remove that callback{longer}.{by_name}"
             )
         else:
             logger.warning(
                 f"this run ended at step {state.global_step}, so no step is trained. "
-                "To train on, raise max_steps or num_train_epochs."
+                "To continue, raise max_steps or num_train_epochs."
             )
 
     def _is_stateless(self, name: str | None) -> bool:
         callbacks = self._trainer.callback_handler.callbacks
         has_no_state = any(type(each).__name__ == name and not isinstance(each, ExportableState) for each in callbacks)
-        return has_no_state and not self._hears_scores(name)
+        return has_no_state and not self._receives_scores(name)
 
-    def _hears_scores(self, name: str | None) -> bool:
-        """Such a callback gets the earlier scores again, and so would stop again."""
+    def _receives_scores(self, name: str | None) -> bool:
+        """Whether the callback has `on_scored`. It gets the earlier scores again, and so would stop again."""
         callbacks = self._trainer.callback_handler.callbacks
         return any(type(each).__name__ == name and hasattr(each, "on_scored") for each in callbacks)
 
-    def _stop_in_force(self, folder: Path, saved: dict[str, Any] | None) -> Stop | None:
+    def _stop_that_still_applies(self, folder: Path, saved: dict[str, Any] | None) -> Stop | None:
         state, path = self._trainer.state, folder.parent / layout.RUN_END
         if path.exists() and (recorded := read_json(path, versions.RUN_END))["save_id"] == save_id_of(
             folder, state.global_step
@@ -121,7 +126,7 @@ class RunEnd:
         return stop if settings is not None and not differences(stop.settings, settings) else None
 
     def _early_stop(self) -> Stop | None:
-        """For a checkpoint without our record: early stopping shows in its restored counter."""
+        """The stop that early stopping's restored counter shows. For a checkpoint saved without auto_resume."""
         for callback in self._trainer.callback_handler.callbacks:
             if (
                 isinstance(callback, EarlyStoppingCallback)
@@ -149,7 +154,7 @@ class RunEnd:
 
 
 def _settings_of(callback: Any) -> dict[str, Any]:
-    """The arguments that a callback was made with, as far as it keeps them under their own names."""
+    """A callback's constructor arguments: those that it exports, or keeps as attributes of the same name."""
     if isinstance(callback, ExportableState):
         return storable(callback.state().get("args", {}))
     names = inspect.signature(type(callback).__init__).parameters

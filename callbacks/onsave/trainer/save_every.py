@@ -1,4 +1,4 @@
-"""save_every: saves by the clock. Rank 0 keeps the time, and all ranks save the same step."""
+"""save_every: saves at a time interval. Rank 0 measures the time, and all ranks save the same step."""
 
 import time
 
@@ -27,7 +27,7 @@ class SaveClock:
         self._asked_at_step, self._saved_step = -1, self._trainer.state.global_step
 
     def _offer(self) -> int | None:
-        self._receive([self._asked_at_step])  # `save_strategy: best` may have overruled the last step's request
+        self._receive([self._asked_at_step])  # `save_strategy: best` may have cancelled the last step's request
         if not (ranks.is_main() and self._due_at and time.monotonic() >= self._due_at):
             return None
         self._due_at = None

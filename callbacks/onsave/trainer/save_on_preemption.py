@@ -1,4 +1,4 @@
-"""save_on_preemption: when the job is about to be taken away, all ranks save the same step and exit."""
+"""save_on_preemption: when the job is about to be stopped, all ranks save the same step and exit."""
 
 import math
 import os
@@ -53,7 +53,7 @@ class SaveOnPreemptionCallback(OnsaveCallback):
         self._epoch_ended = True
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        # Our SIGUSR1 handler stays: Slurm's warning could still come, and must not kill a run that has finished.
+        # The SIGUSR1 handler stays: Slurm's warning could still come, and must not kill a run that has finished.
         if (former := self._former_handlers.get(signal.SIGTERM)) is not None:
             signal.signal(signal.SIGTERM, former)
 
@@ -65,7 +65,7 @@ class SaveOnPreemptionCallback(OnsaveCallback):
             self._send_now(True)  # an offer would arrive a step later, and a long step could use up the grace time
 
     def _offer(self) -> bool | None:
-        """With several ranks an offer arrives after the next step, so look that far ahead."""
+        """True if this rank must stop. With several ranks the message arrives a step later, so that step is added."""
         next_step = time.time() - self._step_began if ranks.world_size() > 1 else 0
         is_due = self._signalled or time.time() + next_step >= self._deadline
         return True if is_due and not self._agreed else None
@@ -86,7 +86,7 @@ class SaveOnPreemptionCallback(OnsaveCallback):
         return self._signalled or time.time() >= self._deadline
 
     def _is_any_rank_preempted(self) -> bool:
-        """An evaluation or a save may have taken long, and the ranks have just waited for each other in it anyway."""
+        """Whether any rank must stop. After an evaluation or a save, which may be long, the ranks are asked at once."""
         has_paused, self._has_paused = self._has_paused, False
         can_ask = has_paused or ranks.world_size() == 1
         return self._agreed or (can_ask and any(ranks.gather(self._is_preempted())))
@@ -99,7 +99,7 @@ class SaveOnPreemptionCallback(OnsaveCallback):
                 f"preempted: step {step} is saved, and training is not finished. Run the same command again."
             )
         if marker := os.environ.get(PREEMPTED_FILE):
-            with suppress(OSError):  # its folder may be on the launching host alone
+            with suppress(OSError):  # its folder may exist only on the launching host
                 Path(marker).touch()
         ranks.barrier()  # a launcher kills the other ranks as soon as one exits
         raise SystemExit(int(Exit.PREEMPTED))

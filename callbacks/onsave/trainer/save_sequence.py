@@ -90,7 +90,7 @@ class SaveSequence:
             self._stamp(folder, step, sizes)
 
     def _retrying_on_full_disk(self) -> AbstractContextManager[None]:
-        """Only a run that publishes can free space: it gives up checkpoints that wait for their upload."""
+        """Repeat writes that fail on a full disk. Only a run that publishes has pinned files to delete for space."""
         return retrying_checkpoint_writes(self._run.make_room) if self._run.settings.publishes else nullcontext()
 
     def _prepare_folder(self) -> None:

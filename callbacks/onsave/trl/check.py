@@ -118,7 +118,7 @@ def _describe_jobs(benchmark: BenchmarkSettings, settings: Settings, values: Nam
 
 
 def _describe_data(benchmark: BenchmarkSettings, settings: Settings) -> Iterator[str]:
-    """Logs a warning for gated data that cannot be read."""
+    """Lines about a benchmark's cost and gated data. Logs a warning for gated data that cannot be read."""
     if cost := describe_cost(benchmark):
         yield cost
     for repo in gated_repos(benchmark):

@@ -36,7 +36,10 @@ def commands() -> list[str]:
 
 
 def require_commands() -> None:
-    """Before 0.29, `trl.cli` is one module. In 0.29, it parses the recipe before a command can be given it."""
+    """Raise if trl's command line is too old.
+
+    Before 0.29, `trl.cli` is one module. In 0.29, it parses the recipe before it calls a command.
+    """
     is_package = (cli := find_spec("trl.cli")) and cli.submodule_search_locations
     if not is_package or "remaining_args" in get_type_hints(_import_name("trl.cli.commands.base", "CommandContext")):
         raise BadInput(

@@ -53,9 +53,9 @@ REJECTED = {
 }
 
 
-def _rows_or_share(size: float) -> float:
+def _rows_or_fraction(size: float) -> float:
     if size >= 1 and size % 1:
-        raise ValueError("must be a share below 1, or a whole number of rows.")
+        raise ValueError("must be a fraction below 1, or a whole number of rows.")
     return int(size) if size >= 1 else size
 
 
@@ -64,7 +64,7 @@ class MixtureDataset(Section):
     config: str | None = None
     split: str = "train"
     columns: Many[str] | None = None
-    weight: Annotated[float, Field(ge=0, le=1)] = 1.0  # the share of this data set that is used
+    weight: Annotated[float, Field(ge=0, le=1)] = 1.0  # the fraction of this data set that is used
 
 
 class Mixture(Section):
@@ -72,7 +72,7 @@ class Mixture(Section):
 
     datasets: Annotated[Many[MixtureDataset], Field(min_length=1)]
     seed: NonNegativeInt = 0
-    test_split_size: Annotated[float, Field(gt=0, allow_inf_nan=False), AfterValidator(_rows_or_share)] | None = None
+    test_split_size: Annotated[float, Field(gt=0, allow_inf_nan=False), AfterValidator(_rows_or_fraction)] | None = None
 
 
 @dataclass

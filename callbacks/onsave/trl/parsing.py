@@ -80,7 +80,10 @@ class ParsedRecipe:
 
 
 def parse_recipe(parser: Any, recipe: Recipe, flags: Sequence[Flag], *, others_allowed: bool = False) -> ParsedRecipe:
-    """Unless `others_allowed`, every key and flag must belong to onsave, the script or a launcher."""
+    """Parse a recipe and its flags.
+
+    Unless `others_allowed`, every key and flag must belong to onsave, the script or a launcher.
+    """
     options = internals.options_of(parser)
     recipe, flags = apply_flags(recipe, flags, {*OUR_KEYS, *OLDER_KEYS} - options.keys())
     given_as_flags = {(flag.name,): f"--{flag.name}" for flag in flags if flag.name}
@@ -88,10 +91,10 @@ def parse_recipe(parser: Any, recipe: Recipe, flags: Sequence[Flag], *, others_a
     parsed = ParsedRecipe(parser, options, recipe, translate(recipe.keys, options))
     parsed.add([*recipe.problems, *parsed.translation.problems])
     _read_script_keys(parsed, flags)
-    _read_our_keys(parsed)
+    _read_onsave_keys(parsed)
     if not others_allowed:
         parsed.add(_unknown_key_problems(parsed))
-    if parsed.settings.callbacks:  # so their form is right
+    if parsed.settings.callbacks:  # then `callbacks` is well formed
         parsed.add(registry.callback_problems(parsed.keys["callbacks"], parsed.settings, construct=True))
     parsed.add(argument_problems(parsed.settings, parsed.values))
     return parsed
@@ -118,7 +121,7 @@ def _read_script_keys(parsed: ParsedRecipe, flags: Sequence[Flag]) -> None:
     parsed.other_flags = split_flags(unknown_words)
 
 
-def _read_our_keys(parsed: ParsedRecipe) -> None:
+def _read_onsave_keys(parsed: ParsedRecipe) -> None:
     values = vars(parsed.values)
     # If the script declares one of onsave's keys, use the script's value, and skip callbacks that only it knows.
     given = parsed.recipe.keys | {key: values[key] for key in OUR_KEYS if key in values}
@@ -161,7 +164,7 @@ def _unknown_key_problems(parsed: ParsedRecipe) -> list[Problem]:
     problems = []
     for name in [*parsed.other_keys, *(flag.name for flag in parsed.other_flags)]:
         if not name:  # do not print the word: it may be a token
-            problems.append(Problem("a word on the command line follows no flag that takes it. Write --key value."))
+            problems.append(Problem("the command line has a value without a flag. Write --key value."))
         elif name not in launchers.known_flags():
             problems.append(Problem(f'unknown key "{name}". {_advice_for_unknown_key(name, parsed)}', (name,)))
     return problems

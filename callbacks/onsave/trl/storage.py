@@ -57,10 +57,10 @@ def published_steps(settings: Settings, values: Namespace) -> range | None:
     return _saved_multiples(settings.publish_every, values)
 
 
-def _saved_multiples(cadence: int | None, values: Namespace) -> range | None:
+def _saved_multiples(interval: int | None, values: Namespace) -> range | None:
     if (steps := saved_steps(values)) is None:
         return None
-    every = math.lcm(steps.step, cadence or 1)
+    every = math.lcm(steps.step, interval or 1)
     return range(every, steps.stop, every)
 
 
@@ -75,7 +75,7 @@ def count_saves(values: Namespace) -> int | None:
 
 
 def estimate_storage(settings: Settings, values: Namespace) -> StorageEstimate | None:
-    """None if the model's config cannot be read here. Raises `Problems` if there is no such model."""
+    """Estimate the run's sizes. None if the model's config cannot be read. Raises if the model does not exist."""
     if not getattr(values, "model_name_or_path", None):
         return None
     try:
@@ -94,9 +94,8 @@ def estimate_storage(settings: Settings, values: Namespace) -> StorageEstimate |
     saves = count_saves(values)
     revisions = revision * (_count_uploads(settings.publish_every, values) + settings.baseline)
     states = checkpoint * _count_uploads(settings.state_every, values) if settings.resume_from_hub else 0
-    disk = (
-        checkpoint * _most_checkpoints_on_disk(saves or 1, settings, values) + trained * loaded
-    )  # and the final model
+    final_model = trained * loaded
+    disk = checkpoint * _max_checkpoints_on_disk(saves or 1, settings, values) + final_model
     if open_store(settings, Ledger(Path())).is_remote:
         return StorageEstimate(parameters, saves, checkpoint, revision, disk, revisions, states)
     return StorageEstimate(parameters, saves, checkpoint, revision, disk + revisions, 0, 0)
@@ -121,7 +120,7 @@ def _quota_warning(estimate: StorageEstimate, settings: Settings) -> str:
     else:
         what = f"each revision takes about {decimal(estimate.revision)}"
         states = f" and each training state {decimal(estimate.checkpoint)}"
-    sentences = [f"{what}{states if estimate.hub_states else ''}, and a free account holds 100 GB in private."]
+    sentences = [f"{what}{states if estimate.hub_states else ''}, and a free account holds 100 GB in private repos."]
     keys = "onsave.publish_every"
     if estimate.hub_states:
         sentences.append("The Hub frees an old state up to 36 hours after the next one replaces it.")
@@ -131,14 +130,14 @@ def _quota_warning(estimate: StorageEstimate, settings: Settings) -> str:
     return " ".join([*sentences, f"Check your quota, or upload less often with {keys}."])
 
 
-def _count_uploads(cadence: int | None, values: Namespace) -> int:
-    """The saves on this cadence, and the last one. If their steps depend on the data, every save is counted."""
-    steps = _saved_multiples(cadence, values)
+def _count_uploads(interval: int | None, values: Namespace) -> int:
+    """Count the saves at multiples of `interval`, and the last. If the steps depend on the data, count all saves."""
+    steps = _saved_multiples(interval, values)
     return (count_saves(values) or 1) if steps is None else len(steps) + 1
 
 
-def _most_checkpoints_on_disk(saves: int, settings: Settings, values: Namespace) -> int:
-    """One more than are kept, because a new checkpoint is written before an old one is deleted."""
+def _max_checkpoints_on_disk(saves: int, settings: Settings, values: Namespace) -> int:
+    """The peak number of checkpoints: one more than are kept, as a new one is written before an old one is deleted."""
     if (keep := settings.keep) and not keep.every:
         return min(saves, (keep.last or 1) + (keep.best or 0) + 1)
     return min(saves, values.save_total_limit + 1) if (values.save_total_limit or 0) > 0 else saves

@@ -33,7 +33,7 @@ def train(command: str, recipe: Recipe, flags: Sequence[Flag]) -> int:
         return Exit.BAD_INPUT
     for_launcher = launchers.launcher_flags(parsed.other_keys, parsed.other_flags)
     if not launchers.is_needed(for_launcher):
-        return _train_here(command, parsed)  # a child process would repeat the imports, and miss our signals
+        return _train_here(command, parsed)  # a child process would repeat the imports, and miss signals sent here
     token = parsed.values.hub_token
     for_ranks = [flag for flag in flags if flag not in parsed.other_flags and token not in flag.values]
     os.environ[_LAUNCHED] = "1"

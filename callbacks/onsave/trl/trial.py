@@ -23,7 +23,7 @@ from onsave.settings.run import Settings
 from onsave.stores.model_facts import describe_model
 
 _MODEL_FILES = ["*.safetensors", "*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
-_LONGEST_PAUSE = 30  # seconds between two questions to the scheduler
+_MAX_QUERY_INTERVAL = 30  # seconds between queries to the scheduler
 
 
 def run_trial(settings: Settings, output_dir: Path, model: str | None, model_revision: str | None) -> int:
@@ -54,7 +54,7 @@ def run_trial(settings: Settings, output_dir: Path, model: str | None, model_rev
 
 
 def _starting_model(model: str, revision: str | None, token: str | None) -> Revision:
-    """Real jobs read a folder on the shared disk, so a Hub model is downloaded first. Training needs it too."""
+    """The starting model as a revision. A Hub model is downloaded first, because jobs read from the shared disk."""
     if Path(model).is_dir():
         return Revision(str(folder := Path(model).absolute()), "", 0, describe_model(folder, None))
     from huggingface_hub import snapshot_download
@@ -70,27 +70,27 @@ def _starting_model(model: str, revision: str | None, token: str | None) -> Revi
 def _run_all(scheduler: Scheduler, jobs: dict[str, Job], secrets: dict[str, str]) -> dict[str, JobStatus]:
     outcomes: dict[str, JobStatus] = {}
     running: dict[str, str] = {}  # job ids, by benchmark
-    say_once = cache(logger.info)
-    started = ask_at = time.monotonic()
+    log_once = cache(logger.info)
+    started = next_query = time.monotonic()
     try:
         while len(outcomes) < len(jobs):
             found = {name: recorded_outcome(jobs[name].folder) for name in running}
-            if time.monotonic() >= ask_at:
+            if time.monotonic() >= next_query:
                 try:
                     listed = scheduler.look_up({jobs[name].name: jobs[name].folder for name in running})
                     found = {name: listed.get(jobs[name].name) for name in running}
                 except SchedulerUnavailable as error:
-                    say_once(str(error))
-                ask_at = time.monotonic() + min(2 + time.monotonic() - started, _LONGEST_PAUSE)
+                    log_once(str(error))
+                next_query = time.monotonic() + min(2 + time.monotonic() - started, _MAX_QUERY_INTERVAL)
                 _submit_while_there_is_room(scheduler, jobs, secrets, running, outcomes)
                 if not running and len(outcomes) < len(jobs):
-                    say_once("the scheduler has no room for another job yet.")
+                    log_once("the scheduler has no room for another job yet.")
             for name, status in found.items():
                 if status and status.ended:
-                    outcomes[name], ask_at = status, 0
+                    outcomes[name], next_query = status, 0
                     del running[name]
                 elif status and status.reason:
-                    say_once(f"{name} is queued: {status.reason}")
+                    log_once(f"{name} is queued: {status.reason}")
             time.sleep(0.2)
     finally:
         for name, job_id in running.items():
@@ -111,7 +111,7 @@ def _submit_while_there_is_room(
             job_id = scheduler.submit(jobs[name], secrets)
         except OnsaveError as error:
             if running and isinstance(error, SchedulerUnavailable):
-                return  # the queue may be full of our own jobs
+                return  # the queue may be full of this trial's jobs
             outcomes[name] = JobStatus("", "failed", str(error))
             continue
         if job_id is None:

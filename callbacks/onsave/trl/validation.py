@@ -32,7 +32,7 @@ def parse_for_command(command: str, recipe: Recipe, flags: Sequence[Flag]) -> Pa
 
 
 def _input_problems(parsed: ParsedRecipe) -> list[Problem]:
-    """Only for trl's own scripts: other scripts may get their model and data in another way."""
+    """Check the model, data and files of one of trl's scripts. Other scripts may get them in another way."""
     values = parsed.values
     problems = [*_missing_files(values), *_unknown_rewards(parsed)]
     wrong = {problem.key[0] for problem in parsed.problems if problem.key and not problem.warning}

@@ -22,7 +22,7 @@ class OnsavePlugin(BasePlugin):
         return f"{__name__}.OnsaveKeys" if self._is_used else None
 
     def load_datasets(self, cfg: Any, preprocess: bool = False) -> None:
-        """The first hook of `axolotl train` that other commands do not call. It loads nothing."""
+        """Check the set-up, and load nothing. This is the first hook that only `axolotl train` calls."""
         if uses_onsave(cfg) and not preprocess:
             from onsave.frameworks.axolotl.run import AxolotlRun
 

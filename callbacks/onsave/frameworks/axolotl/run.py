@@ -40,7 +40,7 @@ class AxolotlRun:
             cfg.auto_resume_from_checkpoints = False  # it picks the highest step, even if that is incomplete
             patching.wrap(trainer, "train", self._note_checkpoint)
         if config.has("async_checkpoint"):
-            patching.treat_saves_as_stock(AxolotlTrainer)  # they differ only for the sharded models that we refuse
+            patching.treat_saves_as_stock(AxolotlTrainer)  # they differ only for the sharded models that onsave refuses
         config.attach(trainer)
 
     def _problems(self) -> Iterator[Problem]:
@@ -58,12 +58,12 @@ class AxolotlRun:
             yield Problem(f"{reason} Remove the callback.", (sharding[0],))
 
     def _note_checkpoint(self, original: Any, resume_from_checkpoint: str | None, *args: Any, **kwargs: Any) -> Any:
-        """axolotl restores its count of tokens from the checkpoint that its config names."""
+        """Put the chosen checkpoint in axolotl's config, so that axolotl restores its token count from it."""
         self._cfg.resume_from_checkpoint = resume_from_checkpoint
         return original(resume_from_checkpoint, *args, **kwargs)
 
     def _use_template_of_datasets(self, tokenizer: Any) -> None:
-        """axolotl gives the tokenizer the config's `chat_template`, but not one that a data set's entry sets."""
+        """Give the tokenizer the data sets' chat template. axolotl does that only for the top-level one."""
         from axolotl.utils.chat_templates import get_chat_template, get_chat_template_from_config
 
         cfg = self._cfg

@@ -18,7 +18,7 @@ from onsave.settings.recipe import DEFAULT_OUTPUT_DIR
 from onsave.settings.scalars import Unquoted
 from onsave.trainer.internals import patching
 
-_OWN_TRAINERS = ("use_ray", "use_mca", "use_hyper_parallel", "use_kt")
+_CUSTOM_TRAINER_KEYS = ("use_ray", "use_mca", "use_hyper_parallel", "use_kt")
 
 
 class LlamaFactoryRun:
@@ -28,7 +28,7 @@ class LlamaFactoryRun:
         self._config = FrameworkConfig(with_text_of_overrides(values, words[1:]), words[0] if words else None)
 
     def prepare(self) -> TrainerCallback:
-        """Before the model loads. Returns the callback that attaches onsave's."""
+        """Check the set-up before the model loads. Returns the callback that attaches onsave's."""
         output_dir = self._values.get("output_dir") or DEFAULT_OUTPUT_DIR
         self._config.check(output_dir, SimpleNamespace(**self._values), self._problems())
         return BeforeTraining(self._attach)
@@ -37,7 +37,7 @@ class LlamaFactoryRun:
         if (stage := self._values.get("stage")) in ("rm", "ppo"):
             reason = f"onsave does not support stage: {stage}, whose value head is in a file of LLaMA-Factory's own."
             yield Problem(f"{reason} Remove onsave's keys.", ("stage",))
-        for key in filter(self._values.get, _OWN_TRAINERS):
+        for key in filter(self._values.get, _CUSTOM_TRAINER_KEYS):
             message = f"onsave does not support {key}, with which LLaMA-Factory trains and saves in its own way."
             yield Problem(f"{message} Remove it, or remove onsave's keys.", (key,))
 
@@ -55,7 +55,7 @@ class LlamaFactoryRun:
 
 
 def with_text_of_overrides(values: dict[str, Any], overrides: list[str]) -> dict[str, Any]:
-    """LLaMA-Factory reads `hub_model_revision=1.10` as 1.1, and `onsave.slurm.time=4:00:00` as 14400."""
+    """`values`, with onsave's overrides as they were typed. LLaMA-Factory reads `1.10` as 1.1, `4:00:00` as 14400."""
     values = copy.deepcopy(values)
     for override in overrides:
         name, _, text = override.partition("=")

@@ -23,7 +23,7 @@ def parse_arguments(stock: Callable[..., Any], pipeline: Any, given: Any = None)
     keys: dict[str, Any] = {}
     if not isinstance(given, pipeline.args_class):
         keys, others = split_flags(sys.argv[1:] if given is None else given)
-        if _names("auto_resume", keys.get("callbacks", [])):
+        if _has_callback("auto_resume", keys.get("callbacks", [])):
             others = ["--add_version", "false", *others]  # a default: a later flag replaces it
         given = others if uses_onsave(keys) else given
     args = stock(pipeline, given)
@@ -62,14 +62,14 @@ def _value_of(name: str, words: list[str]) -> Any:
 
 
 def _block_or_text(word: str) -> Any:
-    """ms-swift writes a block as JSON, and one that is in a list as Python."""
+    """Parse a block, and keep other text. ms-swift writes a block as JSON, or as Python if it is in a list."""
     for parse in (json.loads, ast.literal_eval) if word.startswith("{") else ():
         with suppress(ValueError, SyntaxError):
             return parse(word)
     return word
 
 
-def _names(callback: str, listed: list[Any]) -> bool:
+def _has_callback(callback: str, listed: list[Any]) -> bool:
     names = (name for entry in listed for name in (entry if isinstance(entry, dict) else [entry]))
     return any(str(name).lower().replace("-", "_") == callback for name in names)
 
@@ -80,14 +80,14 @@ def read_config(stock: Callable[..., Any], words: list[str]) -> Any:
     A signal would end the command alone, and a scheduler would then kill the child in the middle of its save.
     """
     result = stock(words)
-    if _names("save_on_preemption", split_flags(words)[0].get("callbacks", [])):
+    if _has_callback("save_on_preemption", split_flags(words)[0].get("callbacks", [])):
         for number in (signal.SIGTERM, signal.SIGUSR1):
             signal.signal(number, _terminate_child)
     return result
 
 
 def _terminate_child(number: int, frame: Any) -> None:
-    """Always with SIGTERM: the child may be torchrun, which passes on no SIGUSR1."""
+    """Send SIGTERM to the child processes, for either signal: torchrun does not forward SIGUSR1."""
     import psutil
 
     children = psutil.Process().children()

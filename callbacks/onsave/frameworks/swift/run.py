@@ -22,7 +22,7 @@ from onsave.trainer.internals import patching
 _NAME = "onsave"  # among ms-swift's callbacks
 _ARGUMENTS = "args.json"  # `swift infer` reads it from a checkpoint
 # Tuners whose checkpoints only ms-swift can load.
-_OWN_TUNERS = ("adapter", "llamapro", "longlora", "reft", "lora_llm")
+_SWIFT_ONLY_TUNERS = ("adapter", "llamapro", "longlora", "reft", "lora_llm")
 _CONVERTED_ADAPTERS = ("pissa", "olora", "lora-ga")
 
 
@@ -30,10 +30,10 @@ class SwiftRun:
     def __init__(self, args: Any, keys: dict[str, Any]) -> None:
         """`keys["callbacks"]` has the callbacks of both ms-swift and onsave."""
         self._args, path = args, os.environ.get("SWIFT_CONFIG_FILE")
-        self._config = FrameworkConfig(vars(args) | keys, path, their_callbacks=callbacks_map)
+        self._config = FrameworkConfig(vars(args) | keys, path, framework_callbacks=callbacks_map)
 
     def prepare(self) -> None:
-        """Before the model loads."""
+        """Check the set-up before the model loads, and register the callback that attaches onsave's."""
         arguments = self._args.training_args
         self._config.check(self._args.output_dir, arguments, self._problems())
         arguments.callbacks = [*(name for name in arguments.callbacks if name in callbacks_map), _NAME]
@@ -61,7 +61,7 @@ class SwiftRun:
 
     def _publishing_problems(self) -> Iterator[Problem]:
         args = self._args
-        if args.tuner_type in _OWN_TUNERS or (args.tuner_type == "lora" and args.use_swift_lora):
+        if args.tuner_type in _SWIFT_ONLY_TUNERS or (args.tuner_type == "lora" and args.use_swift_lora):
             key = "use_swift_lora" if args.use_swift_lora else "tuner_type"
             reason = f"with {key}: {getattr(args, key)}, only ms-swift could load a revision."
             yield Problem(f"{reason} Train the full model, or a PEFT adapter such as lora.", (key,))
@@ -94,7 +94,9 @@ class SwiftRun:
                     multimodal=trainer.model_meta.is_multimodal,
                     think_tags=(meta.thinking_prefix, meta.non_thinking_prefix),
                 )
-            patching.wrap(trainer.callback_handler, "on_train_begin", partial(_with_own_generation_config, trainer))
+            patching.wrap(
+                trainer.callback_handler, "on_train_begin", partial(_with_original_generation_config, trainer)
+            )
         if self._config.has("async_checkpoint"):
             patching.wrap(trainer, "save_model", partial(_save_with_arguments, trainer))
             trainer.add_callback(_LinkLastCheckpoint())
@@ -108,10 +110,11 @@ def _encode(template: Any, messages: Messages) -> list[int]:
     return template.encode({"messages": messages})["input_ids"]
 
 
-def _with_own_generation_config(trainer: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
-    """While it trains, ms-swift gives the model a generation config for evaluation, with answers of 64 tokens.
+def _with_original_generation_config(trainer: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run `on_train_begin` with the model's original generation config.
 
-    onsave stores the model's files when training begins, for the checkpoints that lack them: adapters and shards.
+    While it trains, ms-swift gives the model one for evaluation, with answers of 64 tokens. onsave stores the model's
+    files when training begins, for the checkpoints that lack them: adapters and shards.
     """
     model = base_of(trainer.model)
     if getattr(model, "origin_generation_config", None) is None:
@@ -121,7 +124,7 @@ def _with_own_generation_config(trainer: Any, original: Any, *args: Any, **kwarg
 
 
 def _save_with_arguments(trainer: Any, original: Any, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-    """ms-swift looks for the file in the parent folder, which is a temporary one under async_checkpoint."""
+    """Copy `args.json` into a checkpoint. ms-swift looks in the parent folder, which async_checkpoint changes."""
     original(output_dir, *args, **kwargs)
     source = Path(trainer.args.output_dir, _ARGUMENTS)
     if output_dir and layout.step_of(Path(output_dir)) is not None and trainer.args.should_save and source.exists():
@@ -130,7 +133,7 @@ def _save_with_arguments(trainer: Any, original: Any, output_dir: str | None = N
 
 
 class _LinkLastCheckpoint(TrainerCallback):
-    """ms-swift updates `last-checkpoint` during the save, when the folder of an asynchronous one is not there yet."""
+    """Updates the link `last-checkpoint`. ms-swift does it too early, before an asynchronous save has its folder."""
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if args.should_save:

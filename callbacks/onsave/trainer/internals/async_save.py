@@ -73,7 +73,7 @@ def capture(
 
 
 def push(trainer: Trainer, state: TrainerState, folder: str) -> None:
-    """What the Trainer's `push_to_hub` does after a save."""
+    """Upload a finished checkpoint, as the Trainer does with `push_to_hub`."""
     with patching.replaced(trainer, state=state):
         trainer._push_from_checkpoint(folder)
 
@@ -107,7 +107,7 @@ def _add_optimizer(trainer: Trainer, checkpoint: PendingCheckpoint, output_dir: 
 
 
 def _correct_best_path(trainer: Trainer, checkpoint: PendingCheckpoint, folder: str) -> None:
-    """The Trainer has looked for the best checkpoint in the temporary folder, where it is not."""
+    """Set `best_model_checkpoint`. The Trainer could not, because it looked in the temporary folder."""
     state = trainer.state
     if not state.best_global_step:
         return

@@ -26,7 +26,7 @@ EpochContext = Callable[..., AbstractContextManager[None]]
 
 
 def add_missing_methods(trainer: Trainer) -> None:
-    """Call before any other method of the trainer is wrapped."""
+    """Add the methods that an older Trainer lacks. Call this before any method of the trainer is wrapped."""
     if not hasattr(trainer, "get_total_train_batch_size"):  # 4.52
         trainer.get_total_train_batch_size = partial(_total_batch_size, trainer)
     if not hasattr(trainer, "get_resumed_dataloader"):  # also 5.20 lacks it
@@ -61,12 +61,12 @@ def rotate_checkpoints(folder: str, limit: int | None, best: str | None, *, use_
 
 
 def loads_in_order(args: Any) -> bool:
-    """5.6 has no such argument, and always does."""
+    """Whether the data loader keeps the order of batches. 5.6 has no such argument, and always keeps it."""
     return bool(getattr(args, "dataloader_in_order", True))
 
 
 def set_epoch(loader: Any, epoch: int) -> None:
-    """As the Trainer does at the start of an epoch. In 5.6 it does not reach a batch sampler that is sharded."""
+    """Set the loader's epoch as the Trainer does. In 5.6 this does not reach a sharded batch sampler."""
     reaches_inside = hasattr(Trainer, "_run_epoch") and "batch_sampler" in _code_of("_run_epoch").co_consts
     inner = getattr(loader.batch_sampler, "batch_sampler", None) if reaches_inside else None
     for each in (loader, inner):
@@ -79,13 +79,13 @@ def _code_of(method: str) -> Any:
 
 
 def skips_batches_as_usual(trainer: Trainer) -> bool:
-    """False if a subclass has its own way to skip the trained batches at a resume."""
+    """Whether the trainer skips the trained batches at a resume as the Trainer does. A subclass may not."""
     name = "get_resumed_dataloader"
     return getattr(type(trainer), name, None) is getattr(Trainer, name, None)
 
 
 def resuming_with(trainer: Trainer, batches: Iterator[Any] | None) -> AbstractContextManager[None]:
-    """Within this, the Trainer takes `batches` as the rest of a begun epoch."""
+    """Within the block, the Trainer takes `batches` as the rest of the interrupted epoch."""
     if hasattr(Trainer, "get_resumed_dataloader"):
         return replaced(trainer, get_resumed_dataloader=lambda *_: batches)
     return replaced(trainer_module, skip_first_batches=lambda *_, **__: batches)
@@ -105,7 +105,7 @@ def _run_within(context: EpochContext, original: Any, **given: Any) -> None:
 
 
 class _SingleMethodLoop:
-    """Before 5.3, all of training is one method, `_inner_training_loop`.
+    """Splits the training loop into stages. Before 5.3, all of training is one method, `_inner_training_loop`.
 
     This adds `_init_training_state`, `_prepare_for_training` and `_finalize_training`, which only exist to be wrapped,
     and calls them from the methods that the loop does call.
@@ -147,7 +147,7 @@ class _SingleMethodLoop:
         return epoch, 0 if args.ignore_data_skip else steps * args.gradient_accumulation_steps
 
     def _load_progress(self, original: Any) -> None:
-        """The loop has read the checkpoint's state, and will now derive the epoch and the batch from its step."""
+        """Choose the epoch and the batch to start at. The loop is about to compute them from the checkpoint's step."""
         original()
         trainer, state = self._trainer, self._trainer.state
         state.init_training_references(trainer, self._max_steps, self._epochs, self._trial)
@@ -160,7 +160,7 @@ class _SingleMethodLoop:
             state.global_step = step
             del state.init_training_references
 
-        # So give it a step that leads to our start, until its next call.
+        # Until its next call, the loop sees a step from which it computes that start.
         state.global_step = epoch * (self._steps_per_epoch + 1) + batches // trainer.args.gradient_accumulation_steps
         state.init_training_references = restore_step
 
@@ -207,7 +207,7 @@ class _SingleMethodLoop:
                 trainer._finalize_training()
 
     def _delete_all_but_best(self) -> None:
-        """The loop is about to do this. The wrappers of `_finalize_training` expect it to be done on return."""
+        """Apply `save_total_limit: 1` before the loop does, as the wrappers of `_finalize_training` expect."""
         args, best = self._trainer.args, self._trainer.state.best_model_checkpoint
         if args.should_save and args.save_total_limit == 1 and best and Path(best).is_dir():
             for folder in layout.folders_in(saves.run_dir(self._trainer)).values():
@@ -225,13 +225,15 @@ def _wrapped(owner: Any, name: str, around: Callable[..., Any]) -> AbstractConte
 
 @contextmanager
 def _counting_skipped_batches(trainer: Trainer, epoch: int) -> Iterator[None]:
-    """Before 4.57, the loop counts the batches of a resumed epoch from zero, which has two effects.
+    """Correct two effects of the loop counting a resumed epoch's batches from zero, as it does before 4.57.
 
     It takes no optimizer step for a last group of fewer batches than are accumulated, so their gradients are lost or
     go into the next epoch. That group is filled with empty batches. And if no batch is left, it ends training.
     """
     empty = {getattr(trainer.model, "main_input_name", "input_ids"): torch.empty(0, dtype=torch.long)}
-    has_length = trainer_utils.has_length(trainer.callback_handler.train_dataloader)  # a stream's is never stepped
+    has_length = trainer_utils.has_length(
+        trainer.callback_handler.train_dataloader
+    )  # a stream's last group gets no step
     first_step, was_stopping = trainer.state.global_step, trainer.control.should_training_stop
     real_batches = 0
 

@@ -46,7 +46,7 @@ class DataPosition:
         patching.wrap(trainer, "get_batch_samples", self._get_batch_samples)
 
     def begin(self, saved: Supplement) -> None:
-        """At each `train()`."""
+        """Start from the saved position. Call at each `train()`."""
         self._saved_position = saved.common.get("position")
         self._saved_generators: dict[str, GeneratorStates] = saved.own.get("generators", {})
         self._generators: dict[str, GeneratorStates] = {}
@@ -66,11 +66,11 @@ class DataPosition:
 
     @property
     def is_within_step(self) -> bool:
-        """True only for the saves of `enable_jit_checkpoint`."""
+        """Whether a step has begun and not ended. Only `enable_jit_checkpoint` saves at such a time."""
         return self._fetched_for_step > self._trainer.state.global_step
 
     def end_epoch(self) -> None:
-        """The Trainer also ends an epoch when training stops in the middle of it."""
+        """Note whether the epoch is over. The Trainer also calls `on_epoch_end` when training stops in mid-epoch."""
         is_complete = self._is_exhausted or self._steps == self._steps_per_epoch
         self._epoch_ended = is_complete or not self._trainer.control.should_training_stop
 
@@ -126,7 +126,7 @@ class DataPosition:
                 yield batch
 
     def _resume(self, loader: Any, checkpoint: str, skipped: int) -> Iterator[Any] | None:
-        """Bring the loader and the generators to where they were at the save. Returns the rest of a begun epoch."""
+        """Restore the loader and the generators as they were at the save. Returns the epoch's remaining batches."""
         _replay_sampler(loader, self._epoch)
         compat.set_epoch(loader, self._epoch)
         if self._epoch:
@@ -178,7 +178,7 @@ def workers_draw_random_numbers(loader: Any) -> bool:
             generator=torch.Generator(),
         )
     except Exception as error:  # the data set may take other indices than these
-        logger.debug(f"cannot tell whether loading is random, so it is taken to be: {error!r}")
+        logger.debug(f"cannot tell whether loading is random, so it is assumed to be: {error!r}")
         return True
     return first != second
 
@@ -189,7 +189,11 @@ def _generators_after_collating(collate: Any, samples: list[Any]) -> str:
 
 
 def _must_load_to_skip(loader: Any) -> bool:
-    """A stream has no indices, and a dispatcher takes several lists of them for a batch. Workers' states are hidden."""
+    """Whether batches can be skipped only by loading them.
+
+    A stream has no indices, a dispatcher takes several lists of them for a batch, and the random state of a worker
+    process cannot be restored.
+    """
     return (
         isinstance(loader.dataset, IterableDataset)
         or loader.batch_sampler is None
@@ -210,6 +214,6 @@ def _replay_sampler(loader: Any, epochs: int) -> None:
 
 
 def _stop_drawing_worker_seeds(loader: Any) -> None:
-    """Persistent workers took their seed from torch's global generator in the first epoch, and must not do so again."""
+    """Keep persistent workers from drawing a seed from torch's global generator. They did that in the first epoch."""
     if loader.persistent_workers and loader.generator is None:
         getattr(loader, "base_dataloader", loader).generator = torch.Generator().manual_seed(torch.initial_seed())

@@ -27,7 +27,7 @@ def calling_trainer() -> Trainer:
 
 
 def require(owner: object, *names: str) -> None:
-    """Stop before step 1 if this version of a library lacks a private name that we use."""
+    """Check that this version of a library has the private names that onsave uses, and raise if not."""
     if missing := [name for name in names if not hasattr(owner, name)]:
         label = getattr(owner, "__name__", type(owner).__name__)
         raise BadInput(
@@ -44,7 +44,7 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
 
 @contextmanager
 def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
-    """Replaces attributes of an object, a module or a class. Another thread never finds one of them missing."""
+    """Within the block, replace attributes of an object, a module or a class. They are never missing meanwhile."""
     kind: Any = type if isinstance(owner, type) else object  # not the owner's own `__setattr__`
     former = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
     for name, value in attributes.items():
@@ -60,10 +60,10 @@ def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
 
 
 def is_inherited(trainer: Trainer, name: str) -> bool:
-    """False if a subclass overrides the method. Then only that subclass knows the format of its files."""
+    """Whether the trainer uses the Trainer's version of a method. If not, only its class knows the file format."""
     return getattr(type(trainer), name) in (getattr(Trainer, name), *_SAME_AS_STOCK)
 
 
 def treat_saves_as_stock(subclass: type[Trainer]) -> None:
-    """This subclass overrides how weights and optimizer are saved, but writes the same files as the Trainer."""
+    """Declare that a subclass writes the same files as the Trainer, although it overrides the save methods."""
     _SAME_AS_STOCK.update((subclass._save, subclass._save_optimizer_and_scheduler))

@@ -1,4 +1,4 @@
-"""Makes the Trainer's save write the weights that a revision needs, where it would fail or write others."""
+"""Makes the Trainer save the weights that a revision needs: starting weights, averaged weights and tied weights."""
 
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,7 @@ from onsave.trainer.internals import compat, patching, saves
 
 
 def save_weights(trainer: Trainer, folder: Path) -> None:
-    """On every rank. The optimizer is left out: saving a sharded one before its first step would make it step."""
+    """On every rank. Save only the model: saving a sharded optimizer before its first step would run a step."""
     trainer.save_model(str(folder), _internal_call=True)
     if saves.saves_fsdp_shards(trainer):
         from accelerate.utils import save_fsdp_model
@@ -34,7 +34,7 @@ def allow_saving_tied_weights(trainer: Trainer) -> None:
         patching.wrap(trainer, "_save", partial(_copy_tied_weights, trainer))
 
 
-def saves_own_way(trainer: Trainer) -> bool:
+def overrides_model_save(trainer: Trainer) -> bool:
     """Whether a subclass of the Trainer decides which weights a checkpoint holds."""
     is_stock = all(patching.is_inherited(trainer, name) for name in ("save_model", "_save"))
     return not is_stock and not saves.saves_only_shards(trainer)
@@ -50,7 +50,7 @@ def _add_averaged_weights(trainer: Trainer, original: Any, *args: Any, **kwargs:
 
 
 def _copy_tied_weights(trainer: Trainer, original: Any, output_dir: str | None = None, state_dict: Any = None) -> Any:
-    """For a plain `nn.Module` the Trainer calls safetensors directly, which refuses tensors that share memory."""
+    """Save a plain `nn.Module` with copies of its tied weights. safetensors refuses tensors that share memory."""
     model = live.unwrap(trainer.model)
     if trainer.args.should_save and not isinstance(model, PreTrainedModel) and not has_adapter(model):
         state_dict = dict(trainer.model.state_dict() if state_dict is None else state_dict)

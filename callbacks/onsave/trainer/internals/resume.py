@@ -43,7 +43,7 @@ def micro_batch(trainer: Trainer) -> int:
 
 
 def _save(hooks: ResumeHooks, original: Any, output_dir: str) -> None:
-    """Every rank saves its RNG state, and does so before the checkpoint is complete."""
+    """Run the save hook after `_save_rng_state`, which every rank calls before the checkpoint is complete."""
     try:
         original(output_dir)
     finally:
@@ -90,6 +90,6 @@ def _load_optimizer(trainer: Trainer, original: Any, checkpoint: str | None) -> 
 
 
 def _evaluate(trainer: Trainer, original: Any, *args: Any, **kwargs: Any) -> Any:
-    """`eval_on_start` is for the start of the run. At a restart, early stopping would count it as an evaluation."""
+    """Skip `eval_on_start` at a restart, where early stopping would count it as one more evaluation."""
     is_on_start = kwargs.get("skip_scheduler") and trainer.args.eval_on_start
     return {} if is_on_start and trainer.state.global_step else original(*args, **kwargs)

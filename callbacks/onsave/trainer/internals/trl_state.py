@@ -32,7 +32,7 @@ def synced_models(trainer: Trainer) -> dict[str, torch.nn.Module]:
 
 
 def generations_of(trainer: Trainer) -> dict[str, Any] | None:
-    """GRPO and RLOO generate completions once, and train on them for several steps."""
+    """The buffered completions of GRPO and RLOO, which generate once and then train on them for several steps."""
     inputs = getattr(trainer, "_buffered_inputs", None)
     if inputs is None or not hasattr(trainer, "_step"):
         return None
