@@ -16,9 +16,9 @@ from typing import Any
 _WRAPPED = {
     "trl.cli.commands.training": ("TrainingCommand", "run", "trl.hook.run_command"),
     "trl.scripts.utils": ("TrlParser", "parse_args_and_config", "trl.hook.parse_arguments"),
-    "swift.cli.main": ("", "parse_yaml_args", "frameworks.swift.read_config"),
-    "swift.pipelines.base": ("SwiftPipeline", "_parse_args", "frameworks.swift.parse_arguments"),
-    "llamafactory.train.tuner": ("", "run_exp", "frameworks.llamafactory.run_experiment"),
+    "swift.cli.main": ("", "parse_yaml_args", "frameworks.swift.hook.read_config"),
+    "swift.pipelines.base": ("SwiftPipeline", "_parse_args", "frameworks.swift.hook.parse_arguments"),
+    "llamafactory.train.tuner": ("", "run_exp", "frameworks.llamafactory.hook.run_experiment"),
 }
 
 
@@ -47,7 +47,7 @@ def _wrap(module: ModuleType, class_name: str, method: str, replacement: str) ->
     owner = getattr(module, class_name, None) if class_name else module
     stock = getattr(owner, method, None)
     if stock is None and not module.__name__.startswith("trl."):
-        return  # the others refuse keys that they do not know
+        return  # no warning is needed: the other frameworks refuse unknown keys
     if stock is None:
         missing = f"{module.__name__} has no {class_name}.{method}"
         print(f"warning: {missing}, so `trl` will not run onsave's callbacks. Upgrade onsave.", file=sys.stderr)

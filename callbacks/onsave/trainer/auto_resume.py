@@ -11,16 +11,15 @@ from onsave.base.files import absolute
 from onsave.base.logging import logger
 from onsave.checkpoints import layout, listing, ranks
 from onsave.run.changed_settings import settings_in_effect, training_settings, warn_of_changes
-from onsave.run.lock import unlock
 from onsave.state import live
 from onsave.state.restoring import check_zero_partitions, restore_weights
 from onsave.state.supplement import Supplement, read_supplement, restore_parameters, write_supplement
-from onsave.trainer import internals, tracker_runs
+from onsave.trainer import tracker_runs
 from onsave.trainer.arguments import NOTHING_TO_RESUME
 from onsave.trainer.callback import OnsaveCallback
 from onsave.trainer.callback_states import restore_callback_states
 from onsave.trainer.global_batch import check_global_batch
-from onsave.trainer.internals import compat, trl_state
+from onsave.trainer.internals import compat, patching, trl_state
 from onsave.trainer.internals.data_position import DataPosition, workers_draw_random_numbers
 from onsave.trainer.internals.resume import ResumeHooks, resume_strictly
 from onsave.trainer.run_end import RunEnd
@@ -38,9 +37,9 @@ class AutoResumeCallback(OnsaveCallback):
             raise BadInput(NOTHING_TO_RESUME)
         self._position, self._end = DataPosition(trainer), RunEnd(trainer)
         self._begin(None)
-        internals.wrap(trainer, "train", self._train)
-        internals.wrap(trainer, internals.FINALIZE, self._finalize)
-        internals.wrap(trainer.callback_handler, "on_train_begin", self._continue_tracker_runs)
+        patching.wrap(trainer, "train", self._train)
+        patching.wrap(trainer, patching.FINALIZE, self._finalize)
+        patching.wrap(trainer.callback_handler, "on_train_begin", self._continue_tracker_runs)
         hooks = ResumeHooks(self._save, self._load_weights, self._load_progress, self._check, self._has_ended)
         resume_strictly(trainer, hooks)
 
@@ -54,9 +53,9 @@ class AutoResumeCallback(OnsaveCallback):
             self._begin(_path_in(resume_from_checkpoint), is_named=True, is_trial=True)
             return original(resume_from_checkpoint, trial, *args, **more)
         trainer = self.shared.trainer
-        self.shared.update_manager()
+        self.shared.update_run()
         try:
-            self.shared.manager._fetch_state()
+            self.shared.run.fetch_state()
             named = _path_in(resume_from_checkpoint) or _path_in(trainer.args.resume_from_checkpoint)
             folder = ranks.on_main(lambda: self._choose(named))
             self._begin(folder, is_named=folder == named)
@@ -64,7 +63,7 @@ class AutoResumeCallback(OnsaveCallback):
                 ranks.on_all(lambda: check_zero_partitions(folder, deepspeed=trainer.is_deepspeed_enabled))
             return original(folder and str(folder), None, *args, **more)
         finally:
-            unlock(self.shared.output_dir)  # also if the checkpoint is refused before training begins
+            self.shared.run.unlock()  # also if the checkpoint is refused before training begins
 
     def _choose(self, named: Path | None) -> Path | None:
         trainer = self.shared.trainer
@@ -73,7 +72,7 @@ class AutoResumeCallback(OnsaveCallback):
         folder: Path | None
         if named and named.resolve().parent == output_dir.resolve():
             folder = listing.require_resumable(named, needs)
-            logger.warning(f"every start goes back to {named.name} for as long as resume_from_checkpoint names it.")
+            logger.warning(f"every restart resumes from {named.name} until you remove resume_from_checkpoint.")
         elif named and not layout.folders_in(output_dir):
             folder = listing.require_resumable(named, needs)
         else:
@@ -86,9 +85,9 @@ class AutoResumeCallback(OnsaveCallback):
         self._is_named = is_named
         saved, now = self._saved.common.get("settings", {}), training_settings(self.shared.trainer.args)
         self._settings = settings_in_effect(saved, now)
-        is_own = folder is not None and folder.resolve().parent == self.shared.output_dir.resolve()
-        self._is_own = is_own and not is_trial
-        self._tracker_runs = self._saved.common.get("trackers", {}) if is_own else {}
+        is_in_output_dir = folder is not None and folder.resolve().parent == self.shared.run.output_dir.resolve()
+        self._is_same_run = is_in_output_dir and not is_trial
+        self._tracker_runs = self._saved.common.get("trackers", {}) if is_in_output_dir else {}
         self._position.begin(self._saved)
         self._end.begin()
         if folder and ranks.is_main():
@@ -132,7 +131,7 @@ class AutoResumeCallback(OnsaveCallback):
     def _load_progress(self, folder: Path, start: tuple[int, int], steps_per_epoch: int) -> tuple[int, int]:
         trainer = self.shared.trainer
         restore_callback_states(trainer)
-        self._end.check(folder, self._saved.common.get("stop"), is_named=self._is_named, is_own=self._is_own)
+        self._end.check(folder, self._saved.common.get("stop"), is_named=self._is_named, is_same_run=self._is_same_run)
         ranks.on_all(lambda: self._load_synced_models(folder))
         trl_state.restore_generations(trainer, self._saved.own.get("generations"))
         return self._position.start(start, steps_per_epoch)
@@ -142,7 +141,9 @@ class AutoResumeCallback(OnsaveCallback):
             if label in self._saved.parameters:
                 restore_parameters(model, self._saved.parameters[label], folder)
             elif ranks.is_main():
-                logger.warning(f"{folder.name} does not hold the synced reference model, so that starts again.")
+                logger.warning(
+                    f"{folder.name} does not hold the synced reference model, so that model is not restored."
+                )
 
     def _check(self, folder: Path | None, dataloader: Any) -> None:
         trainer = self.shared.trainer
@@ -150,7 +151,9 @@ class AutoResumeCallback(OnsaveCallback):
             check_global_batch(trainer, folder, dataloader)
         if ranks.is_main():
             for cause, setting in _causes_of_inexact_resume(trainer.args, dataloader):
-                logger.warning(f"a resumed run will differ from an unbroken one: {cause}. To avoid it, set {setting}.")
+                logger.warning(
+                    f"a resumed run will differ from an uninterrupted one: {cause}. To avoid it, set {setting}."
+                )
 
     def _has_ended(self) -> bool:
         return self._end.has_ended
@@ -160,14 +163,14 @@ class AutoResumeCallback(OnsaveCallback):
             return original(*args, **kwargs)
 
     def _finalize(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        """Without a checkpoint of the last step, the same command would train the last steps again."""
+        """Save the last step and record the end. Otherwise the same command would train the last steps again."""
         shared = self.shared
-        if self._end.has_ended or shared.stopped_by_jit or shared.trial:
+        if self._end.has_ended or shared.saving.stopped_by_jit or shared.trial:
             return original(*args, **kwargs)
-        shared.save_now()
+        shared.saving.save_now()
         result = original(*args, **kwargs)
         if ranks.is_main():
-            self._end.record(shared.output_dir)
+            self._end.record(shared.run.output_dir)
         return result
 
 
@@ -184,7 +187,7 @@ def _causes_of_inexact_resume(args: Any, dataloader: Any) -> Iterator[tuple[str,
 
 
 def _path_in(given: Any) -> Path | None:
-    """`true` and `false` name no checkpoint. From a recipe they arrive as text."""
+    """The path in `resume_from_checkpoint`. None for `true` and `false`, which a recipe gives as text."""
     if not given or str(given).lower() in ("true", "false"):
         return None
     return absolute(given)

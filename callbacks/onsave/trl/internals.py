@@ -36,7 +36,10 @@ def commands() -> list[str]:
 
 
 def require_commands() -> None:
-    """Before 0.29, `trl.cli` is one module. In 0.29, it parses the recipe before a command can be given it."""
+    """Raise if trl's command line is too old.
+
+    Before 0.29, `trl.cli` is one module. In 0.29, it parses the recipe before it calls a command.
+    """
     is_package = (cli := find_spec("trl.cli")) and cli.submodule_search_locations
     if not is_package or "remaining_args" in get_type_hints(_import_name("trl.cli.commands.base", "CommandContext")):
         raise BadInput(
@@ -118,7 +121,7 @@ def stock_get_dataset() -> Any:
 def _import_name(module: str, name: str) -> Any:
     owner = import_module(module)
     if not hasattr(owner, name):
-        from onsave.trainer.internals import require  # imports torch, so not before the recipe's env is set
+        from onsave.trainer.internals.patching import require  # imports torch, which must wait for the recipe's env
 
         require(owner, name)
     return getattr(owner, name)

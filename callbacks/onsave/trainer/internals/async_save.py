@@ -15,40 +15,39 @@ from onsave.checkpoints import layout
 from onsave.state import saving
 from onsave.state.pending import PendingCheckpoint
 from onsave.state.saving import ProcessorFiles
-from onsave.trainer import internals
+from onsave.trainer.internals import patching, saves
 
 _WRITES = ("_save", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
 
 
-def intercept_saves(trainer: Trainer, *, save: Any, loop: Any, finalize: Any) -> None:
-    """Each function replaces a method of the trainer, and gets the original method as its first argument."""
-    internals.require(trainer, "_get_output_dir", "_push_from_checkpoint", *_WRITES)
-    internals.wrap(trainer, internals.SAVE, save)
-    internals.wrap(trainer, "_inner_training_loop", loop)
-    internals.wrap(trainer, internals.FINALIZE, finalize)
+def wrap_training(trainer: Trainer, *, loop: Any, finalize: Any) -> None:
+    """Wrap the training loop and its end. Each function gets the original method as its first argument."""
+    patching.require(trainer, "_get_output_dir", "_push_from_checkpoint", *_WRITES)
+    patching.wrap(trainer, "_inner_training_loop", loop)
+    patching.wrap(trainer, patching.FINALIZE, finalize)
 
 
 def run_dir(trainer: Trainer, trial: Any) -> str:
-    """Unlike `internals.run_dir`, the exact text that the Trainer uses: rotation compares paths as text."""
+    """The output folder exactly as the Trainer spells it, because rotation compares paths as text."""
     return trainer._get_output_dir(trial=trial)
 
 
 def gathers_state(trainer: Trainer) -> bool:
-    return trainer.is_fsdp_enabled and not internals.saves_fsdp_shards(trainer)
+    return trainer.is_fsdp_enabled and not saves.saves_fsdp_shards(trainer)
 
 
 def capture(
     trainer: Trainer, save: Callable[[], None], checkpoint: PendingCheckpoint, folder: str, files: ProcessorFiles
 ) -> None:
-    """`save` is the Trainer's own save. `folder` is the output folder, as `run_dir` gives it.
+    """Run `save`, the Trainer's own save, into `checkpoint`. `folder` is the output folder, as `run_dir` gives it.
 
     The errors of its single writes are deferred, so a rank that fails still joins the collectives between them. Any
     other error is raised at once: the rank may have missed a collective, and only its exit ends the others' wait.
     """
     writes: dict[str, Any] = {name: getattr(trainer, name) for name in _WRITES}
-    if internals.is_inherited(trainer, "_save") and not trainer.is_fsdp_enabled:
+    if patching.is_inherited(trainer, "_save") and not trainer.is_fsdp_enabled:
         writes["_save"] = partial(_add_weights, trainer, checkpoint, files, trainer._save)
-    if internals.is_inherited(trainer, "_save_optimizer_and_scheduler"):
+    if patching.is_inherited(trainer, "_save_optimizer_and_scheduler"):
         writes["_save_optimizer_and_scheduler"] = partial(_add_optimizer, trainer, checkpoint)
     elif trainer.is_fsdp_enabled:
         del writes["_save_optimizer_and_scheduler"]  # the subclass's has collectives
@@ -65,17 +64,17 @@ def capture(
     state = trainer.state
 
     def save_state(path: str) -> None:
-        deferring(type(state).save_to_json, state, path)  # looked up now, because `retry_writes` replaces it
+        deferring(type(state).save_to_json, state, path)  # looked up now, because `full_disk` replaces it
 
-    with internals.replaced(trainer, **changes), internals.replaced(state, save_to_json=save_state):
+    with patching.replaced(trainer, **changes), patching.replaced(state, save_to_json=save_state):
         save()
     with checkpoint.defer_errors():
         _correct_best_path(trainer, checkpoint, folder)
 
 
 def push(trainer: Trainer, state: TrainerState, folder: str) -> None:
-    """What the Trainer's `push_to_hub` does after a save."""
-    with internals.replaced(trainer, state=state):
+    """Upload a finished checkpoint, as the Trainer does with `push_to_hub`."""
+    with patching.replaced(trainer, state=state):
         trainer._push_from_checkpoint(folder)
 
 
@@ -91,7 +90,7 @@ def _add_weights(
         original(output_dir, state_dict)
     elif trainer.args.should_save:
         saving.add_plain_weights(checkpoint, trainer.model)
-        if (processor := internals.processor_of(trainer)) is not None:
+        if (processor := saves.processor_of(trainer)) is not None:
             files.write(processor, checkpoint.folder)
         torch.save(trainer.args, checkpoint.folder / layout.ARGUMENTS)
 
@@ -108,7 +107,7 @@ def _add_optimizer(trainer: Trainer, checkpoint: PendingCheckpoint, output_dir: 
 
 
 def _correct_best_path(trainer: Trainer, checkpoint: PendingCheckpoint, folder: str) -> None:
-    """The Trainer has looked for the best checkpoint in the temporary folder, where it is not."""
+    """Set `best_model_checkpoint`. The Trainer could not, because it looked in the temporary folder."""
     state = trainer.state
     if not state.best_global_step:
         return
