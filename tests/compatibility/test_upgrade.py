@@ -4,7 +4,6 @@ import json
 import os
 import shlex
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -14,23 +13,12 @@ import yaml
 import onsave
 from tests.support import ranks, runs
 from tests.support.recipes import ROOT, run
+from tests.support.releases import RELEASES, snapshot, source_of
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 
-RELEASE = "b5d69826d44710d83c9bd689fde7f47998b07cda"
 TRAIN = Path(__file__).with_name("train.py")
-
-
-@pytest.fixture
-def old_code(tmp_path):
-    """The release's source. On PYTHONPATH it hides today's code, until the folder is deleted."""
-    git = ["git", "-C", ROOT]
-    if not shutil.which("git") or subprocess.run([*git, "cat-file", "-e", RELEASE], capture_output=True).returncode:
-        pytest.skip(f"commit {RELEASE} is not in this clone's history")
-    run(*git, "archive", f"--output={tmp_path / 'release.zip'}", RELEASE, "callbacks")
-    shutil.unpack_archive(tmp_path / "release.zip", tmp_path / "release")
-    return tmp_path / "release" / "callbacks"
 
 
 @pytest.fixture
@@ -108,7 +96,7 @@ def assert_scored_once(out, steps, slurm):
         assert jobs["projection"]["scores"] == {"value": pytest.approx(expected, abs=1e-6)}
         assert jobs["probe"]["scores"]["step"] == step
     for benchmark in ("projection", "probe"):
-        assert sum(f"-{benchmark}-" in name for name in slurm.job_names()) == len(steps)
+        assert sum(f"-{benchmark}-" in job.name and job.state != "CANCELLED" for job in slurm.jobs()) == len(steps)
 
 
 def assert_final_model(out, step):
@@ -117,9 +105,11 @@ def assert_final_model(out, step):
     assert runs.same_weights(AutoModelForCausalLM.from_pretrained(out).state_dict(), runs.weights_at(out, step))
 
 
-def test_a_half_done_run_of_an_earlier_release_is_finished_and_resumed(
-    old_code, hub, slurm, set_queue, tmp_path, monkeypatch
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_half_done_run_of_an_earlier_release_is_reported_finished_and_resumed(
+    release, hub, slurm, set_queue, command, tmp_path, monkeypatch
 ):
+    old_code = source_of(release, tmp_path)
     out, old, new = tmp_path / "out", old_code / "onsave" / "__init__.py", Path(onsave.__file__)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, [old_code, ROOT])))
@@ -135,15 +125,23 @@ def test_a_half_done_run_of_an_earlier_release_is_finished_and_resumed(
     assert any(b"_tensor_from" in path.read_bytes() for path in pickles)
     assert (out / "_onsave" / "final-model.json").exists() and not (out / "model.safetensors").exists()
 
-    # The upgrade. Nobody runs a command: the queued jobs must finish the run by themselves.
+    # The upgrade. Commands that only read leave the folder as it is.
     shutil.rmtree(old_code)
+    files = snapshot(out)
     assert progress(out) == half_done
+    assert '2,"probe","step",2.0' in onsave_command("report", out, "--csv", "-") and snapshot(out) == files
+
+    # One short `sync` replaces the queued jobs that cannot start. The queue must then finish the run by itself.
+    assert command("sync", out, "--timeout", 3)[0] == 3 and progress(out) == half_done
+    cancelled = {job.id for job in slurm.jobs() if job.state == "CANCELLED"}
+    replaced = {name for name, job in before["checkpoints"][1]["benchmarks"].items() if job["job_id"] in cancelled}
+    assert replaced == ({"projection"} if release == "b5d6982" else {"projection", "probe"})
     hub.recover()
     set_queue("UP")
     slurm.wait_until_idle()
 
     # A follow-up that ends in time cancels the successor that was to replace it, which then has never had a node.
-    started = [job for job in slurm.jobs() if "-after-" not in job.name or slurm.field(job.id, "NodeList")]
+    started = [job for job in slurm.jobs() if slurm.field(job.id, "NodeList")]
     assert {job.state for job in started if job.name != "train"} == {"COMPLETED"}
     assert logged(tmp_path / "calls.jsonl") == [(2, old), (4, new), (6, new)]
     assert_scored_once(out, [2, 4, 6], slurm)
@@ -161,12 +159,15 @@ def test_a_half_done_run_of_an_earlier_release_is_finished_and_resumed(
     assert_scored_once(out, [2, 4, 6, 8], slurm)
     assert_final_model(out, 8)
     assert sorted((out / "_onsave" / "objects").iterdir()) == pickles
-    definitions = [json.loads(path.read_bytes())["definition"] for path in out.glob("_onsave/steps/*/*/job-*.json")]
+    definitions = [
+        json.loads(path.read_bytes())["measure"]["definition"] for path in out.glob("_onsave/steps/*/*/result-*.json")
+    ]
     assert len(definitions) == 8 and len(set(definitions)) == 2
     assert after["run_id"] == before["run_id"]
     for then, now in zip(before["checkpoints"][:2], after["checkpoints"], strict=False):
         assert now["commit"] == then["commit"]
-        assert all(now["benchmarks"][name]["job_id"] == job["job_id"] for name, job in then["benchmarks"].items())
+        kept = {name: job for name, job in then["benchmarks"].items() if job["job_id"] not in cancelled}
+        assert all(now["benchmarks"][name]["job_id"] == job["job_id"] for name, job in kept.items())
     for found in after["checkpoints"]:
         assert json.loads(hub.read(runs.REPO, found["revision"])["onsave.json"])["run_id"] == before["run_id"]
         assert len(hub.repos[runs.REPO].history(found["revision"])) == 2  # one commit, after the repo's first

@@ -15,11 +15,15 @@ from safetensors.numpy import save
 
 from onsave.base.files import files_in
 from onsave.benchmarks.job import JobInput
+from onsave.checkpoints.stamp import fingerprint_of
+from onsave.cli import bench_origins
 from onsave.intake import external
 from onsave.ledger.ledger import Ledger
 from onsave.report.overlay import overlay_of
 from onsave.report.runs import open_runs
 from tests.support import ranks, runs
+from tests.support.checkpoints import CONFIG, STATE, WEIGHTS
+from tests.support.checkpoints import write_checkpoint as write
 from tests.support.commands import queue, recipe  # noqa: F401
 from tests.support.deepspeed_cpu import deepspeed_on_cpu, require_deepspeed, zero
 from tests.support.rig import value_in
@@ -27,21 +31,6 @@ from tests.support.runs import REPO, branch, probe
 from tests.support.waiting import wait_until
 
 # ruff: noqa: F811
-
-CONFIG = b'{"model_type": "llama", "architectures": ["LlamaForCausalLM"], "dtype": "float32"}'
-STATE, WEIGHTS = "trainer_state.json", "model.safetensors"
-
-
-def write(out, step, value=None, *, only=None, age=0, **state):
-    """As the Trainer saves: in place, and with its state last."""
-    state = {"global_step": step, "max_steps": 30, "epoch": step / 10, "log_history": [{"loss": 0.5}], **state}
-    weights = save({"w": np.full(4, step if value is None else value, np.float32)})
-    files = {"config.json": CONFIG, "tokenizer_config.json": b"{}", WEIGHTS: weights, STATE: json.dumps(state).encode()}
-    (folder := out / f"checkpoint-{step}").mkdir(parents=True, exist_ok=True)
-    for name in only or files:
-        (folder / name).write_bytes(files[name])
-        os.utime(folder / name, ns=(now := time.time_ns() - age * 10**9, now))
-    return folder
 
 
 def snapshot(out):
@@ -131,6 +120,49 @@ def test_a_step_that_is_saved_again_is_taken_once_it_is_whole_and_ends_the_old_c
     assert submitted(queue)[3:] == [(20, 21)]
     view = Ledger(out).read()
     assert [entry.step for entry in view.curve] == [10, 20] and not view.has_ended
+
+
+@pytest.mark.parametrize("order", [sorted, lambda names: sorted(names, reverse=True)])
+@pytest.mark.parametrize("published", [True, False])
+def test_new_file_times_alone_are_no_new_save(out, bench, queue, order, published, monkeypatch):
+    for step in (10, 20, 30):
+        write(out, step, age=600)
+    with monkeypatch.context() as patch:
+        if not published:
+            patch.setattr(bench_origins, "_finish", lambda *args: 0)
+        bench()
+    before = [save.record.save_id for save in Ledger(out).read().saves]
+    for path in order((out / "checkpoint-10").iterdir()):  # as when it comes back from an archive
+        content = path.read_bytes()
+        path.unlink()
+        path.write_bytes(content)
+    assert bench()[0] == bench()[0] == 0 and submitted(queue) == [(10, 10), (20, 20), (30, 30)]
+    assert [save.record.save_id for save in Ledger(out).read().curve] == before
+
+
+def test_weights_that_differ_where_the_fingerprint_does_not_look_are_a_new_save(out, bench, queue):
+    def write_large(value):
+        weights = np.zeros(2**20, np.float32)
+        weights[5000] = value
+        (write(out, 10, only=["config.json", "tokenizer_config.json"]) / WEIGHTS).write_bytes(save({"w": weights}))
+        return fingerprint_of(write(out, 10, only=[STATE]))
+
+    first = write_large(1)
+    bench()
+    assert write_large(2) == first
+    bench()
+    assert runs.states(out) == [(10, "superseded"), (10, "published")] and len(queue.submitted) == 2
+
+
+def test_a_checkpoint_that_is_found_late_is_not_the_last(out, bench, queue):
+    write(out, 20), write(out, 25)
+    bench(keep_revisions={"last": 2})
+    write(out, 10)
+    for _ in range(3):
+        for job in queue.active():
+            queue.end(job, m=1)
+        bench(keep_revisions={"last": 2})
+    assert runs.states(out) == [(10, "pruned"), (20, "published"), (25, "published")]
 
 
 def test_a_mix_of_old_and_new_shards_is_never_taken_but_a_copy_is(out, bench, queue, monkeypatch):
@@ -292,7 +324,7 @@ def test_pickled_weights_are_scored_unless_they_are_of_a_wrapped_model(out, benc
     loaded = AutoModelForCausalLM.from_pretrained(runs.published(out)[10]["path"])
     assert runs.same_weights(loaded.state_dict(), weights)
 
-    torch.save(weights, out / "checkpoint-10" / "pytorch_model.bin")
+    torch.save({name: tensor + 1 for name, tensor in weights.items()}, out / "checkpoint-10" / "pytorch_model.bin")
     write(out, 10, only=[STATE], age=600)
     assert "being saved again" in bench()[2] and len(queue.submitted) == 1
 

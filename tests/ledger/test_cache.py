@@ -8,7 +8,7 @@ import pytest
 from onsave.ledger import cache, reading
 from onsave.ledger.ledger import Ledger, RecordChanged
 from onsave.ledger.line_file import LineFile
-from onsave.ledger.view import Has
+from onsave.ledger.view import ChangedSaves, Has
 from tests.support import worker_load
 from tests.support.runs import probe
 
@@ -120,3 +120,12 @@ def test_what_the_worker_reads_for_a_new_save_does_not_grow_with_the_run(tmp_pat
     old_steps = {step for step in range(1, 41) if any(f"/steps/{step:09d}" in path for path in paths)}
     assert any("/steps/000000042" in path for path in paths)
     assert len(old_steps) <= 2 * worker.sweeps_since_start(), old_steps
+
+
+def test_a_new_record_makes_a_view_look_at_its_own_step_only(tmp_path):
+    run = worker_load.long_run(tmp_path, 30)
+    view, changed = run.ledger.cache.update(), ChangedSaves()
+    changed.mark_seen(view)
+    run.save(31)
+    run.score({31: 0.5})
+    assert [save.step for save in changed.of(run.ledger.cache.update(view))] == [31]

@@ -1,8 +1,12 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+import onsave
+from onsave.base.files import UnreadableFile
+from onsave.checkpoints.stamp import STAMP
 from onsave.intake.intake import Intake
 from tests.support.runs import REPO, branch, probe
 
@@ -66,3 +70,30 @@ def test_the_states_of_a_final_model_request(rig, stored, state):
     assert ledger.final_model.read().state == state
     ledger.final_model.write(ledger.final_model.read())
     assert json.loads(path.read_text()) == fields
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "run",
+        "training",
+        "current_benchmark",
+        "save",
+        "upload",
+        "publication",
+        "deletion",
+        "request",
+        "attempt",
+        "result",
+    ],
+)
+def test_each_kind_of_record_has_one_writer(kind):
+    sources = Path(onsave.__file__).parent.rglob("*.py")
+    assert len([path for path in sources if f"ledger.write_{kind}(" in path.read_text()]) == 1
+
+
+def test_a_stamp_of_a_later_format_is_not_taken_for_none(rig):
+    (run := rig()).save(1)
+    (run.out / "checkpoint-1" / STAMP).write_text('{"format": 9}')
+    with pytest.raises(UnreadableFile, match="Upgrade onsave"):
+        Intake(run.ledger).adopt()

@@ -142,18 +142,18 @@ def fail_on_all_ranks(out):
 
     dist.init_process_group("gloo")
     disk._SECONDS_TO_FREE, disk._POLL_SECONDS = 0, 0.01
-    full_disk, steps, read_entry = FullDisk(Ledger(out)), [], reading._read_entry
+    full_disk, steps, read_step = FullDisk(Ledger(out)), [], reading.RecordFiles.step
 
     def sleep(seconds, original=time.sleep):
         (out / f"waiting-{ranks.rank()}").touch()
         original(seconds)
 
-    def read_when_the_others_wait(folder, damaged):
+    def read_when_the_others_wait(files, step):
         wait_until(lambda: all((out / f"waiting-{other}").exists() for other in {0, 1, 2} - {ranks.rank()}), 20)
-        steps.append(int(folder.split("/")[-2]))
-        return read_entry(folder, damaged)
+        steps.append(step)
+        return read_step(files, step)
 
-    disk.time, reading._read_entry = SimpleNamespace(sleep=sleep), read_when_the_others_wait
+    disk.time, reading.RecordFiles.step = SimpleNamespace(sleep=sleep), read_when_the_others_wait
     dist.barrier()
     return full_disk.make_room(OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))), sorted(steps)
 

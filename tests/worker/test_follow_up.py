@@ -80,7 +80,7 @@ def test_one_command_gets_a_full_curve_through_an_hours_wait_and_a_preempted_ben
     slurm.wait_until_idle(600)
 
     jobs = [entry.jobs["probe"] for entry in ledger.read().saves]  # as recorded, without anybody running `sync`
-    assert [(job.state, job.scores["step"], job.losses) for job in jobs] == [("done", 2, 0), ("done", 4, 1)]
+    assert [(job.state, job.result.scores["step"], job.losses) for job in jobs] == [("done", 2, 0), ("done", 4, 1)]
 
 
 def test_a_successor_finishes_an_upload_that_reached_the_time_limit(rig, hub, slurm, training):

@@ -1,1 +1,1 @@
-"""The `onsave` command. Each subcommand is the function of its name in the module of its name."""
+"""The `onsave` command."""

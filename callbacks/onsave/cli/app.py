@@ -37,7 +37,7 @@ def main(arguments: list[str] | None = None) -> None:
     )
     # Only the command that was asked for is imported, which keeps `status` quick.
     for name in arguments[:1] if arguments and arguments[0] in _COMMANDS else _COMMANDS:
-        command = getattr(import_module(f"onsave.cli.{name}"), name)
+        command = getattr(import_module(f"onsave.cli.commands.{name}"), name)
         summary = command.__doc__.partition("\n")[0]  # the default is cut off at the end of the line
         app.command(short_help=summary, **_PASS_ARGUMENTS_ON if name in ("train", "check") else {})(command)
     try:

@@ -79,12 +79,12 @@ def job_from(
     job = BenchmarkJob(name, request, current, results[-1] if results else None, next_request=requests[-1].number + 1)
     numbers = [attempt.benchmarks[name].number for attempt in attempts] + [result.number for result in results]
     job.next_attempt = max(numbers, default=-1) + 1
+    own = [attempt for attempt in attempts if attempt.benchmarks[name].request == request.number]
+    job.losses = sum(attempt.state == "lost" and attempt.counts_as_retry for attempt in own)
     if (current and not request.force) or any(result.request == request.number for result in results):
         job.state = "done"
         job.attempt = next((each for each in attempts if each.benchmarks[name].folder == job.folder), None)
         return job
-    own = [attempt for attempt in attempts if attempt.benchmarks[name].request == request.number]
-    job.losses = sum(attempt.state == "lost" and attempt.counts_as_retry for attempt in own)
     job.error = own[-1].error if own else None
     if own and own[-1].state != "lost":
         job.attempt, job.state = own[-1], _STATE_BY_ATTEMPT[own[-1].state]

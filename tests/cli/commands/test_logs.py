@@ -1,4 +1,4 @@
-from onsave.cli import logs
+from onsave.cli.commands import logs
 from onsave.jobs.folder import JobStatus, record_outcome
 from tests.support.runs import probe
 

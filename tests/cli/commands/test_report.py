@@ -14,7 +14,7 @@ import pytest
 from onsave.report.spreadsheet import score_rows
 from tests.support.reports import Run, ablation
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "report.md").read_text(encoding="utf-8")
+MANUAL = (Path(__file__).parents[3] / "docs" / "report.md").read_text(encoding="utf-8")
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import transformers
 from tests.support import tiny
 from tests.support.exports import assert_same_weights, config_in, save_shards, sharded_run, tensors_in
 
-MANUAL = Path(__file__).parents[2] / "docs/export.md"
+MANUAL = Path(__file__).parents[3] / "docs/export.md"
 
 
 @pytest.fixture

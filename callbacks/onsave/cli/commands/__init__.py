@@ -1,0 +1,1 @@
+"""Each subcommand is the function of its name in the module of its name."""

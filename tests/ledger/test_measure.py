@@ -1,0 +1,71 @@
+"""Only results that measure the same thing are ranked, averaged or deleted by."""
+
+import json
+
+import pytest
+
+from onsave.ledger.records import Metric, Result
+from onsave.ledger.view import mode_of
+from onsave.scores.method import Method, write_method
+from onsave.scoring import backfill, definitions
+from tests.support.runs import probe
+
+USUAL = {"ids": range(4), "question": "q", "target": "t", "engine": "hf", "decoding": "d", "grader": "g"}
+
+
+def answer(run, step, score, **changes):
+    """Save the step, and have its job end as a harness would."""
+    facts = USUAL | changes
+    if not run.ledger.read().saves_at(step):
+        run.save(step)
+    run.score({})
+    [job] = run.queue.active()
+    run.queue.end(job, m=score)
+    write_method(
+        job.folder, Method(**{key: facts[key] for key in ("engine", "decoding", "grader")}, directions={"m": "min"})
+    )
+    rows = [
+        {"id": n, "input": facts["question"], "target": facts["target"], "scores": {"m": score}} for n in facts["ids"]
+    ]
+    (job.folder / "items.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    run.dispatch()
+    run.upload()
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"ids": range(3)}, "on different items"),
+        ({"target": "other"}, "on different items"),
+        ({"question": "other"}, "with different questions"),
+        ({"engine": "vllm"}, "on different engines (hf and vllm)"),
+        ({"decoding": "other"}, "with different decoding"),
+        ({"grader": "other"}, "with different graders"),
+    ],
+)
+def test_a_score_of_something_else_is_outdated_and_measured_again_on_request(rig, cli, change, reason):
+    policies = {"keep_revisions": {"best": 1, "by": "probe/m"}, "averages": {"all": ["probe/m"]}}
+    run = rig(benchmarks=[probe()], **policies)
+    answer(run, 1, 0.5)
+    answer(run, 2, 0.9, **change)
+    answer(run, 3, 0.1, **change)
+    first = run.entry(1)
+    assert (first.state, first.score("probe/m"), first.score("averages/all")) == ("published", None, None)
+    assert reason in cli("status", run.out)[2] and "outdated: m 0.5" in cli("status", run.out)[1]
+    assert cli("compare", f"{run.out}@1", f"{run.out}@2")[0] == 2 and "Step 2 has" in cli("promote", run.out)[1]
+
+    view = run.ledger.read()
+    assert backfill.request_missing(run.ledger, view.curve, definitions.plans_of_run(run.ledger, view)) == 1
+    answer(run, 1, 1.0, **change)
+    assert run.states() == [(1, "published"), (2, "pruned"), (3, "published")]
+    assert [result.scores["m"] for result in run.entry(1).all_of(Result)] == [0.5, 1.0]
+
+
+def test_the_order_of_the_answers_does_not_matter_and_each_metric_is_described(rig):
+    run = rig(benchmarks=[probe()])
+    answer(run, 1, 0.5)
+    answer(run, 2, 0.25, ids=[3, 1, 0, 2])
+    view = run.ledger.read()
+    assert [save.score("probe/m") for save in view.curve] == [0.5, 0.25] and mode_of("probe/m", view) == "min"
+    result = run.entry(2).result("probe")
+    assert (result.metrics, result.dtype) == ({"m": Metric(direction="min", aggregation="mean", items=4)}, "float32")
