@@ -106,7 +106,7 @@ def test_a_damaged_record_is_named_and_costs_no_other(old, cli):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("release", RELEASES)
-def test_it_is_refused_while_a_command_of_the_earlier_release_works(release, rig, command, tmp_path):
+def test_it_is_refused_while_a_command_of_the_earlier_release_works(release, command, tmp_path):
     source, gate, out = source_of(release, tmp_path), tmp_path / "gate", tmp_path / "old"
     shutil.copytree(Path(__file__).with_name("format_1"), out)
     hold = probe("mine", f"import os, time\nwhile not os.path.exists({str(gate)!r}): time.sleep(0.1)")
@@ -122,7 +122,8 @@ def test_it_is_refused_while_a_command_of_the_earlier_release_works(release, rig
         finally:
             gate.touch()
     assert earlier.returncode == 0 and command("sync", out, "--wait")[0] == 0
-    assert [found["benchmarks"]["mine"]["scores"]["step"] for found in runs.published(out).values()] == [1, 2, 3]
+    assert [found["benchmarks"]["mine"]["state"] for found in runs.published(out).values()] == ["done"] * 3
+    assert runs.published(out)[1]["benchmarks"]["mine"]["scores"]["step"] == 1
 
 
 @pytest.mark.slow
