@@ -1,0 +1,65 @@
+"""What the client needs from an engine."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineInfo:
+    name: str  # "hf", "vllm" or "server"
+    context: int | None  # the most tokens of a prompt and its answer together. None if there is no known limit
+    end_tokens: frozenset[int]  # each of them ends an answer
+    dtype: str
+    is_encoder_decoder: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """All of the decoding. Nothing is added from the model's `generation_config.json`."""
+
+    temperature: float = 0  # 0 is greedy
+    top_p: float = 1
+    top_k: int | None = None
+    min_p: float = 0
+    repetition_penalty: float = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prompt:
+    tokens: Sequence[int]
+    limit: int  # the most new tokens. The client has made sure that they fit the context
+    sampling: Sampling = Sampling()
+    seed: int = 0  # the answer depends on it, and not on the batch or the number of GPUs
+    stop: Sequence[str] = ()  # the engine may stop once the text holds one. The client cuts the text
+
+
+@dataclass(frozen=True)
+class Completion:
+    index: int  # of its prompt
+    tokens: Sequence[int]  # without an end token
+    reason: Literal["end", "stop", "limit"]
+
+
+@dataclass(frozen=True)
+class Choices:
+    """A context and its continuations. They stay apart, for encoder-decoders and so that a context is computed once."""
+
+    context: Sequence[int]
+    continuations: Sequence[Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    log_probability: float  # always finite: otherwise the engine raises
+    is_greedy: bool
+
+
+class Engine(Protocol):
+    def info(self) -> EngineInfo: ...
+
+    def generate(self, prompts: Sequence[Prompt]) -> Iterator[Completion]:
+        """One for each prompt, in the order in which they end."""
+
+    def score(self, requests: Sequence[Choices]) -> list[list[Likelihood]]:
+        """One for each continuation of each request."""
