@@ -20,6 +20,12 @@ SCRATCH = "_model"  # in the job's folder
 _THINK_TAGS = ("<think>", "</think>")
 # A model that onsave did not publish may hold its weights several times.
 _OTHER_FORMATS = ["original/*", "onnx/*", "*.gguf", "*.h5", "*.msgpack"]
+# The end tokens that were trained, and what a server needs to start a model that also reads images.
+_BESIDE_THE_WEIGHTS = (
+    *("generation_config.json", "processor_config.json"),
+    *("preprocessor_config.json", "video_preprocessor_config.json"),
+)
+_LOADABLE_DTYPES = ("float64", "float32", "bfloat16", "float16")
 
 
 @contextmanager
@@ -65,36 +71,56 @@ def _download(revision: Revision, folder: Path) -> str:
         ) from None
 
 
-def whole_model(local: Revision, scratch: Path, trust_remote_code: bool) -> Revision:
+def whole_model(local: Revision, scratch: Path, trust_remote_code: bool, dtype: str | None = None) -> Revision:
     """A full model as it is, and an adapter merged into its base model."""
     if not local.facts.get("adapter"):
         return local
-    from peft import PeftModel
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoTokenizer
 
     from onsave.export.merge import merged_model
 
     folder = scratch / "merged"
+    merged_model(load_trained(local, dtype, trust_remote_code=trust_remote_code)).save_pretrained(folder)
     options = {"revision": local.facts.get("base_revision"), "trust_remote_code": trust_remote_code}
-    base = AutoModelForCausalLM.from_pretrained(base_model_of(local), **{compat.dtype_key(): "auto"}, **options)
-    tokenizer = AutoTokenizer.from_pretrained(tokenizer_of(local), **options)
-    rows = base.get_input_embeddings().num_embeddings
-    if len(tokenizer) > rows or (len(tokenizer) < rows and _has_embeddings_for(len(tokenizer), base, local)):
-        base.resize_token_embeddings(len(tokenizer))
-    merged_model(PeftModel.from_pretrained(base, local.model, torch_device="cpu")).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    if (own := Path(local.model, "generation_config.json")).exists():  # it has the end tokens that were trained
-        shutil.copyfile(own, folder / own.name)
+    AutoTokenizer.from_pretrained(tokenizer_of(local), **options).save_pretrained(folder)
+    for name in _BESIDE_THE_WEIGHTS:
+        if path := file_of(local, name):
+            shutil.copyfile(path, folder / name)
     return replace(local, model=str(folder), facts={**local.facts, "adapter": False})
 
 
-def _has_embeddings_for(tokens: int, base: Any, adapter: Revision) -> bool:
-    """Whether training has cut the base model's padded embeddings to this size."""
-    from peft import load_peft_weights
+def load_trained(local: Revision, dtype: Any = None, **options: Any) -> Any:
+    """The model in the class that was trained, or the adapter on its base. `options` are for `from_pretrained`."""
+    from onsave.export.pretrained import DoesNotFit, load_full_model, load_on_base
 
-    name = next(name for name, module in base.named_modules() if module is base.get_input_embeddings())
-    saved = load_peft_weights(adapter.model, device="cpu")
-    return any(f".{name}." in key and key.endswith("weight") and len(value) == tokens for key, value in saved.items())
+    is_adapter = local.facts.get("adapter")
+    as_trained = local.facts.get("dtype") if is_adapter else None  # the base may be stored in another dtype
+    options[compat.dtype_key()] = dtype or (as_trained if as_trained in _LOADABLE_DTYPES else "auto")
+    try:
+        if not is_adapter:
+            return load_full_model(local.model, **options)
+        return load_on_base(
+            Path(local.model), base_model_of(local), revision=local.facts.get("base_revision"), **options
+        )
+    except DoesNotFit as error:
+        what = f"the adapter {local.model} on {local.base_model}" if is_adapter else local.model
+        raise OnsaveError(
+            f"{what} does not load as the model that was trained, so there is no score: {error}\n"
+            "Score it with a command or a function that builds the model as training did."
+        ) from None
+
+
+def file_of(local: Revision, name: str) -> Path | None:
+    """One of the model's small files, if it has it. An adapter that lacks it has that of its base."""
+    if (own := Path(local.model, name)).exists():
+        return own
+    if not local.facts.get("adapter"):
+        return None
+    from transformers.utils import cached_file
+
+    revision = local.facts.get("base_revision")
+    found = cached_file(base_model_of(local), name, revision=revision, _raise_exceptions_for_missing_entries=False)
+    return Path(found) if found else None
 
 
 def base_model_of(adapter: Revision) -> str:

@@ -3,7 +3,9 @@
 import ctypes
 import http.client
 import ipaddress
+import json
 import os
+import re
 import resource
 import secrets
 import shlex
@@ -13,7 +15,7 @@ import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -35,6 +37,13 @@ _STOP_SECONDS = 10  # Slurm kills a cancelled job after 30, and the scratch fold
 _POLL_SECONDS = 0.2
 _LOG_LINES = 12  # a job's record keeps the last 15 lines of its log
 _PR_SET_CHILD_SUBREAPER = 36
+_ATTEMPTS = 3
+# The last line of a traceback, after any prefix of the process and of its logger.
+_EXCEPTION = re.compile(r"(?:^|[\])]\s|\x1b\[[0-9;]*m\s?)((?:\w+\.)*\w*(?:Error|Exception)(?:: .*)?)$")
+
+
+class RequestRefused(OnsaveError):
+    pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +97,7 @@ class Server:
         while not self._is_healthy(min(seconds, _HEALTH_SECONDS)):
             self._raise_if_ended()
             if time.monotonic() > deadline:
-                raise self._failure(f"was not ready after {seconds} s. To wait longer, set {_TIMEOUT_VARIABLE}")
+                raise self.failure(f"was not ready after {seconds} s. To wait longer, set {_TIMEOUT_VARIABLE}")
             time.sleep(_POLL_SECONDS)
         if address := self._public_address():
             raise OnsaveError(f"the server listens on {address}, which other machines reach. Give it --host {_HOST}.")
@@ -103,8 +112,26 @@ class Server:
         is_healthy = self._is_healthy(_HEALTH_SECONDS)
         self._raise_if_ended()
         if not is_healthy:
-            raise self._failure("no longer answers /health with 200")
+            raise self.failure("no longer answers /health with 200")
         return shell_status(client.returncode)
+
+    def request(self, route: str, body: Any = None) -> Any:
+        """The JSON reply to a GET, or to a POST of `body`. A lost connection, 429 and 5xx are tried again."""
+        for attempt in range(_ATTEMPTS):
+            time.sleep(attempt)
+            self._raise_if_ended()
+            try:
+                status, content = self._exchange(route, body, None)
+            except (OSError, http.client.HTTPException) as error:
+                reason = repr(error)
+                continue
+            if status == http.client.OK:
+                return json.loads(content)
+            reason = f"status {status}: {content.decode(errors='replace'):.500}"
+            if status < http.client.INTERNAL_SERVER_ERROR and status != http.client.TOO_MANY_REQUESTS:
+                raise RequestRefused(f"the server refused a request, so there is no score: {reason}")
+        self._raise_if_ended()
+        raise RequestRefused(str(self.failure(f"failed a request {_ATTEMPTS} times ({reason})")))
 
     def stop(self) -> None:
         with suppress(OSError):
@@ -119,17 +146,22 @@ class Server:
         psutil.wait_procs(remaining, _STOP_SECONDS)  # the next job needs their GPU memory
 
     def _is_healthy(self, timeout: float) -> bool:
-        path = self._command.socket
+        try:
+            return self._exchange("/health", None, timeout)[0] == http.client.OK
+        except (OSError, http.client.HTTPException):
+            return False
+
+    def _exchange(self, route: str, body: Any, timeout: float | None) -> tuple[int, bytes]:
+        headers = {"Authorization": f"Bearer {self.key}", "Content-Type": "application/json"}
         with closing(http.client.HTTPConnection(_HOST, self._command.port, timeout=timeout)) as connection:
-            try:
-                if path:
-                    connection.sock = socket.socket(socket.AF_UNIX)
-                    connection.sock.settimeout(timeout)
-                    connection.sock.connect(str(path))
-                connection.request("GET", "/health")
-                return connection.getresponse().status == http.client.OK
-            except (OSError, http.client.HTTPException):
-                return False
+            if path := self._command.socket:
+                connection.sock = socket.socket(socket.AF_UNIX)
+                connection.sock.settimeout(timeout)
+                connection.sock.connect(str(path))
+            method, content = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
+            connection.request(method, route, content, headers)
+            response = connection.getresponse()
+            return response.status, response.read()
 
     def _public_address(self) -> str | None:
         with suppress(psutil.Error):
@@ -142,12 +174,26 @@ class Server:
 
     def _raise_if_ended(self) -> None:
         if (status := self._process.poll()) is not None:
-            raise self._failure(f"ended with status {shell_status(status)}")
+            raise self.failure(f"ended with status {shell_status(status)}")
 
-    def _failure(self, what: str) -> OnsaveError:
+    def failure(self, what: str) -> OnsaveError:
         with self._log.open(encoding="utf-8", errors="replace") as file:
             tail = "".join(deque(file, _LOG_LINES)).rstrip()
-        return OnsaveError(f"the server {what}. The end of {self._log}:\n{tail or '(empty)'}")
+            file.seek(0)
+            cause = _first_error(file)
+        earlier = f"\nThe first error in that log: {cause:.1000}" if cause and cause not in tail else ""
+        return OnsaveError(f"the server {what}. The end of {self._log}:\n{tail or '(empty)'}{earlier}")
+
+
+def _first_error(lines: Iterable[str]) -> str | None:
+    """vLLM's engine fails in a process of its own. The log ends with the other processes, which only say so."""
+    untagged = None
+    for line in lines:
+        if (found := _EXCEPTION.search(line)) and "WARNING" not in line[: found.start(1)]:
+            if "ERROR" in line[: found.start(1)]:
+                return found[1].strip()
+            untagged = untagged or found[1].strip()
+    return untagged
 
 
 @contextmanager

@@ -19,28 +19,14 @@ from onsave.base import compat
 from onsave.base.errors import BadInput, OnsaveError
 from onsave.base.files import expanded
 from onsave.base.logging import logger
-from onsave.checkpoints.formats.safetensors import read_weights
 from onsave.checkpoints.layout import ADAPTER_CONFIG
 from onsave.export.generation_config import allow_saving_generation_config
 from onsave.export.model import MAX_SHARD_SIZE, copy_files
 from onsave.export.model_files import CONFIG, allowed_files_in, module_files_in, read_config
+from onsave.export.pretrained import DoesNotFit, load_on_base, require_all_values
 
-_CLASS_OF_TASK = {
-    "CAUSAL_LM": "AutoModelForCausalLM",
-    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
-    "SEQ_CLS": "AutoModelForSequenceClassification",
-    "TOKEN_CLS": "AutoModelForTokenClassification",
-    "QUESTION_ANS": "AutoModelForQuestionAnswering",
-    "FEATURE_EXTRACTION": "AutoModel",
-}
-_CLASSIFIER = re.compile(r".*\.(score|classifier)(\.out_proj)?\.weight")
-# PEFT saves resized embeddings that are in `modules_to_save` under these names too, and never loads them.
-_EXTRA_COPY = re.compile(r"\.(modules_to_save|original_module)\.")
 _WRAPPER = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")  # in a name only until the merge
-_SET_FOR_TRAINING = ("id2label", "label2id", "problem_type", "pad_token_id")  # a run's template has these config keys
 _GIVE_BASE = "Give --base with the model that the adapter was trained on."
-
-Shapes = Mapping[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -53,10 +39,6 @@ class Base:
 
     def __str__(self) -> str:
         return f"{self.name}@{self.commit}" if self.commit else self.name
-
-
-class _DoesNotFit(BadInput):
-    """The adapter's tensors are not those of this class. They may be those of another."""
 
 
 def find_base(adapter_config: Mapping[str, Any], given: str | None, label: str) -> Base:
@@ -129,9 +111,6 @@ def merge_adapter(
     copy_files({name: path for name, path in own.items() if name != ADAPTER_CONFIG}, dest)
 
 
-# Loading the adapter on its base
-
-
 def _load(peft: Any, adapter: Path, base: Base, in_float32: bool, template: Path | None) -> Any:
     config = peft.PeftConfig.from_pretrained(str(adapter))
     if config.is_prompt_learning or config.is_adaption_prompt:
@@ -140,68 +119,12 @@ def _load(peft: Any, adapter: Path, base: Base, in_float32: bool, template: Path
         raise BadInput(
             "it repeats layers, which the model's config cannot describe. Export it without --merge-adapter."
         )
-    shapes = {name: tensor.shape for name, tensor in read_weights(adapter).items()}
     trained = read_config(template / CONFIG) if template and (template / CONFIG).exists() else {}
-    options = {key: trained[key] for key in _SET_FOR_TRAINING if trained.get(key) is not None}
-    labels = next((shape[0] for name, shape in shapes.items() if _CLASSIFIER.fullmatch(name)), None)
-    if config.task_type in ("SEQ_CLS", "TOKEN_CLS") and labels and "id2label" not in options:
-        options["num_labels"] = labels
-    options |= {"revision": base.commit, compat.dtype_key(): torch.float32 if in_float32 else "auto"}
-    names = [
-        *trained.get("architectures", ()),
-        (config.auto_mapping or {}).get("base_model_class"),
-        _CLASS_OF_TASK.get(config.task_type),
-        *(base.config.get("architectures") or ()),  # a model that also reads images is trained as a CAUSAL_LM too
-    ]
-    reasons = []
-    for name in dict.fromkeys(name for name in names if name and hasattr(transformers, name)):
-        try:
-            return _attach(peft, _load_base(getattr(transformers, name), base, options, shapes), adapter)
-        except (_DoesNotFit, ValueError) as error:
-            reasons.append(str(error))
-    raise BadInput(reasons[0] if reasons else "transformers has no class for it, and custom code is not run.")
-
-
-def _load_base(cls: Any, base: Base, options: Mapping[str, Any], shapes: Shapes) -> Any:
-    """Load the base model. Values that its files lack become NaN, not random, and the adapter must replace them."""
-    model, report = cls.from_pretrained(base.name, output_loading_info=True, trust_remote_code=False, **options)
-    parameters = dict(model.named_parameters())
-    for name in parameters.keys() & set(report["missing_keys"]):
-        parameters[name].fill_(torch.nan)
-    if rows := _embedding_rows(model, shapes):
-        before = {name: len(parameter) for name, parameter in parameters.items() if parameter.dim()}
-        model.resize_token_embeddings(rows, mean_resizing=False)
-        for name, parameter in model.named_parameters():
-            if name in before:
-                parameter[before[name] :] = torch.nan
-    return model
-
-
-def _embedding_rows(model: Any, shapes: Shapes) -> int | None:
-    """The size of the adapter's vocabulary, if training has changed it."""
+    options = {"revision": base.commit, compat.dtype_key(): torch.float32 if in_float32 else "auto"}
     try:
-        embeddings = model.get_input_embeddings()
-    except NotImplementedError:
-        return None
-    module = next((name for name, each in model.named_modules() if each is embeddings), "")
-    saved = re.compile(rf".*\.{re.escape(module)}(\.token_adapter)?(\.base_layer)?\.weight")
-    rows = next((shape[0] for name, shape in shapes.items() if saved.fullmatch(name)), None)
-    return rows if rows and rows != len(embeddings.weight) else None
-
-
-def _attach(peft: Any, model: Any, adapter: Path) -> Any:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*(adapter keys|tie_word_embeddings)")  # both are dealt with here
-        wrapped = peft.PeftModel.from_pretrained(model, str(adapter), torch_device="cpu")
-        result = wrapped.load_adapter(str(adapter), "default", torch_device="cpu")  # only this call reports the names
-    if unexpected := [name for name in result.unexpected_keys if not _EXTRA_COPY.search(name)]:
-        raise _DoesNotFit(f"the model has no place for its {unexpected[0]}. {_GIVE_BASE}")
-    if result.missing_keys:
-        raise _DoesNotFit(f"it has no {result.missing_keys[0]}, which the model needs. {_GIVE_BASE}")
-    return wrapped
-
-
-# Merging
+        return load_on_base(adapter, base.name, trained, **options)
+    except DoesNotFit as error:
+        raise BadInput(f"{_first_line(error)} {_GIVE_BASE}") from None
 
 
 def merged_model(wrapped: Any) -> Any:
@@ -212,11 +135,7 @@ def merged_model(wrapped: Any) -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*tie_word_embeddings")
         merged = wrapped.merge_and_unload()
-    for name, parameter in merged.named_parameters():
-        if parameter.isnan().any():
-            raise BadInput(
-                f"neither the adapter nor its base has all the values of {name}, or training has made some of them NaN."
-            )
+    require_all_values(merged)
     parameters = dict(merged.named_parameters(remove_duplicate=False))
     for names in tied:
         _tie_if_equal(merged, {name: parameters[name] for name in names if name in parameters})

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
+
+from onsave.base.errors import OnsaveError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,3 +65,16 @@ class Engine(Protocol):
 
     def score(self, requests: Sequence[Choices]) -> list[list[Likelihood]]:
         """One for each continuation of each request."""
+
+
+def holds_stop(tokenizer: Any, tokens: Sequence[int], stop: Sequence[str]) -> bool:
+    """Whether an answer may end here. A stop string may be a special token."""
+    text = tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False) if stop else ""
+    return any(each in text for each in stop)
+
+
+def not_finite() -> OnsaveError:
+    return OnsaveError(
+        "the model's output is NaN or infinite, so there is no score. Check whether training has diverged. "
+        "A model that overflows in float16 needs model_args: {dtype: bfloat16}."
+    )

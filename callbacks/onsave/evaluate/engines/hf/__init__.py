@@ -1,0 +1,1 @@
+"""`backend: hf`: the engine on transformers, in the environment of training."""

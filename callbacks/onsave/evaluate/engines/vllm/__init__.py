@@ -1,0 +1,1 @@
+"""`backend: vllm`: the engine on a vLLM server that the job starts."""

@@ -1,0 +1,171 @@
+"""Starts vLLM, and asks it for answers and likelihoods with token ids."""
+
+import math
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
+
+from onsave.base.errors import OnsaveError
+from onsave.benchmarks.interpreters import require_right_reader
+from onsave.evaluate.engines.engine import (
+    Choices,
+    Completion,
+    Engine,
+    EngineInfo,
+    Likelihood,
+    Prompt,
+    holds_stop,
+    not_finite,
+)
+from onsave.evaluate.engines.setup import EngineSetup, context_in, end_tokens, text_config
+from onsave.evaluate.engines.vllm.command import serve_command, vllm_options
+from onsave.evaluate.model_folder import whole_model
+from onsave.evaluate.server import RequestRefused, Server, serving
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+_REQUESTS_PER_COPY = 256
+_STALL_SECONDS = 2 * 3600  # without any answer. One request may take longer: it waits for the others
+_MINUS_INFINITY = -9999.0  # as vLLM writes it
+_NAN_IN_JSON = "Out of range float values"
+
+
+@contextmanager
+def open_vllm(setup: EngineSetup, tokenizer: Any, python: str, scratch: Path) -> Iterator[Engine]:
+    config = text_config(setup.revision)
+    if config.get("is_encoder_decoder"):
+        raise OnsaveError(f"{setup.revision.model} is an encoder-decoder, which vLLM does not run. Set backend: hf.")
+    whole = whole_model(setup.revision, scratch, setup.trust_remote_code, setup.chosen_dtype)
+    require_right_reader(python, Path(whole.model))
+    options = vllm_options(replace(setup, revision=whole))
+    info = EngineInfo(
+        name="vllm",
+        context=setup.chosen_context or context_in(config),
+        end_tokens=end_tokens(setup.revision, tokenizer),
+        dtype=options.get("dtype", ""),
+    )
+    in_flight = options.get("max_num_seqs", _REQUESTS_PER_COPY) * options["data_parallel_size"]
+    # Only its owner can open this folder. It is not in the job's folder, because a socket's path must be short.
+    with (
+        tempfile.TemporaryDirectory(prefix="onsave-") as private,
+        serving(serve_command(python, whole.model, options, Path(private, "vllm.sock")), scratch.parent) as server,
+    ):
+        yield VllmEngine(server, info, tokenizer, in_flight)
+
+
+class VllmEngine:
+    """Its context is the model's, so that no answer depends on the GPUs' memory. What needs more memory fails."""
+
+    def __init__(self, server: Server, info: EngineInfo, tokenizer: Any, in_flight: int) -> None:
+        self._server, self._info, self._tokenizer, self._in_flight = server, info, tokenizer, in_flight
+        served = server.request("/v1/models")["data"][0]
+        self._model, self._room = served["id"], served["max_model_len"]
+        self._has_finite_output = False
+
+    def info(self) -> EngineInfo:
+        return self._info
+
+    def generate(self, prompts: Sequence[Prompt]) -> Iterator[Completion]:
+        if prompts and not self._has_finite_output:  # vLLM takes a token from NaN without an error
+            self._likelihood(prompts[0].tokens, prompts[0].tokens[-1:])
+            self._has_finite_output = True
+        return (completion for _, completion in self._in_parallel(self._completion, list(enumerate(prompts))))
+
+    def _completion(self, index: int, prompt: Prompt) -> Completion:
+        if prompt.limit < 1:
+            return Completion(index, [], "limit")
+        sampling, stop = prompt.sampling, [text for text in prompt.stop if text]
+        limit = min(prompt.limit, self._room - len(prompt.tokens))
+        choice = self._ask(
+            prompt.tokens,
+            max_tokens=limit,
+            **{**vars(sampling), "top_k": sampling.top_k or 0},
+            seed=prompt.seed % 2**63,
+            stop=stop,
+            stop_token_ids=sorted(self._info.end_tokens),
+            ignore_eos=True,  # it then adds no end token of its own
+            skip_special_tokens=False,
+            spaces_between_special_tokens=False,
+            return_token_ids=True,
+        )
+        tokens, reason = choice["token_ids"], choice.get("finish_reason")
+        if reason not in ("stop", "length"):
+            raise OnsaveError(f'vLLM ended an answer with "{reason}", so there is no score. See server.log.')
+        if tokens and tokens[-1] in self._info.end_tokens:
+            return Completion(index, tokens[:-1], "end")
+        if holds_stop(self._tokenizer, tokens, stop):
+            return Completion(index, tokens, "stop")
+        if reason == "stop" and stop:  # vLLM decodes after the prompt, where the first token may gain a space
+            return self._completion(index, replace(prompt, stop=()))
+        if limit < prompt.limit:
+            raise self._no_room()
+        return Completion(index, tokens, "limit")
+
+    def score(self, requests: Sequence[Choices]) -> list[list[Likelihood]]:
+        pairs = [(each.context, continuation) for each in requests for continuation in each.continuations]
+        found = dict(self._in_parallel(self._likelihood, pairs))
+        in_order = (found[index] for index in range(len(pairs)))
+        return [[next(in_order) for _ in each.continuations] for each in requests]
+
+    def _likelihood(self, context: Sequence[int], continuation: Sequence[int]) -> Likelihood:
+        """vLLM must generate a token, so it is made to generate the last one.
+
+        Then a text may fill the context. A continuation of one token also uses the prefix cache, which requests for
+        the likelihoods of a prompt skip.
+        """
+        if not continuation:
+            return Likelihood(0.0, True)
+        *given, last = continuation
+        choice = self._ask(
+            [*context, *given],
+            max_tokens=1,
+            temperature=0,
+            allowed_token_ids=[last],
+            logprobs=1,
+            return_tokens_as_token_ids=True,
+            **({"prompt_logprobs": 1} if given else {}),
+        )
+        steps = choice["prompt_logprobs"][len(context) :] if given else []
+        tables = [{int(token): each["logprob"] for token, each in step.items()} for step in steps]
+        (top,) = choice["logprobs"]["top_logprobs"]
+        tables.append({int(token.removeprefix("token_id:")): value for token, value in top.items()})
+        own = [table[token] for table, token in zip(tables, continuation, strict=True)]
+        if not all(value is not None and math.isfinite(value) and value != _MINUS_INFINITY for value in own):
+            raise not_finite()
+        return Likelihood(sum(own), all(value >= max(table.values()) for value, table in zip(own, tables, strict=True)))
+
+    def _ask(self, tokens: Sequence[int], **body: Any) -> Json:
+        if len(tokens) >= self._room:
+            raise self._no_room()
+        try:
+            reply = self._server.request("/v1/completions", {"model": self._model, "prompt": list(tokens), **body})
+        except RequestRefused as error:
+            raise (not_finite() if _NAN_IN_JSON in str(error) else error) from None
+        return dict(reply["choices"][0])
+
+    def _no_room(self) -> OnsaveError:
+        return OnsaveError(
+            f"a prompt and its answer need more than the {self._room:,} tokens that vLLM has room for, so there is no "
+            "score. Give it more memory, with tensor_parallel_size or gpu_memory_utilization in model_args. To score "
+            f"with this shorter context, set model_args: {{max_length: {self._room}}}."
+        )
+
+    def _in_parallel(self, ask: Callable[..., T], inputs: Sequence[tuple[Any, ...]]) -> Iterator[tuple[int, T]]:
+        """The position and the result of each call, as they end."""
+        ended: SimpleQueue[Future[tuple[int, T]]] = SimpleQueue()
+        pool = ThreadPoolExecutor(self._in_flight)
+        try:
+            for index in range(len(inputs)):
+                pool.submit(lambda index: (index, ask(*inputs[index])), index).add_done_callback(ended.put)
+            for _ in inputs:
+                yield ended.get(timeout=_STALL_SECONDS).result()
+        except Empty:
+            raise self._server.failure(f"has answered nothing for {_STALL_SECONDS // 3600} hours") from None
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
