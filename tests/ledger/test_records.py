@@ -12,7 +12,7 @@ from tests.support.runs import REPO, branch, probe
 
 
 @pytest.mark.parametrize("content", ["", "{", "[]", '{"format": 2, "state": 7, "step": "x"}'])
-@pytest.mark.parametrize("name", ["save.json", "publication.json", "result-probe-0.json", "attempt-*.json"])
+@pytest.mark.parametrize("name", ["save.json", "publication.json", "result-probe-0.json"])
 def test_a_damaged_record_is_reported_and_written_anew(rig, hub, cli, name, content):
     run = rig(hub_model_id=REPO, benchmarks=[probe()])
     run.save(1)
@@ -26,6 +26,16 @@ def test_a_damaged_record_is_reported_and_written_anew(rig, hub, cli, name, cont
     run.score({2: 0.7})
     assert [entry.score("probe/m") for entry in run.ledger.read().saves] == [0.5, 0.7]
     assert hub.count("commit") == len(run.queue.submitted) == 2
+
+
+def test_a_job_whose_attempt_is_damaged_is_not_submitted_again(rig):
+    (run := rig(benchmarks=[probe()])).save(1)
+    run.score({})
+    run.queue.end(run.queue.active()[0], m=0.5)
+    next(run.entry(1).folder.glob("attempt-*.json")).write_text("")
+    assert run.ledger.read().damaged
+    run.dispatch()
+    assert (run.entry(1).score("probe/m"), len(run.queue.submitted), run.ledger.read().damaged) == (0.5, 1, [])
 
 
 def test_records_of_a_later_format_are_refused(rig, cli):

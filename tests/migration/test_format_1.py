@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from onsave.jobs.folder import JobSpec, JobStatus
@@ -11,6 +12,8 @@ from onsave.ledger.measure import Measure
 from onsave.ledger.records import Result, SkipKind
 from onsave.migration.folder import migrate, open_to_read
 from onsave.publish.retention import why_revisions_are_kept
+from onsave.scores.description import with_answers
+from onsave.scores.items import keep_items
 from onsave.scoring.dispatch import DispatchLane
 from onsave.settings.parse import stored_settings
 from onsave.stores.registry import open_store
@@ -132,7 +135,21 @@ def test_a_queued_training_job_gets_the_module_that_exists(out):
     assert JobSpec.load(folder).command == ["python", "-m", "onsave.trl.script", "sft"]
 
 
-def test_a_harnesss_old_scores_rank_among_themselves_and_are_then_outdated_and_protected(out):
+@pytest.mark.parametrize(("question", "is_outdated"), [("old", False), ("edited", True)])
+def test_a_programs_old_score_ranks_with_new_ones_only_on_the_same_questions(out, question, is_outdated):
+    run = OldRun(out)
+    old, new = (out / "_onsave" / run.save(step, job) / "jobs" / "old" for step, job in ((1, done(1)), (2, None)))
+    for folder, text in ((old, "old"), (new, question)):
+        keep_items(folder, [{"id": "7", "input": text, "scores": {"m": 1}}])
+    with np.load(old / "item-scores.npz") as stored:
+        np.savez(old / "item-scores.npz", **{name: stored[name] for name in stored if name != "item_question"})
+    migrate(ledger := Ledger(out))
+    result = Result(benchmark="b", sequence=9, measure=Measure(definition="d"), scores={"m": 1})
+    ledger.write_result(ledger.read().saves[1], with_answers(result, new))
+    assert ledger.read().saves[0].jobs["b"].is_outdated == is_outdated
+
+
+def test_old_harness_scores_rank_among_themselves_and_are_then_outdated_and_protected(out):
     run = OldRun(out, keep_revisions={"best": 1, "by": "b/m"})
     for step, score in ((1, 0.1), (2, 0.9)):
         run.save(step, done(score))

@@ -7,6 +7,7 @@ import pytest
 from onsave import OnsaveError
 from onsave.ledger.ledger import Ledger
 from onsave.run import startup
+from onsave.run.startup import fetch_state
 from tests.support.rig import value_in
 from tests.support.runs import REPO, branch, probe
 
@@ -91,3 +92,24 @@ def test_a_start_that_died_after_its_download_is_not_taken_for_a_copy(rig, hub, 
     for _ in range(2):
         startup.fetch_state(Ledger(tmp_path / "new"), run.settings)
     assert (tmp_path / "new" / "checkpoint-3").is_dir()
+
+
+@pytest.mark.parametrize("then", ["sync", "resume"])
+def test_a_save_that_another_disk_has_trained_again_does_not_replace_that_one(rig, hub, tmp_path, then):
+    run = rig(hub_model_id=REPO, resume_from_hub=True, callbacks=["push_to_hub_revision", "auto_resume"])
+    run.save(10)
+    run.upload()
+    run.save(20, value=-1)
+    shutil.rmtree(run.entry(20).state_pin)
+    run.out.rename(tmp_path / "first disk")  # preempted before the upload
+    fetch_state(run.ledger, run.settings)
+    run.restart(10).save(20)
+    run.save(30)
+    run.upload()
+    shutil.rmtree(run.out)
+    (tmp_path / "first disk").rename(run.out)
+    if then == "resume":
+        fetch_state(run.ledger, run.settings)
+    run.upload()
+    assert value_in(hub.read(REPO, branch(20))["model.safetensors"]) == 20
+    assert "on another disk" in run.entry(20).reason if then == "sync" else run.entry(20).state == "published"

@@ -11,6 +11,7 @@ from onsave.jobs.ray.waiting import is_held
 from onsave.ledger.ledger import RecordChanged
 from onsave.publish.retention import why_checkpoints_are_kept
 from onsave.scoring import cancel, dispatch
+from onsave.scoring.requests import request_job
 from onsave.scoring.selection import Selection
 from onsave.settings.run import Keep
 from tests.support.commands import queue  # noqa: F401
@@ -93,6 +94,22 @@ def test_a_dropped_benchmark_gets_no_later_job_and_fails_no_sync(run, cli):
     run.save(5)
     run.score({1: 0, 4: 0, 5: 0})
     assert set(states(run).values()) == {"done"}
+
+
+def test_a_benchmark_that_is_brought_back_gets_no_job_for_an_abandoned_step(run, cli):
+    run.score({1: 0.1, 2: 0.2})
+    cli("cancel", run.out, "--benchmark", "a")
+    run.save(3)
+    run.score({3: 0.3})
+    run.restart(2)
+    cli("bench", run.out, "--benchmark", "a")
+    assert not run.queue.active()
+
+
+def test_a_job_that_a_new_request_was_to_replace_is_cancelled_too(run, cli):
+    run.score({})
+    request_job(run.ledger, save := run.entry(1), "a", save.jobs["a"].plan, force=True)
+    assert cli("cancel", run.out, "--step", 1, "--benchmark", "a")[0] == 0 and len(run.queue.active()) == 3
 
 
 @pytest.mark.parametrize("meanwhile", ["nothing", "lost"])
@@ -195,7 +212,7 @@ def test_in_slurm_one_job_is_cancelled_one_is_rerun_and_no_other_is_touched(rig,
     assert command("bench", run.out, "--force", "--step", 2, "--wait")[0] == 0
 
     jobs = [entry.jobs["probe"] for entry in run.ledger.read().saves]
-    assert [(job.state, job.assignment.number) for job in jobs] == [("cancelled", 0), ("done", 1), ("done", 0)]
+    assert [(job.state, job.next_attempt - 1) for job in jobs] == [("cancelled", 0), ("done", 1), ("done", 0)]
     assert len(slurm.jobs()) == 4 and jobs[1].job_id not in ids and jobs[2].job_id == ids[2]
 
 

@@ -71,7 +71,7 @@ def test_a_live_run_takes_up_the_benchmark_that_bench_was_given(rig):
     run.score({1: 0.1, 2: 0.2, 3: 0.3})
     assert [list(job.command[-4:]) for job in run.queue.submitted[1:]] == [CHANGED["command"]] * 3
     assert [entry.score("probe/m") for entry in run.ledger.read().saves] == [0.1, 0.2, 0.3]
-    assert run.entry(3).jobs["probe"].scheduler == "slurm"
+    assert json.loads(next(run.entry(3).folder.glob("attempt-*")).read_bytes())["scheduler"] == "slurm"
 
 
 def test_a_finished_score_stays_until_its_replacement_has_one(rig, cli):

@@ -105,5 +105,5 @@ def test_a_disk_error_of_xet_gets_its_number_back():
 def test_a_card_that_the_hub_rejects_is_not_an_outage(store, hub):
     hub.write(REPO, "main", {})
     with pytest.raises(OnsaveError, match="400 from the Hub") as raised:
-        store.edit_front_page([], lambda files: {"README.md": b"---\ntags: [\n---\n"})
+        store.edit_own_files([], lambda files: {"README.md": b"---\ntags: [\n---\n"})
     assert not isinstance(raised.value, StoreUnavailable)

@@ -56,7 +56,7 @@ def on_an_empty_disk(run, step=3, **changes):
 
 def missing(run):
     view = run.ledger.read()
-    tasks = backfill.missing_tasks(view.in_state("published"), definitions.plans_of_run(run.ledger, view))
+    tasks = backfill.missing_tasks(view, view.in_state("published"), definitions.plans_of_run(run.ledger, view))
     return sorted((task.save.step, task.benchmark) for task in tasks)
 
 

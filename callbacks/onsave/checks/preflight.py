@@ -129,14 +129,14 @@ def score_problems(label: str, by: str, has_mode: bool, settings: Settings) -> I
 def _has_benchmark(settings: Settings, name: str) -> bool:
     try:
         catalogue = Catalogue(settings.catalogue)
-        return any(save.name == name for given in settings.benchmarks for save in catalogue.expand(given))
+        return any(entry.name == name for given in settings.benchmarks for entry in catalogue.expand(given))
     except OnsaveError:
         return True  # the check of the benchmarks reports it
 
 
 def _ranking_problems(settings: Settings) -> Iterator[Problem]:
     for key, ranking in settings.rankings.items():
-        messages = score_problems(key, str(ranking.by), "mode" in ranking.model_fields_set, settings)
+        messages = score_problems(key, str(ranking.by), bool(ranking.mode), settings)
         yield from (Problem(message, ("onsave", key, "by")) for message in messages)
     if settings.averages and _has_benchmark(settings, AVERAGES):
         yield Problem(f'a benchmark is named "{AVERAGES}", as the averages are. Rename it.', ("benchmarks",))
@@ -178,8 +178,8 @@ def _prefix_problems(settings: Settings, ledger: Ledger) -> Iterator[Problem]:
 
 
 def _copy_problems(settings: Settings, ledger: Ledger) -> Iterator[Problem]:
-    may_overwrite = open_store(settings, ledger).is_remote and not settings.overwrite_hub_revision
-    if may_overwrite and (original := original_of(ledger)) and not is_fork(ledger, settings):
+    original = None if settings.overwrite_hub_revision else original_of(ledger, open_store(settings, ledger))
+    if original and not is_fork(ledger, settings):
         yield Problem(
             f"{ledger.output_dir} is a copy of {original}, and would overwrite that run's revisions. {HOW_TO_FORK} "
             "If the run has moved here, rename or remove the original folder.",

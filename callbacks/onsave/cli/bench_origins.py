@@ -71,7 +71,7 @@ def open_folder(out: Path, recipe: Path | None, options: Options, *, has_model: 
     if not options.dry_run:
         _require_writable(Ledger(out))
         migrate(Ledger(out))
-    ledger, selection = open_to_read(out), options.selection
+    ledger, selection = open_to_read(out, to_rank=True), options.selection
     view = view_or_new(ledger) if recipe and not ledger.steps.exists() else ledger.read()
     is_unseen = bool(recipe) and not has_model and not stored_settings(view.run.settings).publishes
     if (begins_run := is_unseen and _has_checkpoints(ledger, options.watch)) and (
@@ -141,7 +141,9 @@ def bench_models(folder: BenchFolder, options: Options, model: str, revisions: l
 
 
 def _show_scripts(folder: BenchFolder, saves: list[Save], options: Options) -> Exit:
-    tasks = list(missing_tasks(saves, folder.plans, Wish(options.selection, options.force, folder.unlisted)))
+    tasks = list(
+        missing_tasks(folder.view, saves, folder.plans, Wish(options.selection, options.force, folder.unlisted))
+    )
     for task, script in scripts(folder.ledger, folder.view, [task for task in tasks if task.save.commit]):
         print(f"# {task.benchmark} at step {task.save.step}\n{script}")
     if not folder.is_new:

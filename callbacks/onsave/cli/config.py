@@ -191,9 +191,9 @@ def _unknown_metrics(recipe: Recipe, view: RunView) -> Iterator[Problem]:
 
 
 def _policy_problems(settings: Settings, given: Collection[str], run: RunRecord) -> list[Problem]:
-    # `mode: max` is not stored, because it is the default. A stored policy must not be refused for lacking it.
+    # A stored policy has passed this check, and must not be refused for lacking a mode.
     stored = {key: value for key, value in settings if isinstance(value, Ranking) and key not in given}
-    update: dict[str, Any] = {key: each.model_copy(update={"mode": each.mode}) for key, each in stored.items()}
+    update: dict[str, Any] = {key: each.model_copy(update={"mode": each.mode or "max"}) for key, each in stored.items()}
     update["notify"] = settings.notify if "notify" in given else []
     with chdir(run.cwd if Path(run.cwd).is_dir() else "."):  # where `notify` runs
         return policy_problems(settings.model_copy(update=update))

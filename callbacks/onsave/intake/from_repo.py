@@ -1,5 +1,6 @@
 """For `resume_from_hub`: records the revisions and scores that the run has published from another disk."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -18,8 +19,8 @@ from onsave.stores.store import Store, with_timeout
 from onsave.stores.stored_scores import StoredScores, StoredStep, read_scores
 
 
-def take_up_from_repo(ledger: Ledger, settings: Settings, store: Store, state: Manifest) -> None:
-    """`state` is the manifest of the training state in the repo."""
+def take_up_from_repo(ledger: Ledger, settings: Settings, store: Store, state: Manifest, *, is_resumed: bool) -> None:
+    """`state` is the manifest of the training state in the repo. `is_resumed` says that training goes on from it."""
     run = ledger.read_run() if ledger.exists() else RunRecord(run_id=state.run_id, settings={}, cwd=str(Path.cwd()))
     branches, scores = with_timeout(settings.hub_timeout, store.branches), _scores_in_repo(store, settings)
     view = ledger.read(run)
@@ -30,6 +31,9 @@ def take_up_from_repo(ledger: Ledger, settings: Settings, store: Store, state: M
         head = with_timeout(settings.hub_timeout, partial(store.head, branch))
         if head and (found := head.manifest) and found.run_id == state.run_id:
             save = Save.of(ledger.folder_of(found.step, found.save_id), found.save_record(branch))
+            if here := [each.record.sequence for each in view.saves_at(found.step)]:  # both disks have saved this step
+                sequence = here[-1] + 1 if is_resumed else here[0] - 1
+                save = Save.of(save.folder, replace(save.record, sequence=sequence))
             trainings.append(found.training)
             if not (save.folder / SAVE_FILE).exists():
                 record_publication(ledger, save, store.publication_of(branch, head.commit), found)

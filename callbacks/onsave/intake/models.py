@@ -85,7 +85,11 @@ def _from_hub(
         place = own_step if step is None else step
         if (save := _known([*view.current, *saves], commit, place)) is None:
             # A branch that has moved replaces its own earlier commit.
-            others = [e for e in view.current if not (e.record.given and hub.holds(e.place)) or e.branch != revision]
+            others = [
+                each
+                for each in view.current
+                if not (each.record.given and hub.holds(each.place) and each.branch == revision)
+            ]
             # `last` gives it every benchmark. Of those that a pattern matches, `every` chooses.
             last = revision in revisions or own_step == max(each or 0 for _, _, each in found)
             save = _new_save(ledger, view, [*others, *saves], revision, commit, place or 0, last)

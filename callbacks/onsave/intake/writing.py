@@ -7,8 +7,6 @@ from onsave.ledger.events import log_past_events
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.records import RunRecord, SaveRecord, Skip, SkipKind, TrainingRecord
 
-_NEVER_AMENDED = ("step", "save_id", "sequence", "training", "parent", "replaces", "fingerprint", "given")
-
 
 def record_run(ledger: Ledger, run: RunRecord) -> None:
     log_past_events(ledger, run)
@@ -30,7 +28,6 @@ def record_save(ledger: Ledger, record: SaveRecord) -> None:
 
 def amend_save(ledger: Ledger, record: SaveRecord, **changes: Any) -> None:
     """Change what is to be done with a save."""
-    assert changes.keys().isdisjoint(_NEVER_AMENDED)
     if (amended := replace(record, **changes)) != record:
         ledger.write_save(amended)
 

@@ -11,6 +11,7 @@ from onsave.ledger.backlog import Backlog
 from onsave.ledger.lease import Lease, lane_lease
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.line_file import LineFile
+from onsave.ledger.measure import Measure
 from onsave.ledger.records import AVERAGES, RunRecord
 from onsave.ledger.save import Save
 from onsave.ledger.view import RunView
@@ -61,12 +62,21 @@ def scored_event(save: Save, benchmark: str) -> Event:
     errors = {metric: error for metric in scores if (error := save.stderr(f"{benchmark}/{metric}")) is not None}
     if result := save.result(benchmark):
         attempt, definition = result.number, result.measure.definition
+        measured = _digest_of(save.context.measures.get(benchmark, result.measure))
     else:
-        benchmarks = save.context.benchmarks
-        defined = {name: each.definition for name, each in benchmarks.items() if name in save.averaged_benchmarks}
+        names = sorted(save.averaged_benchmarks & save.context.benchmarks.keys())
+        defined = {name: save.context.benchmarks[name].definition for name in names}
         attempt, definition = 0, id_of({AVERAGES: save.averages, "definitions": defined})
+        measured = id_of(
+            {AVERAGES: save.averages, "definitions": {name: _digest_of(save.context.measures[name]) for name in names}}
+        )
     identity = [benchmark, attempt, definition, scores]
-    return event_at(save, "scored", identity, benchmark=benchmark, scores=scores, stderr=errors, definition=definition)
+    return event_at(save, "scored", identity, benchmark=benchmark, scores=scores, stderr=errors, definition=measured)
+
+
+def _digest_of(measure: Measure) -> str:
+    """For callbacks, which compare only scores with the same one."""
+    return measure.definition if measure == Measure(definition=measure.definition) else id_of(vars(measure))[:12]
 
 
 def _due_averages(save: Save) -> list[str]:

@@ -27,7 +27,7 @@ class BenchmarkJob:
     current: Result | None  # the result that belongs on the curve. It stays while another is being measured
     newest: Result | None  # also if it is outdated
     state: JobState = "pending"
-    attempt: Attempt | None = None  # the one that serves the request, unless it was lost
+    attempt: Attempt | None = None  # the one that serves the request, unless it was lost or has given its result
     cancelling: bool = False  # the user has cancelled it, and its scheduler may not know yet
     error: str | None = None
     losses: int = 0  # attempts lost to node failure or preemption
@@ -59,7 +59,8 @@ class BenchmarkJob:
 
     @property
     def job_id(self) -> str | None:
-        return self.attempt.job_id if self.attempt else None
+        source = self.result if self.state == "done" else self.attempt
+        return source.job_id if source else None
 
     @property
     def log_tail(self) -> str | None:
@@ -83,7 +84,6 @@ def job_from(
     job.losses = sum(attempt.state == "lost" and attempt.counts_as_retry for attempt in own)
     if (current and not request.force) or any(result.request == request.number for result in results):
         job.state = "done"
-        job.attempt = next((each for each in attempts if each.benchmarks[name].folder == job.folder), None)
         return job
     job.error = own[-1].error if own else None
     if own and own[-1].state != "lost":

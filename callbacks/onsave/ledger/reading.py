@@ -152,11 +152,12 @@ class RecordFiles:
         found, folder = StepRecords(), f"{self.root}/{STEPS}/{step:09d}"
         for save_id in _names_in(folder):
             records = found.saves[save_id] = {}
-            for name in _names_in(f"{folder}/{save_id}"):
-                if (kind := kind_of(name)) and (
-                    record := _read_or_report(f"{folder}/{save_id}/{name}", kind, found.damaged)
-                ):
+            collected = set[str]()
+            for name in reversed(_names_in(f"{folder}/{save_id}")):  # results come before attempts
+                kind = None if name in collected else kind_of(name)
+                if kind and (record := _read_or_report(f"{folder}/{save_id}/{name}", kind, found.damaged)):
                     records[name] = record
+                    collected.add(_attempt_of(record))
         return found
 
     def step_with(self, known: StepRecords, step: int, file: str) -> StepRecords:
@@ -164,13 +165,24 @@ class RecordFiles:
         save_id, _, name = file.partition("/")
         if (kind := kind_of(name)) and save_id in known.saves:
             with suppress(DamagedFile, OSError):
-                record = read_record(f"{self.root}/{STEPS}/{step:09d}/{file}", kind)
-                return StepRecords(known.saves | {save_id: known.saves[save_id] | {name: record}}, known.damaged)
+                records = known.saves[save_id] | {name: read_record(f"{self.root}/{STEPS}/{step:09d}/{file}", kind)}
+                return StepRecords(known.saves | {save_id: without_collected(records)}, known.damaged)
         return self.step(step)
 
     def _all_in(self, folder: str, kind: type[T], damaged: list[str]) -> list[T]:
         names = [name for name in _names_in(f"{self.root}/{folder}") if not name.startswith("_tmp-")]
         return list(filter(None, (_read_or_report(f"{self.root}/{folder}/{name}", kind, damaged) for name in names)))
+
+
+def without_collected(records: dict[str, RecordOfSave]) -> dict[str, RecordOfSave]:
+    """An attempt that has given its only result adds nothing to it. Not reading those nearly halves the time."""
+    collected = set(map(_attempt_of, records.values()))
+    return {name: record for name, record in records.items() if name not in collected}
+
+
+def _attempt_of(record: RecordOfSave) -> str:
+    """The file of a result's attempt, if that served no other benchmark."""
+    return f"attempt-{record.folder}.json" if type(record) is Result else ""
 
 
 def _read_or_report(path: str, kind: type[T], damaged: list[str]) -> T | None:

@@ -192,6 +192,7 @@ class Result:
     number: int = 0  # as in `Assignment`
     sequence: int = 0  # that of its attempt
     folder: str = ""  # as in `Assignment`. Empty if it was measured on another disk
+    job_id: str | None = None
     measure: Measure
     dtype: str = ""
     scores: dict[str, float]

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Literal, Self, TypeVar
 
@@ -255,7 +256,7 @@ class Save:
         results.sort(key=lambda result: result.number)
         measure = self.context.measures.get(name)
         current = [result for result in results if not (measure and why_different(result.measure, measure))]
-        first = Request(benchmark=name, number=0, plan=self.record.plans.get(name, ""))
+        first = _first_request(name, self.record.plans.get(name, ""))
         job = job_from([first, *requests], attempts, results, current[-1] if current else None)
         if job.state == "pending" and not job.attempt:
             benchmark = self.context.benchmarks.get(name)
@@ -321,6 +322,11 @@ class Save:
     def _mean(self, parts: list[str]) -> float | None:
         scores = [score for part in parts if (score := self.score(part)) is not None]
         return math.fsum(scores) / len(parts) if len(scores) == len(parts) else None
+
+
+@cache
+def _first_request(benchmark: str, plan: str) -> Request:
+    return Request(benchmark=benchmark, number=0, plan=plan)
 
 
 def parts_of(by: str, averages: Mapping[str, list[str]]) -> list[str]:

@@ -110,13 +110,20 @@ class RunView:
         return self.records.damaged + [text for step in sorted(self._damaged) for text in self._damaged[step]]
 
     @property
-    def stated_modes(self) -> dict[str, str]:
-        """The mode of each score that the recipe ranks by. The first one decides the best step."""
-        modes: dict[str, str] = {}
+    def stated_modes(self) -> dict[str, str | None]:
+        """Each score that the recipe ranks by, with its mode if one is given. The first one decides the best step."""
+        modes: dict[str, str | None] = {}
         for key in ("best_branch", "keep", "keep_revisions"):
             if by := (ranking := self.run.settings.get(key) or {}).get("by"):
-                modes.setdefault(by, ranking.get("mode", "max"))
+                modes[by] = modes.get(by) or ranking.get("mode")
         return modes
+
+    def is_newer_than_current(self, result: Result) -> bool:
+        """Whether an outdated result came after all current ones. Then those are the ones to measure again."""
+        leading = self._leading_result(result.benchmark)
+        return bool(
+            leading and leading.measure.definition == result.measure.definition and leading.sequence < result.sequence
+        )
 
     def direction_of(self, by: str) -> str | None:
         """The direction that the benchmark itself gives to a score."""
@@ -336,7 +343,9 @@ def mode_of(by: str, *views: RunView) -> str:
 
     def is_minimised(part: str) -> bool:
         direction = next(filter(None, (view.direction_of(part) for view in views)), None)
-        return direction == "min" if direction else is_usually_minimised(part)
+        # A policy without a mode is refused for such a name, so a stored one means "max".
+        is_named_so = is_usually_minimised(part) and not any(by in view.stated_modes for view in views)
+        return direction == "min" if direction else is_named_so
 
     parts = parts_of(by, {name: parts for view in reversed(views) for name, parts in view.averages.items()})
     return "min" if all(map(is_minimised, parts)) else "max"

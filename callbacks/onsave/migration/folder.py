@@ -26,6 +26,7 @@ from onsave.ledger.reading import (
     fields_of,
     kind_of,
     record_from,
+    without_collected,
 )
 from onsave.ledger.records import CurrentBenchmark, RunRecord, TrainingRecord
 from onsave.ledger.save import SAVE_FILE
@@ -37,17 +38,20 @@ _WAIT_FOR_ANOTHER = 600  # seconds
 _KINDS_BY_FOLDER = {TRAININGS: TrainingRecord, BENCHMARKS: CurrentBenchmark}
 
 
-def open_to_read(output_dir: Path) -> Ledger:
-    """For a command that writes no record. Those of an earlier format are converted in memory."""
+def open_to_read(output_dir: Path, *, to_rank: bool = False) -> Ledger:
+    """For a command that writes no record. Those of an earlier format are converted in memory.
+
+    `to_rank` also reads their answers, which is slow, to find the scores that were measured on other items.
+    """
     ledger = Ledger(output_dir)
     if not (ledger.exists() and _is_old(ledger)):
         return ledger
     before = _read_run_file(ledger)
     with suppress(UnreadableFile):
-        if (converted := _converted(ledger)) and _read_run_file(ledger) == before:
+        if (converted := _converted(ledger, to_rank)) and _read_run_file(ledger) == before:
             return Ledger(output_dir, _ConvertedFiles(ledger.root, converted))
     # Another process has begun to migrate the folder meanwhile, or a record cannot be read.
-    converted = _converted(ledger)
+    converted = _converted(ledger, to_rank)
     return Ledger(output_dir, _ConvertedFiles(ledger.root, converted)) if converted else ledger
 
 
@@ -59,7 +63,7 @@ def migrate(ledger: Ledger) -> None:
     if not (lease := Lease(ledger.root / MIGRATION_LEASE)).acquire(_WAIT_FOR_ANOTHER):
         raise OnsaveError(f"{lease.holder} is converting the records in {ledger.root}. Try again when it has ended.")
     try:
-        if converted := _converted(ledger):
+        if converted := _converted(ledger, read_answers=True):
             _store(ledger, converted)
             logger.info(
                 f"converted the records in {ledger.root} to format {versions.RUN}. An earlier onsave cannot read them."
@@ -69,6 +73,8 @@ def migrate(ledger: Ledger) -> None:
 
 
 def _store(ledger: Ledger, converted: Converted) -> None:
+    if converted.unreadable:
+        raise OnsaveError(f"the records cannot be converted: {converted.unreadable[0]}. Fix that, and try again.")
     records = {path: fields_of(record) for path, record in converted.records.items()}
     journal = {"run": fields_of(converted.run), "records": records, "replaced": converted.replaced}
     write_json(ledger.root / RUN_FILE, {MIGRATING: journal}, versions.RUN)
@@ -108,13 +114,13 @@ def _is_old(ledger: Ledger) -> bool:
     return False
 
 
-def _converted(ledger: Ledger) -> Converted | None:
+def _converted(ledger: Ledger, read_answers: bool) -> Converted | None:
     version, fields = _read_run_file(ledger)
     if journal := fields.get(MIGRATING):
         name = str(ledger.root / RUN_FILE)
         records = {path: record_from(each, _kind_at(path), name) for path, each in journal["records"].items()}
         return Converted(record_from(journal["run"], RunRecord, name), records, journal["replaced"])
-    return convert(ledger.root, fields if version else None) if _is_old(ledger) else None
+    return convert(ledger.root, fields if version else None, read_answers) if _is_old(ledger) else None
 
 
 def _kind_at(path: str) -> Any:
@@ -148,4 +154,5 @@ class _ConvertedFiles(RecordFiles):
         return set(self._steps)
 
     def step(self, step: int) -> StepRecords:
-        return self._steps.get(step, StepRecords())
+        saves = self._steps.get(step, StepRecords()).saves
+        return StepRecords({save_id: without_collected(records) for save_id, records in saves.items()})

@@ -69,6 +69,7 @@ class Converted:
     records: dict[str, Any] = field(default_factory=dict)  # by their path in `_onsave/`
     replaced: list[str] = field(default_factory=list)  # the paths of the files that are no longer needed
     damaged: list[str] = field(default_factory=list)  # a message for each file that could not be read
+    unreadable: list[str] = field(default_factory=list)  # those of them whose cause may pass, such as a permission
 
 
 @dataclass
@@ -84,14 +85,16 @@ class _OldSave:
         return not (self.record.given or (skipped and skipped.kind is SkipKind.EARLIER_RUN))
 
 
-def convert(root: Path, run: Fields | None) -> Converted:
-    """`run` is the content of `run.json`, if there is one."""
+def convert(root: Path, run: Fields | None, read_answers: bool) -> Converted:
+    """`run` is the content of `run.json`, if any. Without `read_answers`, results have no items."""
     folders = sorted(root.glob(f"{STEPS}/[0-9]*/[!_]*/"))
     if run is None:
         manifests = filter(None, map(read_manifest, folders))
         run = {"run_id": next((each.run_id for each in manifests), uuid4().hex), "settings": {}, "cwd": ""}
     lost_up_to = round(run.get("records_since", 0) * 10**6)  # as in `lineage_of_format_1`
-    converter = _Converter(root, record_from(run | {"lost_up_to": lost_up_to}, RunRecord, str(root / RUN_FILE)))
+    converter = _Converter(
+        root, record_from(run | {"lost_up_to": lost_up_to}, RunRecord, str(root / RUN_FILE)), read_answers
+    )
     saves = sorted(
         filter(None, map(converter.read_save, folders)), key=lambda save: (save.record.step, save.record.sequence)
     )
@@ -109,8 +112,9 @@ def names_a_moved_module(job_folder: Path) -> bool:
 
 
 class _Converter:
-    def __init__(self, root: Path, run: RunRecord) -> None:
+    def __init__(self, root: Path, run: RunRecord, read_answers: bool) -> None:
         self.converted = Converted(run)
+        self._read_answers = read_answers
         self._root = root
         self._sequence = count(1)
         self._has_definition = set(RecordFiles(root).whole_run(run).benchmarks)
@@ -200,12 +204,12 @@ class _Converter:
             yield record_from(fields, Attempt, str(folder))
         if state == "done":
             fields = {"scores": {}} | {
-                key: job[key] for key in ("benchmark", "scores", "stderr", "truncated") if key in job
+                key: job[key] for key in ("benchmark", "job_id", "scores", "stderr", "truncated") if key in job
             }
             fields |= {"request": request, "number": number, "sequence": sequence, "folder": name, "dtype": dtype}
             # A harness's result gets no engine, decoding or grader, so it differs from every new one.
             result = record_from(fields | {"measure": {"definition": definition}}, Result, str(folder))
-            yield with_answers(result, folder / "jobs" / name) if name else result
+            yield with_answers(result, folder / "jobs" / name) if name and self._read_answers else result
 
     def _fingerprint_of(self, save: SaveRecord) -> str | None:
         """For a folder without a stamp. The id in format 1 was a hash of its files' times."""
@@ -225,8 +229,9 @@ class _Converter:
             fields = read_json(path, 1)
         except FileNotFoundError:
             return None
-        except DamagedFile as error:
+        except (DamagedFile, OSError) as error:
             self.converted.damaged += [str(error)] * report
+            self.converted.unreadable += [str(error)] * isinstance(error, OSError)
             return None
         if path.name != SAVE_FILE and report:
             self.converted.replaced.append(str(path.relative_to(self._root)))

@@ -45,7 +45,7 @@ class PublishLane:
         self._not_before = self._retry_policies_at = 0.0
         self._failures = self._failed_transfers = self._system_errors = 0
         self._moved_bytes = False
-        self._is_copy = store.is_remote and original_of(ledger) is not None
+        self._is_copy = original_of(ledger, store) is not None
         self._changed = ChangedSaves()
         self._cleaned: set[Path] = set()
         self._policy_throttle = Throttle()

@@ -13,6 +13,7 @@ from onsave.settings.parse import stored_settings
 from onsave.settings.run import Settings
 from onsave.stores.manifest import MANIFEST, Manifest, read_manifest
 from onsave.stores.store import Head, Store
+from onsave.stores.stored_scores import StoredStep
 
 HOW_TO_FORK = "To continue as a run of its own, set another hub_model_revision."
 
@@ -38,8 +39,13 @@ def is_fork(ledger: Ledger, settings: Settings) -> bool:
     return (before.hub_model_id, before.prefix) != (settings.hub_model_id, settings.prefix)
 
 
-def original_of(ledger: Ledger) -> Path | None:
-    """The folder that this one was copied from, if the run is still there. None also if the folder was moved."""
+def original_of(ledger: Ledger, store: Store) -> Path | None:
+    """The folder that this one was copied from, if that run is still there and has the same revisions.
+
+    None if the folder was moved, or if the store was copied with it.
+    """
+    if not store.is_remote:
+        return None
     with suppress(OnsaveError, OSError):
         run = ledger.read_run()
         if run.output_dir and not (original := open_to_read(Path(run.output_dir))).root.samefile(ledger.root):
@@ -58,6 +64,15 @@ def is_from_a_copy(manifest: Manifest, ledger: Ledger, settings: Settings) -> bo
         return False  # downloaded by a start that ended before it had recorded it
     # With `resume_from_hub`, one run may move between hosts that each have their own disk under the same path.
     return not (settings.resume_from_hub and manifest.folder in ("", folder_id(ledger, run.run_id)))
+
+
+def may_replace(save: Manifest | StoredStep, ledger: Ledger, settings: Settings) -> bool:
+    """Whether this folder's save of the step may take the place of this one, which the run has published.
+
+    Each disk numbers its own saves, so nothing shows that a save which is not on record here is the older one.
+    """
+    is_known = ledger.folder_of(save.step, save.save_id).exists()
+    return is_known or settings.overwrite_hub_revision or save.sequence <= ledger.read_run().lost_up_to
 
 
 def conflict_of(branch: str, head: Head | None, ledger: Ledger, settings: Settings, run_id: str | None) -> str | None:

@@ -28,7 +28,7 @@ from onsave.ledger.ledger import Ledger
 from onsave.ledger.save import Save
 from onsave.publish.model_card import parent_name, revision_card
 from onsave.publish.outcomes import record_publication
-from onsave.publish.ownership import folder_id, writable_head
+from onsave.publish.ownership import folder_id, may_replace, writable_head
 from onsave.settings.run import Settings
 from onsave.stores.manifest import Digest, Manifest
 from onsave.stores.model_facts import describe_model
@@ -55,8 +55,13 @@ class Publisher:
             if is_this_save and not self._differences(branch, head.commit, head.manifest, on_progress):
                 self._record(save, head.commit, head.manifest, model=self._store.model_facts(branch, head.commit))
                 return
-            if head.manifest.sequence > save.record.sequence:
-                raise OnsaveError(f"{branch} already holds a later save of step {save.step}.")
+            if self._ledger.read_step(save.step)[-1].folder != save.folder:
+                raise OnsaveError(f"step {save.step} has been saved again meanwhile.")
+            if not may_replace(head.manifest, self._ledger, self._settings):
+                raise OnsaveError(
+                    f"{branch} holds a save of step {save.step} that this run has made on another disk. "
+                    "To replace it with this one, start training with overwrite_hub_revision: true."
+                )
         folder, sha256 = self._export(save, on_progress)
         # By its record and not by a listing: training removes the export if its own save needs the room.
         files = {name: folder / name for name in read_json(save.staging / _EXPORTED, versions.EXPORT_RECORD)["files"]}

@@ -14,9 +14,9 @@ from onsave.checkpoints.listing import first_resumable_step, newest_first
 from onsave.ledger.job import UNFINISHED
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.save import Save, parts_of
-from onsave.ledger.view import RunView
+from onsave.ledger.view import RunView, mode_of
 from onsave.publish.outcomes import record_deletion
-from onsave.settings.run import Keep, Settings, is_due
+from onsave.settings.run import Keep, Ranking, Settings, is_due
 from onsave.stores.store import Store
 
 Reasons = list[str]  # why something is kept; without any, it is deleted
@@ -31,7 +31,7 @@ class Candidate:
     protected: str = ""  # why it is kept whatever the policy says
 
 
-def why_kept(candidates: Sequence[Candidate], keep: Keep) -> dict[int, Reasons]:
+def why_kept(candidates: Sequence[Candidate], keep: Keep, view: RunView | None = None) -> dict[int, Reasons]:
     """By step. Candidates come in the order of training, and the newest always stays."""
     reasons = {each.step: [each.protected] if each.protected else [] for each in candidates}
     for each in candidates[-(keep.last or 1) :]:
@@ -40,7 +40,7 @@ def why_kept(candidates: Sequence[Candidate], keep: Keep) -> dict[int, Reasons]:
         if keep.every and step % keep.every == 0:
             reasons[step].append(f"every: {keep.every}")
     scores = {each.step: each.score for each in candidates}
-    for place, step in enumerate(best_first(scores, keep.mode)[: keep.best or 0], 1):
+    for place, step in enumerate(best_first(scores, _mode_of(keep, view))[: keep.best or 0], 1):
         reasons[step].append(f"best: number {place} by {keep.by}, with {scores[step]:.4g}")
     return reasons
 
@@ -52,7 +52,7 @@ def why_checkpoints_are_kept(output_dir: Path, keep: Keep, view: RunView | None)
     # A folder without a record is still being saved: it is not deleted, and takes no other's place.
     folders = {step: folder for step, folder in everything.items() if view is None or step in saves}
     candidates = [_candidate(saves[step], keep, view) if view else Candidate(step) for step in reversed(folders)]
-    reasons = why_kept(candidates, keep)
+    reasons = why_kept(candidates, keep, view)
     if (resumable := first_resumable_step(folders)) is not None:
         reasons[resumable].append("training would resume from it")
         if (best := _trainers_best(folders[resumable])) in reasons:
@@ -67,11 +67,9 @@ def why_revisions_are_kept(view: RunView, settings: Settings, store: Store) -> l
     """Empty if there is no policy for revisions."""
     if (keep := settings.keep_revisions) is None:
         return []
-    ours = {
-        e.step: e
-        for e in sorted(_in_this_store(view, settings, store), key=lambda save: (not save.abandoned, save.step))
-    }
-    reasons = why_kept([_candidate(save, keep, view) for save in ours.values()], keep)
+    in_order = sorted(_in_this_store(view, settings, store), key=lambda save: (not save.abandoned, save.step))
+    ours = {save.step: save for save in in_order}
+    reasons = why_kept([_candidate(save, keep, view) for save in ours.values()], keep, view)
     if best := best_revision(view, settings, store):
         reasons[best.step].append(f"{settings.prefix}-best points at it")
     return [(save, reasons[step]) for step, save in ours.items()]
@@ -81,7 +79,7 @@ def best_revision(view: RunView, settings: Settings, store: Store) -> Save | Non
     if (ranking := settings.best_branch) is None:
         return None
     ours = {save.step: save for save in _in_this_store(view, settings, store)}
-    order = best_first({step: save.score(ranking.by) for step, save in ours.items()}, ranking.mode)
+    order = best_first({step: save.score(ranking.by) for step, save in ours.items()}, _mode_of(ranking, view))
     return ours[order[0]] if order else None
 
 
@@ -110,6 +108,10 @@ def prune_revisions(ledger: Ledger, view: RunView, settings: Settings, store: St
             store.delete(save.record.revision)
             logger.debug(f"deleted the revision {save.record.revision}, which keep_revisions does not keep")
         record_deletion(ledger, save)
+
+
+def _mode_of(ranking: Ranking, view: RunView | None) -> str:
+    return ranking.mode or (mode_of(ranking.by, view) if view and ranking.by else "max")
 
 
 def _candidate(save: Save, keep: Keep, view: RunView) -> Candidate:

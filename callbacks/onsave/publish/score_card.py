@@ -10,7 +10,7 @@ from onsave.ledger.ledger import Ledger
 from onsave.ledger.notes import PolicyNote
 from onsave.ledger.view import RunView
 from onsave.publish.model_card import score_table, with_table
-from onsave.publish.ownership import writable_head
+from onsave.publish.ownership import may_replace, writable_head
 from onsave.publish.retention import best_revision
 from onsave.settings.run import Settings
 from onsave.stores.manifest import Digest
@@ -59,14 +59,15 @@ class ScoreCard:
         scores = StoredScores.of(view, self._settings, self._store)
         if (digest := Digest.of(self._store.location.encode() + scores.encode()).sha256[:16]) != written.card:
             names = (CARD, scores_file(self._settings.prefix))
-            self._store.edit_front_page(names, lambda files: self._edited(files, scores))
+            self._store.edit_own_files(names, lambda files: self._edited(files, scores))
             self._ledger.policies.write(replace(written, card=digest))
             self._card_written = time.monotonic()
 
     def _edited(self, files: dict[str, bytes], scores: StoredScores) -> dict[str, bytes]:
         if (name := scores_file(self._settings.prefix)) in files:
             try:
-                scores = scores.with_earlier(StoredScores.parse(files[name], f"{name} in {self._store.location}"))
+                earlier = StoredScores.parse(files[name], f"{name} in {self._store.location}")
+                scores = scores.with_earlier(earlier, lambda step: may_replace(step, self._ledger, self._settings))
             except DamagedFile as error:
                 logger.warning(f"{error}. It is written again, with the scores on this disk.")
         table = score_table(scores.view(self._store)) or "There are no current scores yet.\n"

@@ -217,8 +217,10 @@ def _slots(view: RunView, saves: list[Save], benchmark: str) -> dict[int, Slot]:
 def _gap(view: RunView, save: Save, job: BenchmarkJob | None) -> Gap | None:
     if job and job.current:
         return None if any(map(_is_number, job.current.scores.values())) else Gap("missing", "the result has no scores")
-    if job and job.state == "done":
-        command = shlex.join(["onsave", "bench", str(view.root.parent)])
+    if job and job.state == "done" and job.result:
+        command = shlex.join(
+            ["onsave", "bench", str(view.root.parent), *["--force"] * view.is_newer_than_current(job.result)]
+        )
         remedy = f"Measure it again with: {command}" if save.state == "published" else "Its revision is gone."
         return Gap("outdated", f"it and the current scores were measured {save.why_outdated(job.benchmark)}. {remedy}")
     state = job.state if job else "pending"

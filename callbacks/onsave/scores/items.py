@@ -91,15 +91,29 @@ class Items:
         return self._scores[metric]
 
     def digests(self) -> tuple[str, str]:
-        """One of the ids and targets, and one of the questions. That one is empty if the file does not have them."""
+        """One of the ids and targets, and one of the questions. That one is empty if they are not known."""
         self._read("item_target")
         self._read("item_question")
-        ids = json.dumps(self.ids).encode()
-        items, questions = (
-            hashlib.sha256(ids + self._arrays[name].astype("<u4").tobytes()).hexdigest()[:16]
-            for name in ("item_target", "item_question")
+        questions = (
+            self._arrays["item_question"] if len(self._arrays["item_question"]) else self._questions_from_texts()
         )
-        return items, questions if self._arrays["item_question"].any() else ""
+        return self._digest(self._arrays["item_target"]), self._digest(questions) if questions.any() else ""
+
+    def _digest(self, checksums: NDArray[Any]) -> str:
+        return hashlib.sha256(json.dumps(self.ids).encode() + checksums.astype("<u4").tobytes()).hexdigest()[:16]
+
+    def _questions_from_texts(self) -> NDArray[Any]:
+        """For a scores file without their checksums. The user may have deleted the texts."""
+        found: dict[str, int] = {}
+        with (
+            suppress(*_READ_ERRORS),
+            gzip.open(self.texts if isinstance(self.texts, Path) else BytesIO(self.texts)) as file,
+        ):
+            for answer in map(json.loads, file):
+                if answer["id"] not in found:
+                    found[answer["id"]] = _checksum(answer.get("input"))
+            return np.array([found[name] for name in self.ids])
+        return np.zeros(0)
 
     def answer(self, item: str, metric: str, *, highest: bool) -> Answer:
         """The item's answer with the highest or the lowest score."""

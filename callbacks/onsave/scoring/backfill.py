@@ -18,7 +18,7 @@ from onsave.ledger.view import RunRecords, RunView
 from onsave.scoring.collect import show_uncollected
 from onsave.scoring.definitions import make_current, set_dropped
 from onsave.scoring.dispatch import DispatchLane
-from onsave.scoring.requests import request_job
+from onsave.scoring.requests import request_cancel, request_job
 from onsave.scoring.selection import Selection
 from onsave.scoring.task import Task
 from onsave.settings.jobs import ClusterSettings
@@ -48,7 +48,9 @@ def view_or_new(ledger: Ledger) -> RunView:
     return RunView(ledger.root, RunRecords(RunRecord(run_id=uuid.uuid4().hex, settings={}, cwd=str(Path.cwd()))))
 
 
-def missing_tasks(saves: list[Save], plans: list[BenchmarkPlan], wish: Wish = _ALL_MISSING) -> Iterator[Task]:
+def missing_tasks(
+    view: RunView, saves: list[Save], plans: list[BenchmarkPlan], wish: Wish = _ALL_MISSING
+) -> Iterator[Task]:
     """Each benchmark that a revision lacks, has only an outdated score of, or failed under another plan."""
     selection = wish.selection
     for plan in plans:
@@ -61,18 +63,20 @@ def missing_tasks(saves: list[Save], plans: list[BenchmarkPlan], wish: Wish = _A
             is_on_cadence = save.step in selection.steps or is_due(plan.benchmark.every, save.step, save.record.last)
             is_wanted = is_on_cadence and (is_named or name not in wish.unlisted)
             had_job = job and (job.state == "cancelled" or job.result)
-            if (is_wanted or had_job) and _needs_request(job, plan_id, definition, wish):
+            if (is_wanted or had_job) and _needs_request(view, job, plan_id, definition, wish):
                 yield Task(save, plan)
 
 
-def _needs_request(job: BenchmarkJob | None, plan_id: str, definition: str, wish: Wish) -> bool:
+def _needs_request(view: RunView, job: BenchmarkJob | None, plan_id: str, definition: str, wish: Wish) -> bool:
     if job is None or wish.force:
         return True
     is_asked_for = bool(wish.selection.steps or wish.selection.benchmarks)
     if job.state == "cancelled" or job.cancelling:
         return is_asked_for
-    if job.state == "done":
-        return not job.current or job.current.measure.definition != definition
+    if job.state == "done" and job.result:
+        return job.result.measure.definition != definition or (
+            job.is_outdated and not view.is_newer_than_current(job.result)
+        )
     if job.state in IN_FLIGHT and job.assignment:
         return job.assignment.definition != definition
     return job.plan != plan_id or (job.state == "failed" and is_asked_for)
@@ -83,11 +87,17 @@ def request_missing(ledger: Ledger, saves: list[Save], plans: list[BenchmarkPlan
     with lane_lease(ledger.root, DispatchLane.name):  # so that the lane sees the definitions and the requests together
         make_current(ledger, plans)
         folders, count = {save.folder for save in saves}, 0
-        fresh = [save for save in scorable(show_uncollected(ledger.read())) if save.folder in folders]
-        for task in list(missing_tasks(fresh, plans, wish)):
+        view = show_uncollected(ledger.read())
+        fresh = [save for save in scorable(view) if save.folder in folders]
+        for task in list(missing_tasks(view, fresh, plans, wish)):
             request_job(ledger, task.save, task.benchmark, ledger.write_plan(task.plan.stored()), force=wish.force)
             count += task.save.jobs[task.benchmark].state != "done"
         if not wish.selection.steps:
+            for save, job in Selection((), wish.selection.benchmarks).jobs(
+                view.saves if wish.selection.benchmarks else ()
+            ):
+                if job.state == "cancelled" and job.next_request == 1:  # it was dropped, and is not asked for again
+                    request_cancel(ledger, save, job)
             set_dropped(ledger, wish.selection.benchmarks, False)
     return count
 

@@ -71,6 +71,7 @@ def _result_of(save: Save, attempt: Attempt, benchmark: str) -> Result:
         number=assignment.number,
         sequence=attempt.sequence,
         folder=assignment.folder,
+        job_id=attempt.job_id,
         measure=Measure(definition=assignment.definition),
         dtype=save.publication.model.get("dtype", "") if save.publication else "",
         scores=output.scores,
@@ -122,4 +123,4 @@ def show_uncollected(view: RunView, *, read_answers: bool = True) -> RunView:
 
 def read_with_results(output_dir: Path) -> RunView:
     """The records, plus the results of jobs that have ended but are not collected yet."""
-    return show_uncollected(open_to_read(output_dir).read())
+    return show_uncollected(open_to_read(output_dir, to_rank=True).read())

@@ -23,7 +23,7 @@ from onsave.ledger.view import Has, RunView
 from onsave.scoring.attempts import record_attempt, record_status
 from onsave.scoring.collect import uncollected, withdrawn
 from onsave.scoring.definitions import make_current
-from onsave.scoring.queue import JobQueue, SaveAndAttempt, is_cancelled, is_wanted, plan_of
+from onsave.scoring.queue import JobQueue, SaveAndAttempt, is_wanted, plan_of
 from onsave.scoring.task import Task
 from onsave.settings.run import Settings
 
@@ -61,12 +61,12 @@ class DispatchLane:
         return bool(view.count(Has.OPEN_ATTEMPT, Has.UNSUBMITTED_JOB))
 
     def stop_cancelled_jobs(self, view: RunView) -> None:
-        """For `onsave cancel`. This touches no other job. What fails here is done by a later pass."""
+        """For `onsave cancel`. This touches no job that is wanted. What fails here is done by a later pass."""
         self._settle_unusable(view)
         for queue, attempts in self._attempts_by_queue(view).items():
             try:
-                if cancelled := [(save, attempt) for save, attempt in attempts if is_cancelled(save, attempt)]:
-                    queue.poll(cancelled)
+                if unwanted := [(save, attempt) for save, attempt in attempts if not is_wanted(save, attempt)]:
+                    queue.poll(unwanted)
             except SchedulerUnavailable as error:
                 logger.warning(str(error))
 

@@ -79,7 +79,7 @@ class JobQueue:
         if status:
             self._scheduler.cancel(status.job_id, save.job_folder(attempt.name))
             attempt = replace(attempt, job_id=status.job_id)
-        if is_cancelled(save, attempt):
+        if _is_cancelled(save, attempt):
             reason = "the step was trained again" if save.superseded else None
             record_attempt(self._ledger, save, replace(attempt, state="cancelled", error=reason, waits_for=None))
         else:
@@ -134,7 +134,7 @@ def plan_of(attempt: Attempt) -> str:
     return next(iter(attempt.benchmarks.values())).plan
 
 
-def is_cancelled(save: Save, attempt: Attempt) -> bool:
+def _is_cancelled(save: Save, attempt: Attempt) -> bool:
     return save.superseded or all(save.jobs[name].cancelling for name in attempt.benchmarks)
 
 

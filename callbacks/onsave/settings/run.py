@@ -89,7 +89,7 @@ class Ranking(Section):
     """The score by which checkpoints are compared."""
 
     by: ScoreName | None = None
-    mode: Annotated[str, one_of("mode", "max", "min")] = "max"
+    mode: Annotated[str, one_of("mode", "max", "min")] | None = None
 
 
 class Keep(Ranking):

@@ -174,7 +174,7 @@ class HubStore:
         with translate_hub_errors(self._name), _ignore_not_found():
             self._api.delete_branch(self.repo, branch=branch)
 
-    def edit_front_page(self, names: Collection[str], edit: Callable[[dict[str, bytes]], dict[str, bytes]]) -> None:
+    def edit_own_files(self, names: Collection[str], edit: Callable[[dict[str, bytes]], dict[str, bytes]]) -> None:
         def commit_on(main: Head | None) -> None:
             if main is None:
                 return

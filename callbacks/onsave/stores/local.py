@@ -176,7 +176,7 @@ class LocalStore:
     def forget_history(self, branch: str) -> None:
         """A folder holds only its last commit."""
 
-    def edit_front_page(self, names: Collection[str], edit: Callable[[dict[str, bytes]], dict[str, bytes]]) -> None:
+    def edit_own_files(self, names: Collection[str], edit: Callable[[dict[str, bytes]], dict[str, bytes]]) -> None:
         old = {name: path.read_bytes() for name in names if (path := self._root / name).exists()}
         for name, content in edit(old).items():
             with atomic_file(self._root / name) as temporary:

@@ -114,7 +114,7 @@ class Store(Protocol):
     def forget_history(self, branch: str) -> None:
         """Keep only the head of a branch, so that the files of earlier commits can be freed."""
 
-    def edit_front_page(self, names: Collection[str], edit: Callable[[dict[str, bytes]], dict[str, bytes]]) -> None:
+    def edit_own_files(self, names: Collection[str], edit: Callable[[dict[str, bytes]], dict[str, bytes]]) -> None:
         """Rewrite the store's own files, such as its card. `edit` gets those that exist, and may be called again."""
 
     def hub_id_of(self, model: str) -> str | None:

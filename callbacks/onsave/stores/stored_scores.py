@@ -5,6 +5,7 @@ Anyone who may write to the repo can edit this file, so all of it is validated w
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -198,14 +199,17 @@ class StoredScores(_Stored):
         steps = ",\n".join(step.model_dump_json(exclude_defaults=True) for step in self.steps)
         return f'{head.removesuffix("}")}, "steps": [\n{steps}\n]}}\n'.encode()
 
-    def with_earlier(self, earlier: "StoredScores") -> Self:
+    def with_earlier(self, earlier: "StoredScores", may_replace: Callable[[StoredStep], bool]) -> Self:
         """Add what the repo holds of this run and this disk lacks. The run may have been on another disk before."""
         if earlier.run_id != self.run_id:  # this run has taken over the prefix
             return self
         benchmarks = self.benchmarks | earlier.benchmarks | self.benchmarks  # this disk's order, and its definitions
         steps = {step.step: step for step in earlier.steps}
         for new in self.steps:
-            steps[new.step] = _merged(new, steps.get(new.step, new), benchmarks)
+            if (old := steps.get(new.step, new)).save_id == new.save_id:
+                steps[new.step] = _merged(new, old, benchmarks)
+            elif may_replace(old):
+                steps[new.step] = new
         return self.model_copy(update={"benchmarks": benchmarks, "steps": [steps[step] for step in sorted(steps)]})
 
     def view(self, store: Store) -> RunView:
@@ -245,8 +249,6 @@ def _from_format_1(stored: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _merged(new: StoredStep, old: StoredStep, current: dict[str, str]) -> StoredStep:
-    if new.save_id != old.save_id:
-        return max(new, old, key=lambda save: save.sequence)
     if new.commit != old.commit:  # somebody has committed to the branch, and a score belongs to its commit
         return new if new.results else old
     results = old.results | new.results

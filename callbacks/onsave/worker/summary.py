@@ -120,10 +120,12 @@ def outdated_warning(backlog: Backlog) -> str | None:
     if not (outdated := [(save, job) for save, job in backlog.outdated if job.benchmark not in dropped]):
         return None
     names = ", ".join(dict.fromkeys(job.benchmark for _, job in outdated))
+    is_newer = any(job.result and backlog.view.is_newer_than_current(job.result) for _, job in outdated)
+    command = command_line(backlog, "bench", *["--force"] * is_newer)
     reason = outdated[0][0].why_outdated(outdated[0][1].benchmark)
     return (
         f"{counted(len(outdated), 'score')} of {names} cannot be ranked with new ones: the two were measured {reason}. "
-        f"Outdated scores are not on the curve.\nMeasure them again with: {command_line(backlog, 'bench')}"
+        f"Outdated scores are not on the curve.\nMeasure them again with: {command}"
     )
 
 

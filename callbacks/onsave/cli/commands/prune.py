@@ -32,7 +32,7 @@ def prune(
 
     if yes:
         migrate(Ledger(out))
-    view = show_uncollected((ledger := open_to_read(out)).read())
+    view = show_uncollected((ledger := open_to_read(out, to_rank=True)).read())
     if given := read_config(config, ledger, view, sets_jobs=False) if config else None:
         view = view.with_run(given.applied_to(view.run))
     settings = stored_settings(view.run.settings)
@@ -45,7 +45,7 @@ def prune(
     folders = retention.why_checkpoints_are_kept(ledger.output_dir, settings.keep, view) if settings.keep else {}
     revisions = retention.why_revisions_are_kept(view, settings, store)
     deletes_revisions = yes and not all(reasons for _, reasons in revisions)
-    if deletes_revisions and store.is_remote and (original := original_of(ledger)):
+    if deletes_revisions and (original := original_of(ledger, store)):
         raise BadInput(f"{out} is a copy of {original}, and the revisions are that run's. Prune that folder instead.")
     with logging_to(ledger.worker_log):
         if yes:
