@@ -13,8 +13,7 @@ from onsave.benchmarks.catalogue import Catalogue
 from onsave.benchmarks.job import GpuLayout, choose_layout
 from onsave.benchmarks.revision import Revision
 from onsave.checks.benchmarks import benchmark_problems
-from onsave.evaluate.harnesses.registry import HARNESSES
-from onsave.evaluate.vllm import IGNORED_ARGS
+from onsave.evaluate.engines.setup import CLIENT_ARGS, IGNORED_ARGS
 from onsave.scores.result import read_result
 from onsave.settings.benchmarks import BenchmarkSettings, Generation
 from onsave.settings.parse import parse_settings
@@ -39,7 +38,7 @@ def test_the_recipe_passes_its_checks(tmp_path, lighteval):
 def test_the_servers_are_valid_and_their_arguments_are_listed():
     entries = [entry for text in examples("yaml")[1:3] for entry in resolved(*yaml.safe_load(text)["benchmarks"])]
     assert len(entries) == 3 and all(entry.server for entry in entries)
-    names = IGNORED_ARGS.union(*(harness.client_args for harness in HARNESSES.values()))
+    names = IGNORED_ARGS | CLIENT_ARGS
     assert [name for name in names if f"`{name}`" not in PAGE] == []
 
 

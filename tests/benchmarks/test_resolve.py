@@ -163,23 +163,9 @@ def install(monkeypatch, **versions):
     monkeypatch.syspath_prepend(Path("site").absolute())  # training has the same transformers
 
 
-@pytest.mark.parametrize(
-    ("lm_eval", "transformers", "keys", "is_refused"),
-    [
-        ("0.4.11", "4.52.3", {}, True),
-        ("0.4.10", "4.55.4", {"backend": "auto", "resources": {"gpus": 0}}, True),
-        ("0.4.11", "4.52.3", {"server": ["true", "{model}", "{port}"]}, False),
-        ("0.4.11", "4.56.0.dev0", {}, False),
-        ("0.4.12", "4.52.3", {}, False),
-    ],
-)
-def test_an_lm_eval_that_cannot_load_the_model_is_refused(monkeypatch, lm_eval, transformers, keys, is_refused):
-    install(monkeypatch, lm_eval=lm_eval, transformers=transformers)
-    found = problems({**DATES, **keys})
-    message = (
-        f"lm-eval {lm_eval}, which cannot load a model with its transformers {transformers}. Install lm-eval 0.4.12"
-    )
-    assert [(message in problem.message, problem.warning) for problem in found] == [(True, False)] * is_refused
+def test_a_harness_may_have_any_transformers_because_it_loads_no_model(monkeypatch):
+    install(monkeypatch, lm_eval="0.4.11", transformers="4.52.3")
+    assert problems(DATES) == []
 
 
 @pytest.mark.parametrize(

@@ -5,30 +5,31 @@ from pathlib import Path
 
 import pytest
 
-from onsave.benchmarks.job import GpuLayout
+from onsave.base.errors import BadInput
+from onsave.benchmarks.job import for_trial
 from onsave.benchmarks.revision import Revision
+from onsave.evaluate.client.options import ClientOptions
 from onsave.evaluate.harnesses.harness import Evaluation
 from onsave.evaluate.harnesses.registry import HARNESSES
-from onsave.evaluate.run_harness import command_for, flatten_scores, named_answers
-from tests.support.benchmarks import resolved
+from onsave.evaluate.run_harness import flatten_scores, named_answers
+from onsave.settings.benchmarks import BenchmarkSettings
+from onsave.settings.types import STORED
+from tests.support.benchmarks import problems, resolved
 
 SAMPLED = {"name": "gsm8k", "generation": {"temperature": 0.5, "stop": "Q:"}}
 
 
-def evaluation(entry, is_served=False, layout=(2, 4), context=131072, **keys):
-    return Evaluation(
-        benchmark=resolved(entry, **keys)[0],
-        revision=Revision("model", "", 1, {"context_length": context, "chat_template": True}),
-        is_served=is_served,
-        layout=GpuLayout(*layout),
-        has_gpus=True,
-        output=Path("out"),
-    )
+def evaluation(benchmark):
+    return Evaluation(benchmark=benchmark, revision=Revision("model", "", 1, {"chat_template": True}), output=Path())
 
 
-def config(*arguments, **keys):
-    built = evaluation(*arguments, **keys)
-    return HARNESSES[built.benchmark.harness].config(built)
+def config(entry, **keys):
+    (benchmark,) = resolved(entry, **keys)
+    return HARNESSES[benchmark.harness].config(evaluation(benchmark))
+
+
+def client_options(benchmark):
+    return HARNESSES[benchmark.harness].client_options(evaluation(benchmark))
 
 
 def scores(harness, tasks, results):
@@ -40,32 +41,53 @@ def test_lm_eval_accepts_its_settings():
     from lm_eval.config.evaluate_config import EvaluatorConfig
 
     built = EvaluatorConfig(**config(SAMPLED))
-    assert (built.model, built.apply_chat_template) == ("hf", True)
-    assert built.gen_kwargs == {"max_gen_toks": 1024, "temperature": 0.5, "do_sample": True, "until": ["Q:"]}
-    assert built.model_args == {"pretrained": "model", "parallelize": True}
+    assert (built.model, built.apply_chat_template, built.model_args) == ("onsave", True, {"tokenizer": "model"})
 
 
-def test_an_answer_leaves_room_for_the_prompt():
-    built = evaluation("aime24", context=4096)
-    assert (built.vllm_max_length, built.generation["max_new_tokens"]) == (4096, 3072)
+def test_lm_evals_model_args_reach_the_client():
+    given = {"add_bos_token": True, "prefix_token_id": 3, "think_end_token": "</a>", "enable_thinking": False}
+    given |= {"chat_template_args": {"reasoning_effort": "low"}, "seed": 7, "max_gen_toks": 9, "dtype": "float16"}
+    assert client_options(*resolved(entry := {**SAMPLED, "model_args": given})) == ClientOptions(
+        generation={"max_new_tokens": 1024, "temperature": 0.5, "stop": ["Q:"]},
+        seed=7,
+        template_args={"reasoning_effort": "low", "enable_thinking": False},
+        think_end="</a>",
+        add_bos=True,
+        prefix_token=3,
+    )
+    assert config(entry)["model_args"]["max_gen_toks"] == 9
 
 
-@pytest.mark.parametrize("name", ["gsm8k", "aime24"])
-def test_remote_code_is_trusted_only_when_the_user_said_so(name):
-    assert "trust_remote_code" not in json.dumps(config(name))
-    assert '"trust_remote_code": true' in json.dumps(config(name, trust_remote_code=True))
+def test_lightevals_model_args_reach_the_client():
+    given = {"system_prompt": "Be brief.", "override_chat_template": False, "pairwise_tokenization": True}
+    given["generation_parameters"] = {"temperature": 1, "stop_tokens": ["Q:"], "seed": 7}
+    assert client_options(*resolved(entry := {"name": "aime24", "model_args": given})) == ClientOptions(
+        generation={"max_new_tokens": 32768, "temperature": 1, "top_p": 0.95, "stop": ["Q:"]},
+        seed=7,
+        pairing="separate",
+    )
+    assert (config(entry)["chat_template"], config(entry)["model_parameters"]["system_prompt"]) == (False, "Be brief.")
 
 
-@pytest.mark.parametrize(
-    ("is_served", "layout", "launcher"),
-    [
-        (False, (2, 1), ""),
-        (False, (2, 4), "-m torch.distributed.run --standalone --nproc-per-node=4"),
-        (True, (2, 4), ""),
-    ],
-)
-def test_copies_on_the_hf_back_end_are_processes(is_served, layout, launcher):
-    assert command_for(evaluation("gsm8k", is_served, layout))[1:-2] == launcher.split()
+def test_a_decoding_setting_that_no_engine_has_is_refused_before_the_run(lighteval):
+    (problem,) = problems({"name": "aime24", "model_args": {"generation_parameters": {"length_penalty": 2}}})
+    assert "length_penalty: 2, which no engine has" in problem.message and not problem.warning
+
+
+@pytest.mark.parametrize("given", [{"truncation_side": "left"}, {"peft": "other/adapter"}])
+def test_a_key_that_has_lost_its_meaning_is_refused_except_in_a_stored_plan(given):
+    with pytest.raises(BadInput, match=r"no longer has a meaning.*Remove it"):
+        resolved(entry := {"name": "gsm8k", "model_args": given})
+    assert BenchmarkSettings.model_validate(entry, context=STORED).model_args == given
+
+
+def test_a_trial_has_short_answers():
+    assert client_options(for_trial(*resolved("aime24"))).token_limit == 64
+
+
+def test_remote_code_is_trusted_only_when_the_user_said_so():
+    assert "trust_remote_code" not in config("gsm8k")
+    assert config("gsm8k", trust_remote_code=True)["trust_remote_code"] is True
 
 
 def test_lm_eval_metrics_are_named_by_their_filters():
@@ -88,7 +110,7 @@ def test_the_answers_of_a_lighteval_group_count_for_the_group(tmp_path):
     (benchmark,) = resolved({"name": "b", "harness": "lighteval", "tasks": ["g", "t"]})
     lines = [json.dumps({"id": 7, "task": task, "scores": results[task]}) for task in ("g:a|0", "g:b|0", "t|0")]
     (file := tmp_path / "items.jsonl").write_text("\n".join(lines))
-    answers = named_answers([file], lambda: HARNESSES["lighteval"].sources(benchmark, {"results": results}))
+    answers = named_answers(file, HARNESSES["lighteval"].sources(benchmark, {"results": results}))
     assert {answer["id"]: answer["scores"] for answer in answers} == {
         "g:a|0/7": {"g/acc": 1},
         "g:b|0/7": {"g/acc": 0},

@@ -68,7 +68,9 @@ def test_lm_eval_scores_an_adapter_at_its_commit(tmp_path, adapter, rows):
     model, revision = adapter
     entry = {"name": "b", "harness": "lm-eval", "tasks": "letters", "task_files": "tasks/letters.yaml", "limit": 4}
     run(job := job_for(entry, tmp_path, revision, system_prompt="x y"))
-    assert read_result(job.folder).scores == {"perplexity": pytest.approx(perplexity(model, rows[:4], "x y"), rel=1e-4)}
+    sample = [rows[int(answer["id"])] for answer in kept_answers(job.folder)]
+    assert len(sample) == 4
+    assert read_result(job.folder).scores == {"perplexity": pytest.approx(perplexity(model, sample, "x y"), rel=1e-4)}
 
 
 def test_lm_eval_keeps_the_answers_of_a_group_with_samples_filters_and_choices(tmp_path, tasks, rows):
@@ -111,7 +113,8 @@ def test_lighteval_scores_an_adapter_at_its_commit(tmp_path, adapter, rows, ligh
         assert checksum(model, rows, "x y") != read_result(job.folder).scores["checksum"]
     assert not list(job.folder.rglob("*.safetensors"))
     answers = sorted(kept_answers(job.folder), key=lambda answer: answer["id"])
-    assert [(answer["input"], answer["target"]) for answer in answers] == [(r["question"], r["answer"]) for r in rows]
+    expected = [(f"x y {row['question']} ", row["answer"]) for row in rows]
+    assert [(answer["input"], answer["target"]) for answer in answers] == expected
     assert all(answer["scores"] == {"checksum": zlib.crc32(answer["output"].encode()) % 1000} for answer in answers)
 
 
@@ -143,6 +146,32 @@ def test_lighteval_takes_a_generation_size_of_minus_one_as_no_limit(tmp_path, ta
         prompt = ids(answer["input"])
         tokens = model.generate(prompt, max_length=16)[0, prompt.shape[1] :]
         assert answer["output"] == tiny.tokenizer().decode(tokens, skip_special_tokens=True)
+
+
+def test_limit_takes_a_sample_of_the_whole_data_set_and_is_shown(tmp_path, tasks, cli):
+    lines = [json.dumps({"question": f"{subject} {n % 10}", "answer": "g"}) for subject in "abcd" for n in range(50)]
+    (tasks / "letters/test.jsonl").write_text("\n".join(lines))
+    entry = {"name": "b", "harness": "lm-eval", "tasks": "letters", "task_files": "tasks", "limit": 20}
+    Path("recipe.yaml").write_text(yaml.safe_dump({"benchmarks": [entry], "onsave": {"scheduler": "local"}}))
+    model = tiny.save_model(tmp_path / "model")
+    assert cli("bench", "run", "--config", "recipe.yaml", "--model", model, "--wait")[0] == 0
+    job = json.loads(cli("status", "run", "--json")[1])["checkpoints"][0]["benchmarks"]["b"]
+    answers = kept_answers(Path(job["log"]).parent)
+    assert {answer["input"][0] for answer in answers} == set("abcd") and len(answers) == job["limit"] == 20
+    assert all(answer["input"].strip() == json.loads(lines[int(answer["id"])])["question"] for answer in answers)
+    assert "(limit 20)" in cli("status", "run")[1] and "b has limit 20" in cli("report", "run")[1]
+
+
+@pytest.mark.extended
+def test_lighteval_scores_the_perplexity_of_whole_texts(tmp_path, tasks, rows, lighteval):
+    metric = "[__import__('lighteval.metrics.metrics', fromlist='_').Metrics.word_perplexity]"
+    edit(tasks / "letters.py", "[CHECKSUM]", metric)
+    folder, model = tiny.save_model(tmp_path / "model", **LARGE_WEIGHTS), tiny.model(**LARGE_WEIGHTS)
+    entry = {"name": "b", "harness": "lighteval", "tasks": "letters", "task_files": "tasks/letters.py"}
+    run(job := job_for(entry, tmp_path, Revision(str(folder), "", 1, describe_model(folder, None))))
+    texts = torch.cat([ids(f"<eos> {row['question']}") for row in rows])
+    expected = model(texts, labels=texts).loss.exp().item()
+    assert read_result(job.folder).scores == {"word_perplexity": pytest.approx(expected, rel=1e-4)}
 
 
 def test_a_harness_that_fails_fails_the_job(tmp_path, tasks):

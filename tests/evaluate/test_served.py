@@ -1,21 +1,18 @@
-"""The real harnesses through a server, compared with the same harnesses in-process."""
+"""The real harnesses through a server, compared with the transformers engine."""
 
-import importlib
 import json
 import os
-import random
 from collections import defaultdict
 from itertools import chain
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
-from lm_eval.api.instance import Instance
 
 import onsave
 from onsave.benchmarks.revision import Revision
-from onsave.evaluate.harnesses.harness import SCRIPTS
+from onsave.scores.items import read_items
+from onsave.scores.method import read_method
 from onsave.scores.result import read_result
 from onsave.stores.model_facts import describe_model
 from tests.support import tiny
@@ -76,18 +73,26 @@ def test_greedy_scores_through_slurm_and_a_server_equal_those_in_process(
     assert not list(Path(os.environ["HF_HOME"]).rglob("*.safetensors"))
 
 
-@extended
-@pytest.mark.parametrize("harness", HARNESSES)
-@pytest.mark.parametrize("server", [TRANSFORMERS, None], ids=["served", "hf"])
-def test_samples_differ_from_each_other_and_are_the_same_on_a_rerun(tmp_path, tasks, lighteval, harness, server):
+@pytest.mark.parametrize(
+    ("harness", "server"),
+    [
+        ("lm-eval", None),
+        ("lighteval", None),
+        *(pytest.param(harness, TRANSFORMERS, marks=extended, id=f"{harness}-served") for harness in HARNESSES),
+    ],
+)
+def test_samples_differ_from_each_other_and_a_rerun_measures_the_same(tmp_path, tasks, lighteval, harness, server):
     revision = local_revision(tiny.save_model(tmp_path / "model"))
     job = job_for({"name": "b", "server": server, **HARNESSES[harness], **SAMPLED}, tmp_path, revision)
     run(job)
     first = take_answers()
     assert [len(set(answers)) for answers in first.values()] == [3] * 6
     assert sorted(answer["output"] for answer in kept_answers(job.folder)) == sorted(chain(*first.values()))
+    measured = read_items(job.folder).digests(), read_method(job.folder)
+    assert all(measured[0]) and measured[1].engine == ("server" if server else "hf")
     run(job)
     assert take_answers() == first
+    assert (read_items(job.folder).digests(), read_method(job.folder)) == measured
 
 
 @pytest.mark.parametrize("harness", ["lm-eval", pytest.param("lighteval", marks=extended)])
@@ -100,7 +105,7 @@ def test_a_server_that_is_killed_midway_fails_the_job(tmp_path, tasks, lighteval
 
 
 @pytest.mark.parametrize("harness", ["lm-eval", pytest.param("lighteval", marks=extended)])
-def test_reasoning_in_special_tags_is_not_graded_in_process(tmp_path, tasks, lighteval, harness, monkeypatch):
+def test_reasoning_in_special_tags_is_not_graded(tmp_path, tasks, lighteval, harness, monkeypatch):
     tokenizer = tiny.tokenizer()
     tokenizer.add_special_tokens({"extra_special_tokens": ["<think>", "</think>"]})
     model, row = (
@@ -115,9 +120,7 @@ def test_reasoning_in_special_tags_is_not_graded_in_process(tmp_path, tasks, lig
     model.save_pretrained(folder := tmp_path / "model")
     tokenizer.save_pretrained(folder)
     before = {file: file.read_bytes() for file in folder.iterdir()}
-    entry = {"name": "b", **HARNESSES[harness]}
-    if harness == "lm-eval":  # a stop string inside the reasoning
-        entry["generation"] = {"stop": ["a"]}
+    entry = {"name": "b", **HARNESSES[harness], "generation": {"stop": ["a"]}}  # it is inside the reasoning
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # a Hub revision that is on the shared disk needs no network
     revision = Revision("acme/model", "c" * 40, 1, describe_model(folder, None), path=folder)
     run(job := job_for(entry, tmp_path, revision))
@@ -139,7 +142,7 @@ def test_lm_eval_samples_a_metric_that_has_no_number_for_one_answer(tmp_path, ta
 
 @extended
 def test_likelihood_tasks_of_both_harnesses_use_the_server(tmp_path, tasks, lighteval):
-    revision = scripted_model("def is_likely(text): return text.endswith('g')", context=8)
+    revision = scripted_model("def is_likely(text): return text.endswith('g')", context=10)
     task = (tasks / "letters.py").read_text().replace('choices=[row["answer"]]', 'choices=[row["answer"], "g"]')
     task = task.replace(
         "[CHECKSUM]", "[__import__('lighteval.metrics.metrics', fromlist='_').Metrics.loglikelihood_acc]"
@@ -176,18 +179,3 @@ def test_add_bos_token_reaches_a_server_whose_tokenizer_adds_none(tmp_path, task
     entry = {"name": "b", "server": SCRIPTED, **HARNESSES["lm-eval"], "limit": 2}
     run(job_for({**entry, "model_args": {"add_bos_token": True, "batch_size": 4}}, tmp_path, revision))
     assert [request["text"].rfind("\2") for request in requests_received()] == [0, 0]
-
-
-def test_in_process_a_sample_that_was_cut_off_gets_no_second_chance(monkeypatch):
-    monkeypatch.syspath_prepend(SCRIPTS)
-    script = importlib.import_module("run_lm_eval")
-    monkeypatch.setattr(script, "OPTIONS", {"samples": 2}, raising=False)
-    options, draws = {"until": ["Q:"], "do_sample": True, "temperature": 1}, random.Random(0)
-    requests = [Instance("generate_until", {}, ("q", options), index) for index in range(1000)]
-
-    def generate(requests):
-        return [draws.choice(["<think>a</think>right", "<think>cut off"]) for _ in requests]
-
-    model = SimpleNamespace(think_end_token=None, rank=0, world_size=1)
-    answers = script.sample_in_process(model, generate, requests)
-    assert sum(samples.count("right") for samples in answers) / 2000 == pytest.approx(0.5, abs=0.04)

@@ -3,7 +3,8 @@
     scripted_server.py MODEL (--port PORT | --uds PATH)
 
 The script has `answer(prompt, times_asked_before)`, which gives text or an HTTP status, and for likelihood tasks
-`is_likely(text)`. A token is a character. Like vLLM, it wants the key in VLLM_API_KEY and the model's name, and
+`is_likely(text)`, or `logprobs(tokens)` for a real model's.
+A token is a character. Like vLLM, it wants the key in VLLM_API_KEY and the model's name, and
 refuses a request that does not fit the context. Requests are appended to `requests.jsonl`.
 """
 
@@ -61,6 +62,8 @@ class Handler(BaseHTTPRequestHandler):
 
 def likelihoods(prompt):
     """The first token has no likelihood, and the last is the one that was generated."""
+    if "logprobs" in script:
+        return {"logprobs": script["logprobs"]([*map(ord, prompt)])}
     own = [None, *[-0.5 if script["is_likely"](prompt) else -4.0] * (len(prompt) - 1), -99.0]
     return {"logprobs": {"token_logprobs": own, "top_logprobs": [None, *[{"best": -0.5}] * len(prompt)]}}
 

@@ -157,15 +157,6 @@ def harness_upgrade(module: str, version: str | None) -> str | None:
     return advised if _is_before(version, first) else None
 
 
-def harness_upgrade_for_loading(module: str, version: str | None, transformers: str | None) -> str | None:
-    """The version to install, if this one cannot load a model with this transformers.
-
-    Before 0.4.12, lm-eval always calls `from_pretrained(dtype=...)`, which is `torch_dtype` before 4.56.
-    """
-    fails = module == "lm_eval" and _is_before(version, "0.4.12") and _is_before(transformers, "4.56")
-    return "0.4.12" if fails else None
-
-
 def _is_before(version: str | None, other: str) -> bool:
     """Whether `version` is older than `other`. A pre-release counts as its release, and an unknown version as new."""
     release = re.match(r"[0-9]+(\.[0-9]+)*", version or "")

@@ -19,6 +19,7 @@ OBJECT = 1  # a pickle. Its digest includes this number, so a new version change
 NOTE = 1
 EXPORT_RECORD = 1
 TEMPLATE = 1
+ENGINE_CHOICE = 1
 
 # A job's folder
 JOB = 1

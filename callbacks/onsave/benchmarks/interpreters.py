@@ -21,7 +21,6 @@ _FIND_VERSION = """
 import importlib.metadata, json, sys
 print(json.dumps(next((found.version for found in importlib.metadata.distributions(name=sys.argv[1])), None)))
 """
-_COUNT_GPUS = "import torch; print(torch.cuda.device_count())"
 
 
 def interpreter_variable(name: str) -> str:
@@ -64,10 +63,6 @@ def require_right_reader(python: str, model: Path) -> None:
             f"{python} has transformers {reader}, which misreads this model of transformers {writer}: it takes "
             "10,000 for rope_theta, without a warning. Score it in an environment with transformers 5."
         )
-
-
-def gpus_seen_by(python: str) -> int:
-    return _run_python(python, _COUNT_GPUS)
 
 
 def _run_python(python: str, code: str, *arguments: str) -> Any:

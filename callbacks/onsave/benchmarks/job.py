@@ -38,6 +38,14 @@ _TRIAL_SAMPLES = 2
 _TRIAL_TOKENS = 64
 
 
+@dataclass(frozen=True)
+class CurveEngine:
+    """The engine of the benchmark's other steps, which `backend: auto` keeps."""
+
+    engine: str = ""  # that of the current results, if there are any
+    choice: Path | None = None  # until then, the first job that starts records its engine in this folder
+
+
 @dataclass(frozen=True, kw_only=True)
 class JobInput:
     """What a benchmark job needs to know. It is passed in environment variables."""
@@ -48,6 +56,7 @@ class JobInput:
     objects: Path  # the folder of pickled functions and parameters
     gpus: int
     gpu_memory: int | None
+    curve: CurveEngine = CurveEngine()
 
     def to_env(self) -> dict[str, str]:
         env = {
@@ -68,6 +77,8 @@ class JobInput:
             "objects": str(self.objects),
             "gpus": self.gpus,
             "gpu_memory": self.gpu_memory,
+            "engine": self.curve.engine,
+            "engine_choice": self.curve.choice and str(self.curve.choice),
         }
         return {**env, _INPUT_VARIABLE: json.dumps(details)}
 
@@ -84,6 +95,7 @@ class JobInput:
             facts=details["facts"],
             system_prompt=benchmark.system_prompt or "",
         )
+        choice = details.get("engine_choice")
         return cls(
             benchmark=benchmark,
             revision=revision,
@@ -91,6 +103,7 @@ class JobInput:
             objects=Path(details["objects"]),
             gpus=details["gpus"],
             gpu_memory=details["gpu_memory"],
+            curve=CurveEngine(details.get("engine", ""), Path(choice) if choice else None),
         )
 
 
@@ -115,6 +128,7 @@ def build_job(
     cwd: Path,
     objects: Path,
     hardware: ClusterSettings,
+    curve: CurveEngine | None = None,
 ) -> Job:
     """Writes nothing: all that the job needs is in its command and environment."""
     benchmark = with_interpreters(benchmark)
@@ -128,6 +142,7 @@ def build_job(
         objects=objects.absolute(),
         gpus=resources.gpus,
         gpu_memory=hardware.gpu_memory,
+        curve=curve or CurveEngine(),
     )
     # Only Slurm limits a job to its CPUs. Elsewhere torch would start a thread on every core, and slow training down.
     threads = {"OMP_NUM_THREADS": str(resources.cpus)} if resources.cpus and benchmark.launcher == "python" else {}

@@ -14,14 +14,16 @@ from onsave.base.errors import BadInput, OnsaveError, Problem
 from onsave.base.processes import module_command
 from onsave.benchmarks.interpreters import installed_in, interpreter_variable, version_in, with_interpreters
 from onsave.benchmarks.resolve import resolve_all
+from onsave.evaluate.engines.setup import CLIENT_ARGS, IGNORED_ARGS
 from onsave.evaluate.harnesses.registry import HARNESSES
-from onsave.evaluate.vllm import IGNORED_ARGS, INSTALL, engine_args, find_vllm
+from onsave.evaluate.vllm import INSTALL, find_vllm
 from onsave.jobs.processes import python_bin_dir
 from onsave.jobs.schedulers import open_scheduler, resolve_scheduler, scheduler_class
 from onsave.settings.benchmarks import BenchmarkSettings
 from onsave.settings.run import Settings
 
 _IMPORT_TIMEOUT = 300
+_ALSO_FOR_THE_CLIENT = {"seed", "max_length", "max_model_length", "max_model_len"}
 
 
 def benchmark_problems(settings: Settings) -> list[Problem]:
@@ -60,7 +62,7 @@ class _Checker:
                 yield from _command_problems(entry.server, self._runs_elsewhere)
                 if python := _interpreter_of(entry.server[0]):
                     yield from self._old_reader_problems(python)
-            elif entry.backend == "vllm" or (entry.backend == "auto" and self._has_gpus(entry)):
+            elif entry.wants_vllm(has_gpus=True) and (entry.backend == "vllm" or self._has_gpus(entry)):
                 yield from self._vllm_problems(entry)
         except BadInput as error:  # an interpreter does not run
             yield Problem(str(error))
@@ -79,38 +81,29 @@ class _Checker:
             yield outdated
         elif not is_missing:
             yield from harness.problems(entry, package)
-        yield from self._old_reader_problems(python)
         if entry.answers_per_item > 1 and not (entry.generation and entry.generation.temperature):
             message = "most tasks are greedy, so the samples would be equal. Set generation: {temperature: 0.6}."
             yield Problem(message, warning=True)
+        given = (entry.model_args or {}).keys()
+        yield from _unused_args(given & IGNORED_ARGS, "have no effect", "Remove them.")
         if entry.server:
-            yield from _unused_args(engine_args(entry).keys() - {"seed"}, "Put them into the server's command.")
+            for_server = given - CLIENT_ARGS - IGNORED_ARGS - _ALSO_FOR_THE_CLIENT
+            yield from _unused_args(for_server, "do not reach the server", "Put them into the server's command.")
 
     def _old_harness_problem(self, entry: BenchmarkSettings) -> Problem | None:
         name, python = str(entry.harness), str(entry.python)
         module = HARNESSES[name].module
-        version, transformers = self._version_in(python, module), self._version_in(python, "transformers")
-        if needed := compat.harness_upgrade(module, version):
-            cause = "is too old for onsave"
-        elif (needed := compat.harness_upgrade_for_loading(module, version, transformers)) and self._uses_hf(entry):
-            cause = f"cannot load a model with its transformers {transformers}"
-        else:
+        version = self._version_in(python, module)
+        if not (needed := compat.harness_upgrade(module, version)):
             return None
         return Problem(
-            f"{python} has {name} {version}, which {cause}. Install {name} {needed} or later there, or name an "
-            f"interpreter that has it, with the entry's python key or {interpreter_variable(name)}."
+            f"{python} has {name} {version}, which is too old for onsave. Install {name} {needed} or later there, or "
+            f"name an interpreter that has it, with the entry's python key or {interpreter_variable(name)}."
         )
-
-    def _uses_hf(self, entry: BenchmarkSettings) -> bool:
-        """Whether the harness loads the model itself."""
-        if entry.wants_vllm(self._has_gpus(entry)):
-            return not (entry.needs_vllm or find_vllm(entry, self._installed_in))
-        return not entry.server
 
     def _vllm_problems(self, entry: BenchmarkSettings) -> Iterator[Problem]:
         if python := find_vllm(entry, self._installed_in):
             yield from self._old_reader_problems(python)
-            yield from _unused_args(IGNORED_ARGS.intersection(entry.model_args or {}), "Remove them.")
             return
         outcome = "its jobs need it" if entry.needs_vllm else "its jobs will use the slow hf back end"
         yield Problem(
@@ -143,9 +136,9 @@ class _Checker:
             return None  # the check of the scheduler reports it
 
 
-def _unused_args(names: Collection[str], advice: str) -> Iterator[Problem]:
+def _unused_args(names: Collection[str], what: str, advice: str) -> Iterator[Problem]:
     if names:
-        yield Problem(f"these model_args do not reach the server: {', '.join(sorted(names))}. {advice}", warning=True)
+        yield Problem(f"these model_args {what}: {', '.join(sorted(names))}. {advice}", warning=True)
 
 
 def _which(program: str) -> str | None:

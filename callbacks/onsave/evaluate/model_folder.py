@@ -1,6 +1,5 @@
 """Inside a job: makes a local folder of the revision, for a harness or a server to load."""
 
-import json
 import shutil
 import signal
 import sys
@@ -12,12 +11,10 @@ from typing import Any
 
 from onsave.base import compat
 from onsave.base.errors import OnsaveError
-from onsave.base.files import write_text
 from onsave.base.logging import logger
 from onsave.benchmarks.revision import Revision
 
 SCRATCH = "_model"  # in the job's folder
-_THINK_TAGS = ("<think>", "</think>")
 # A model that onsave did not publish may hold its weights several times.
 _OTHER_FORMATS = ["original/*", "onnx/*", "*.gguf", "*.h5", "*.msgpack"]
 # The end tokens that were trained, and what a server needs to start a model that also reads images.
@@ -135,31 +132,3 @@ def base_model_of(adapter: Revision) -> str:
 def tokenizer_of(adapter: Revision) -> str:
     """Prefer the adapter's tokenizer to the base model's: it has the tokens and chat template used in training."""
     return adapter.model if Path(adapter.model, "tokenizer_config.json").exists() else base_model_of(adapter)
-
-
-def linked_for_harness(local: Revision, scratch: Path) -> Revision:
-    """Links to the model's files in a folder of the job's own, because lighteval writes into the model's folder."""
-    (folder := scratch / "model").mkdir()
-    for file in Path(local.model).iterdir():
-        (folder / file.name).symlink_to(file)
-    _keep_think_tags(folder)
-    return replace(local, model=str(folder))
-
-
-def _keep_think_tags(folder: Path) -> None:
-    """Make the tags ordinary tokens. Special tokens are left out of answers, so the reasoning would be graded."""
-    tokens_file, config_file = folder / "tokenizer.json", folder / "tokenizer_config.json"
-    if not tokens_file.exists() or not config_file.exists():
-        return
-    tokens, config = json.loads(tokens_file.read_bytes()), json.loads(config_file.read_bytes())
-    added = [*tokens.get("added_tokens", []), *config.get("added_tokens_decoder", {}).values()]
-    if not (tags := [token for token in added if token["content"] in _THINK_TAGS and token["special"]]):
-        return
-    for tag in tags:
-        tag["special"] = False
-    for key in ("extra_special_tokens", "additional_special_tokens"):
-        if isinstance(config.get(key), list):
-            config[key] = [token for token in config[key] if token not in _THINK_TAGS]
-    # This replaces the links, and leaves the revision's files as they are.
-    write_text(tokens_file, json.dumps(tokens), durable=False)
-    write_text(config_file, json.dumps(config), durable=False)

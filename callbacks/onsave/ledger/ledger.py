@@ -93,6 +93,7 @@ class Ledger:
         self.steps = self.root / STEPS
         self.template = self.root / "template"
         self.objects = self.root / "objects"
+        self.engines = self.root / "engines"
         self.revisions = self.root / "revisions"
         self.worker_log = self.root / "worker.log"
         self.training_lease = self.root / "training.lease"

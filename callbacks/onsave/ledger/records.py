@@ -199,6 +199,7 @@ class Result:
     stderr: dict[str, float] = field(default_factory=dict)  # standard errors, by metric
     metrics: dict[str, Metric] = field(default_factory=dict)
     truncated: float = 0  # the share of answers that were cut off at the token limit
+    limit: int | None = None  # the size of the sample of each task, if not all items were scored
 
 
 RecordOfSave = SaveRecord | UploadRecord | Publication | Deletion | Request | Attempt | Result

@@ -93,6 +93,8 @@ class Report:
             errors = {step: slot.items_error for step, slot in benchmark.slots.items() if not slot.gap}
             if invalid := [step for step, error in errors.items() if isinstance(error, InvalidItems)]:
                 notes.append(f"{benchmark.name} at {describe_steps(invalid)}: {errors[invalid[-1]]}")
+            if limits := {slot.result.limit for slot in benchmark.slots.values() if slot.result and slot.result.limit}:
+                notes.append(f"{benchmark.name} has limit {max(limits)}: it scores only a fixed sample of each task.")
             shares = {step: slot.result.truncated for step, slot in benchmark.slots.items() if slot.result}
             if many := [step for step, share in shares.items() if share >= MANY_TRUNCATED]:
                 worst = max(many, key=shares.__getitem__)

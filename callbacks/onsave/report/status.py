@@ -90,6 +90,7 @@ def _job(save: Save, job: BenchmarkJob) -> dict[str, Any]:
         "scores": result.scores if result else {},
         "stderr": result.stderr if result else {},
         "truncated": result.truncated if result else 0,
+        "limit": result and result.limit,
         "outdated": job.is_outdated,
         "error": job.error,
         "log": f"{save.folder}/jobs/{job.folder}/log.txt" if job.folder else None,
@@ -101,6 +102,8 @@ def _job_cell(job: BenchmarkJob | None) -> str:
     if job is None:
         return ""
     scores = _scores_text(job.result.scores) if job.result else ""
+    if job.result and job.result.limit:
+        scores += f" (limit {job.result.limit})"
     if job.state == "done" and job.current:
         return scores + (f" ({job.current.truncated:.0%} cut off)" if job.current.truncated >= MANY_TRUNCATED else "")
     scores = scores and f"{'outdated' if job.is_outdated else 'so far'}: {scores}"

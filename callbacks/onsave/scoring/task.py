@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onsave.base.files import id_of
-from onsave.benchmarks.job import build_job
+from onsave.benchmarks.job import CurveEngine, build_job
 from onsave.benchmarks.plan import BenchmarkPlan
 from onsave.benchmarks.resolve import definition_of
 from onsave.benchmarks.revision import Revision
@@ -57,7 +57,13 @@ class Task:
             cwd=self.plan.cwd,
             objects=ledger.objects,
             hardware=hardware,
+            curve=self._curve_engine(ledger, attempt.benchmarks[self.benchmark].definition),
         )
+
+    def _curve_engine(self, ledger: Ledger, definition: str) -> CurveEngine:
+        measure = self.save.context.measures.get(self.benchmark)
+        engine = measure.engine if measure and measure.definition == definition else ""
+        return CurveEngine(engine, ledger.engines.absolute() / id_of([self.benchmark, definition]))
 
     def _model_facts(self, ledger: Ledger) -> dict[str, Any]:
         """Jobs are sized by them. The record lacks them if the revision was not published from this disk."""

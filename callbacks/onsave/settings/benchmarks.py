@@ -13,11 +13,12 @@ from pydantic import (
     PlainSerializer,
     PositiveInt,
     PrivateAttr,
+    ValidationInfo,
     model_validator,
 )
 
 from onsave.settings.jobs import LauncherName, Resources
-from onsave.settings.types import AbsolutePath, HarnessOptions, Many, Section, one_of
+from onsave.settings.types import STORED, AbsolutePath, HarnessOptions, Many, Section, one_of
 
 KINDS = ("command", "harness", "function")
 HARNESS_KEYS = (
@@ -34,6 +35,19 @@ HARNESS_KEYS = (
     "model_args",
 )
 _MAX_NAME_LENGTH = 200  # after URL quoting, which is how it appears in the file name of a job's record
+_LONG_ANSWER = 4096  # tokens
+_PROMPTS_STAY_WHOLE = "No part of a prompt is dropped. Remove it, and lower num_fewshot if a prompt is too long."
+_OTHER_WEIGHTS = (
+    "A score is that of the revision's own weights. Remove it, and score others with `onsave bench --model`."
+)
+# The `model_args` that have lost their meaning, with what to do.
+_RETIRED_ARGS = {
+    "truncation_side": _PROMPTS_STAY_WHOLE,
+    "truncation": _PROMPTS_STAY_WHOLE,
+    "skip_special_tokens": "Special tokens are left out of answers, except the marks of reasoning. Remove it.",
+    "backend": "The model's config says whether it is an encoder-decoder. Remove it.",
+    **dict.fromkeys(("peft", "delta", "gguf_file"), _OTHER_WEIGHTS),
+}
 
 
 def _valid_name(name: str) -> str:
@@ -62,6 +76,12 @@ def _valid_server(command: list[str]) -> list[str]:
         if not any(placeholder in word for word in command):
             raise ValueError(f'the command has no "{placeholder}". Write that, in quotes, where it takes {meaning}.')
     return command
+
+
+def _valid_model_args(given: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+    if info.context != STORED and (name := next((name for name in given if name in _RETIRED_ARGS), None)):
+        raise ValueError(f"{name} no longer has a meaning. {_RETIRED_ARGS[name]}")
+    return given
 
 
 Text = Annotated[str, AfterValidator(_valid_argument)]
@@ -120,14 +140,14 @@ class BenchmarkSettings(Section):
     tasks: Annotated[Many[Text], Field(min_length=1)] | None = None
     task_files: Annotated[AbsolutePath, AfterValidator(_valid_argument)] | None = None
     python: Annotated[AbsolutePath, AfterValidator(_valid_argument)] | None = None
-    backend: Annotated[str, one_of("back end", "hf", "vllm", "auto")] | None = None
+    backend: Annotated[str, one_of("back end", "hf", "vllm", "auto")] | None = None  # None is auto
     num_fewshot: NonNegativeInt | None = None
     chat_template: bool | None = None
     generation: Generation | None = None
     limit: PositiveInt | None = None
     samples: PositiveInt | None = None
     batch_size: PositiveInt | None = None
-    model_args: HarnessOptions | None = None
+    model_args: Annotated[HarnessOptions, AfterValidator(_valid_model_args)] | None = None
 
     resolved: Resolved | None = None
     _object: BenchmarkObject | None = PrivateAttr(None)
@@ -172,12 +192,14 @@ class BenchmarkSettings(Section):
         return 1 if is_greedy else self.samples or 1
 
     def wants_vllm(self, has_gpus: bool) -> bool:
-        return not self.server and (self.backend == "vllm" or (self.backend == "auto" and has_gpus))
+        is_free = bool(self.harness) and not self.server
+        return is_free and (self.backend == "vllm" or (self.backend != "hf" and has_gpus))
 
     @property
     def needs_vllm(self) -> bool:
-        """Whether a missing vLLM is an error, instead of a fallback to hf. Sampling with hf would take days."""
-        return self.backend == "vllm" or self.answers_per_item > 1
+        """Whether a missing vLLM is an error, instead of a fallback to hf. Many long samples would take days with hf."""
+        is_long = ((self.generation and self.generation.max_new_tokens) or 0) > _LONG_ANSWER
+        return self.backend == "vllm" or (self.answers_per_item > 1 and is_long)
 
     def stored(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_defaults=True)

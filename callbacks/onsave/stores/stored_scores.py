@@ -88,6 +88,7 @@ class StoredResult(_Stored):
     stderr: dict[_Name, float] = {}
     metrics: dict[_Name, _Metric] = {}
     truncated: Annotated[float, Field(ge=0, le=1)] = 0
+    limit: _Count | None = None
 
     @classmethod
     def of(cls, result: Result) -> Self:
@@ -143,7 +144,7 @@ class StoredStep(_Stored):
         return Publication(place=Place("", self.commit))
 
 
-_RESULT_FIELDS = ("dtype", "sequence", "scores", "stderr", "metrics", "truncated")
+_RESULT_FIELDS = ("dtype", "sequence", "scores", "stderr", "metrics", "truncated", "limit")
 _SAVE_FIELDS = ("step", "save_id", "sequence", "saved_at", "last", "tokens", "epoch", "loss")
 _ABANDONED = "abandoned"  # in place of the id of a training, so that no other training includes the save
 

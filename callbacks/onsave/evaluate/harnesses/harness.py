@@ -6,13 +6,11 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from onsave.base.errors import Problem
-from onsave.benchmarks.job import GpuLayout
 from onsave.benchmarks.revision import Revision
+from onsave.evaluate.client.options import SEED, ClientOptions
 from onsave.settings.benchmarks import BenchmarkSettings
 
 SCRIPTS = Path(__file__).with_name("scripts")
-SHARED_ARGS = frozenset({"tokenizer", "trust_remote_code", "seed"})  # `model_args` for both the client and the engine
-_PROMPT_TOKENS = 4096  # reserved for the prompt, but at most a quarter of the context
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,32 +19,26 @@ class Evaluation:
 
     benchmark: BenchmarkSettings
     revision: Revision  # its `model` is a folder
-    is_served: bool  # if not, the harness loads the model itself
-    layout: GpuLayout
-    has_gpus: bool
     output: Path  # for the harness's own files
 
     @property
+    def model_args(self) -> dict[str, Any]:
+        return without_none(self.benchmark.model_args or {})
+
+    @property
     def uses_chat_template(self) -> bool:
-        chosen = self.benchmark.chat_template
+        chosen = self.model_args.get("override_chat_template", self.benchmark.chat_template)
         return self.revision.facts.get("chat_template", False) if chosen is None else chosen
 
     @property
-    def generation(self) -> dict[str, Any]:
-        """The entry's settings, with `max_new_tokens` reduced for a trial, or to leave room for the prompt."""
-        given = self.benchmark.generation.model_dump(exclude_none=True) if self.benchmark.generation else {}
-        if limit := self.benchmark.resolved and self.benchmark.resolved.token_limit:
-            given["max_new_tokens"] = min(given.get("max_new_tokens", limit), limit)
-        if (context := self.revision.facts.get("context_length")) and given.get("max_new_tokens", 0) >= context:
-            given["max_new_tokens"] = context - min(_PROMPT_TOKENS, context // 4)
-        return given
-
-    @property
-    def vllm_max_length(self) -> int | None:
-        """vLLM reserves memory for its longest sequence, which by default is the model's whole context."""
-        context, generation = self.revision.facts.get("context_length"), self.benchmark.generation
-        answer = generation and generation.max_new_tokens
-        return min(context, answer + 2 * _PROMPT_TOKENS) if context and answer else context
+    def client_options(self) -> ClientOptions:
+        """Those that have the same names for every harness."""
+        benchmark = self.benchmark
+        return ClientOptions(
+            generation=benchmark.generation.model_dump(exclude_none=True) if benchmark.generation else {},
+            seed=self.model_args.get("seed", SEED),
+            token_limit=benchmark.resolved.token_limit if benchmark.resolved else None,
+        )
 
 
 @dataclass(frozen=True)
@@ -61,14 +53,15 @@ class Source:
 class Harness(Protocol):
     module: str  # the name that Python imports
     script: Path  # runs it, in its own interpreter
-    loads_adapters: bool  # on the hf back end. If not, an adapter is merged first
-    client_args: frozenset[str]  # the `model_args` that concern prompts and answers, and not the engine
 
     def problems(self, benchmark: BenchmarkSettings, package: Path) -> Iterator[Problem]:
         """Mistakes in an entry. `package` is the folder of the installed harness."""
 
     def config(self, evaluation: Evaluation) -> dict[str, Any]:
         """The content of its config file. Flags are not used, because both harnesses split their values at commas."""
+
+    def client_options(self, evaluation: Evaluation) -> ClientOptions:
+        """With the `model_args` that concern prompts and answers, which have the harness's names."""
 
     def scores(self, benchmark: BenchmarkSettings, report: dict[str, Any]) -> dict[str, dict[str, Any]]:
         """The metrics of each task, from the harness's results file."""

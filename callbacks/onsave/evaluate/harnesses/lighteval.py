@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from onsave.base.errors import Problem
-from onsave.evaluate.harnesses.harness import SCRIPTS, SHARED_ARGS, Evaluation, Source, rename_keys, without_none
+from onsave.evaluate.client.decoding import unknown_settings
+from onsave.evaluate.client.options import ClientOptions
+from onsave.evaluate.harnesses.harness import SCRIPTS, Evaluation, Source, rename_keys, without_none
 from onsave.settings.benchmarks import BenchmarkSettings
 
 _AVERAGE = ":_average"  # the row for a group of tasks, such as mmlu:*
@@ -15,16 +18,6 @@ _AVERAGE = ":_average"  # the row for a group of tasks, such as mmlu:*
 class Lighteval:
     module = "lighteval"
     script = SCRIPTS / "run_lighteval.py"
-    loads_adapters = False  # its code for that fails
-    client_args = frozenset(
-        {
-            "system_prompt",
-            "override_chat_template",
-            "generation_parameters",
-            "add_special_tokens",
-            "pairwise_tokenization",
-        }
-    )
 
     def problems(self, benchmark: BenchmarkSettings, package: Path) -> Iterator[Problem]:
         for task in benchmark.tasks or []:
@@ -33,28 +26,37 @@ class Lighteval:
                 yield Problem(f'lighteval does not take "{task}". Write "{legacy[1] if legacy else "task|few-shots"}".')
         if benchmark.task_files and Path(benchmark.task_files).is_dir():
             yield Problem("lighteval's task_files is one Python file with a TASKS_TABLE, not a folder. Name the file.")
+        parameters = _generation_parameters(benchmark)
+        if unknown := unknown_settings({key: value for key, value in parameters.items() if key != "seed"}):
+            yield Problem(f"generation_parameters has {', '.join(unknown)}, which no engine has. Remove that.")
 
     def config(self, evaluation: Evaluation) -> dict[str, Any]:
-        benchmark, given = evaluation.benchmark, evaluation.benchmark.model_args or {}
+        benchmark = evaluation.benchmark
         parameters = {
-            "model_name": evaluation.revision.model,
-            "trust_remote_code": benchmark.trust_remote_code,
-            "system_prompt": benchmark.system_prompt,
-            "override_chat_template": evaluation.uses_chat_template,
-            "add_special_tokens": False if evaluation.uses_chat_template else None,  # the template has them
-            "generation_parameters": rename_keys(evaluation.generation, stop="stop_tokens"),
-            "cache_dir": str(evaluation.output / "cache"),  # not used, but lighteval creates it
+            "model_name": "onsave",
+            "system_prompt": evaluation.model_args.get("system_prompt", benchmark.system_prompt),
+            "cache_dir": str(evaluation.output / "cache"),  # not used
         }
-        if evaluation.is_served:
-            given = {key: value for key, value in given.items() if key in self.client_args | SHARED_ARGS}
-        else:
-            parameters |= _in_process_args(evaluation)
+        # lighteval shuffles the items, always in the same way, before it takes `max_samples` of them.
         pipeline = {"custom_tasks_directory": benchmark.task_files, "max_samples": benchmark.limit}
         return {
             "tasks": tasks_of(benchmark),
-            "model_parameters": {**without_none(parameters), **given},
+            "chat_template": evaluation.uses_chat_template,
+            "model_parameters": without_none(parameters),
             "pipeline_parameters": without_none(pipeline),
         }
+
+    def client_options(self, evaluation: Evaluation) -> ClientOptions:
+        given, shared = evaluation.model_args, evaluation.client_options
+        generation = {**shared.generation, **_generation_parameters(evaluation.benchmark)}
+        seed = generation.pop("seed", shared.seed)
+        return replace(
+            shared,
+            generation=generation,
+            seed=seed,
+            add_special_tokens=given.get("add_special_tokens", not evaluation.uses_chat_template),  # it has them
+            pairing="separate" if given.get("pairwise_tokenization") else "joined",
+        )
 
     def scores(self, benchmark: BenchmarkSettings, report: dict[str, Any]) -> dict[str, dict[str, Any]]:
         return {task: report["results"][row] for task, row in _rows(benchmark, report).items()}
@@ -97,7 +99,6 @@ def tasks_of(benchmark: BenchmarkSettings) -> list[str]:
     return [task if "|" in task else f"{task}|{benchmark.num_fewshot or 0}" for task in benchmark.tasks or []]
 
 
-def _in_process_args(evaluation: Evaluation) -> dict[str, Any]:
-    # The automatic batch size needs a GPU: it is found by running out of GPU memory.
-    batch_size = evaluation.benchmark.batch_size or (None if evaluation.has_gpus else 1)
-    return {"model_parallel": evaluation.layout.split > 1, "batch_size": batch_size}
+def _generation_parameters(benchmark: BenchmarkSettings) -> dict[str, Any]:
+    given = (benchmark.model_args or {}).get("generation_parameters") or {}
+    return rename_keys(without_none(given), stop_tokens="stop")

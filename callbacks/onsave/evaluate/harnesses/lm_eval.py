@@ -2,21 +2,15 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from onsave.base.errors import Problem
-from onsave.benchmarks.revision import Revision
 from onsave.benchmarks.sources import task_files_in
-from onsave.evaluate.harnesses.harness import (
-    SCRIPTS,
-    SHARED_ARGS,
-    Evaluation,
-    Source,
-    rename_keys,
-    without_none,
-)
-from onsave.evaluate.model_folder import base_model_of, tokenizer_of
+from onsave.evaluate.client.options import ClientOptions
+from onsave.evaluate.harnesses.harness import SCRIPTS, Evaluation, Source, without_none
+from onsave.evaluate.model_folder import tokenizer_of
 from onsave.scores.result import STDERR
 from onsave.settings.benchmarks import BenchmarkSettings
 
@@ -24,13 +18,6 @@ from onsave.settings.benchmarks import BenchmarkSettings
 class LmEval:
     module = "lm_eval"
     script = SCRIPTS / "run_lm_eval.py"
-    loads_adapters = True
-    client_args = frozenset(
-        {
-            *("add_bos_token", "prefix_token_id", "max_gen_toks", "truncation_side"),
-            *("enable_thinking", "chat_template_args", "think_end_token"),
-        }
-    )
 
     def problems(self, benchmark: BenchmarkSettings, package: Path) -> Iterator[Problem]:
         folders = [folder for folder in (_task_folder(benchmark), package / "tasks") if folder]
@@ -41,33 +28,33 @@ class LmEval:
 
     def config(self, evaluation: Evaluation) -> dict[str, Any]:
         benchmark, folder = evaluation.benchmark, _task_folder(evaluation.benchmark)
-        generation = rename_keys(evaluation.generation, max_new_tokens="max_gen_toks", stop="until")
-        if "temperature" in generation:
-            generation["do_sample"] = generation["temperature"] > 0  # most tasks turn sampling off
-        given = benchmark.model_args or {}
-        if evaluation.is_served:
-            used = {"tokenizer_revision", *self.client_args, *SHARED_ARGS}
-            given = {key: value for key, value in given.items() if key in used}
+        given, local = evaluation.model_args, evaluation.revision
+        tokenizer = given.get("tokenizer") or (tokenizer_of(local) if local.facts.get("adapter") else local.model)
         return without_none(
             {
-                "model": "onsave-server" if evaluation.is_served else "hf",
-                "model_args": {
-                    **_model_args(evaluation.revision),
-                    **({"parallelize": True} if evaluation.layout.split > 1 and not evaluation.is_served else {}),
-                    **given,
-                },
-                "device": "cuda" if evaluation.has_gpus else None,
-                "batch_size": benchmark.batch_size or ("auto" if evaluation.has_gpus else 1),
+                "model": "onsave",
+                # Tasks get these too. RULER makes its prompts with the tokenizer.
+                "model_args": without_none({"tokenizer": tokenizer, "max_gen_toks": given.get("max_gen_toks")}),
                 "tasks": benchmark.tasks,
                 "include_path": str(folder) if folder else None,
                 "num_fewshot": benchmark.num_fewshot,
-                "limit": benchmark.limit,
                 "apply_chat_template": evaluation.uses_chat_template,
                 "system_instruction": benchmark.system_prompt,
-                "gen_kwargs": generation,
                 "trust_remote_code": benchmark.trust_remote_code,
                 "output_path": str(evaluation.output / "results.json"),
             }
+        )
+
+    def client_options(self, evaluation: Evaluation) -> ClientOptions:
+        given = evaluation.model_args
+        thinking = without_none({"enable_thinking": given.get("enable_thinking")})
+        return replace(
+            evaluation.client_options,
+            template_args={**given.get("chat_template_args", {}), **thinking},
+            think_end=given.get("think_end_token"),
+            add_special_tokens=given.get("add_bos_token", True),
+            add_bos=given.get("add_bos_token", False),
+            prefix_token=given.get("prefix_token_id"),
         )
 
     def scores(self, benchmark: BenchmarkSettings, report: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -104,13 +91,6 @@ def _mentions_task(folder: Path, task: str) -> bool:
     roots = [likely_folder, folder] if likely_folder.is_dir() else [folder]
     files = (file for root in roots for file in task_files_in(root))
     return any(task.encode() in (text := file.read_bytes()) and word.search(text) for file in files)
-
-
-def _model_args(revision: Revision) -> dict[str, Any]:
-    if not revision.facts.get("adapter"):
-        return {"pretrained": revision.model}
-    base = {"pretrained": base_model_of(revision), "revision": revision.facts.get("base_revision")}
-    return without_none({**base, "peft": revision.model, "tokenizer": tokenizer_of(revision)})
 
 
 def _metrics(row: dict[str, Any]) -> dict[str, Any]:

@@ -2,13 +2,11 @@
 
 import math
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 from onsave.base.errors import OnsaveError
 from onsave.benchmarks.interpreters import require_right_reader
@@ -27,11 +25,9 @@ from onsave.evaluate.engines.vllm.command import serve_command, vllm_options
 from onsave.evaluate.model_folder import whole_model
 from onsave.evaluate.server import RequestRefused, Server, serving
 
-T = TypeVar("T")
 Json = dict[str, Any]
 
 _REQUESTS_PER_COPY = 256
-_STALL_SECONDS = 2 * 3600  # without any answer. One request may take longer: it waits for the others
 _MINUS_INFINITY = -9999.0  # as vLLM writes it
 _NAN_IN_JSON = "Out of range float values"
 
@@ -75,7 +71,8 @@ class VllmEngine:
         if prompts and not self._has_finite_output:  # vLLM takes a token from NaN without an error
             self._likelihood(prompts[0].tokens, prompts[0].tokens[-1:])
             self._has_finite_output = True
-        return (completion for _, completion in self._in_parallel(self._completion, list(enumerate(prompts))))
+        ended = self._server.in_parallel(self._completion, list(enumerate(prompts)), self._in_flight)
+        return (completion for _, completion in ended)
 
     def _completion(self, index: int, prompt: Prompt) -> Completion:
         if prompt.limit < 1:
@@ -109,7 +106,7 @@ class VllmEngine:
 
     def score(self, requests: Sequence[Choices]) -> list[list[Likelihood]]:
         pairs = [(each.context, continuation) for each in requests for continuation in each.continuations]
-        found = dict(self._in_parallel(self._likelihood, pairs))
+        found = dict(self._server.in_parallel(self._likelihood, pairs, self._in_flight))
         in_order = (found[index] for index in range(len(pairs)))
         return [[next(in_order) for _ in each.continuations] for each in requests]
 
@@ -155,17 +152,3 @@ class VllmEngine:
             "score. Give it more memory, with tensor_parallel_size or gpu_memory_utilization in model_args. To score "
             f"with this shorter context, set model_args: {{max_length: {self._room}}}."
         )
-
-    def _in_parallel(self, ask: Callable[..., T], inputs: Sequence[tuple[Any, ...]]) -> Iterator[tuple[int, T]]:
-        """The position and the result of each call, as they end."""
-        ended: SimpleQueue[Future[tuple[int, T]]] = SimpleQueue()
-        pool = ThreadPoolExecutor(self._in_flight)
-        try:
-            for index in range(len(inputs)):
-                pool.submit(lambda index: (index, ask(*inputs[index])), index).add_done_callback(ended.put)
-            for _ in inputs:
-                yield ended.get(timeout=_STALL_SECONDS).result()
-        except Empty:
-            raise self._server.failure(f"has answered nothing for {_STALL_SECONDS // 3600} hours") from None
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)

@@ -1,176 +1,67 @@
-"""Runs `lm-eval run` on the config in a folder, with a server as its model, several samples, and no reasoning graded.
+"""Runs `lm-eval run` on the config in a folder, with onsave's client as its model, and with several samples.
 
 The prompts, filters, metrics and standard errors stay lm-eval's own.
 """
 
+import hashlib
 import runpy
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from copy import copy
 from functools import partial, partialmethod
+from itertools import groupby
 from statistics import fmean
 from typing import Any
 
-import jinja2
-from lm_eval import evaluator, tasks, utils
-from lm_eval.api.model import TemplateLM
+import onsave_client as client
+from lm_eval import evaluator, tasks
+from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
-from onsave_answers import (
-    SEED,
-    THINK_END,
-    close_process_group,
-    final_answer,
-    finite_scores,
-    has_reasoning,
-    is_number,
-    likeliest,
-    may_have_stopped_too_early,
-    output_of,
-    read_input,
-    seed_of,
-    write_items,
-)
-from onsave_client import Client, Question
+from onsave_answers import finite_scores, is_number, likeliest, output_of, read_input, write_items
 
 
-class ServedLM(TemplateLM):
-    """Its arguments are those of lm-eval's vllm model that concern prompts and answers."""
-
+class ClientLM(LM):
     tokenizer_name = ""  # only names a cache, which is not used
 
-    def __init__(
-        self,
-        pretrained: str,
-        tokenizer: str | None = None,
-        tokenizer_revision: str | None = None,
-        trust_remote_code: bool = False,
-        add_bos_token: bool | None = None,
-        prefix_token_id: int | None = None,
-        max_gen_toks: int = 256,
-        seed: int = SEED,
-        enable_thinking: bool | None = None,
-        chat_template_args: dict[str, Any] | None = None,
-        think_end_token: str | int = THINK_END,
-        truncation_side: str = "left",
-        **for_the_engine: Any,
-    ) -> None:
-        from transformers import AutoTokenizer
-
+    def __init__(self, max_gen_toks: int = 256, **for_the_tasks: Any) -> None:
         super().__init__()
-        self.tokenizer = AutoTokenizer.from_pretrained(
-            tokenizer or pretrained, revision=tokenizer_revision, trust_remote_code=trust_remote_code
-        )
-        think_end = think_end_token if isinstance(think_end_token, str) else self.tokenizer.decode(think_end_token)
-        self._client = Client(OPTIONS["server"], FOLDER, self.tokenizer, seed, think_end)
-        self._add_bos, self._prefix, self._max_tokens = add_bos_token, prefix_token_id, max_gen_toks
-        self._missing_bos = (self.tokenizer.bos_token or "") if add_bos_token and not self._client.adds_bos else ""
-        self._truncation_side = truncation_side
-        thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
-        self._template_args = {**(chat_template_args or {}), **thinking}
-
-    @property
-    def eot_token_id(self) -> int:
-        return self.tokenizer.eos_token_id
-
-    @property
-    def prefix_token_id(self) -> int:
-        return next(id for id in (self._prefix, self.tokenizer.bos_token_id, self.eot_token_id) if id is not None)
-
-    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        if add_special_tokens is None:
-            bos = self.tokenizer.bos_token
-            add_special_tokens = self._add_bos is not False and not (bos and string.startswith(bos))
-        text = self._with_bos(string) if add_special_tokens else string
-        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
-
-    def _with_bos(self, text: str) -> str:
-        """`add_bos_token` does not reach the server's tokenizer, so the token is written into the text."""
-        return self._missing_bos + text.removeprefix(self._missing_bos)
+        self._max_tokens = max_gen_toks
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        try:
-            return self._client.render(chat_history, add_generation_prompt, **self._template_args)
-        except jinja2.TemplateError:  # as lm-eval's own models do
-            print("warning: the chat template refused the messages, so the system prompt is left out.")
-            without_system = [message for message in chat_history if message["role"] != "system"]
-            return self._client.render(without_system, add_generation_prompt, **self._template_args)
+        return client.render(chat_history, add_generation_prompt)
 
-    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[list[str]]:
+    def generate_until(self, requests: list[Any]) -> list[list[client.Answer]]:
         """Unlike lm-eval's models, it gives a list of samples for each request."""
         samples, questions = OPTIONS["samples"], []
-        repeats: Counter[str] = Counter()  # a task with `repeats` lists a request several times
+        asked: Counter[str] = Counter()  # a task with `repeats` lists a request several times
         for request in requests:
-            sampling = dict(normalize_gen_kwargs(request.args[1], self._max_tokens))
-            del sampling["do_sample"]  # the temperature is 0 if this is off
-            stop, max_tokens = sampling.pop("until"), sampling.pop("max_gen_toks")
-            if self._add_bos is False:
-                sampling["add_special_tokens"] = False
-            prompt = self._with_bos(self._shortened(request.args[0], max_tokens))
-            item = f"{request.task_name} {request.doc_id}"
-            first = repeats[item]
-            repeats[item] += samples
-            questions += [Question(prompt, item, first + n, max_tokens, stop, sampling) for n in range(samples)]
-        answers = self._client.generate(questions)
-        return [answers[start : start + samples] for start in range(0, len(answers), samples)]
+            prompt, item = request.args[0], f"{request.task_name} {request.doc_id}"
+            numbers = list(range(asked[item], asked[item] + samples))
+            asked[item] += samples
+            questions.append({"prompt": prompt, "item": item, "samples": numbers, **self._decoding(request.args[1])})
+        return client.generate(questions)
 
-    def _shortened(self, prompt: str, max_tokens: int) -> str:
-        """lm-eval's models drop tokens of a prompt that leaves no room for the answer."""
-        room = (self._client.context or 0) - max_tokens
-        if room <= 0 or len(tokens := self.tok_encode(prompt)) <= room:
-            return prompt
-        print(f"warning: a prompt of {len(tokens):,} tokens is shortened to {room:,}, to leave room for the answer.")
-        head = {"left": 0, "middle": room // 2, "right": room}[self._truncation_side]
-        return self.tokenizer.decode(tokens[:head] + tokens[len(tokens) - room + head :])
+    def _decoding(self, given: dict[str, Any]) -> dict[str, Any]:
+        sampling = dict(normalize_gen_kwargs(given, self._max_tokens))
+        sampling.setdefault("temperature", 1 if sampling["do_sample"] else 0)
+        del sampling["do_sample"]
+        return {"limit": sampling.pop("max_gen_toks"), "stop": sampling.pop("until"), "sampling": sampling}
 
-    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
-        return self._client.likelihoods([(context, continuation) for _, context, continuation in requests])
+    def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
+        by_context = groupby((request.args for request in requests), key=lambda pair: pair[0])
+        scored = client.score_choices([(context, [pair[1] for pair in pairs]) for context, pairs in by_context])
+        return [(choice["log_probability"], choice["is_greedy"]) for choices in scored for choice in choices]
 
-    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
-        length, owners, windows = (self._client.context or 2048) - 2, [], []
-        for index, request in enumerate(requests):
-            tokens = self.tok_encode(request.args[0])
-            for window in utils.get_rolling_token_windows(tokens, self.prefix_token_id, length, context_len=1):
-                owners.append(index)
-                windows.append(utils.make_disjoint_window(window))
-        totals = [0.0] * len(requests)
-        for index, (logprob, _) in zip(owners, self._client.likelihoods(windows), strict=True):
-            totals[index] += logprob
-        return totals
+    def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
+        return client.score_texts([request.args[0] for request in requests])
 
 
-def sample_in_process(model: Any, generate: Callable[..., list[str]], requests: list[Any]) -> list[list[str]]:
-    import torch
-
-    prompts = [request.args[0] for request in requests]
-    stops = [normalize_gen_kwargs(request.args[1])["until"] for request in requests]
-    asked, rounds = list(requests), []
-    for sample in range(OPTIONS["samples"]):
-        if (seed := seed_of(sample, model.rank, model.world_size)) != SEED:  # lm-eval has set that one
-            torch.manual_seed(seed)
-        texts = generate(asked)
-        # With the user's think_end_token, lm-eval has removed the reasoning itself. It is not the default, because
-        # it strips white space from every answer, and grades unfinished reasoning.
-        if not model.think_end_token:
-            again = [index for index, text in enumerate(texts) if must_repeat_without_stops(asked[index], text)]
-            for index in again:  # for the later samples too
-                asked[index] = copy(asked[index])
-                asked[index].arguments = (prompts[index], {**asked[index].args[1], "until": []})
-            if again or model.world_size > 1:  # all ranks must call it equally often, and with a request
-                for index, text in zip(again, generate([asked[index] for index in again or [0]]), strict=False):
-                    texts[index] = text
-            texts = [final_answer(*given) for given in zip(prompts, texts, stops, strict=True)]
-        rounds.append(texts)
-    return [list(samples) for samples in zip(*rounds, strict=True)]
-
-
-def must_repeat_without_stops(request: Any, text: str) -> bool:
-    prompt, options = request.args[0], normalize_gen_kwargs(request.args[1])
-    if options["do_sample"]:
-        # A repeat is a new sample. Repeating only those that gave no answer would raise the score.
-        return bool(options["until"]) and has_reasoning(prompt, text)
-    return may_have_stopped_too_early(prompt, text, options["until"])
+def keep_fixed_sample(task: Any, limit: int) -> None:
+    """lm-eval's own limit takes the first items, and many data sets are sorted. The items keep their numbers."""
+    docs = task.eval_docs
+    shuffled = sorted(range(len(docs)), key=lambda number: hashlib.sha256(str(number).encode()).digest())
+    task.doc_iterator = lambda **_: ((number, docs[number]) for number in sorted(shuffled[:limit]))
 
 
 class SampledTask:
@@ -225,8 +116,7 @@ class SampledTask:
     def items(self) -> Iterator[dict[str, Any]]:
         by_item: dict[int, list[tuple[Any, list[Any]]]] = {}
         for request, repeats in zip(self._task.instances, self._answers, strict=True):
-            # lm-eval repeats a rank's last request, so that all ranks have equally many.
-            by_item.setdefault(request.doc_id, []).append((request, repeats[: request.repeats]))
+            by_item.setdefault(request.doc_id, []).append((request, repeats))
         for item, samples in self._scores.items():
             first, given = by_item[item][0][0], [answer for _, repeats in by_item[item] for answer in repeats]
             shared = {"id": item, "task": self._name, "input": first.args[0], **self._about(first.doc, given)}
@@ -238,6 +128,8 @@ class SampledTask:
     def _about(self, doc: Any, given: list[Any]) -> dict[str, Any]:
         """The target, the question without a chat template or examples, and the likeliest choice."""
         target, question = self._task.doc_to_target(doc), self._task.doc_to_text(doc)
+        if self._task.OUTPUT_TYPE == "loglikelihood_rolling":
+            return {"target": target, "_question": question, "loglikelihoods": given}
         if self._task.OUTPUT_TYPE != "multiple_choice":
             return {"target": target, "_question": question}
         choices = self._task.doc_to_choice(doc)
@@ -254,19 +146,10 @@ def tasks_in(task_dict: dict[Any, Any]) -> dict[str, Any]:
     return {name: task for part in parts for name, task in part.items()}
 
 
-def fewest_items(task_dict: dict[Any, Any]) -> int:
-    counts = [len(task.eval_docs) for task in tasks_in(task_dict).values()]
-    return min(*counts, CONFIG.get("limit", sys.maxsize))
-
-
 def evaluate(original: Callable[..., Any], lm: Any, task_dict: Any, **arguments: Any) -> Any:
-    if lm.world_size > 1 and fewest_items(task_dict) < lm.world_size:  # lm-eval fails on a rank that gets no item
-        if lm.rank:
-            return None  # as lm-eval does on these ranks
-        print(f"warning: a task has fewer items than the {lm.world_size} copies of the model, so only one is used.")
-        lm._world_size = 1
-    if not isinstance(lm, ServedLM):
-        lm.generate_until = partial(sample_in_process, lm, lm.generate_until)
+    if limit := OPTIONS["limit"]:
+        for task in tasks_in(task_dict).values():
+            keep_fixed_sample(task, limit)
     sampled = [SampledTask(name, task) for name, task in tasks_in(task_dict).items()]
     results = original(lm=lm, task_dict=task_dict, **arguments)
     write_items(FOLDER, (item for task in sampled for item in task.items()))
@@ -282,10 +165,9 @@ def skip_index_of_built_in_tasks() -> None:
 
 if __name__ == "__main__":
     FOLDER, CONFIG, OPTIONS = read_input()
-    register_model("onsave-server")(ServedLM)
+    register_model("onsave")(ClientLM)
     evaluator.evaluate = partial(evaluate, evaluator.evaluate)
     if "include_path" in CONFIG:
         skip_index_of_built_in_tasks()
     sys.argv[1:] = ["run", "--config", str(FOLDER / "config.yaml")]
     runpy.run_module("lm_eval", run_name="__main__")
-    close_process_group()

@@ -1,0 +1,138 @@
+"""Answers a harness's requests with an engine. The benchmark alone decides the question and the decoding."""
+
+import json
+import time
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import islice
+
+from onsave.base.errors import OnsaveError
+from onsave.base.files import id_of
+from onsave.base.logging import logger
+from onsave.evaluate.client.codec import Codec
+from onsave.evaluate.client.decoding import Decoding, Question, decoding_of
+from onsave.evaluate.client.options import ClientOptions
+from onsave.evaluate.client.reasoning import Answer
+from onsave.evaluate.client.text_engine import TextEngine, TextPrompt
+from onsave.evaluate.engines.engine import Choices, EngineInfo
+
+_ASSUMED_CONTEXT = 2048  # for a window or an answer without a limit, if the model has none either. It is lm-eval's
+_PROGRESS_SECONDS = 60
+# How much longer than the context a scored text may be. hf only predicts the last token, vLLM generates it, and
+# another server reads it and must generate one more.
+_SCORED_BEYOND_CONTEXT = {"hf": 1, "vllm": 0, "server": -1}
+
+
+@dataclass(frozen=True)
+class ScoredChoice:
+    log_probability: float
+    is_greedy: bool
+    tokens: Sequence[int]
+
+
+class Client:
+    """`engine` is called when the first request needs it, so that a mistake in a task shows before the model loads."""
+
+    def __init__(self, codec: Codec, options: ClientOptions, engine: Callable[[], TextEngine]) -> None:
+        self._codec, self._options, self._engine = codec, options, engine
+        self._decodings: set[Decoding] = set()
+        self.render = codec.template.render
+        self.answers = self.cut_off = 0
+
+    def decoding_digest(self, samples: int) -> str:
+        """Of what the tasks and the entry have asked for. The model's context and template are no part of it."""
+        return id_of({"asked": sorted(json.dumps(asdict(each)) for each in self._decodings), "samples": samples})
+
+    def generate(self, questions: Sequence[Question]) -> list[list[Answer]]:
+        """The samples of each question."""
+        decodings = [decoding_of(question, self._options.generation) for question in questions]
+        self._decodings.update(decodings)
+        prompts = [prompt for pair in zip(questions, decodings, strict=True) for prompt in self._prompts(*pair)]
+        answers = iter(self._answer(prompts))
+        return [list(islice(answers, len(question.samples))) for question in questions]
+
+    def score_choices(self, requests: Sequence[tuple[str, Sequence[str]]]) -> list[list[ScoredChoice]]:
+        info = self._engine().info()
+        longest = _longest_scored(info)
+        groups = [group for pair in requests for group in self._codec.tokens.pairs(*pair, info.is_encoder_decoder)]
+        for group in groups:
+            lengths = len(group.context), max(map(len, group.continuations))
+            if info.is_encoder_decoder and info.context and max(lengths) > info.context:
+                raise _too_long("a prompt or its choice has", max(lengths), info.context)
+            if not info.is_encoder_decoder and longest and sum(lengths) > longest:
+                raise _too_long("a prompt and its choice have", sum(lengths), longest)
+        scored = self._score(groups)
+        return [list(islice(scored, len(choices))) for _, choices in requests]
+
+    def score_texts(self, texts: Sequence[str]) -> list[float]:
+        """A text that is longer than the context is scored in windows."""
+        longest = _longest_scored(self._engine().info())
+        windows = [
+            list(self._codec.tokens.windows(text, longest - 1 if longest else _ASSUMED_CONTEXT)) for text in texts
+        ]
+        scored = self._score([window for own in windows for window in own])
+        return [sum(window.log_probability for window in islice(scored, len(own))) for own in windows]
+
+    def _score(self, requests: Sequence[Choices]) -> Iterator[ScoredChoice]:
+        for request, likelihoods in zip(requests, self._engine().score(requests), strict=True):
+            for tokens, likelihood in zip(request.continuations, likelihoods, strict=True):
+                yield ScoredChoice(likelihood.log_probability, likelihood.is_greedy, tokens)
+
+    def _prompts(self, question: Question, decoding: Decoding) -> Iterator[TextPrompt]:
+        codec, text = self._codec, question.prompt
+        tokens = codec.tokens.encode(text) or [codec.tokens.prefix]
+        stop = decoding.stop if decoding.stop_in_chats or not codec.template.has_rendered(text) else ()
+        prompt = TextPrompt(
+            tokens=tokens,
+            text=text,
+            chat=codec.template.chat_of(text),
+            limit=self._room(len(tokens), decoding.limit, self._engine().info()),
+            sampling=decoding.sampling,
+            stop=() if codec.reasoning.is_in(text, "") else stop,
+            ends=stop,
+        )
+        first = zlib.crc32(f"{self._options.seed} {question.item}".encode())
+        return (replace(prompt, seed=(first + sample) % 2**31) for sample in question.samples)
+
+    def _room(self, prompt: int, limit: int | None, info: EngineInfo) -> int:
+        """The most tokens of the answer. It gets less room if need be, so that the prompt stays whole."""
+        room = info.context
+        if info.context:
+            if prompt > (longest := info.context - (not info.is_encoder_decoder)):
+                raise _too_long("a prompt has", prompt, longest)
+            room = info.context if info.is_encoder_decoder else info.context - prompt
+        return min(filter(None, (limit or room or _ASSUMED_CONTEXT, room, self._options.token_limit)))
+
+    def _answer(self, prompts: list[TextPrompt]) -> list[Answer]:
+        reasoning, logged = self._codec.reasoning, time.monotonic()
+        answers: dict[int, Answer] = {}
+        waiting = dict(enumerate(prompts))
+        while waiting:
+            asked, waiting = list(waiting.items()), {}
+            for written in self._engine().write([prompt for _, prompt in asked]):
+                index, prompt = asked[written.index]
+                answer = reasoning.answer(prompt.text, written.text, prompt.ends)
+                may_have_stopped = prompt.stop and not written.reached_limit
+                if may_have_stopped and not answer.graded and reasoning.is_in(prompt.text, written.text):
+                    # Stop strings are meant for the answer. With the same seed, the reasoning is continued.
+                    waiting[index] = replace(prompt, stop=())
+                    continue
+                answers[index] = answer
+                self.answers += 1
+                self.cut_off += written.reached_limit and not answer.has_stop
+                if time.monotonic() > logged + _PROGRESS_SECONDS:
+                    logged = time.monotonic()
+                    logger.info(f"{len(answers):,} of {len(prompts):,} answers are written.")
+        return [answers[index] for index in range(len(prompts))]
+
+
+def _longest_scored(info: EngineInfo) -> int | None:
+    return info.context and info.context + _SCORED_BEYOND_CONTEXT[info.name]
+
+
+def _too_long(what: str, length: int, longest: int) -> OnsaveError:
+    return OnsaveError(
+        f"{what} {length:,} tokens, and the model's context has room for {longest:,}. No part of a prompt is dropped. "
+        "Lower num_fewshot, or raise max_length in model_args if the model can take more."
+    )

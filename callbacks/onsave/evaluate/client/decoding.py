@@ -1,0 +1,58 @@
+"""The decoding of one question: what its task asks for, with the entry's `generation` over it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from onsave.base.errors import OnsaveError
+from onsave.evaluate.engines.engine import Sampling
+
+_SAMPLING = {each.name for each in fields(Sampling)}
+# Settings that no engine has, with the values at which they change nothing.
+_NEUTRAL = {
+    **dict.fromkeys(("num_beams", "num_return_sequences", "length_penalty"), 1),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty", "min_new_tokens", "no_repeat_ngram_size"), 0),
+    "early_stopping": False,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Question:
+    """A request for generation, as a harness sends it."""
+
+    prompt: str
+    item: str
+    samples: Sequence[int] = (0,)  # their numbers. With `item`, a number decides the seed
+    limit: int | None = None  # the most new tokens. None is the rest of the context
+    stop: Sequence[str] = ()
+    stop_in_chats: bool = True  # whether `stop` also applies to a prompt with a chat template
+    sampling: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """It does not depend on the model."""
+
+    limit: int | None
+    stop: tuple[str, ...]
+    stop_in_chats: bool
+    sampling: Sampling
+
+
+def decoding_of(question: Question, generation: dict[str, Any]) -> Decoding:
+    given = {key: value for key, value in {**question.sampling, **generation}.items() if value is not None}
+    limit, stop = given.pop("max_new_tokens", question.limit), given.pop("stop", question.stop)
+    if unknown := unknown_settings(given):
+        raise OnsaveError(
+            f"the task {question.item.rpartition(' ')[0]} asks for {', '.join(unknown)}, which no engine has. "
+            "Copy the task into your task_files, and remove that from it."
+        )
+    sampling = {key: float(value) for key, value in given.items() if key in _SAMPLING - {"top_k"}}
+    top_k = given["top_k"] if given.get("top_k", 0) > 0 else None
+    stop_in_chats = question.stop_in_chats or "stop" in generation
+    return Decoding(limit, tuple(filter(None, stop)), stop_in_chats, Sampling(**sampling, top_k=top_k))
+
+
+def unknown_settings(given: dict[str, Any]) -> list[str]:
+    known = {"max_new_tokens", "stop", *_SAMPLING}
+    return [f"{key}: {value}" for key, value in given.items() if key not in known and value != _NEUTRAL.get(key)]

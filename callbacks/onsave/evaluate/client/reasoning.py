@@ -1,0 +1,124 @@
+"""Finds the marks that a model puts around its reasoning, and with them the part of an answer that is graded."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from onsave.evaluate.client.template import ChatTemplate, TemplateRefused
+
+_TAG = re.compile(r"<[^<>\s]+>|\[/?\w+\]|◁[^◁▷\s]+▷")
+_ABOUT_REASONING = re.compile("think|thought|reason", re.IGNORECASE)
+_END_WORDS = {"start": "end", "begin": "end", "START": "END", "BEGIN": "END"}
+_REASONING, _ANSWER = "73911937", "28466482"
+# The ways in which templates take the reasoning of a message.
+_REASONED_MESSAGES: list[dict[str, Any]] = [
+    {"content": _ANSWER, "reasoning_content": _REASONING, "reasoning": _REASONING, "thinking": _REASONING},
+    {"content": [{"type": "thinking", "thinking": _REASONING}, {"type": "text", "text": _ANSWER}]},
+]
+
+
+@dataclass(frozen=True)
+class Marks:
+    start: str  # empty if only the end is marked
+    end: str
+
+    def opens(self, prompt: str, text: str) -> bool:
+        """A chat template may open the reasoning, so that the model writes only its end."""
+        start = _pattern(self.start)
+        return bool(self.start and (re.match(rf"\s*{start}", text) or re.search(rf"{start}\s*\Z", prompt[-1000:])))
+
+    @cached_property
+    def end_pattern(self) -> re.Pattern[str]:
+        return re.compile(_pattern(self.end))
+
+
+THINK = Marks("<think>", "</think>")  # many models write these as ordinary text
+# gpt-oss writes messages to several channels. The answer is in the last, and it may be the only one.
+_CHANNELS = Marks("<|channel|>", "<|channel|>final<|message|>")
+_UNPAIRED = [_CHANNELS, Marks("<|channel>", "<channel|>"), Marks("<|inner_prefix|>", "<|inner_suffix|>")]
+
+
+@dataclass(frozen=True)
+class Answer:
+    graded: str
+    whole: str  # with its reasoning
+    has_stop: bool  # a stop string has ended the graded part
+
+
+class Reasoning:
+    def __init__(self, marks: Sequence[Marks] = (THINK,)) -> None:
+        self.marks = list(dict.fromkeys(marks))
+
+    def is_in(self, prompt: str, text: str) -> bool:
+        return any(marks.opens(prompt, text) or marks.end_pattern.search(text) for marks in self.marks)
+
+    def answer(self, prompt: str, text: str, stop: Sequence[str] = ()) -> Answer:
+        """The text after the reasoning and before the first stop string. Reasoning that never ends is no answer."""
+        if not self.is_in(prompt, text):
+            graded = _up_to_stop(text, stop)
+            return Answer(graded, graded, graded != text)
+        if not (marks := next((marks for marks in self.marks if marks.end_pattern.search(text)), None)):
+            return Answer("", text, False)
+        before, after = marks.end_pattern.split(text, maxsplit=1)
+        is_first = any(each.opens(prompt, text) for each in self.marks) or _up_to_stop(before, stop) == before
+        # First the stop strings, because the model may go on to reason about a question of its own.
+        rest = after.lstrip() if is_first else text
+        *reasoning, graded = marks.end_pattern.split(kept := _up_to_stop(rest, stop))
+        return Answer(graded.lstrip() if reasoning else graded, text, kept != rest)
+
+
+def find_marks(tokenizer: Any, template: ChatTemplate, users_end: str | int | None = None) -> list[Marks]:
+    """From the tokenizer's added tokens and the chat template. The user's own end replaces the ends that they show."""
+    tags = {*tokenizer.get_added_vocab(), *_TAG.findall(template.source)}
+    known = [marks for marks in _UNPAIRED if tags.issuperset(_TAG.findall(marks.start + marks.end))]
+    known += [Marks(tag, end) for tag in sorted(tags) for end in _ends_for(tag) if end in tags]
+    known.append(THINK)
+    if (own := _marks_in(template)) and not any(marks.end_pattern.search(own.end) for marks in known):
+        known.insert(0, own)
+    if users_end in (None, ""):
+        return known
+    end = users_end if isinstance(users_end, str) else tokenizer.decode([users_end])
+    return [Marks(marks.start, end) for marks in known]
+
+
+def _ends_for(tag: str) -> Iterator[str]:
+    """The names that the tag which closes this one may have."""
+    if _ABOUT_REASONING.search(tag) and not tag[0].isalnum():
+        yield f"{tag[0]}/{tag[1:]}"
+        yield f"{tag[:2]}/{tag[2:]}"
+        yield from (tag.replace(start, end) for start, end in _END_WORDS.items() if start in tag)
+
+
+def _marks_in(template: ChatTemplate) -> Marks | None:
+    """What the template writes around the reasoning of a message."""
+    question = {"role": "user", "content": "?"}
+    for message in _REASONED_MESSAGES if template.source else []:
+        with suppress(TemplateRefused):
+            rendered = template.apply([question, {"role": "assistant", **message}], None)
+            head, _, rest = rendered.partition(_REASONING)
+            end, found, _ = rest.partition(_ANSWER)
+            if not (found and end.strip()) or "'type': 'text'" in end:  # it has printed the list of parts
+                continue
+            prompt = template.apply([question], True).rstrip()
+            start = head[len(prompt) :].strip() if head.startswith(prompt) else ""
+            plain = template.apply([question, {"role": "assistant", "content": _ANSWER}], None)
+            if not start and not plain.startswith(head + _ANSWER):  # the prompt itself opens the reasoning
+                start = next(reversed(_TAG.findall(head)), "")
+            return Marks(start, end.strip())
+    return None
+
+
+def _pattern(mark: str) -> str:
+    """Some tokenizers put spaces between the tokens of a mark."""
+    if not _TAG.search(mark):
+        return re.escape(mark)
+    return r"\s*".join(map(re.escape, _TAG.sub(r" \g<0> ", mark).split()))
+
+
+def _up_to_stop(text: str, stop: Sequence[str]) -> str:
+    for word in filter(None, stop):
+        text = text.partition(word)[0]
+    return text

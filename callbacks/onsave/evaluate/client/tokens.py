@@ -1,0 +1,89 @@
+"""Turns the texts of a benchmark into tokens, and an answer's tokens into text."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from onsave.base.errors import OnsaveError
+from onsave.evaluate.client.options import ClientOptions
+from onsave.evaluate.engines.engine import Choices
+
+
+class Tokens:
+    def __init__(self, tokenizer: Any, options: ClientOptions) -> None:
+        self._tokenizer, self._options = tokenizer, options
+        added = tokenizer.added_tokens_decoder.items()
+        self._special = {number: token.content for number, token in added if token.special}
+        self._bos = tokenizer.bos_token or ""
+        self._adds_bos = bool(self._bos) and tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+
+    @property
+    def prefix(self) -> int:
+        """The context of a text that has none."""
+        given = (self._options.prefix_token, self._tokenizer.bos_token_id, self._tokenizer.eos_token_id)
+        if (token := next((token for token in given if token is not None), None)) is None:
+            raise OnsaveError("the tokenizer has no token that can start a text. Set prefix_token_id in model_args.")
+        return token
+
+    def encode(self, text: str) -> list[int]:
+        if not self._options.add_special_tokens or (self._bos and text.startswith(self._bos)):
+            return self._plain(text)
+        return self._tokenizer.encode(self._missing_bos + text, verbose=False)
+
+    def for_server(self, text: str) -> tuple[str, bool]:
+        """The text of which a server makes the tokens of `encode`, and whether it may add special tokens."""
+        if self._bos and text.startswith(self._bos):
+            return (text.removeprefix(self._bos) if self._adds_bos else text), True
+        if not self._options.add_special_tokens:
+            return text, not self._tokenizer.num_special_tokens_to_add()
+        return self._missing_bos + text, True
+
+    def decode(self, tokens: Sequence[int], keep: Sequence[str] = ()) -> str:
+        """Special tokens are left out, except those that are part of a text in `keep`."""
+        special = self._special.keys() & set(tokens)
+        kept = {token for token in special if any(self._special[token] in text for text in keep)}
+        dropped = special - kept
+        shown = [token for token in tokens if token not in dropped]
+        return self._tokenizer.decode(shown, skip_special_tokens=not kept)
+
+    def pairs(self, context: str, choices: Sequence[str], is_encoder_decoder: bool) -> list[Choices]:
+        """Usually one for all choices. A choice that changes the tokens of the context starts another."""
+        # A word's token includes the space before it.
+        stem = context.rstrip()
+        own, groups = self.encode(stem) if stem else [], []
+        for choice in choices:
+            before, after = self._pair(stem, own, context[len(stem) :] + choice, is_encoder_decoder)
+            if not after:
+                raise OnsaveError(f"the choice {choice!r} has no tokens, so it has no likelihood. Mend the task.")
+            if not groups or groups[-1][0] != before:
+                groups.append((before, []))
+            groups[-1][1].append(after)
+        return [Choices(*group) for group in groups]
+
+    def windows(self, text: str, length: int) -> Iterator[Choices]:
+        """lm-eval's windows: each token is predicted once, and each window is as full as the text allows."""
+        tokens = [self.prefix, *self.encode(text)]
+        for start in range(1, len(tokens), length):
+            end = min(start + length, len(tokens))
+            yield Choices(tokens[max(0, end - length - 1) : start], [tokens[start:end]])
+
+    def _pair(self, context: str, own: list[int], choice: str, is_encoder_decoder: bool) -> tuple[list[int], list[int]]:
+        if not own:
+            tokens = self._plain(choice)
+            return [self.prefix], tokens[1:] if tokens[:1] == [self.prefix] else tokens
+        if is_encoder_decoder:
+            return own, self._plain(choice)
+        if own[-1] == self._tokenizer.eos_token_id and own[-1:] != self._plain(context)[-1:]:
+            return own[:-1] or [self.prefix], self._plain(choice)  # the tokenizer ends every text with it
+        if self._options.pairing == "separate":
+            return own, self._plain(choice)
+        whole = self.encode(context + choice)
+        if len(whole) <= len(own):  # the choice has become part of the context's last token
+            return (whole[:-1] or [self.prefix], whole[-1:]) if whole != own else (own, [])
+        return own if self._options.pairing == "lm-eval" else whole[: len(own)], whole[len(own) :]
+
+    @property
+    def _missing_bos(self) -> str:
+        return self._bos if self._options.add_bos and not self._adds_bos else ""
+
+    def _plain(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)

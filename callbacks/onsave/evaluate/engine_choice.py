@@ -1,0 +1,75 @@
+"""Which engine a harness job uses. The one that `backend: auto` chose first is kept for the whole curve."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from onsave.base import versions
+from onsave.base.errors import OnsaveError
+from onsave.base.files import read_json, remove_folder, whole_folder, write_json
+from onsave.base.logging import logger
+from onsave.benchmarks.job import JobInput
+from onsave.evaluate.vllm import INSTALL, find_vllm
+
+_FILE = "engine.json"
+
+
+@contextmanager
+def chosen_engine(job_input: JobInput) -> Iterator[str]:
+    """Start the engine inside the block. A choice that does not start binds no later job."""
+    benchmark, curve = job_input.benchmark, job_input.curve
+    if benchmark.backend in ("hf", "vllm"):
+        yield benchmark.backend
+        return
+    name, is_first = curve.engine or _recorded(curve.choice), False
+    if not name:
+        name = _best_engine(job_input)
+        if curve.choice and not (is_first := _record(curve.choice, name)):
+            name = _recorded(curve.choice) or name
+    if name == "vllm" and not (job_input.gpus and find_vllm(benchmark)):
+        lack = (
+            f"vllm is not installed where it runs. Install it with `{INSTALL}`" if job_input.gpus else "it has no GPU"
+        )
+        raise OnsaveError(
+            f"the other steps of this benchmark are scored with vLLM, and this job cannot be: {lack}. "
+            "To score all steps without vLLM, set backend: hf and run `onsave bench`."
+        )
+    try:
+        yield name
+    except Exception:
+        if is_first and curve.choice:
+            remove_folder(curve.choice)
+        raise
+
+
+def _best_engine(job_input: JobInput) -> str:
+    if not job_input.gpus:
+        return "hf"
+    if find_vllm(job_input.benchmark):
+        return "vllm"
+    if job_input.benchmark.needs_vllm:
+        raise OnsaveError(f"vllm is not installed where this job runs. Install it with: {INSTALL}")
+    logger.warning(f"vllm is not installed, so the slower hf back end is used. Install it with: {INSTALL}")
+    return "hf"
+
+
+def _recorded(folder: Path | None) -> str:
+    with suppress(FileNotFoundError):
+        return read_json(folder / _FILE, versions.ENGINE_CHOICE)["engine"] if folder else ""
+    return ""
+
+
+def _record(folder: Path, name: str) -> bool:
+    """Whether this job was the first. A folder cannot be renamed over one that has a file, so only one job is."""
+
+    def rename(source: Path, target: Path) -> None:
+        source.rename(target)
+
+    try:
+        with whole_folder(folder, move=rename) as temporary:
+            write_json(temporary / _FILE, {"engine": name}, versions.ENGINE_CHOICE)
+    except OSError:
+        if not folder.exists():
+            raise
+        return False
+    return True
