@@ -197,7 +197,7 @@ class BenchmarkSettings(Section):
 
     @property
     def needs_vllm(self) -> bool:
-        """Whether a missing vLLM is an error, instead of a fallback to hf. Many long samples would take days with hf."""
+        """Whether a missing vLLM is an error. Many long samples would take days with hf."""
         is_long = ((self.generation and self.generation.max_new_tokens) or 0) > _LONG_ANSWER
         return self.backend == "vllm" or (self.answers_per_item > 1 and is_long)
 

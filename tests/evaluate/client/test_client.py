@@ -63,7 +63,7 @@ def test_the_entry_overrides_the_task_and_a_trial_shortens_answers():
 
 def test_the_digest_of_the_decoding_follows_the_task_and_not_the_model():
     def digest(context=200, is_chat=False, generation=None, **task):
-        client, engine = client_for("5 Q: 6", context=context, generation=generation or {})
+        client, _ = client_for("5 Q: 6", context=context, generation=generation or {})
         prompt = client.render(QUESTION) if is_chat else "q"
         answer = graded(client, prompt, **{"limit": 100, "stop": ["Q:"], "stop_in_chats": False, **task})
         assert answer == ("5 Q: 6" if is_chat else "5 ")

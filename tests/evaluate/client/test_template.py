@@ -39,7 +39,7 @@ def test_a_template_that_loses_the_examples_is_refused(source):
         template_of(source).render(chat)
 
 
-@pytest.mark.parametrize("form", ["%d %b %Y", "%Y-%m-%d %H:%M:%S"])
+@pytest.mark.parametrize("form", ["%d %b %Y", "%Y-%m-%d %H:%M:%S", "%A, %B %-d (100%%d)"])
 def test_the_date_is_fixed_and_no_server_fills_it_in(form):
     template = template_of("{{ strftime_now('" + form + "') }} {{ m.content }}")
     assert (prompt := template.render(CHAT[1:])) == f"{datetime(2024, 7, 26):{form}} Why?|"

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 SEED = 1234
 
-# How a context and its continuation become tokens. "separate" encodes each alone. The others encode the joined text,
-# and differ only where one token spans the border: "joined" keeps it in the context, and "lm-eval" does as lm-eval does.
+# How a context and its choice become tokens. "separate" encodes each alone. The others encode the joined text, and
+# differ only if a token spans the border. "joined" gives it to the context, and "lm-eval" keeps the context's own.
 Pairing = Literal["separate", "joined", "lm-eval"]
 
 

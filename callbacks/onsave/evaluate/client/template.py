@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from datetime import datetime
+from functools import cache
 from typing import Any
 
 from onsave.base.errors import OnsaveError
@@ -11,6 +12,12 @@ Chat = list[Message]
 
 _DATE = datetime(2024, 7, 26)  # the one in Llama 3.1's template
 _OTHER_DATE = datetime(2031, 12, 1, 13, 14, 15)
+# It hides the function of transformers that reads the clock. A template takes only plain data, and no function.
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{% for part in format.split('%%') %}{% set own = namespace(text=part) %}"
+    "{% for code, value in date_codes.items() %}{% set own.text = own.text.replace(code, value) %}{% endfor %}"
+    "{{ own.text }}{{ '' if loop.last else '%' }}{% endfor %}{% endmacro %}\n"
+)
 
 
 class ChatTemplate:
@@ -47,12 +54,16 @@ class ChatTemplate:
     def apply(self, chat: Chat, add_generation_prompt: bool | None, date: datetime = _DATE) -> str:
         """With False the last message is left open, for the model to continue. With None it is closed."""
         try:
+            arguments = dict(self._arguments)
+            if self._reads_clock:
+                source = self._tokenizer.get_chat_template(arguments.get("chat_template"))
+                arguments |= {"chat_template": _FIXED_CLOCK + source, "date_codes": _codes_of(date)}
             return self._tokenizer.apply_chat_template(
                 chat,
                 tokenize=False,
                 add_generation_prompt=bool(add_generation_prompt),
                 continue_final_message=add_generation_prompt is False,
-                **{"strftime_now": date.strftime, **self._arguments},
+                **arguments,
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise TemplateRefused(f"the model's chat template fails: {error}") from None
@@ -80,6 +91,12 @@ class ChatTemplate:
 
 class TemplateRefused(OnsaveError):
     """The chat template raised an error."""
+
+
+@cache
+def _codes_of(date: datetime) -> dict[str, str]:
+    codes = [f"%{flag}{letter}" for flag in ("", "-", "_") for letter in "aAbBcCdDeFgGhHIjklmMpPrRSTuUVwWxXyYzZ"]
+    return {code: date.strftime(code) for code in codes}
 
 
 def _without_system_role(chat: Chat) -> Chat:
