@@ -7,11 +7,14 @@ import pytest
 
 from onsave.base.errors import OnsaveError
 from onsave.benchmarks.job import CurveEngine, JobInput
+from onsave.benchmarks.revision import Revision
 from onsave.evaluate.engine_choice import chosen_engine
+from onsave.scores.method import Method, write_method
 from tests.support.benchmarks import job_for
 from tests.support.serving import install_scripted_vllm
 
 ENTRY = {"name": "b", "harness": "lm-eval", "tasks": "t"}
+MODEL = Revision(".", "", 1)
 
 
 def job_input(gpus, engine="", curve="curve", **keys):
@@ -21,7 +24,7 @@ def job_input(gpus, engine="", curve="curve", **keys):
 
 
 def engine_of(*arguments, **keys):
-    with chosen_engine(job_input(*arguments, **keys)) as name:
+    with chosen_engine(job_input(*arguments, **keys), MODEL) as name:
         return name
 
 
@@ -46,6 +49,30 @@ def test_the_engine_of_the_results_is_kept_or_the_job_fails_with_the_remedy():
 
 def test_an_engine_that_did_not_start_binds_no_later_job():
     install_scripted_vllm()
-    with pytest.raises(OnsaveError, match="cannot load"), chosen_engine(job_input(1)):
+    with pytest.raises(OnsaveError, match=r"cannot load\n.*set backend: hf"), chosen_engine(job_input(1), MODEL):
         raise OnsaveError("it cannot load")
     assert engine_of(0) == "hf"
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [("config.json", '{"is_encoder_decoder": true}'), ("adapter_config.json", '{"num_virtual_tokens": 8}')],
+)
+def test_a_model_that_vllm_does_not_run_gets_transformers(file, text):
+    install_scripted_vllm()
+    Path(file).write_text(text)
+    assert engine_of(1) == "hf"
+
+
+def test_a_job_is_told_the_engine_of_its_curve(rig):
+    run = rig(benchmarks=[ENTRY, {**ENTRY, "name": "other"}])
+    run.save(1), run.save(2), run.score({})
+    curves = {job.name: JobInput.from_env(job.env).curve for job in run.queue.submitted}
+    assert len(curves) == 4 and len(set(curves.values())) == 2 and not any(curve.engine for curve in curves.values())
+
+    first = next(job for job in run.queue.submitted if "-b-" in job.name)
+    run.queue.end(first, m=1)
+    write_method(first.folder, Method(engine="vllm"))
+    run.dispatch(), run.save(3), run.score({})
+    later = [JobInput.from_env(job.env) for job in run.queue.submitted[4:]]
+    assert {job.benchmark.name: job.curve.engine for job in later} == {"b": "vllm", "other": ""}

@@ -9,13 +9,16 @@ from onsave.base.errors import OnsaveError
 from onsave.base.files import read_json, remove_folder, whole_folder, write_json
 from onsave.base.logging import logger
 from onsave.benchmarks.job import JobInput
+from onsave.benchmarks.revision import Revision
+from onsave.evaluate.engines.setup import text_config
 from onsave.evaluate.vllm import INSTALL, find_vllm
+from onsave.export.model_files import read_config
 
 _FILE = "engine.json"
 
 
 @contextmanager
-def chosen_engine(job_input: JobInput) -> Iterator[str]:
+def chosen_engine(job_input: JobInput, local: Revision) -> Iterator[str]:
     """Start the engine inside the block. A choice that does not start binds no later job."""
     benchmark, curve = job_input.benchmark, job_input.curve
     if benchmark.backend in ("hf", "vllm"):
@@ -23,7 +26,7 @@ def chosen_engine(job_input: JobInput) -> Iterator[str]:
         return
     name, is_first = curve.engine or _recorded(curve.choice), False
     if not name:
-        name = _best_engine(job_input)
+        name = _best_engine(job_input, local)
         if curve.choice and not (is_first := _record(curve.choice, name)):
             name = _recorded(curve.choice) or name
     if name == "vllm" and not (job_input.gpus and find_vllm(benchmark)):
@@ -36,14 +39,16 @@ def chosen_engine(job_input: JobInput) -> Iterator[str]:
         )
     try:
         yield name
-    except Exception:
+    except Exception as error:
         if is_first and curve.choice:
             remove_folder(curve.choice)
+        if name == "vllm" and isinstance(error, OnsaveError):
+            raise OnsaveError(f"{error}\nIf vLLM cannot run this model, set backend: hf.") from None
         raise
 
 
-def _best_engine(job_input: JobInput) -> str:
-    if not job_input.gpus:
+def _best_engine(job_input: JobInput, local: Revision) -> str:
+    if not job_input.gpus or _needs_transformers(local):
         return "hf"
     if find_vllm(job_input.benchmark):
         return "vllm"
@@ -51,6 +56,13 @@ def _best_engine(job_input: JobInput) -> str:
         raise OnsaveError(f"vllm is not installed where this job runs. Install it with: {INSTALL}")
     logger.warning(f"vllm is not installed, so the slower hf back end is used. Install it with: {INSTALL}")
     return "hf"
+
+
+def _needs_transformers(local: Revision) -> bool:
+    """vLLM does not run an encoder-decoder, or an adapter that cannot be merged into the weights."""
+    adapter = read_config(path) if (path := Path(local.model, "adapter_config.json")).exists() else {}
+    unmergeable = ("num_virtual_tokens", "adapter_len", "alora_invocation_tokens")
+    return any(map(adapter.get, unmergeable)) or bool(text_config(local).get("is_encoder_decoder"))
 
 
 def _recorded(folder: Path | None) -> str:

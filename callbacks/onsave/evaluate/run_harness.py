@@ -100,7 +100,7 @@ class _Model:
         setup, benchmark = self._setup, self._input.benchmark
         if benchmark.server:
             return self._stack.enter_context(open_users_server(benchmark.server, setup, self._codec, self._scratch))
-        with chosen_engine(self._input) as name:
+        with chosen_engine(self._input, setup.revision) as name:
             opened = open_engine(name, setup.revision, setup.layout, benchmark, self._scratch)
             return DecodedEngine(self._stack.enter_context(opened)[0], self._codec)
 

@@ -1,11 +1,18 @@
 """What the client asks of an engine, and what it makes of the answers."""
 
 import pytest
+import torch
 
 from onsave.base.errors import OnsaveError
+from onsave.evaluate.client.client import Client
+from onsave.evaluate.client.codec import Codec
 from onsave.evaluate.client.decoding import Question
+from onsave.evaluate.client.options import ClientOptions
+from onsave.evaluate.client.text_engine import DecodedEngine
 from onsave.evaluate.engines.engine import Sampling
+from tests.support import tiny
 from tests.support.clients import TEXT, byte_tokenizer, client_for, graded
+from tests.support.engines import engine_for, next_logits, saved
 
 QUESTION = [{"role": "user", "content": "q"}]
 
@@ -96,3 +103,19 @@ def test_each_token_of_a_long_text_is_scored_once(name, longest):
     assert client.score_texts([TEXT]) == [-len(tokens)]
     assert [token for each in engine.scored for token in each.continuations[0]] == tokens
     assert {len(each.context) + len(each.continuations[0]) for each in engine.scored} == {longest}
+
+
+@pytest.mark.parametrize(("presence", "frequency"), [(1.5, 0), (0, 0.3)])
+def test_penalties_for_tokens_of_the_answer_reach_the_model(tmp_path, presence, frequency):
+    model, tokenizer, expected = tiny.model(initializer_range=0.3, eos_token_id=None), tiny.tokenizer(), []
+    while len(expected) < 20 and tokenizer.eos_token_id not in expected:
+        logits = next_logits(model, tokenizer.encode("a b"), expected)
+        penalties = [presence * (token in expected) + frequency * expected.count(token) for token in range(len(logits))]
+        expected.append(int((logits - torch.tensor(penalties)).argmax()))
+    codec = Codec(tokenizer, options := ClientOptions())
+    with engine_for(saved(model, tmp_path / "model")) as engine:
+        client = Client(codec, options, lambda: DecodedEngine(engine, codec))
+        answer = graded(
+            client, "a b", limit=20, sampling={"presence_penalty": presence, "frequency_penalty": frequency}
+        )
+        assert answer == tokenizer.decode(expected, skip_special_tokens=True) != graded(client, "a b", limit=20)

@@ -92,4 +92,10 @@ def test_the_users_own_end_is_text_or_a_token():
     tokenizer = byte_tokenizer(["<sep>"])
     for end in ("<sep>", tokenizer.convert_tokens_to_ids("<sep>")):
         assert graded(client_for("4<sep> 5", tokenizer, think_end=end)[0], "q") == "5"
-    assert graded(client_for("4 So: 5", think_end="So:")[0], "q") == "5"
+    assert graded(client_for("3\n4 So: 5\n6", think_end="So:")[0], "q", stop=["\n"]) == "5"
+    assert graded(client_for("<think>4", think_end="</think>")[0], "q") == ""
+
+
+def test_a_stop_string_before_the_reasoning_does_not_end_the_answer():
+    client, _ = client_for("\n[THINK]4[/THINK]5\n6", byte_tokenizer(["[THINK]", "[/THINK]"]))
+    assert graded(client, "q", stop=["\n"]) == "5"

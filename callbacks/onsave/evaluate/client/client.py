@@ -89,7 +89,7 @@ class Client:
             chat=codec.template.chat_of(text),
             limit=self._room(len(tokens), decoding.limit, self._engine().info()),
             sampling=decoding.sampling,
-            stop=() if codec.reasoning.is_in(text, "") else stop,
+            stop=() if codec.reasoning.starts_at_once(text) else stop,
             ends=stop,
         )
         first = zlib.crc32(f"{self._options.seed} {question.item}".encode())
@@ -114,7 +114,11 @@ class Client:
                 index, prompt = asked[written.index]
                 answer = reasoning.answer(prompt.text, written.text, prompt.ends)
                 may_have_stopped = prompt.stop and not written.reached_limit
-                if may_have_stopped and not answer.graded and reasoning.is_in(prompt.text, written.text):
+                if (
+                    may_have_stopped
+                    and not answer.graded.strip()
+                    and reasoning.may_precede_answer(prompt.text, written.text)
+                ):
                     # Stop strings are meant for the answer. With the same seed, the reasoning is continued.
                     waiting[index] = replace(prompt, stop=())
                     continue

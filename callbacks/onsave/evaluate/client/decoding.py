@@ -11,7 +11,7 @@ _SAMPLING = {each.name for each in fields(Sampling)}
 # Settings that no engine has, with the values at which they change nothing.
 _NEUTRAL = {
     **dict.fromkeys(("num_beams", "num_return_sequences", "length_penalty"), 1),
-    **dict.fromkeys(("presence_penalty", "frequency_penalty", "min_new_tokens", "no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("min_new_tokens", "no_repeat_ngram_size"), 0),
     "early_stopping": False,
 }
 

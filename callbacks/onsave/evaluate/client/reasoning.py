@@ -49,8 +49,17 @@ class Answer:
 
 
 class Reasoning:
-    def __init__(self, marks: Sequence[Marks] = (THINK,)) -> None:
-        self.marks = list(dict.fromkeys(marks))
+    def __init__(self, own: Sequence[Marks] = ()) -> None:
+        self.marks, self._has_own = list(dict.fromkeys([*own, THINK])), bool(own)
+        self._has_no_start = any(not marks.start for marks in own)
+
+    def starts_at_once(self, prompt: str) -> bool:
+        """Whether the model's first words may be reasoning, with no mark before them."""
+        return self._has_no_start or any(marks.opens(prompt, "") for marks in self.marks)
+
+    def may_precede_answer(self, prompt: str, text: str) -> bool:
+        """Whether a text that has no answer may be reasoning, or the white space before it."""
+        return self.is_in(prompt, text) or (self._has_own and not text.strip())
 
     def is_in(self, prompt: str, text: str) -> bool:
         return any(marks.opens(prompt, text) or marks.end_pattern.search(text) for marks in self.marks)
@@ -63,7 +72,8 @@ class Reasoning:
         if not (marks := next((marks for marks in self.marks if marks.end_pattern.search(text)), None)):
             return Answer("", text, False)
         before, after = marks.end_pattern.split(text, maxsplit=1)
-        is_first = any(each.opens(prompt, text) for each in self.marks) or _up_to_stop(before, stop) == before
+        is_opened = self._has_no_start or any(each.opens(prompt, text) for each in self.marks)
+        is_first = is_opened or _up_to_stop(before, stop) == before
         # First the stop strings, because the model may go on to reason about a question of its own.
         rest = after.lstrip() if is_first else text
         *reasoning, graded = marks.end_pattern.split(kept := _up_to_stop(rest, stop))
@@ -71,17 +81,17 @@ class Reasoning:
 
 
 def find_marks(tokenizer: Any, template: ChatTemplate, users_end: str | int | None = None) -> list[Marks]:
-    """From the tokenizer's added tokens and the chat template. The user's own end replaces the ends that they show."""
+    """From the tokenizer's added tokens and the chat template. The user's own end comes before those."""
     tags = {*tokenizer.get_added_vocab(), *_TAG.findall(template.source)}
     known = [marks for marks in _UNPAIRED if tags.issuperset(_TAG.findall(marks.start + marks.end))]
     known += [Marks(tag, end) for tag in sorted(tags) for end in _ends_for(tag) if end in tags]
-    known.append(THINK)
-    if (own := _marks_in(template)) and not any(marks.end_pattern.search(own.end) for marks in known):
+    if (own := _marks_in(template)) and not any(marks.end_pattern.search(own.end) for marks in [*known, THINK]):
         known.insert(0, own)
-    if users_end in (None, ""):
+    if users_end is None or users_end == "":
         return known
     end = users_end if isinstance(users_end, str) else tokenizer.decode([users_end])
-    return [Marks(marks.start, end) for marks in known]
+    starts = [marks.start for marks in [*known, THINK] if marks.end == end.strip()]
+    return [Marks(next(iter(starts), ""), end), *known]
 
 
 def _ends_for(tag: str) -> Iterator[str]:

@@ -25,6 +25,9 @@ class Sampling:
     top_k: int | None = None
     min_p: float = 0
     repetition_penalty: float = 1
+    # As in the OpenAI API: taken from the logit of a token that the answer already has, once and for each time.
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
 
 
 @dataclass(frozen=True, kw_only=True)

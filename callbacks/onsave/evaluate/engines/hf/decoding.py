@@ -1,6 +1,7 @@
 """Chooses each next token inside `generate`, and says when an answer has ended."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,7 +42,7 @@ class ChooseTokens(transformers.LogitsProcessor):
     """Leaves one possible token in each row, which greedy `generate` then takes."""
 
     def __init__(self, drafts: Sequence[Draft], sampling: Sampling) -> None:
-        self._drafts, self._samples, self._steps = drafts, sampling.temperature > 0, _steps(sampling)
+        self._drafts, self._samples, self._steps = drafts, sampling.temperature > 0, _steps(sampling, drafts)
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         is_finite = scores.amax(-1).isfinite()
@@ -69,11 +70,19 @@ class HasEnded(transformers.StoppingCriteria):
         return torch.tensor([draft.completion is not None for draft in self._drafts], device=input_ids.device)
 
 
-def _steps(sampling: Sampling) -> list[Any]:
+def _penalised(sampling: Sampling, drafts: Sequence[Draft], _: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    answers = (torch.tensor(draft.tokens, dtype=torch.long) for draft in drafts)
+    counts = torch.stack([answer.bincount(minlength=scores.shape[1]) for answer in answers]).to(scores)
+    return scores - sampling.frequency_penalty * counts - sampling.presence_penalty * counts.sign()
+
+
+def _steps(sampling: Sampling, drafts: Sequence[Draft]) -> list[Any]:
     """In the order in which `generate` applies them."""
-    steps = []
+    steps: list[Any] = []
     if sampling.repetition_penalty != 1:
         steps.append(transformers.RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty)))
+    if sampling.presence_penalty or sampling.frequency_penalty:
+        steps.append(partial(_penalised, sampling, drafts))
     if sampling.temperature > 0:
         steps.append(transformers.TemperatureLogitsWarper(float(sampling.temperature)))
         if sampling.top_k and sampling.top_k > 0:
