@@ -1,5 +1,6 @@
 """Fixtures for the tests that define or run benchmarks in a project folder."""
 
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -42,7 +43,8 @@ def offline_lighteval(tmp_path_factory):
     Path(folder, "lighteval/tasks/tasks/tinyBenchmarks.pkl").touch()
     for name in ("punkt", "punkt_tab"):
         Path(folder, "nltk/tokenizers", name).mkdir(parents=True)
-    return {"ONSAVE_LIGHTEVAL_PYTHON": str(python), "PYTHONPATH": str(folder), "NLTK_DATA": str(folder / "nltk")}
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    return {"ONSAVE_LIGHTEVAL_PYTHON": str(python), "PYTHONPATH": path, "NLTK_DATA": str(folder / "nltk")}
 
 
 @pytest.fixture

@@ -113,12 +113,8 @@ class Client:
             for written in self._engine().write([prompt for _, prompt in asked]):
                 index, prompt = asked[written.index]
                 answer = reasoning.answer(prompt.text, written.text, prompt.ends)
-                may_have_stopped = prompt.stop and not written.reached_limit
-                if (
-                    may_have_stopped
-                    and not answer.graded.strip()
-                    and reasoning.may_precede_answer(prompt.text, written.text)
-                ):
+                stopped_early = prompt.stop and not written.reached_limit and not answer.graded.strip()
+                if stopped_early and reasoning.may_precede_answer(prompt.text, written.text):
                     # Stop strings are meant for the answer. With the same seed, the reasoning is continued.
                     waiting[index] = replace(prompt, stop=())
                     continue
