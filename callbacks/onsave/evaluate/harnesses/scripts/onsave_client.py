@@ -12,7 +12,7 @@ from typing import Any
 Json = dict[str, Any]
 
 
-class Answer(str):
+class GradedText(str):
     """The part of an answer that is graded."""
 
     whole = ""  # with its reasoning
@@ -23,7 +23,7 @@ def render(messages: list[Json], add_generation_prompt: bool = True) -> str:
     return _ask("render", messages=messages, add_generation_prompt=add_generation_prompt)
 
 
-def generate(questions: list[Json]) -> list[list[Answer]]:
+def generate(questions: list[Json]) -> list[list[GradedText]]:
     """The samples of each question, which has the fields of the client's `Question`."""
     return [[_answer(**sample) for sample in samples] for samples in _ask("generate", questions=questions)]
 
@@ -38,8 +38,8 @@ def score_texts(texts: list[str]) -> list[float]:
     return _ask("score_texts", texts=texts)
 
 
-def _answer(graded: str, whole: str) -> Answer:
-    answer = Answer(graded)
+def _answer(graded: str, whole: str) -> GradedText:
+    answer = GradedText(graded)
     answer.whole = whole
     return answer
 

@@ -31,7 +31,7 @@ class ClientLM(LM):
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         return client.render(chat_history, add_generation_prompt)
 
-    def generate_until(self, requests: list[Any]) -> list[list[client.Answer]]:
+    def generate_until(self, requests: list[Any]) -> list[list[client.GradedText]]:
         """Unlike lm-eval's models, it gives a list of samples for each request."""
         samples, questions = OPTIONS["samples"], []
         asked: Counter[str] = Counter()  # a task with `repeats` lists a request several times
