@@ -1,6 +1,6 @@
 """`onsave.Benchmark`: a benchmark that is a Python function.
 
-Stored pickles may refer to the class by this module's name, and to its attributes, so these cannot be renamed.
+A stored pickle may hold an instance, so the names of its attributes are part of that format.
 """
 
 import copy

@@ -1,6 +1,6 @@
 """The model that a benchmark scores. Its facts (size, dtype, heads) come from `stores/model_facts.py`.
 
-Stored pickles may refer to `Revision` by this module's name, so it cannot move.
+A stored pickle may name this class and its module, so both names are part of that format.
 """
 
 from collections.abc import Mapping

@@ -61,6 +61,10 @@ class Save:
     context: RunContext = RunContext()
     on_change: Callable[["Save"], None] | None = field(default=None, compare=False, repr=False)
     _jobs: dict[str, BenchmarkJob] | None = field(default=None, init=False, compare=False, repr=False)
+    # By benchmark: each job with all that it follows from. A new record then costs little also among many benchmarks.
+    _derived: dict[str, tuple[object, BenchmarkJob]] = field(
+        default_factory=dict, init=False, compare=False, repr=False
+    )
 
     @classmethod
     def of(cls, folder: Path, record: SaveRecord) -> Self:
@@ -246,14 +250,26 @@ class Save:
             elif type(record) is Request:
                 found[record.benchmark][0].append(record)
         order = [name for name in plans if name in found] + sorted(found.keys() - plans.keys())
-        return {name: self._job(name, state, *found[name]) for name in order}
+        context = self.context
+        for name in order:
+            basis = (
+                found[name],
+                state,
+                plans.get(name),
+                context.measures.get(name),
+                context.benchmarks.get(name),
+                context.scheduler_reasons,
+            )
+            if name not in self._derived or self._derived[name][0] != basis:
+                self._derived[name] = (basis, self._job(name, state, *found[name]))
+        return {name: self._derived[name][1] for name in order}
 
     def _job(
         self, name: str, state: CheckpointState, requests: list[Request], attempts: list[Attempt], results: list[Result]
     ) -> BenchmarkJob:
-        requests.sort(key=lambda request: request.number)
-        attempts.sort(key=lambda attempt: attempt.benchmarks[name].number)
-        results.sort(key=lambda result: result.number)
+        requests = sorted(requests, key=lambda request: request.number)
+        attempts = sorted(attempts, key=lambda attempt: attempt.benchmarks[name].number)
+        results = sorted(results, key=lambda result: result.number)
         measure = self.context.measures.get(name)
         current = [result for result in results if not (measure and why_different(result.measure, measure))]
         first = _first_request(name, self.record.plans.get(name, ""))

@@ -149,7 +149,12 @@ def _fetch_state(ledger: Ledger, settings: Settings, store: Store) -> None:
     is_newer = on_disk is None or (on_disk < manifest.step and manifest.save_id not in abandoned_saves(folders))
     if is_newer:
         _download_state(store, branch, head.commit, manifest, ledger.output_dir)
-    take_up_from_repo(ledger, settings, store, manifest, is_resumed=is_newer)
+    try:  # also if the state is not newer: another disk may have published revisions
+        take_up_from_repo(ledger, settings, store, manifest, is_resumed=is_newer)
+    except StoreUnavailable as error:
+        if is_newer or not ledger.exists():
+            raise
+        logger.warning(f"the Hub could not be asked for revisions from another disk: {error}.")
 
 
 def _download_state(store: Store, branch: str, commit: str, manifest: Manifest, output_dir: Path) -> None:

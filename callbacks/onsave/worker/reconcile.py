@@ -107,7 +107,8 @@ def _wait_for(ledger: Ledger, goal: Goal, timeout: float | None, show: Callable[
         if (progress := ledger.progress.read()) != last_progress or backlog.waits_for_jobs(goal):
             last_progress, progress_at = progress, time.monotonic()
             continue
-        limit = stored_settings(backlog.view.run.settings).drain_timeout if timeout is None else timeout
+        stored = {key: value for key, value in backlog.view.run.settings.items() if key == "drain_timeout"}
+        limit = stored_settings(stored).drain_timeout if timeout is None else timeout
         if time.monotonic() - progress_at > limit:
             return False
     return True
