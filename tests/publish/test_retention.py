@@ -1,11 +1,17 @@
+import shutil
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from onsave.checkpoints.layout import folders_in
+from onsave.ledger.ledger import Ledger
 from onsave.publish import retention
 from onsave.publish.retention import Candidate, why_kept
+from onsave.scoring.requests import request_job
 from onsave.settings.run import Keep
+from onsave.stores.local import LocalStore
 from tests.support import runs
 from tests.support.rig import value_in
 from tests.support.runs import REPO, branch, probe
@@ -149,3 +155,50 @@ def test_keep_under_a_trainer(out):
     runs.run(out, keys, {"max_steps": 6, "save_steps": 1})
     assert list(folders_in(out)) == [3, 6]
     runs.assert_right_revisions(out, range(1, 7))
+
+
+@pytest.mark.parametrize("meanwhile", ["the policy is removed", "a job is asked for"])
+def test_a_deletion_is_decided_after_the_upload_and_not_before(rig, monkeypatch, meanwhile):
+    run = saved(rig(benchmarks=[probe(every=5)], keep_revisions={"last": 1}), [1])
+    run.upload()
+    run.save(2)
+    commit = LocalStore.commit
+
+    def slowly(*args):
+        other = Ledger(run.out)
+        if meanwhile == "a job is asked for":
+            request_job(other, other.read().saves[0], "probe", other.read().benchmarks["probe"].plan)
+        else:
+            other.write_run(replace(other.read_run(), settings=other.read_run().settings | {"keep_revisions": None}))
+        return commit(*args)
+
+    monkeypatch.setattr(LocalStore, "commit", slowly)
+    run.upload()
+    assert run.states() == [(1, "published"), (2, "published")]
+
+
+@pytest.mark.parametrize(("killed", "state"), [("before", "published"), ("after", "pruned")])
+def test_a_deletion_that_was_killed_is_on_record_also_without_the_policy(rig, monkeypatch, killed, state):
+    run, delete = saved(rig(keep_revisions={"last": 1}), [1, 2]), LocalStore.delete
+
+    def die(*args):
+        if killed == "after":
+            delete(*args)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(LocalStore, "delete", die)
+        run.upload()
+    run.restart(2, keep_revisions=None).upload()
+    assert run.entry(1).state == state
+
+
+def test_the_best_branch_moves_on_after_a_copy_has_made_a_folder_of_it(rig):
+    run = saved(rig(benchmarks=[probe()], best_branch={"by": "probe/m"}), [1])
+    run.score(SCORES)
+    run.upload()
+    (best := run.ledger.revisions / "main-best").unlink()
+    shutil.copytree(run.ledger.revisions / branch(1), best)
+    saved(run, [2]).score(SCORES)
+    run.upload()
+    assert value_in((best / "model.safetensors").read_bytes()) == 2

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from onsave.base.files import files_in
-from onsave.scores.items import InvalidItems, NoItems, keep_items, read_items, read_lines
+from onsave.scores.items import InvalidItems, NoItems, keep_items, keep_written_items, read_items, read_lines
 from tests.support.benchmarks import kept_answers
 
 
@@ -122,3 +122,10 @@ def test_the_items_of_a_job_without_a_score_are_not_kept(rig):
     (folder / "result.json").unlink()
     run.dispatch()
     assert (run.entry(1).jobs["b"].state, (folder / "item-scores.npz").exists()) == ("failed", False)
+
+
+def test_a_line_past_the_limit_is_refused_without_being_read(tmp_path):
+    with (tmp_path / "items.jsonl").open("wb") as file:
+        file.write(b'{"id": 1, "scores": {}}\n[')
+        file.truncate(2**36)  # sparse
+    assert "line 2 of items.jsonl is not valid: it is longer than 32 MiB" in keep_written_items(tmp_path)

@@ -78,3 +78,9 @@ def test_a_benchmark_may_still_be_named_averages_in_a_run_without_any(rig):
     (run := rig(benchmarks=[probe("averages")], best_branch={"by": "averages/m"})).restart(0).save(1)
     run.score({1: 0.5})
     assert run.ledger.read().saves[0].all_scores() == {"averages": {"m": 0.5}}
+
+
+def test_the_average_of_huge_scores_is_finite(rig, cli):
+    (run := rig(benchmarks=[probe("a"), probe("b")], averages={"both": ["a/m", "b/m"]})).save(1)
+    run.score({1: 1.5e308})
+    assert run.entry(1).score("averages/both") == 1.5e308 and cli("report", run.out)[0] == 0

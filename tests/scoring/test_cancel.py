@@ -243,3 +243,11 @@ def test_on_ray_a_running_a_waiting_and_a_held_job_are_cancelled_and_no_other(ra
 
     assert command("bench", run.out, "--step", 1, "--wait")[0] == 0
     assert list(states(run).values()) == ["done", "cancelled", "cancelled", "done"]
+
+
+@pytest.mark.parametrize("arguments", [["bench", "--force"], ["cancel"]])
+def test_a_copy_of_the_run_cancels_none_of_the_originals_jobs(run, cli, tmp_path, arguments):
+    run.score({})
+    originals = run.queue.active()
+    cli(arguments[0], run.copy_to(tmp_path / "copy").out, *arguments[1:])
+    assert run.queue.active()[:4] == originals and len(originals) == 4

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
@@ -10,8 +11,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from onsave.base.errors import OnsaveError
+from onsave.base.errors import BadInput, OnsaveError
 
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+]+:/")  # a `Path` has lost its second slash
 NFS_PATIENCE = 90  # seconds; NFS may hide another host's new file for 60
 
 
@@ -24,6 +26,8 @@ class DamagedFile(UnreadableFile):
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
+    if (url := _URL.match(os.fspath(path))) and not Path(url[0]).exists():
+        raise BadInput(f"{url[0]}/... is a URL. Give a path on this machine.")
     try:
         return Path(path).expanduser()
     except RuntimeError:  # "~name" of no known user is an ordinary name
@@ -139,7 +143,7 @@ def remove_folder(path: Path) -> None:
 
 def remove_temporary_folders(folder: Path, of: str = "*") -> None:
     """Delete the temporary folders that a killed process left. The caller must be the only one that makes them."""
-    for temporary in folder.glob(f"_tmp-*-{of}"):
+    for temporary in folder.glob(f"_tmp-{'[0-9a-f]' * 8}-{of}"):
         shutil.rmtree(temporary, ignore_errors=True)
 
 

@@ -1,7 +1,5 @@
 """The work of `onsave bench`, with one function for each origin of the models. Each returns the exit status."""
 
-import os
-import shlex
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,6 +12,7 @@ from onsave.benchmarks.plan import SCHEDULING_KEYS, BenchmarkPlan
 from onsave.checkpoints import layout
 from onsave.checkpoints.listing import complete_checkpoints
 from onsave.cli.config import Config, read_config
+from onsave.cli.folders import open_to_write
 from onsave.intake.external import QUIET_SECONDS, recorded_settings, take_checkpoints, warn_of_mixed_trainings
 from onsave.intake.models import find_models
 from onsave.intake.starting_model import find_starting_model
@@ -22,7 +21,7 @@ from onsave.ledger.backlog import Goal
 from onsave.ledger.ledger import Ledger
 from onsave.ledger.save import Save
 from onsave.ledger.view import RunView
-from onsave.migration.folder import migrate, open_to_read
+from onsave.migration.folder import open_to_read
 from onsave.publish.outcomes import mark_pending
 from onsave.scoring.backfill import Wish, missing_tasks, request_missing, scorable, scripts, view_or_new
 from onsave.scoring.definitions import plans_of_recipe, plans_of_run, require_same_definitions
@@ -69,8 +68,7 @@ class BenchFolder:
 def open_folder(out: Path, recipe: Path | None, options: Options, *, has_model: bool) -> BenchFolder:
     """Checks the arguments against the records. Apart from a migration, this writes nothing."""
     if not options.dry_run:
-        _require_writable(Ledger(out))
-        migrate(Ledger(out))
+        open_to_write(out)
     ledger, selection = open_to_read(out, to_rank=True), options.selection
     view = view_or_new(ledger) if recipe and not ledger.steps.exists() else ledger.read()
     is_unseen = bool(recipe) and not has_model and not stored_settings(view.run.settings).publishes
@@ -195,17 +193,6 @@ def _has_checkpoints(ledger: Ledger, may_come: bool) -> bool:
             "Add --watch if training has not saved yet, or use --model for a single model."
         )
     return found
-
-
-def _require_writable(ledger: Ledger) -> None:
-    nearest = next(path for path in (ledger.root, *ledger.root.parents) if os.path.lexists(path))
-    if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK):
-        return
-    remedy = "Choose a folder that you may write to."
-    if layout.folders_in(ledger.output_dir):
-        links = f"mkdir scores && ln -s {shlex.quote(str(ledger.output_dir))}/checkpoint-* scores/"
-        remedy = f"Link the checkpoints into a folder of your own, and give that folder instead:\n{links}"
-    raise BadInput(f"{nearest} cannot be written to, and onsave keeps its records and scores there. {remedy}")
 
 
 def _require_revisions(view: RunView, selection: Selection) -> None:

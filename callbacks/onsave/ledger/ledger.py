@@ -15,6 +15,7 @@ from onsave.ledger.cache import ChangeLog, RecordCache
 from onsave.ledger.heartbeat import Heartbeat
 from onsave.ledger.notes import (
     Activity,
+    DeletionNote,
     FinalModelRequest,
     NotifyNote,
     PolicyNote,
@@ -48,7 +49,7 @@ from onsave.ledger.records import (
 from onsave.ledger.save import SAVE_FILE, UPLOAD_FILE, Save
 from onsave.ledger.view import RunRecords, RunView
 
-Note = TypeVar("Note", FinalModelRequest, StateUpload, WorkerNote, PolicyNote, NotifyNote, SchedulerNote)
+Note = TypeVar("Note", FinalModelRequest, StateUpload, WorkerNote, PolicyNote, NotifyNote, SchedulerNote, DeletionNote)
 
 ACTIVITY_SECONDS = 5
 
@@ -107,6 +108,7 @@ class Ledger:
         self.policies = NoteFile(self.root / "showcase.json", PolicyNote, self.changes)
         self.notified = NoteFile(self.root / "notified.json", NotifyNote, self.changes)
         self.scheduler = NoteFile(self.root / SCHEDULER_FILE, SchedulerNote, self.changes)
+        self.deleting = NoteFile(self.root / "deleting.json", DeletionNote, self.changes)
         self._delivered = self.root / "delivered.json"
 
     def exists(self) -> bool:

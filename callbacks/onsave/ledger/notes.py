@@ -72,3 +72,11 @@ class SchedulerNote:
     """Why jobs are waiting to be submitted."""
 
     reasons: dict[str, str] = field(default_factory=dict)  # id of a plan -> what its scheduler last answered
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeletionNote:
+    """The save whose revision is being deleted."""
+
+    step: int
+    save_id: str

@@ -160,6 +160,7 @@ class Attempt:
     name: str  # in the scheduler, and of its folder
     sequence: int  # rises with each attempt of the run
     run_id: str  # of the run that submitted it. A copy of the output folder may have become another run
+    output_dir: str = ""  # from where it was submitted
     benchmarks: dict[str, Assignment]
     state: Literal["submitting", "submitted", "running", "succeeded", "failed", "cancelled", "lost"] = "submitting"
     scheduler: str = ""

@@ -1,6 +1,7 @@
 """One save of one step, and all that its records say has happened to it."""
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -337,7 +338,7 @@ class Save:
 
     def _mean(self, parts: list[str]) -> float | None:
         scores = [score for part in parts if (score := self.score(part)) is not None]
-        return math.fsum(scores) / len(parts) if len(scores) == len(parts) else None
+        return statistics.mean(scores) if len(scores) == len(parts) else None
 
 
 @cache

@@ -191,6 +191,7 @@ class _Converter:
             number, fields = number - 1, {"state": "lost", "counts_as_retry": False}
         if name and state in UNFINISHED:
             fields["can_start"] = not names_a_moved_module(folder / "jobs" / name)
+        run = self.converted.run
         if number >= 0 and (name or state != "done"):
             assignment = {
                 "request": request,
@@ -200,7 +201,7 @@ class _Converter:
                 "folder": name,
             }
             fields |= {"name": name or f"not-submitted-{id_of(benchmark)}-{number}", "sequence": sequence}
-            fields |= {"run_id": self.converted.run.run_id, "benchmarks": {benchmark: assignment}}
+            fields |= {"run_id": run.run_id, "output_dir": run.output_dir, "benchmarks": {benchmark: assignment}}
             yield record_from(fields, Attempt, str(folder))
         if state == "done":
             fields = {"scores": {}} | {

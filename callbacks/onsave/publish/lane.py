@@ -75,7 +75,10 @@ class PublishLane:
                 blocked = []
         if not state_first:
             self._upload_state(view)
-        if not (last_pass or self._policy_throttle.is_ready):
+        settings = view.run.settings  # the uploads may have taken hours, and the next pass takes up new settings
+        if self._ledger.cache.update(view).run.settings != settings or not (
+            last_pass or self._policy_throttle.is_ready
+        ):
             return True
         if last_pass or time.monotonic() >= self._retry_policies_at:
             with self._policy_throttle.timed():
@@ -136,7 +139,7 @@ class PublishLane:
         try:
             if not self._is_copy:  # a copy's branches are the original's, whose records decide
                 self._score_card.update(view, last_pass)
-                prune_revisions(self._ledger, view, self._settings, self._store)
+                prune_revisions(self._ledger, lambda: self._ledger.cache.update(view), self._store)
         except OnsaveError as error:
             logger.warning(f"the score card, best branch or keep_revisions could not be brought up to date: {error}")
             self._retry_policies_at = time.monotonic() + max(300, getattr(error, "retry_after", 0))

@@ -1,7 +1,7 @@
 """Applies `keep` to checkpoint folders, and `keep_revisions` to the store."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,9 +13,11 @@ from onsave.checkpoints.identity import save_in
 from onsave.checkpoints.listing import first_resumable_step, newest_first
 from onsave.ledger.job import UNFINISHED
 from onsave.ledger.ledger import Ledger
+from onsave.ledger.notes import DeletionNote
 from onsave.ledger.save import Save, parts_of
 from onsave.ledger.view import RunView, mode_of
 from onsave.publish.outcomes import record_deletion
+from onsave.settings.parse import stored_settings
 from onsave.settings.run import Keep, Ranking, Settings, is_due
 from onsave.stores.store import Store
 
@@ -101,13 +103,34 @@ def delete_checkpoints(folders: list[Path]) -> None:
         logger.debug(f"deleted {folder}, which the keep policy does not keep")
 
 
-def prune_revisions(ledger: Ledger, view: RunView, settings: Settings, store: Store) -> None:
-    for save in [save for save, reasons in why_revisions_are_kept(view, settings, store) if not reasons]:
+def prune_revisions(ledger: Ledger, read_now: Callable[[], RunView], store: Store) -> None:
+    """Each deletion is decided on the records and the policy as they are then."""
+    _finish_deletion(ledger, store)
+    while True:
+        view = read_now()
+        kept = (
+            why_revisions_are_kept(view, stored_settings(view.run.settings), store)
+            if view.run.settings.get("keep_revisions")
+            else []
+        )
+        if (save := next((save for save, reasons in kept if not reasons), None)) is None:
+            return
         head = store.head(save.record.revision)
         if head and head.commit == save.commit:  # leave a branch that somebody else has committed to
+            ledger.deleting.write(DeletionNote(step=save.step, save_id=save.record.save_id))
             store.delete(save.record.revision)
             logger.debug(f"deleted the revision {save.record.revision}, which keep_revisions does not keep")
         record_deletion(ledger, save)
+        ledger.deleting.remove()
+
+
+def _finish_deletion(ledger: Ledger, store: Store) -> None:
+    """After a process was killed while it deleted a revision: record the deletion, if it took place."""
+    if note := ledger.deleting.read():
+        for save in ledger.read_step(note.step):
+            if save.record.save_id == note.save_id and store.holds(save.place) and not store.head(save.record.revision):
+                record_deletion(ledger, save)
+        ledger.deleting.remove()
 
 
 def _mode_of(ranking: Ranking, view: RunView | None) -> str:

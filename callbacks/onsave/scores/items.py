@@ -13,11 +13,11 @@ import zipfile
 import zlib
 from array import array
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from io import BytesIO
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
@@ -32,6 +32,7 @@ from onsave.scores.result import ITEM_SCORES, WRITTEN_ITEMS, is_finite
 
 ANSWERS = "items.jsonl.gz"
 QUESTION = "_question"  # in a harness's answer: its `input` before the chat template. Only its checksum is kept
+_LONGEST_LINE = 32 * 2**20
 _MEMBER_BYTES = 2**15
 _EXAMPLE = 'Write one object on each line, such as {"id": "17", "scores": {"accuracy": 1}}.'
 _OPTIONAL = ("item_question",)
@@ -69,10 +70,10 @@ class ItemScores:
 class Items:
     """The answers of one job."""
 
-    texts: Path | bytes  # the compressed file, or its content if the job is not collected yet
+    texts: Path  # the compressed file, or the program's own if the job is not collected yet
     ids: list[str]
     counts: dict[str, int]  # of the items that have each metric
-    read_arrays: Callable[[Iterable[str]], Arrays]  # see `_compress`
+    read_arrays: Callable[[Iterable[str]], Arrays]  # see `_index`
     _arrays: Arrays = field(default_factory=dict)
     _scores: dict[str, ItemScores] = field(default_factory=dict)
 
@@ -107,7 +108,7 @@ class Items:
         found: dict[str, int] = {}
         with (
             suppress(*_READ_ERRORS),
-            gzip.open(self.texts if isinstance(self.texts, Path) else BytesIO(self.texts)) as file,
+            gzip.open(self.texts) as file,
         ):
             for answer in map(json.loads, file):
                 if answer["id"] not in found:
@@ -122,10 +123,14 @@ class Items:
         own = np.flatnonzero((self._arrays["answer_item"] == _position(self.ids, item)).take(answers))
         chosen = answers[own[values[own].argmax() if highest else values[own].argmin()]]
         try:
-            with self.texts.open("rb") if isinstance(self.texts, Path) else BytesIO(self.texts) as file:
+            with self.texts.open("rb") as file:
                 file.seek(self._arrays["answer_member"][chosen])
-                lines = islice(gzip.GzipFile(fileobj=file), int(self._arrays["answer_line"][chosen]), None)
-                return json.loads(next(lines, b""))
+                lines = islice(
+                    gzip.GzipFile(fileobj=file) if self.texts.name == ANSWERS else file,
+                    int(self._arrays["answer_line"][chosen]),
+                    None,
+                )
+                return json.loads(_as_line(json.loads(next(lines, b""))))
         except _READ_ERRORS as error:
             raise InvalidItems(f"{ANSWERS} cannot be read: {error}") from None
 
@@ -175,7 +180,7 @@ def keep_items(folder: Path, answers: Iterable[Any]) -> str | None:
     try:
         try:
             with atomic_file(folder / ANSWERS) as temporary, temporary.open("wb") as file:
-                header, arrays = _compress(answers, file)
+                header, arrays = _index(_compressed(answers, file))
         except InvalidItems as error:
             header, arrays = {"error": str(error)}, {}  # so that reports give the reason, and do not parse it again
         encoded = np.frombuffer(json.dumps({"format": versions.ITEM_SCORES, **header}).encode(), np.uint8)
@@ -187,13 +192,20 @@ def keep_items(folder: Path, answers: Iterable[Any]) -> str | None:
 
 
 def read_lines(path: Path) -> Iterator[Answer]:
+    return (answer for _, answer in _located_lines(path))
+
+
+def _located_lines(path: Path) -> Iterator[tuple[int, Answer]]:
+    """Each answer with the position of its line."""
     with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            if line.strip():
-                try:
-                    yield _validated(_parsed(line))
-                except (ValueError, RecursionError) as error:
-                    raise InvalidItems(f"line {number} of {path.name} is not valid: {error}. {_EXAMPLE}") from None
+        for number, line in enumerate(iter(partial(file.readline, _LONGEST_LINE + 1), b""), 1):
+            try:
+                if len(line) > _LONGEST_LINE:
+                    raise ValueError(f"it is longer than {_LONGEST_LINE // 2**20} MiB")
+                if line.strip():
+                    yield file.tell() - len(line), _validated(_parsed(line))
+            except (ValueError, RecursionError) as error:
+                raise InvalidItems(f"line {number} of {path.name} is not valid: {error}. {_EXAMPLE}") from None
 
 
 def _parsed(line: bytes) -> Any:
@@ -216,17 +228,30 @@ def _validated(given: Any) -> Answer:
     return {**given, "id": str(given["id"]), "scores": {name: float(value) for name, value in scores.items()}}
 
 
-def _compress(answers: Iterable[Answer], file: IO[bytes]) -> tuple[dict[str, Any], Arrays]:
-    """Write the answers, and return the content of the scores file. An array's name begins with what its rows are."""
+def _compressed(answers: Iterable[Answer], file: IO[bytes]) -> Iterator[tuple[int, int, Answer]]:
+    """Write the answers. Each is yielded with the position of its gzip member, and its line in that."""
+    lines, samples = list[bytes](), Counter[str]()
+    size = offset = 0
+    for answer in answers:
+        yield offset, len(lines), answer
+        row = {"id": answer["id"], "sample": samples[answer["id"]], **answer, "format": versions.ANSWERS}
+        row.pop(QUESTION, None)
+        samples[answer["id"]] += 1
+        lines.append(_as_line(row))
+        if (size := size + len(lines[-1])) >= _MEMBER_BYTES:
+            offset += file.write(_member(lines))
+            lines, size = [], 0
+    file.write(_member(lines))
+
+
+def _index(answers: Iterable[tuple[int, int, Answer]]) -> tuple[dict[str, Any], Arrays]:
+    """The content of the scores file. An array's name begins with what its rows are."""
     numbers: dict[str, int] = {}  # of the items, in the order in which they come
     metrics: dict[str, tuple[array[int], array[float]]] = {}  # the answers that have each, and their scores
-    samples, targets, questions = array("I"), array("I"), array("I")  # by item
+    targets, questions = array("I"), array("I")  # by item
     items, members, places = array("I"), array("Q"), array("I")  # by answer
-    lines: list[bytes] = []
-    size = offset = 0
-    for index, answer in enumerate(answers):
-        if (item := numbers.setdefault(answer["id"], len(numbers))) == len(samples):
-            samples.append(0)
+    for index, (member, line, answer) in enumerate(answers):
+        if (item := numbers.setdefault(answer["id"], len(numbers))) == len(targets):
             targets.append(_checksum(answer.get("target")))
             questions.append(_checksum(answer.get(QUESTION, answer.get("input"))))
         for name, value in answer["scores"].items():
@@ -234,16 +259,8 @@ def _compress(answers: Iterable[Answer], file: IO[bytes]) -> tuple[dict[str, Any
             scored.append(index)
             values.append(value)
         items.append(item)
-        places.append(len(lines))
-        members.append(offset)
-        row = {"id": answer["id"], "sample": samples[item], **answer, "format": versions.ANSWERS}
-        row.pop(QUESTION, None)
-        samples[item] += 1
-        lines.append(json.dumps(row, ensure_ascii=False).encode(errors="replace") + b"\n")
-        if (size := size + len(lines[-1])) >= _MEMBER_BYTES:
-            offset += file.write(_member(lines))
-            lines, size = [], 0
-    file.write(_member(lines))
+        places.append(line)
+        members.append(member)
 
     ids = sorted(numbers, key=_order)
     order = np.array([numbers[name] for name in ids], np.int64)
@@ -269,6 +286,11 @@ def _position(ids: list[str], item: str) -> int:
     return bisect_left(ids, _order(item), key=_order)
 
 
+def _as_line(answer: Answer) -> bytes:
+    """This replaces lone surrogates, which no terminal or page can show."""
+    return json.dumps(answer, ensure_ascii=False).encode(errors="replace") + b"\n"
+
+
 def _member(lines: list[bytes]) -> bytes:
     return gzip.compress(b"".join(lines), compresslevel=6, mtime=0)
 
@@ -280,8 +302,8 @@ def _checksum(target: Any) -> int:
 @lru_cache(maxsize=24)
 def _load(path: Path, version: tuple[int, int]) -> Items:
     if path.name == WRITTEN_ITEMS:
-        header, arrays = _compress(read_lines(path), texts := BytesIO())
-        return Items(texts.getvalue(), header["ids"], header["counts"], lambda _: arrays)
+        header, arrays = _index((start, 0, answer) for start, answer in _located_lines(path))
+        return Items(path, header["ids"], header["counts"], lambda _: arrays)
     header = _read_header(path, version)
     if "error" in header:
         raise InvalidItems(f"its items were not kept: {header['error']}")

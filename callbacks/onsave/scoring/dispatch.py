@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from itertools import islice
+from pathlib import Path
 
 from onsave.base.errors import OnsaveError
 from onsave.base.files import id_of
@@ -37,7 +38,7 @@ class DispatchLane:
     label = "submitting and collecting jobs"
 
     def __init__(self, ledger: Ledger, open_scheduler: Callable[[Settings], Scheduler]) -> None:
-        self._ledger = ledger
+        self._ledger, self._output_dir = ledger, str(ledger.output_dir.resolve())
         self._plan = cache(lambda plan_id: BenchmarkPlan.parse(ledger.read_plan(plan_id)))
         self._scheduling = cache(lambda plan_id: json.dumps(self._plan(plan_id).stored()["scheduling"]))
         self._open_scheduler = open_scheduler
@@ -99,9 +100,9 @@ class DispatchLane:
         """End what no scheduler can be asked about."""
         for save in view.having(Has.OPEN_ATTEMPT):
             for attempt in save.open_attempts:
-                if attempt.run_id != view.run.run_id:  # that run's job must not be cancelled
+                if self._is_the_originals(view, save, attempt):  # that job must not be cancelled
                     record_attempt(
-                        self._ledger, save, withdrawn(attempt, "it belongs to the run that this one was copied from")
+                        self._ledger, save, withdrawn(attempt, "it belongs to the folder that this one was copied from")
                     )
                 elif error := self._why_unreadable(plan_of(attempt)):
                     record_attempt(self._ledger, save, replace(attempt, state="failed", error=error))
@@ -109,6 +110,16 @@ class DispatchLane:
             if error := self._why_unreadable(plan):
                 for save, job in _unsubmitted(view, {plan}):
                     record_attempt(self._ledger, save, _never_submitted(view, job, error))
+
+    def _is_the_originals(self, view: RunView, save: Save, attempt: Attempt) -> bool:
+        """Whether this folder was copied with the attempt. Its job writes into the original, and belongs to that."""
+        if attempt.run_id != view.run.run_id:
+            return True
+        if attempt.output_dir in ("", self._output_dir):
+            return False
+        with suppress(OSError):  # the folder was moved, or another host has it under another path
+            return not Ledger(Path(attempt.output_dir)).folder_of(save.step, save.record.save_id).samefile(save.folder)
+        return False
 
     def _why_unreadable(self, plan_id: str) -> str | None:
         try:

@@ -40,6 +40,7 @@ class Task:
             name=name,
             sequence=view.last_attempt + 1,
             run_id=view.run.run_id,
+            output_dir=str(view.root.parent.resolve()),
             benchmarks={self.benchmark: assignment},
             scheduler=self.plan.scheduling.scheduler,
             reads_export=self.save.export_is_unchanged(),

@@ -164,6 +164,8 @@ class LocalStore:
         remove_folder(old)
 
     def point(self, branch: str, source: str, commit: str) -> None:
+        if not (self._root / branch).is_symlink():  # a copy of the run may have made a folder of the link
+            remove_folder(self._root / branch)
         with atomic_file(self._root / branch, durable=False) as link:
             link.symlink_to(source)
 

@@ -42,7 +42,9 @@ class MaintenanceLane:
         final_model.export_if_ready(self._ledger, self._settings)
         self._drop_outdated_states(view)
         self._remove_used_exports(view)
-        may_prune = last_pass or self._keep_throttle.is_ready
+        settings = view.run.settings  # the export may have taken long, and the next pass takes up new settings
+        is_current = self._ledger.cache.update(view).run.settings == settings
+        may_prune = is_current and (last_pass or self._keep_throttle.is_ready)
         if self._settings.keep and may_prune:
             with self._keep_throttle.timed():
                 prune_checkpoints(self._ledger.output_dir, self._settings.keep, view)

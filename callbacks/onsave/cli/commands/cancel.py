@@ -6,9 +6,8 @@ import typer
 
 from onsave.base.errors import Exit
 from onsave.base.logging import counted, logger, logging_to
+from onsave.cli.folders import open_to_write
 from onsave.cli.options import Benchmarks, Out, Steps
-from onsave.ledger.ledger import Ledger
-from onsave.migration.folder import migrate
 from onsave.scoring.selection import Selection
 
 
@@ -17,8 +16,7 @@ def cancel(out: Out, step: Steps = None, benchmark: Benchmarks = None) -> None:
     from onsave.jobs.schedulers import open_scheduler
     from onsave.scoring.cancel import cancel_jobs
 
-    ledger, selection = Ledger(out), Selection(step or (), benchmark or ())
-    migrate(ledger)
+    ledger, selection = open_to_write(out), Selection(step or (), benchmark or ())
     with logging_to(ledger.worker_log):
         jobs = cancel_jobs(ledger, selection, open_scheduler)
     for save, job in jobs:

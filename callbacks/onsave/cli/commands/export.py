@@ -45,6 +45,7 @@ def export(
 ) -> None:
     """Turn a plain, FSDP or DeepSpeed checkpoint into a folder that from_pretrained loads, or average several."""
     from onsave.export import model as exporter
+    from onsave.export.destination import new_folder
 
     *checkpoints, dest = paths
     if not checkpoints:
@@ -53,15 +54,16 @@ def export(
     local = {name: _local_folder(name) for name in checkpoints}
     _check_dest(dest, target, local)
     folders = {name: folder or _download(name) for name, folder in local.items()}
-    if len(checkpoints) == 1 and not merge_adapter:
-        (folder,) = folders.values()
-        with _no_garbage_collection():
-            exporter.export(folder, target, base=base or _template_near(folder), dtype=dtype, hashes=False)
-    else:
-        from onsave.export.combine import combine
+    with new_folder(target) as staging:
+        if len(checkpoints) == 1 and not merge_adapter:
+            (folder,) = folders.values()
+            with _no_garbage_collection():
+                exporter.export(folder, staging, base=base or _template_near(folder), dtype=dtype, hashes=False)
+        else:
+            from onsave.export.combine import combine
 
-        sources = [_source(name, folders[name], is_on_hub=not local[name]) for name in checkpoints]
-        combine(sources, target, base=base, dtype=dtype, merge_adapters=merge_adapter)
+            sources = [_source(name, folders[name], is_on_hub=not local[name]) for name in checkpoints]
+            combine(sources, staging, base=base, dtype=dtype, merge_adapters=merge_adapter)
     what = f"the average of {len(checkpoints)} checkpoints" if len(checkpoints) > 1 else local[checkpoints[0]]
     logger.info(f"exported {what or checkpoints[0]} to {target}")
 

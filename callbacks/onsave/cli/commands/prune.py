@@ -7,9 +7,9 @@ import typer
 
 from onsave.base.errors import BadInput
 from onsave.base.logging import logging_to
+from onsave.cli.folders import open_to_write
 from onsave.cli.options import Out
-from onsave.ledger.ledger import Ledger
-from onsave.migration.folder import migrate, open_to_read
+from onsave.migration.folder import open_to_read
 from onsave.report.text import printable
 from onsave.scoring.collect import show_uncollected
 
@@ -31,7 +31,7 @@ def prune(
     from onsave.stores.registry import open_store
 
     if yes:
-        migrate(Ledger(out))
+        open_to_write(out)
     view = show_uncollected((ledger := open_to_read(out, to_rank=True)).read())
     if given := read_config(config, ledger, view, sets_jobs=False) if config else None:
         view = view.with_run(given.applied_to(view.run))
@@ -48,14 +48,14 @@ def prune(
     if deletes_revisions and (original := original_of(ledger, store)):
         raise BadInput(f"{out} is a copy of {original}, and the revisions are that run's. Prune that folder instead.")
     with logging_to(ledger.worker_log):
+        if yes and given:
+            given.store(ledger, view.run)
         if yes:
             retention.delete_checkpoints([folder for folder, reasons in folders.items() if not reasons])
         if deletes_revisions:
             store.set_timeouts()
             with lane_lease(ledger.root, PublishLane.name):
-                retention.prune_revisions(ledger, view, settings, store)
-        if yes and given:
-            given.store(ledger, view.run)
+                retention.prune_revisions(ledger, lambda: show_uncollected(ledger.cache.update()), store)
     verdicts = [*folders.items(), *((f"revision {save.record.revision}", reasons) for save, reasons in revisions)]
     for name, reasons in verdicts:
         deleted = f"{'deleted' if yes else 'would delete'} {name}"

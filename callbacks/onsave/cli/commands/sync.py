@@ -3,9 +3,9 @@ from typing import Annotated
 import typer
 
 from onsave.base.errors import Exit
+from onsave.cli.folders import open_to_write
 from onsave.cli.options import Out, Wait
 from onsave.ledger.backlog import Goal
-from onsave.ledger.ledger import Ledger
 
 
 def sync(
@@ -26,7 +26,7 @@ def sync(
 
     goal = Goal.ALL_JOBS_ENDED if wait else Goal.SUBMITTED
     if watch:
-        backlog = watch_run(Ledger(out), timeout=timeout, retry_failed=retry_failed)
+        backlog = watch_run(open_to_write(out), timeout=timeout, retry_failed=retry_failed)
     else:
-        backlog = sync_run(Ledger(out), goal, timeout=timeout, retry_failed=retry_failed)
+        backlog = sync_run(open_to_write(out), goal, timeout=timeout, retry_failed=retry_failed)
     raise typer.Exit(Exit.FAILED if is_destination_empty(backlog) else backlog.exit_status())
