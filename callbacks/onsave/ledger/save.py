@@ -1,6 +1,7 @@
 """One save of one step, and all that its records say has happened to it."""
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -61,6 +62,10 @@ class Save:
     context: RunContext = RunContext()
     on_change: Callable[["Save"], None] | None = field(default=None, compare=False, repr=False)
     _jobs: dict[str, BenchmarkJob] | None = field(default=None, init=False, compare=False, repr=False)
+    # By benchmark: each job with all that it follows from. A new record then costs little also among many benchmarks.
+    _derived: dict[str, tuple[object, BenchmarkJob]] = field(
+        default_factory=dict, init=False, compare=False, repr=False
+    )
 
     @classmethod
     def of(cls, folder: Path, record: SaveRecord) -> Self:
@@ -246,14 +251,26 @@ class Save:
             elif type(record) is Request:
                 found[record.benchmark][0].append(record)
         order = [name for name in plans if name in found] + sorted(found.keys() - plans.keys())
-        return {name: self._job(name, state, *found[name]) for name in order}
+        context = self.context
+        for name in order:
+            basis = (
+                found[name],
+                state,
+                plans.get(name),
+                context.measures.get(name),
+                context.benchmarks.get(name),
+                context.scheduler_reasons,
+            )
+            if name not in self._derived or self._derived[name][0] != basis:
+                self._derived[name] = (basis, self._job(name, state, *found[name]))
+        return {name: self._derived[name][1] for name in order}
 
     def _job(
         self, name: str, state: CheckpointState, requests: list[Request], attempts: list[Attempt], results: list[Result]
     ) -> BenchmarkJob:
-        requests.sort(key=lambda request: request.number)
-        attempts.sort(key=lambda attempt: attempt.benchmarks[name].number)
-        results.sort(key=lambda result: result.number)
+        requests = sorted(requests, key=lambda request: request.number)
+        attempts = sorted(attempts, key=lambda attempt: attempt.benchmarks[name].number)
+        results = sorted(results, key=lambda result: result.number)
         measure = self.context.measures.get(name)
         current = [result for result in results if not (measure and why_different(result.measure, measure))]
         first = _first_request(name, self.record.plans.get(name, ""))
@@ -321,7 +338,7 @@ class Save:
 
     def _mean(self, parts: list[str]) -> float | None:
         scores = [score for part in parts if (score := self.score(part)) is not None]
-        return math.fsum(scores) / len(parts) if len(scores) == len(parts) else None
+        return statistics.mean(scores) if len(scores) == len(parts) else None
 
 
 @cache
