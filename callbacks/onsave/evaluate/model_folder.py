@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from onsave.base import compat
-from onsave.base.errors import OnsaveError
+from onsave.base.errors import BadInput, OnsaveError
 from onsave.base.logging import logger
 from onsave.benchmarks.revision import Revision
 
@@ -88,7 +88,7 @@ def whole_model(local: Revision, scratch: Path, trust_remote_code: bool, dtype: 
 
 def load_trained(local: Revision, dtype: Any = None, **options: Any) -> Any:
     """The model in the class that was trained, or the adapter on its base. `options` are for `from_pretrained`."""
-    from onsave.export.pretrained import DoesNotFit, load_full_model, load_on_base
+    from onsave.export.pretrained import load_full_model, load_on_base
 
     is_adapter = local.facts.get("adapter")
     as_trained = local.facts.get("dtype") if is_adapter else None  # the base may be stored in another dtype
@@ -99,11 +99,11 @@ def load_trained(local: Revision, dtype: Any = None, **options: Any) -> Any:
         return load_on_base(
             Path(local.model), base_model_of(local), revision=local.facts.get("base_revision"), **options
         )
-    except DoesNotFit as error:
+    except BadInput as error:
         what = f"the adapter {local.model} on {local.base_model}" if is_adapter else local.model
         raise OnsaveError(
             f"{what} does not load as the model that was trained, so there is no score: {error}\n"
-            "Score it with a command or a function that builds the model as training did."
+            "If training built the model in a way of its own, score it with a command or a function that does the same."
         ) from None
 
 

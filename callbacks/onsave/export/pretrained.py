@@ -105,8 +105,11 @@ def _classes(names: Iterable[str | None], config: Json, options: Json) -> list[A
     in_own_code = {str(target).rpartition(".")[2]: auto for auto, target in (config.get("auto_map") or {}).items()}
     found = []
     for name in filter(None, names):
-        if name in in_own_code and (options.get("trust_remote_code") or not hasattr(transformers, name)):
+        if name in in_own_code and options.get("trust_remote_code"):
             name = in_own_code[name]
+        elif name in in_own_code and not hasattr(transformers, name) and not found:
+            # For a known model type, an auto class would silently give the class of transformers.
+            raise BadInput(f"its class, {name}, is in the model's own code, which only trust_remote_code allows.")
         found.append(getattr(transformers, name, None))
     return list(dict.fromkeys(filter(None, found)))
 

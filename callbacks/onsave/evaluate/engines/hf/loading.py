@@ -30,7 +30,12 @@ def load_copy(setup: EngineSetup, gpus: Sequence[int]) -> Any:
     local = setup.revision
     if gpus and torch.cuda.is_available():
         torch.cuda.set_device(gpus[0])
-    model = load_trained(local, **loading_options(setup, gpus)).eval()
+    try:
+        model = load_trained(local, **loading_options(setup, gpus)).eval()
+    except TypeError as error:
+        if not (names := [name for name in setup.model_args if f"'{name}'" in str(error)]):
+            raise
+        raise OnsaveError(f'transformers does not take "{names[0]}". Remove it from model_args.') from None
     if local.facts.get("adapter"):
         require_all_values(model)
     if not without_adapter(model).can_generate():
