@@ -88,6 +88,16 @@ def test_the_clients_exit_status_is_the_jobs(tmp_path, model):
     assert nothing_is_left(job)
 
 
+def test_a_cause_in_the_middle_of_the_log_is_shown(tmp_path, model):
+    lines = ["(Api pid=1) WARNING 01-01 [a.py:1] ImportError: harmless", "(Core pid=2) ERROR 01-01 [b.py:2] Traceback:"]
+    lines += ['(Core pid=2) ERROR 01-01 [b.py:2]     raise ValueError("x")']
+    lines += ["(Core pid=2) ERROR 01-01 [b.py:2] torch.OutOfMemoryError: the cause", *["(Api pid=1)   File"] * 50]
+    Path("printed").write_text("\n".join([*lines, "(Api pid=1) RuntimeError: See root cause above."]))
+    server = ["sh", "-c", "cat printed; exit 1", "{model}", "{port}"]
+    output = run(job_for({**PROGRAM, "server": server}, tmp_path, model), status=1)
+    assert output.endswith("root cause above.\nThe first error in that log: torch.OutOfMemoryError: the cause\n")
+
+
 def test_a_server_that_does_not_start_fails_the_job(tmp_path, model, monkeypatch):
     def failure(*server):
         return run(job_for({**PROGRAM, "server": [*server, "{model}", "{port}"]}, tmp_path, model), status=1)

@@ -21,7 +21,9 @@ from pathlib import Path
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.reply(script.get("health", lambda: 200)() if self.path == "/health" else 404, {})
+        if self.path == "/v1/models":
+            return self.reply(200, {"data": [{"id": given.model, "max_model_len": given.max_model_len}]})
+        return self.reply(script.get("health", lambda: 200)() if self.path == "/health" else 404, {})
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -30,11 +32,13 @@ class Handler(BaseHTTPRequestHandler):
         field = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}.get(self.path)
         if body["model"] != given.model or field not in body:
             return self.reply(404, {"error": "no such model or route"})
-        prompt = "".join(map(chr, body["prompt"])) if body.get("echo") else body[field]
+        prompt = "".join(map(chr, body["prompt"])) if isinstance(body.get("prompt"), list) else body[field]
         if field == "messages":
             prompt = "".join(message["content"] + "\n" for message in prompt)
         if len(prompt) + body["max_tokens"] > given.max_model_len:
             return self.reply(400, {"error": "the request is longer than the context"})
+        if "allowed_token_ids" in body:
+            return self.reply(200, {"choices": [likelihoods_by_token([*body["prompt"], *body["allowed_token_ids"]])]})
         with lock, Path("requests.jsonl").open("a") as log:
             print(json.dumps({**body, "text": prompt}), file=log)
             asked[prompt] += 1
@@ -44,9 +48,12 @@ class Handler(BaseHTTPRequestHandler):
         if isinstance(text := script["answer"](prompt, times), int):
             return self.reply(text, {"error": "a scripted failure"})
         for stop in body.get("stop", []):
-            text = text.partition(stop)[0]
+            text = "".join(text.partition(stop)[: 2 if body.get("return_token_ids") else 1])
         reason, text = "length" if len(text) > body["max_tokens"] else "stop", text[: body["max_tokens"]]
         choice = {"message": {"content": text}} if field == "messages" else {"text": text}
+        if body.get("return_token_ids"):
+            has_ended = reason == "stop" and not any(stop in text for stop in body["stop"])
+            choice["token_ids"] = [*map(ord, text), *body["stop_token_ids"][:has_ended]]
         return self.reply(200, {"choices": [{**choice, "finish_reason": reason}]})
 
     def reply(self, status, body):
@@ -68,6 +75,14 @@ def likelihoods(prompt):
     return {"logprobs": {"token_logprobs": own, "top_logprobs": [None, *[{"best": -0.5}] * len(prompt)]}}
 
 
+def likelihoods_by_token(tokens):
+    """As vLLM answers a request that allows one next token. Token 0 is the likeliest."""
+    own = -0.5 if script.get("is_likely", bool)("".join(map(chr, tokens))) else -4.0
+    steps = [{"0": {"logprob": -0.5}, str(token): {"logprob": own}} for token in tokens[1:-1]]
+    last = {"token_id:0": -0.5, f"token_id:{tokens[-1]}": own}
+    return {"prompt_logprobs": [None, *steps], "logprobs": {"top_logprobs": [last]}}
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("model")
@@ -76,8 +91,9 @@ if __name__ == "__main__":
     parser.add_argument("--max-model-len", type=int)
     given = parser.parse_known_args()[0]
     config = json.loads(Path(given.model, "config.json").read_bytes())
-    given.max_model_len = given.max_model_len or config["max_position_embeddings"]
     script, asked, lock = runpy.run_path("script.py"), Counter(), threading.Lock()
+    if given.max_model_len in (None, -1):  # `room` stands for memory that holds less than the context
+        given.max_model_len = script.get("room", config["max_position_embeddings"])
     socketserver.TCPServer.request_queue_size = 2048
     kind = socketserver.ThreadingUnixStreamServer if given.uds else socketserver.ThreadingTCPServer
     kind(given.uds or ("127.0.0.1", given.port), Handler).serve_forever()

@@ -10,9 +10,8 @@ from onsave.base.files import read_json, remove_folder, whole_folder, write_json
 from onsave.base.logging import logger
 from onsave.benchmarks.job import JobInput
 from onsave.benchmarks.revision import Revision
-from onsave.evaluate.engines.setup import text_config
+from onsave.evaluate.engines.vllm.served_engine import why_not_vllm
 from onsave.evaluate.vllm import INSTALL, find_vllm
-from onsave.export.model_files import read_config
 
 _FILE = "engine.json"
 
@@ -48,7 +47,7 @@ def chosen_engine(job_input: JobInput, local: Revision) -> Iterator[str]:
 
 
 def _best_engine(job_input: JobInput, local: Revision) -> str:
-    if not job_input.gpus or _needs_transformers(local):
+    if not job_input.gpus or why_not_vllm(local):
         return "hf"
     if find_vllm(job_input.benchmark):
         return "vllm"
@@ -56,13 +55,6 @@ def _best_engine(job_input: JobInput, local: Revision) -> str:
         raise OnsaveError(f"vllm is not installed where this job runs. Install it with: {INSTALL}")
     logger.warning(f"vllm is not installed, so the slower hf back end is used. Install it with: {INSTALL}")
     return "hf"
-
-
-def _needs_transformers(local: Revision) -> bool:
-    """vLLM does not run an encoder-decoder, or an adapter that cannot be merged into the weights."""
-    adapter = read_config(path) if (path := Path(local.model, "adapter_config.json")).exists() else {}
-    unmergeable = ("num_virtual_tokens", "adapter_len", "alora_invocation_tokens")
-    return any(map(adapter.get, unmergeable)) or bool(text_config(local).get("is_encoder_decoder"))
 
 
 def _recorded(folder: Path | None) -> str:

@@ -74,8 +74,10 @@ def whole_model(local: Revision, scratch: Path, trust_remote_code: bool, dtype: 
         return local
     from transformers import AutoTokenizer
 
-    from onsave.export.merge import merged_model
+    from onsave.export.merge import merged_model, why_not_mergeable
 
+    if reason := why_not_mergeable(Path(local.model)):
+        raise OnsaveError(f"the adapter {local.model} cannot be merged for a server: {reason}. Set backend: hf.")
     folder = scratch / "merged"
     merged_model(load_trained(local, dtype, trust_remote_code=trust_remote_code)).save_pretrained(folder)
     options = {"revision": local.facts.get("base_revision"), "trust_remote_code": trust_remote_code}

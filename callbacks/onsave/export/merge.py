@@ -93,12 +93,12 @@ def merge_adapter(
 ) -> None:
     """Write the full model to `dest`. `adapter` is an exported adapter, and its tokenizer goes with the model."""
     try:
-        import peft
+        import peft  # noqa: F401
     except ImportError:
         raise OnsaveError("--merge-adapter needs PEFT. Install it with: pip install peft") from None
     try:
         with torch.no_grad():
-            merged = merged_model(_load(peft, adapter, base, in_float32, template))
+            merged = merged_model(_load(adapter, base, in_float32, template))
     except (OSError, MemoryError):
         raise
     except Exception as error:  # PEFT refuses with many types of error
@@ -111,14 +111,20 @@ def merge_adapter(
     copy_files({name: path for name, path in own.items() if name != ADAPTER_CONFIG}, dest)
 
 
-def _load(peft: Any, adapter: Path, base: Base, in_float32: bool, template: Path | None) -> Any:
-    config = peft.PeftConfig.from_pretrained(str(adapter))
-    if config.is_prompt_learning or config.is_adaption_prompt:
-        raise BadInput("it learns a prompt, and changes no weights. Export it without --merge-adapter.")
-    if getattr(config, "layer_replication", None):
-        raise BadInput(
-            "it repeats layers, which the model's config cannot describe. Export it without --merge-adapter."
-        )
+def why_not_mergeable(adapter: Path) -> str | None:
+    config = read_config(adapter / ADAPTER_CONFIG)
+    if config.get("num_virtual_tokens") or config.get("adapter_len"):
+        return "it learns a prompt, and changes no weights"
+    if config.get("alora_invocation_tokens"):
+        return "it applies only after its invocation tokens"
+    if config.get("layer_replication"):
+        return "it repeats layers, which the model's config cannot describe"
+    return None
+
+
+def _load(adapter: Path, base: Base, in_float32: bool, template: Path | None) -> Any:
+    if reason := why_not_mergeable(adapter):
+        raise BadInput(f"{reason}. Export it without --merge-adapter.")
     trained = read_config(template / CONFIG) if template and (template / CONFIG).exists() else {}
     options = {"revision": base.commit, compat.dtype_key(): torch.float32 if in_float32 else "auto"}
     try:

@@ -1,7 +1,10 @@
 """vLLM's real engine, on the CPU, against the engine on transformers. A start takes 40 s, so each does much."""
 
+import tempfile
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import peft
 import pytest
@@ -9,8 +12,12 @@ import torch
 import transformers
 
 from onsave.base.errors import OnsaveError
+from onsave.benchmarks.job import JobInput
+from onsave.evaluate import run_harness
 from onsave.evaluate.engines.engine import Choices, Prompt, Sampling
+from onsave.scores.method import read_method
 from tests.support import tiny
+from tests.support.benchmarks import job_for, kept_answers, run
 from tests.support.engines import answers, engine_for, saved, some_choices, texts
 from tests.support.real_vllm import SIZES, with_vllm
 
@@ -20,6 +27,17 @@ EAGER = {"enforce_eager": True}
 CONTEXT = 128
 # All but the end tokens would change the answers, if they were used.
 GENERATION_CONFIG = {"eos_token_id": [1, 7], "repetition_penalty": 5.0, "max_new_tokens": 2}
+LM_EVAL = {"harness": "lm-eval", "tasks": ["spell", "letters"], "task_files": "tasks"}
+LIGHTEVAL = {"harness": "lighteval", "tasks": ["letters", "choose"], "task_files": "tasks/letters.py"}
+LIGHTEVAL_CHOICES = """
+from dataclasses import replace
+from lighteval.metrics.metrics import Metrics
+
+def choices(row, name):
+    return Doc(task_name=name, query=row["question"], choices=[" " + row["answer"], " a b"], gold_index=0)
+
+TASKS_TABLE.append(replace(TASKS_TABLE[0], name="choose", prompt_function=choices, metrics=[Metrics.loglikelihood_acc]))
+"""
 
 
 def trained(kind, context=CONTEXT):
@@ -53,10 +71,37 @@ def assert_same_results(vllm, hf):
     assert_same_likelihoods(vllm, hf, [*some_choices(), *greedy])
 
 
+def job_results(entry, revision, name, engine):
+    """A real job in this process, except that its engine is already started."""
+    job = job_for({"name": "b", "backend": name, **entry}, Path(tempfile.mkdtemp(dir=Path.cwd())), revision)
+    job.folder.mkdir()
+    with patch.object(run_harness, "open_engine", lambda *_: nullcontext((engine, None))):
+        run_harness.run(JobInput.from_env(job.env))
+    assert read_method(job.folder).engine == name
+    return kept_answers(job.folder)
+
+
+def assert_same_through_harnesses(vllm, hf, revision):
+    with Path("tasks/letters.py").open("a") as file:
+        file.write(LIGHTEVAL_CHOICES)
+    for entry in (LM_EVAL, LIGHTEVAL):
+        assert_same_items(job_results(entry, revision, "vllm", vllm), job_results(entry, revision, "hf", hf))
+
+
+def assert_same_items(found, expected):
+    assert len(found) == 12  # six items with an answer, and six with likelihoods
+    assert len({str(item.get("loglikelihoods", item["scores"])) for item in expected}) > 7
+    close = ("scores", "loglikelihoods")
+    assert found == [
+        item | {key: pytest.approx(item[key], abs=1e-3) for key in close if key in item} for item in expected
+    ]
+
+
 def compare_engines(kind):
     revision = trained(kind)
     with engine_for(revision) as hf, engine_for(revision, "vllm", model_args=EAGER) as vllm:
         assert_same_results(vllm, hf)
+        assert_same_through_harnesses(vllm, hf, revision)
         fills_context = [Prompt(tokens=tokens, limit=2) for tokens in texts(CONTEXT - 2)]
         assert answers(vllm, fills_context) == answers(hf, fills_context)
         assert_same_likelihoods(vllm, hf, [Choices([5], texts(CONTEXT - 1))])
@@ -68,8 +113,22 @@ def compare_engines(kind):
 
 
 @pytest.mark.parametrize("kind", ["dense", "moe", "lora"])
-def test_it_agrees_with_transformers(kind):
+def test_it_agrees_with_transformers(kind, tasks, lighteval):
     with_vllm(compare_engines, kind)
+
+
+def run_whole_jobs():
+    revision, items = trained("lora"), []
+    for backend in ("vllm", "hf"):
+        (folder := Path(backend).absolute()).mkdir()
+        run(job := job_for({"name": "b", "backend": backend, "model_args": EAGER, **LM_EVAL}, folder, revision))
+        assert (read_method(job.folder).engine, read_method(job.folder).dtype) == (backend, "float32")
+        items.append(kept_answers(job.folder))
+    assert_same_items(*items)
+
+
+def test_a_job_starts_it(tasks):
+    with_vllm(run_whole_jobs)
 
 
 def use_less_memory_than_the_context_needs():

@@ -10,6 +10,8 @@ from typing import Any
 
 from onsave.base.errors import OnsaveError
 from onsave.benchmarks.interpreters import require_right_reader
+from onsave.benchmarks.revision import Revision
+from onsave.checkpoints.layout import ADAPTER_CONFIG
 from onsave.evaluate.engines.engine import (
     Choices,
     Completion,
@@ -32,11 +34,22 @@ _MINUS_INFINITY = -9999.0  # as vLLM writes it
 _NAN_IN_JSON = "Out of range float values"
 
 
+def why_not_vllm(local: Revision) -> str | None:
+    """What is known before a start to keep vLLM from running this model."""
+    if text_config(local).get("is_encoder_decoder"):
+        return "it is an encoder-decoder"
+    if not Path(local.model, ADAPTER_CONFIG).exists():
+        return None
+    from onsave.export.merge import why_not_mergeable
+
+    return why_not_mergeable(Path(local.model))
+
+
 @contextmanager
 def open_vllm(setup: EngineSetup, tokenizer: Any, python: str, scratch: Path) -> Iterator[Engine]:
     config = text_config(setup.revision)
-    if config.get("is_encoder_decoder"):
-        raise OnsaveError(f"{setup.revision.model} is an encoder-decoder, which vLLM does not run. Set backend: hf.")
+    if reason := why_not_vllm(setup.revision):
+        raise OnsaveError(f"vLLM cannot run {setup.revision.model}: {reason}. Set backend: hf.")
     whole = whole_model(setup.revision, scratch, setup.trust_remote_code, setup.chosen_dtype)
     require_right_reader(python, Path(whole.model))
     options = vllm_options(replace(setup, revision=whole))

@@ -9,16 +9,17 @@ from pathlib import Path
 
 import pytest
 
+from onsave.base.errors import OnsaveError
 from onsave.benchmarks.job import choose_layout, for_trial
 from onsave.benchmarks.revision import Revision
-from onsave.evaluate.harnesses.harness import Evaluation
-from onsave.evaluate.harnesses.registry import HARNESSES
-from onsave.evaluate.run_harness import client_limits
-from onsave.evaluate.vllm import INSTALL, engine_options, find_vllm, vllm_command
-from tests.support.benchmarks import job_for, problems, resolved, run
+from onsave.evaluate.engines.setup import engine_setup
+from onsave.evaluate.engines.vllm.command import serve_command, vllm_options
+from onsave.evaluate.model_folder import whole_model
+from onsave.evaluate.vllm import INSTALL, find_vllm
+from tests.support.benchmarks import job_for, kept_answers, problems, resolved, run
 from tests.support.needs import missing
 from tests.support.recipes import ROOT
-from tests.support.serving import SCRIPTED, install_scripted_vllm
+from tests.support.serving import SCRIPTED, install_scripted_vllm, scripted_model
 
 GSM8K = {"name": "gsm8k", "backend": "vllm"}
 GPUS = {"cluster": {"gpus_per_node": 8}}
@@ -28,46 +29,61 @@ LIGHTEVAL_ARGS = {"max_model_length": 8192, "gpu_memory_utilization": 0.8, "tens
 LIGHTEVAL_ARGS |= {"max_num_batched_tokens": 4096, "pairwise_tokenization": True, "is_async": True}
 
 
-def evaluation(entry, billions=32, heads=40, kv_heads=8, **keys):
+def options_for(entry, billions=32, heads=40, kv_heads=8, change=lambda benchmark: benchmark, **keys):
     facts = {"parameters": billions * 1e9, "attention_heads": heads, "key_value_heads": kv_heads, "dtype": "bfloat16"}
-    revision = Revision(str(Path.cwd()), "", 1, {**facts, "context_length": 131072})
-    layout = choose_layout(revision, 8, 80 * 10**9)
+    revision = Revision(str(Path.cwd()), "", 1, facts)
     (benchmark,) = resolved(entry, **keys)
-    return Evaluation(
-        benchmark=benchmark, revision=revision, is_served=True, layout=layout, has_gpus=True, output=Path()
-    )
+    return vllm_options(engine_setup(revision, choose_layout(revision, 8, 80 * 10**9), change(benchmark)))
 
 
-def arguments(built):
-    return vllm_command("python", built, Path("vllm.sock")).argv[4:]
+def arguments(options):
+    return serve_command("python", "model", options, Path("vllm.sock")).argv[4:]
 
 
 def test_the_command_has_the_layout_and_no_ray():
-    assert " ".join(arguments(built := evaluation("aime24"))[1:]) == (
-        "--uds vllm.sock --tensor-parallel-size 2 --data-parallel-size 4 --data-parallel-backend mp "
-        "--distributed-executor-backend mp --max-model-len 40960 --generation-config vllm --seed 0"
+    assert " ".join(arguments(options_for("aime24"))) == (
+        "model --uds vllm.sock --tensor-parallel-size 2 --data-parallel-size 4 --data-parallel-backend mp "
+        "--distributed-executor-backend mp --dtype bfloat16 --max-model-len -1 --seed 0 --generation-config vllm "
+        "--logprobs-mode raw_logprobs"
     )
-    assert client_limits(built) == {"context": 40960, "in_flight": 1024}
 
 
-def test_a_trial_has_short_answers_and_the_real_server():
-    real = evaluation("aime24")
-    trial = Evaluation(**{**vars(real), "benchmark": for_trial(real.benchmark)})
-    assert (trial.generation["max_new_tokens"], arguments(trial)) == (64, arguments(real))
+def test_the_length_of_answers_does_not_change_the_server():
+    short = {"name": "aime24", "generation": {"max_new_tokens": 64}}
+    assert options_for(short) == options_for("aime24", change=for_trial) == options_for("aime24")
 
 
-def test_model_args_go_to_the_engine_or_to_the_client():
-    built = evaluation({"name": "aime24", "model_args": LIGHTEVAL_ARGS, "batch_size": 16})
-    options = engine_options(built)
-    assert [options[key] for key in ("tensor_parallel_size", "data_parallel_size", "gpu_memory_utilization")] == [
-        4,
-        2,
-        0.8,
-    ]
-    assert client_limits(built) == {"context": 8192, "in_flight": 32}
-    for_client = HARNESSES["lighteval"].config(built)["model_parameters"].keys()
-    assert for_client & LIGHTEVAL_ARGS.keys() == {"pairwise_tokenization"}
+def test_the_dtype_is_the_revisions_unless_it_is_given():
+    Path("config.json").write_text('{"dtype": "float32"}')
+    given = [{}, {"dtype": "auto"}, {"dtype": "half"}]
+    assert [options_for({**GSM8K, "model_args": each})["dtype"] for each in given] == ["float32", "float32", "float16"]
+
+
+def test_only_the_engines_model_args_become_flags():
+    options = options_for({"name": "aime24", "model_args": LIGHTEVAL_ARGS, "batch_size": 16})
+    expected = {"tensor_parallel_size": 4, "data_parallel_size": 2, "gpu_memory_utilization": 0.8}
+    assert options.items() >= (expected | {"max_model_len": 8192, "max_num_seqs": 16}).items()
     assert not options.keys() & {"pairwise_tokenization", "is_async", "max_model_length"}
+
+
+def test_an_adapter_that_no_plain_model_equals_is_not_merged_for_a_server(tmp_path):
+    import peft
+
+    peft.LoraConfig(layer_replication=[(0, 2), (1, 2)]).save_pretrained(tmp_path)
+    with pytest.raises(OnsaveError, match=r"it repeats layers.*backend: hf"):
+        whole_model(Revision(str(tmp_path), "", 1, {"adapter": True}), tmp_path, trust_remote_code=False)
+
+
+@pytest.mark.slow
+def test_a_job_fails_if_an_answer_needs_more_memory_than_vllm_has(tmp_path, tasks):
+    """The answers have a limit of 6 tokens, and the prompts 5."""
+    install_scripted_vllm()
+    entry = {"name": "b", "harness": "lm-eval", "tasks": "spell", "task_files": "tasks", "backend": "vllm"}
+    entry |= {"chat_template": False}
+    run(job := job_for(entry, tmp_path, scripted_model("room = 9\nanswer = lambda *_: 'abc'")))
+    assert {answer["output"] for answer in kept_answers(job.folder)} == {"abc"}
+    output = run(job_for(entry, tmp_path, scripted_model("room = 9\nanswer = lambda *_: 'abcde'")), status=1)
+    assert "more than the 9 tokens that vLLM has room for" in output
 
 
 def test_vllm_is_found_as_the_harnesses_are(monkeypatch):
@@ -98,7 +114,7 @@ def test_model_args_that_have_no_effect_are_reported():
     install_scripted_vllm()
     (ignored,) = problems({**GSM8K, "model_args": LM_EVAL_ARGS})
     (custom,) = problems({**GSM8K, "server": SCRIPTED, "model_args": {"dtype": "float16", "add_bos_token": True}})
-    assert ignored.warning and "server: swap_space." in ignored.message
+    assert ignored.warning and "no effect: swap_space." in ignored.message
     assert custom.warning and "server: dtype." in custom.message
 
 
@@ -107,7 +123,7 @@ def test_an_environment_with_transformers_4_is_refused():
     (info := Path(".venv-vllm/site/transformers-4.57.1.dist-info")).mkdir()
     (info / "METADATA").write_text("Name: transformers\nVersion: 4.57.1\n")
     server = [str(python), *SCRIPTED[1:]]
-    for entry in (GSM8K, {"name": "gsm8k", "python": str(python)}, {"name": "gsm8k", "server": server}):
+    for entry in (GSM8K, {"name": "gsm8k", "server": server}):
         (problem,) = problems(entry)
         assert f"{python} has transformers 4.57.1" in problem.message and "rope_theta" in problem.message
         assert not problem.warning
@@ -136,14 +152,16 @@ def test_the_real_parser_accepts_the_commands_for_the_sizing_table():
     if not (folder := ROOT / ".venv-vllm-parser").exists():
         missing("needs vLLM's parser: make test-scoring")
     table = re.findall(r"\| ([\d.]+)B \| (\d+) \| (\d+) \|", (ROOT / "docs/benchmarks.md").read_text(encoding="utf-8"))
-    built = [evaluation("aime24", float(size), int(heads), int(kv_heads)) for size, heads, kv_heads in table]
+    built = [options_for("aime24", float(size), int(heads), int(kv_heads)) for size, heads, kv_heads in table]
     assert len(built) == 4
-    built.append(evaluation({**GSM8K, "model_args": LM_EVAL_ARGS, "batch_size": 8}, trust_remote_code=True))
-    built.append(evaluation({"name": "aime24", "model_args": LIGHTEVAL_ARGS}))
+    built.append(options_for({**GSM8K, "model_args": LM_EVAL_ARGS, "batch_size": 8}, trust_remote_code=True))
+    built.append(options_for({"name": "aime24", "model_args": LIGHTEVAL_ARGS}))
+    Path("config.json").write_text('{"vision_config": {}}')
+    built.append(options_for(GSM8K))
     env = {**os.environ, "PYTHONPATH": str(folder), "VLLM_TARGET_DEVICE": "cpu", "HF_HUB_OFFLINE": "1"}
     env |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     commands = json.dumps([arguments(each) for each in built])
     output = subprocess.check_output([sys.executable, "-c", PARSE], input=commands, env=env, text=True)
     for each, parsed in zip(built, json.loads(output.splitlines()[-1]), strict=True):
-        expected = {**engine_options(each), "uds": "vllm.sock", "model_tag": each.revision.model}
+        expected = {**each, "uds": "vllm.sock", "model_tag": "model"}
         assert {name: parsed[name] for name in expected} == expected
