@@ -14,10 +14,16 @@ gpqa: {<<: *reasoning, tasks: ["gpqa:diamond"], samples: 8}
 lcb: {<<: *reasoning, tasks: ["lcb:codegeneration"], samples: 16}
 lcb_v4: {<<: *reasoning, tasks: ["lcb:codegeneration_v4"], samples: 16}
 
-gsm8k: {harness: lm-eval, tasks: [gsm8k], num_fewshot: 5, generation: {max_new_tokens: 1024}}
-ifeval: {harness: lm-eval, tasks: [ifeval]}
+gsm8k: {harness: lm-eval, tasks: [gsm8k], backend: auto, num_fewshot: 5, generation: {max_new_tokens: 1024}}
+ifeval: {harness: lm-eval, tasks: [ifeval], backend: auto}
 
 # These compare the likelihoods of given answers, so they use no chat template or system prompt.
-mmlu: &likelihood {harness: lm-eval, tasks: [mmlu], num_fewshot: 5, chat_template: false, system_prompt: ""}
+mmlu: &likelihood
+  harness: lm-eval
+  tasks: [mmlu]
+  backend: auto
+  num_fewshot: 5
+  chat_template: false
+  system_prompt: ""
 arc_challenge: {<<: *likelihood, tasks: [arc_challenge], num_fewshot: 25}
 hellaswag: {<<: *likelihood, tasks: [hellaswag], num_fewshot: 10}

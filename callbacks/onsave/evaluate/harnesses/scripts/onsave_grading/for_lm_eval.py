@@ -1,0 +1,145 @@
+"""Gives lm-eval's tasks onsave's grader for GSM8K, and the sandbox for their model-written code."""
+
+import base64
+import json
+import pickle
+import sys
+from functools import partial, wraps
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from typing import Any
+
+import lm_eval
+from lm_eval.api.task import ConfigurableTask
+from lm_eval.filters import build_filter_ensemble
+
+from .final_answers import VERSION, final_number
+from .own_code import is_cruxeval, may_run_code_itself
+from .programs import CodeEval
+from .sandbox import Sandbox, SandboxError, SandboxLimits, in_parallel, working_mechanism
+
+_GRADER_LIMITS = SandboxLimits(seconds=120, memory=8 * 2**30, may_fork=True)
+_CALL_GRADER = """
+import base64, importlib.util, json, os, pickle, sys
+file, name, arguments, keywords = pickle.loads(base64.b64decode(sys.stdin.read()))
+reply = os.fdopen(os.dup(1), "w")
+os.dup2(2, 1)
+sys.path.append(os.path.dirname(file))
+spec = importlib.util.spec_from_file_location("task", file)
+sys.modules["task"] = module = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(module)
+json.dump(getattr(module, name)(*arguments, **keywords), reply, default=lambda value: value.tolist())
+reply.close()
+"""
+
+
+def replace_code_eval() -> None:
+    """Call it before tasks are loaded: some load `code_eval` from the Hub and run it when they are imported."""
+    if "evaluate" in sys.modules:
+        _replace_load(sys.modules["evaluate"])
+    else:  # importing it takes seconds, and most tasks never do
+        sys.meta_path.insert(0, _EvaluateFinder())
+
+
+class _EvaluateFinder:
+    def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
+        spec: Any = PathFinder.find_spec(name) if name == "evaluate" else None
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: (execute(module), _replace_load(module))
+        return spec
+
+
+def _replace_load(evaluate: Any) -> None:
+    def load_metric(path: str, *arguments: Any, **keywords: Any) -> Any:
+        return CodeEval() if Path(path).stem == "code_eval" else load(path, *arguments, **keywords)
+
+    if load := getattr(evaluate, "load", None):  # a project may have its own evaluate.py
+        evaluate.load = load_metric
+
+
+def prepare_task(name: str, task: Any) -> None:
+    """Call it before the model is asked. After it, lm-eval may be told to run unsafe code."""
+    if getattr(task, "UNSAFE_CODE", False):
+        _confine(name, task)
+        _grade_in_parallel(task)
+    elif name == "gsm8k" and [each.name for each in task._filters] == ["strict-match", "flexible-extract"]:
+        # The first filter's score gets the plain name.
+        task._filters.insert(0, build_filter_ensemble("final-answer", [("custom", {"filter_fn": _final_numbers})]))
+    else:
+        return
+    task.VERSION = f"{task.VERSION}+{VERSION}"
+
+
+def _final_numbers(answers: list[list[str]], docs: list[dict[str, Any]]) -> list[str]:
+    numbers = (final_number(own[0], doc.get("question", "")) for own, doc in zip(answers, docs, strict=True))
+    return ["[invalid]" if number is None else str(number) for number in numbers]
+
+
+def _confine(name: str, task: Any) -> None:
+    """Any function of the task that sees an answer may run it."""
+    if type(task) is not ConfigurableTask:
+        raise SandboxError(
+            f'the task "{name}" runs model-written code in a class of its own, which cannot be put into the sandbox. '
+            "Define it in YAML, with a function as its process_results or metric."
+        )
+    working_mechanism(may_fork=False)
+    task.config.process_results = _confined(task.config.process_results)
+    filters = [step.keywords for ensemble in task._filters for step in ensemble.filters if isinstance(step, partial)]
+    for functions in (task._metric_fn_list, task._aggregation_list, *filters):
+        functions.update({key: _confined(function) for key, function in functions.items()})
+
+
+def _confined(function: Any) -> Any:
+    if not hasattr(function, "__code__"):
+        return function
+    file, harness = Path(function.__code__.co_filename).resolve(), Path(lm_eval.__file__).resolve().parent
+    if is_cruxeval(file) and function.__name__ == "pass_at_k":
+        return _cruxeval
+    if (file.is_relative_to(harness) and not file.is_relative_to(harness / "tasks")) or not may_run_code_itself(file):
+        return function
+    working_mechanism(may_fork=True)
+    files = sorted(map(str, file.parent.glob("*.py")))  # not the folder, which may be the whole project
+
+    @wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        request = base64.b64encode(pickle.dumps((str(file), function.__name__, arguments, keywords))).decode()
+        with Sandbox(_GRADER_LIMITS, files=files) as sandbox:
+            run = sandbox.run(_CALL_GRADER, stdin=request)
+        if run.error or not run.finished:
+            raise SandboxError(
+                f"{function.__name__} in {file} failed in the sandbox: {run.error or 'it called exit'}. It must catch "
+                "the errors of the model's code, and can read only the Python files in its folder."
+            )
+        return json.loads(run.output)  # never a pickle, which the model's code could have written
+
+    return call
+
+
+def _cruxeval(references: list[str], predictions: list[list[str]], k: list[int] | int = 1) -> dict[str, float]:
+    """Its programs hold their own assertion."""
+    return CodeEval().compute(predictions, [""] * len(predictions), [k] if isinstance(k, int) else k)[0]
+
+
+def _grade_in_parallel(task: Any) -> None:
+    """lm-eval grades one item at a time. So grade all of them after the filters, and let it look the scores up."""
+    apply_filters, grade = task.apply_filters, task.process_results
+    scores: dict[str, dict[str, Any]] = {}
+
+    def filter_and_grade() -> None:
+        apply_filters()
+        by_item: dict[int, list[Any]] = {}
+        for request in task.instances:
+            by_item.setdefault(request.doc_id, []).append(request)
+        calls = [
+            (requests[0].doc, [request.filtered_resps[name] for request in requests])
+            for requests in by_item.values()
+            for name in requests[0].filtered_resps
+        ]
+        new = {repr(call): call for call in calls if repr(call) not in scores}
+        scores.update(zip(new, in_parallel(lambda call: grade(*call), new.values()), strict=True))
+
+    def look_up(doc: Any, answers: list[Any]) -> dict[str, Any]:
+        return scores.get(repr((doc, answers))) or grade(doc, answers)
+
+    task.apply_filters, task.process_results = filter_and_grade, look_up
