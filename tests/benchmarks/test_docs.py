@@ -1,4 +1,4 @@
-"""The examples of docs/benchmarks.md, and the shipped data."""
+"""The examples of docs/benchmarks.md and docs/catalogue.md, and the shipped data."""
 
 import re
 import runpy
@@ -22,10 +22,11 @@ from tests.support.recipes import ROOT
 from tests.support.serving import TRANSFORMERS
 
 PAGE = (ROOT / "docs/benchmarks.md").read_text(encoding="utf-8")
+CATALOGUE = (ROOT / "docs/catalogue.md").read_text(encoding="utf-8")
 
 
-def examples(language):
-    return re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)
+def examples(language, page=PAGE):
+    return re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
 
 
 def test_the_recipe_passes_its_checks(tmp_path, lighteval):
@@ -61,9 +62,9 @@ def test_the_result_is_valid(tmp_path):
 
 
 def test_the_catalogue_is_extended_both_ways(tmp_path):
-    (tmp_path / "catalogue.yaml").write_text(examples("yaml")[3])
+    (tmp_path / "catalogue.yaml").write_text(examples("yaml", CATALOGUE)[0])
     assert [entry.num_fewshot for entry in resolved("piqa", "gsm8k", catalogue="catalogue.yaml")] == [None, 8]
-    exec(examples("python")[0], {})
+    exec(examples("python", CATALOGUE)[0], {})
     assert resolved("piqa")[0].tasks == ["piqa"]
 
 
@@ -71,7 +72,7 @@ def test_the_catalogue_is_extended_both_ways(tmp_path):
 def test_the_function_scores_a_revision(tmp_path):
     from tests.support import tiny
 
-    exec(examples("python")[1], script := {"__name__": "__main__"})
+    exec(examples("python")[0], script := {"__name__": "__main__"})
     run(job := job_for(script["benchmark"], tmp_path, Revision(str(tiny.save_model(tmp_path / "model")), "", 1)))
     assert read_result(job.folder).scores == {"tokens": 5}
 
@@ -80,7 +81,7 @@ def test_the_tables_are_complete():
     keys = {*BenchmarkSettings.model_fields, *Generation.model_fields} - {"resolved", "function"}
     assert [key for key in keys if f"`{key}`" not in PAGE] == []
     rows = [f"| `{name}` | {entry.harness} | `{entry.tasks[0]}` |" for name, entry in Catalogue().entries.items()]
-    assert [row for row in rows if row not in PAGE] == []
+    assert [row for row in rows if row not in CATALOGUE] == []
 
 
 def test_the_sizing_table_is_right():

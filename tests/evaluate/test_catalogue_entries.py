@@ -1,6 +1,7 @@
 """Each built-in entry with its real prompt and grader, on made-up items in its data set's form.
 
-Of three items, the server answers two right and one wrong. Its reasoning always holds the opposite answer.
+Of three items, the server answers two right and one wrong, as the prompt asks or in another usual way. Its reasoning
+always holds the opposite answer.
 """
 
 import base64
@@ -14,9 +15,10 @@ import yaml
 
 from onsave.benchmarks.catalogue import Catalogue
 from onsave.checks.data_sets import DATA_SETS
+from onsave.evaluate.harnesses.scripts.onsave_grading.final_answers import VERSION
 from onsave.scores.result import read_result
 from tests.support.benchmarks import job_for, run
-from tests.support.serving import SCRIPTED, install_scripted_vllm, requests_received, scripted_model
+from tests.support.serving import SCRIPTED, requests_received, scripted_model
 
 SCRIPT = r"""
 import re
@@ -24,10 +26,14 @@ import re
 def answer(prompt, times):
     def say(word, number):
         if "Python program" in prompt:
-            return f"```python\nprint({number})\n```"
+            return f"```python\nimport sys\nprint(len(sys.stdin.buffer.read()) + {number})\n```"
         if letter := re.search(rf"(?m)^([A-D])\) {word}$", prompt):
-            return f"Answer: {letter[1]}"
-        return word if "keyword" in prompt else rf"Therefore, the final answer is: $\boxed{{{number}}}$. #### {number}"
+            return ["Answer: {}", "**Answer:** {}", r"So $\boxed{{{}}}$"][times % 3].format(letter[1])
+        if "keyword" in prompt:
+            return word
+        forms = ["**{}**", "ANSWER: {}", r"The final answer is: $\boxed{{{}}}$. I hope it is correct", "${}.00"]
+        form = "#### {}" if "plain" in prompt and "Question:" in prompt else forms[times % 4]
+        return f"A first try gives {83 - number}.\n{form.format(number)}"
 
     right, wrong = say("good", 42), say("poor", 41)
     thought, said = (right, wrong) if "hard" in prompt else (wrong, right)
@@ -76,13 +82,18 @@ ENTRIES = {
     "gpqa": ("Idavidrein/gpqa", "gpqa_diamond", "train", {}, ["gpqa_pass@k:k=1"]),
     "lcb": ("lighteval/code_generation_lite", "v4_v5", "test", {}, ["codegen_pass@1:16"]),
     "lcb_v4": ("lighteval/code_generation_lite", "v4", "test", {}, ["codegen_pass@1:16"]),
-    "gsm8k": ("openai/gsm8k", "main", "test", {"answer": "#### 42"}, ["exact_match", "exact_match.flexible-extract"]),
+    "gsm8k": ("openai/gsm8k", "main", "test", {"answer": "#### 42"}, ["exact_match"]),
     "ifeval": ("google/IFEval", "default", "train", {}, IFEVAL),
     "mmlu": ("cais/mmlu", None, "test", {"choices": CHOICES, "answer": 1}, ["acc"]),
     "arc_challenge": ("allenai/ai2_arc", "ARC-Challenge", "test", ARC, ["acc", "acc_norm"]),
     "hellaswag": ("Rowan/hellaswag", "default", "validation", {}, ["acc", "acc_norm"]),
 }
-IN_EVERY_RUN = ("aime24", "gsm8k")
+STRICT = ".strict-match"
+FURTHER_METRICS = {
+    name: [each + STRICT for each in ENTRIES[name][4]] for name in ("aime24", "aime25", "math_500", "gpqa")
+}
+FURTHER_METRICS["gsm8k"] = ["exact_match" + STRICT, "exact_match.flexible-extract"]
+IN_EVERY_RUN = ("gsm8k", "lcb_v4", "math_500")
 
 
 def write_data_set(repo, subsets, scored, columns):
@@ -106,6 +117,7 @@ def mmlu_subjects():
 def test_all_entries_are_listed():
     entries = Catalogue().entries
     assert ENTRIES.keys() == entries.keys()
+    assert {entry.backend for entry in entries.values()} == {"auto"}
     assert {name: DATA_SETS[entry.tasks[0]].repo for name, entry in entries.items()} == {
         name: listed[0] for name, listed in ENTRIES.items()
     }
@@ -119,16 +131,21 @@ def test_right_answers_score_and_wrong_ones_do_not(tmp_path, lighteval, name):
     repo, subset, split, columns, metrics = ENTRIES[name]
     write_data_set(repo, [subset] if subset else mmlu_subjects(), split, columns)
     entry = Catalogue().entries[name]
-    if entry.backend == "auto":  # as it stands, on a node with GPUs
-        install_scripted_vllm()
-    given = name if entry.backend == "auto" else {"name": name, "server": SCRIPTED}
-    run(job := job_for(given, tmp_path, scripted_model(SCRIPT), {"gpus_per_node": 2}))
+    run(job := job_for({"name": name, "server": SCRIPTED}, tmp_path, scripted_model(SCRIPT)))
 
     result, requests = read_result(job.folder), requests_received()
-    assert result.scores == dict.fromkeys(metrics, pytest.approx(2 / 3))
+    assert {metric: result.scores[metric] for metric in metrics} == dict.fromkeys(metrics, pytest.approx(2 / 3))
+    assert next(iter(result.scores)) == metrics[0]  # the first one ranks the steps
+    assert result.scores.keys() == {*metrics, *FURTHER_METRICS.get(name, [])}
+    if name == "gsm8k":
+        assert result.scores["exact_match" + STRICT] == pytest.approx(1 / 3)
+    (report,) = job.folder.rglob("results_*.json")  # its versions go into the digest of the grader
+    is_graded_by_onsave = name in FURTHER_METRICS or name.startswith("lcb")
+    assert (VERSION in str(json.loads(report.read_bytes())["versions"])) == is_graded_by_onsave
     if name != "mmlu":  # it has 57 times three items
         assert result.stderr[metrics[0]] == pytest.approx(1 / 3)  # over three items, however many samples
     assert result.truncated == (None if entry.chat_template is False else 0)
     if entry.samples:
         assert len(requests) == len({request["seed"] for request in requests}) == 3 * entry.samples
-        assert {(r["temperature"], r["top_p"], r["max_tokens"]) for r in requests} == {(0.6, 0.95, 28672)}
+        assert {(r["temperature"], r["top_p"]) for r in requests} == {(0.6, 0.95)}
+        assert {len(r["text"]) + r["max_tokens"] for r in requests} == {32768}  # all that the context has left

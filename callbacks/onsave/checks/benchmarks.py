@@ -14,6 +14,7 @@ from onsave.base.errors import BadInput, OnsaveError, Problem
 from onsave.base.processes import module_command
 from onsave.benchmarks.interpreters import installed_in, interpreter_variable, version_in, with_interpreters
 from onsave.benchmarks.resolve import resolve_all
+from onsave.checks.sandbox import sandbox_problems
 from onsave.evaluate.engines.setup import CLIENT_ARGS, IGNORED_ARGS
 from onsave.evaluate.harnesses.registry import HARNESSES
 from onsave.evaluate.vllm import INSTALL, find_vllm
@@ -81,6 +82,7 @@ class _Checker:
             yield outdated
         elif not is_missing:
             yield from harness.problems(entry, package)
+            yield from sandbox_problems(entry, package, self._runs_elsewhere)
         if entry.answers_per_item > 1 and not (entry.generation and entry.generation.temperature):
             message = "most tasks are greedy, so the samples would be equal. Set generation: {temperature: 0.6}."
             yield Problem(message, warning=True)

@@ -1,6 +1,6 @@
 """Runs lighteval on the config in a folder, with onsave's client as its model, and with several samples.
 
-The prompts, metrics and standard errors stay lighteval's own.
+The prompts stay lighteval's own. `onsave_grading` replaces some graders, and the standard errors.
 """
 
 import logging
@@ -20,6 +20,7 @@ from lighteval.pipeline import ParallelismManager, Pipeline, PipelineParameters
 from lighteval.tasks.prompt_manager import PromptManager
 from lighteval.tasks.requests import Doc, SamplingMethod
 from onsave_answers import finite_scores, is_number, likeliest, output_of, read_input, write_items
+from onsave_grading.for_lighteval import prepare_pipeline
 
 
 class ClientModel(LightevalModel):
@@ -151,6 +152,7 @@ def main() -> None:
     parameters = PipelineParameters(ParallelismManager.CUSTOM, **options)
     tracker = EvaluationTracker(str(FOLDER), save_details=False)
     pipeline = SampledPipeline(",".join(CONFIG["tasks"]), parameters, tracker, model=model)
+    prepare_pipeline(pipeline)
     pipeline.evaluate()
     pipeline.show_results()
     pipeline.save_and_push_results()

@@ -1,6 +1,6 @@
 """Runs `lm-eval run` on the config in a folder, with onsave's client as its model, and with several samples.
 
-The prompts, filters, metrics and standard errors stay lm-eval's own.
+The prompts, filters, metrics and standard errors stay lm-eval's own, except as `onsave_grading` says.
 """
 
 import hashlib
@@ -19,6 +19,7 @@ from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 from onsave_answers import finite_scores, is_number, likeliest, output_of, read_input, write_items
+from onsave_grading.for_lm_eval import prepare_task, replace_code_eval
 
 
 class ClientLM(LM):
@@ -150,6 +151,9 @@ def evaluate(original: Callable[..., Any], lm: Any, task_dict: Any, **arguments:
     if limit := OPTIONS["limit"]:
         for task in tasks_in(task_dict).values():
             keep_fixed_sample(task, limit)
+    for name, task in tasks_in(task_dict).items():
+        prepare_task(name, task)
+    arguments["confirm_run_unsafe_code"] = True  # it is in the sandbox now
     sampled = [SampledTask(name, task) for name, task in tasks_in(task_dict).items()]
     results = original(lm=lm, task_dict=task_dict, **arguments)
     write_items(FOLDER, (item for task in sampled for item in task.items()))
@@ -165,6 +169,7 @@ def skip_index_of_built_in_tasks() -> None:
 
 if __name__ == "__main__":
     FOLDER, CONFIG, OPTIONS = read_input()
+    replace_code_eval()
     register_model("onsave")(ClientLM)
     evaluator.evaluate = partial(evaluate, evaluator.evaluate)
     if "include_path" in CONFIG:

@@ -42,7 +42,8 @@ _LETTER = re.compile(r"(?:(?i:option|choice|letter) )?[(\[]?([A-D]|[a-d](?=\W*$)
 
 def last_box(text: str) -> tuple[int, str] | None:
     """Where the last `\\boxed{}` ends, and its content. Boxes that are listed together are joined by commas."""
-    end, contents = 0, []
+    end = 0
+    contents: list[str] = []
     for box in _BOX.finditer(text):
         if box.start() < end or (close := _closing_brace(text, box.end())) is None:
             continue

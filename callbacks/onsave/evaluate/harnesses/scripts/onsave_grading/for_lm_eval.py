@@ -1,16 +1,18 @@
 """Gives lm-eval's tasks onsave's grader for GSM8K, and the sandbox for their model-written code."""
 
 import base64
+import inspect
+import io
 import json
 import pickle
 import sys
-from functools import partial, wraps
+from functools import wraps
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
+from types import MethodWrapperType
 from typing import Any
 
 import lm_eval
-from lm_eval.api.task import ConfigurableTask
 from lm_eval.filters import build_filter_ensemble
 
 from .final_answers import VERSION, final_number
@@ -19,6 +21,10 @@ from .programs import CodeEval
 from .sandbox import Sandbox, SandboxError, SandboxLimits, in_parallel, working_mechanism
 
 _GRADER_LIMITS = SandboxLimits(seconds=120, memory=8 * 2**30, may_fork=True)
+_NO_FUNCTION = (
+    "a task with unsafe_code uses {}, which cannot be put into the sandbox. Define the task in YAML, with plain "
+    "functions as its metrics and filters."
+)
 _CALL_GRADER = """
 import base64, importlib.util, json, os, pickle, sys
 file, name, arguments, keywords = pickle.loads(base64.b64decode(sys.stdin.read()))
@@ -46,7 +52,12 @@ class _EvaluateFinder:
         spec: Any = PathFinder.find_spec(name) if name == "evaluate" else None
         if spec and spec.loader:
             execute = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: (execute(module), _replace_load(module))
+
+            def execute_and_replace(module: Any) -> None:
+                execute(module)
+                _replace_load(module)
+
+            spec.loader.exec_module = execute_and_replace
         return spec
 
 
@@ -54,14 +65,14 @@ def _replace_load(evaluate: Any) -> None:
     def load_metric(path: str, *arguments: Any, **keywords: Any) -> Any:
         return CodeEval() if Path(path).stem == "code_eval" else load(path, *arguments, **keywords)
 
-    if load := getattr(evaluate, "load", None):  # a project may have its own evaluate.py
-        evaluate.load = load_metric
+    if hasattr(evaluate, "load"):  # a project may have its own evaluate.py
+        load, evaluate.load = evaluate.load, load_metric
 
 
 def prepare_task(name: str, task: Any) -> None:
     """Call it before the model is asked. After it, lm-eval may be told to run unsafe code."""
     if getattr(task, "UNSAFE_CODE", False):
-        _confine(name, task)
+        _confine(task)
         _grade_in_parallel(task)
     elif name == "gsm8k" and [each.name for each in task._filters] == ["strict-match", "flexible-extract"]:
         # The first filter's score gets the plain name.
@@ -76,24 +87,26 @@ def _final_numbers(answers: list[list[str]], docs: list[dict[str, Any]]) -> list
     return ["[invalid]" if number is None else str(number) for number in numbers]
 
 
-def _confine(name: str, task: Any) -> None:
-    """Any function of the task that sees an answer may run it."""
-    if type(task) is not ConfigurableTask:
-        raise SandboxError(
-            f'the task "{name}" runs model-written code in a class of its own, which cannot be put into the sandbox. '
-            "Define it in YAML, with a function as its process_results or metric."
-        )
+def _confine(task: Any) -> None:
+    """Any function of the task that sees an answer may run it. What cannot be put into the sandbox is refused."""
     working_mechanism(may_fork=False)
+    filters = [step for ensemble in task._filters for step in ensemble.filters]
+    for kind in (type(task), *(step.func for step in filters)):
+        if not kind.__module__.startswith(("lm_eval.api.", "lm_eval.filters.")):
+            raise SandboxError(_NO_FUNCTION.format(kind))
     task.config.process_results = _confined(task.config.process_results)
-    filters = [step.keywords for ensemble in task._filters for step in ensemble.filters if isinstance(step, partial)]
-    for functions in (task._metric_fn_list, task._aggregation_list, *filters):
+    for functions in (task._metric_fn_list, task._aggregation_list, *(step.keywords for step in filters)):
         functions.update({key: _confined(function) for key, function in functions.items()})
 
 
 def _confined(function: Any) -> Any:
-    if not hasattr(function, "__code__"):
+    if isinstance(function, MethodWrapperType):  # lm-eval keeps a metric's `__call__`
+        function = function.__self__
+    if not callable(function) or isinstance(getattr(function, "__self__", None), CodeEval):
         return function
-    file, harness = Path(function.__code__.co_filename).resolve(), Path(lm_eval.__file__).resolve().parent
+    if not inspect.isfunction(plain := inspect.unwrap(function)):
+        raise SandboxError(_NO_FUNCTION.format(function))
+    file, harness = Path(plain.__code__.co_filename).resolve(), Path(lm_eval.__file__).resolve().parent
     if is_cruxeval(file) and function.__name__ == "pass_at_k":
         return _cruxeval
     if (file.is_relative_to(harness) and not file.is_relative_to(harness / "tasks")) or not may_run_code_itself(file):
@@ -103,9 +116,9 @@ def _confined(function: Any) -> Any:
 
     @wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        request = base64.b64encode(pickle.dumps((str(file), function.__name__, arguments, keywords))).decode()
+        _PlainPickler(request := io.BytesIO()).dump((str(file), function.__name__, arguments, keywords))
         with Sandbox(_GRADER_LIMITS, files=files) as sandbox:
-            run = sandbox.run(_CALL_GRADER, stdin=request)
+            run = sandbox.run(_CALL_GRADER, stdin=base64.b64encode(request.getvalue()).decode())
         if run.error or not run.finished:
             raise SandboxError(
                 f"{function.__name__} in {file} failed in the sandbox: {run.error or 'it called exit'}. It must catch "
@@ -114,6 +127,12 @@ def _confined(function: Any) -> Any:
         return json.loads(run.output)  # never a pickle, which the model's code could have written
 
     return call
+
+
+class _PlainPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """An answer is a subclass of `str`, which the sandbox cannot import."""
+        return (str, (str(value),)) if isinstance(value, str) else NotImplemented
 
 
 def _cruxeval(references: list[str], predictions: list[list[str]], k: list[int] | int = 1) -> dict[str, float]:

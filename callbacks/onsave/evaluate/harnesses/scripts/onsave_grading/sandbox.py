@@ -45,7 +45,8 @@ for attempt in (lambda: open(input()), lambda: _socket.socket()):
     raise RuntimeError("a test program was not confined")
 """
 _MAX_WORKERS = 32
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 class SandboxError(RuntimeError):
@@ -171,7 +172,7 @@ def _libraries() -> list[str]:
     """What Python needs. Not a whole prefix, which may be the home or the project, and may hold pip's passwords."""
     python = Path(os.path.realpath(sys.executable))
     own = [python, *(prefix / "lib" for prefix in (python.parents[1], Path(sys.base_prefix), Path(sys.prefix)))]
-    paths = sorted({Path(path) for path in (*_SYSTEM, _PACKAGE, *own, *_python_path(), *_library_path())})
+    paths = sorted({_PACKAGE, *own, *map(Path, (*_SYSTEM, *_python_path(), *_library_path()))})
     paths = [path for path in paths if path.exists()]
     return [str(path) for path in paths if not any(parent in paths for parent in path.parents)]
 
