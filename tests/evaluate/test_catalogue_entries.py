@@ -43,6 +43,18 @@ def is_likely(text):
     question = text.rpartition("one?")[0][-5:]
     return text.endswith(("good", " B")) != (question == "hard ")
 """
+DOUBLED = """
+from lighteval.metrics.metrics_sample import ExactMatches
+from lighteval.metrics.utils.metric_utils import CorpusLevelMetric
+from lighteval.tasks.lighteval_task import LightevalTaskConfig
+from lighteval.tasks.requests import Doc, SamplingMethod
+
+def prompt(line, task_name):
+    return Doc(query=line["question"], choices=["True"], gold_index=0, task_name=task_name)
+
+metric = CorpusLevelMetric("doubled", True, SamplingMethod.GENERATIVE, ExactMatches(), lambda x: 2 * sum(x) / len(x))
+TASKS_TABLE = [LightevalTaskConfig("own", prompt, "own", "default", [metric], evaluation_splits=["train"])]
+"""
 CHOICES = ["poor", "good", "weak", "lame"]
 TESTS = json.dumps([{"input": "", "output": "42\n", "testtype": "stdin"}])
 
@@ -149,3 +161,18 @@ def test_right_answers_score_and_wrong_ones_do_not(tmp_path, lighteval, name):
         assert len(requests) == len({request["seed"] for request in requests}) == 3 * entry.samples
         assert {(r["temperature"], r["top_p"]) for r in requests} == {(0.6, 0.95)}
         assert {len(r["text"]) + r["max_tokens"] for r in requests} == {32768}  # all that the context has left
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_a_metric_of_lighteval_that_is_no_mean_has_the_right_standard_error(tmp_path, lighteval):
+    """The metric is twice a mean, so its standard error is known."""
+    write_data_set("own", ["default"], "test", {})
+    Path("doubled.py").write_text(DOUBLED)
+    entry = {"name": "own", "harness": "lighteval", "tasks": ["own"], "task_files": "doubled.py", "server": SCRIPTED}
+    model = scripted_model("def answer(prompt, times): return str('1' in prompt)")
+    run(job := job_for(entry, tmp_path, model))
+
+    result, share = read_result(job.folder), 12 / 26
+    assert result.scores == {"doubled": pytest.approx(2 * share)}
+    assert result.stderr == {"doubled": pytest.approx(2 * (share * (1 - share) / 26) ** 0.5, rel=0.1)}

@@ -147,6 +147,14 @@ def test_output_files_and_threads_are_limited(run):
     assert "threads" in run(threads + wait).error
 
 
+def test_files_that_it_may_read_do_not_count_as_its_own(tmp_path):
+    runner(BUBBLEWRAP, may_fork=False)
+    with (tmp_path / "library").open("w") as file:
+        file.truncate(300 * MIB)
+    with Sandbox(SandboxLimits(5), files=[str(tmp_path)], mechanism=BUBBLEWRAP) as sandbox:
+        assert sandbox.run("import time; time.sleep(0.2)").error is None
+
+
 def test_a_program_starts_no_process(run_alone):
     assert succeeded(run_alone, "os.fork() or os._exit(0)", "os.execv('/bin/true', ['true'])") == []
 

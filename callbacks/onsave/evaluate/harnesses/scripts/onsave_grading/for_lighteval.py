@@ -46,7 +46,7 @@ def _is_built_in(function: Any) -> bool:
 def _replacements(metric: Any, grade: Callable[[Any, Any], float] | None) -> list[Any]:
     if type(metric.sample_level_fn).__name__ == "CodegenMetric":  # also in a task of the user's
         working_mechanism(may_fork=False)
-        return [replace(metric, sample_level_fn=_LiveCodeBench(metric.metric_name), batched_compute=True)]
+        return [replace(metric, sample_level_fn=_LiveCodeBench(), batched_compute=True)]
     if not (grade and isinstance(metric.metric_name, str) and hasattr(metric.sample_level_fn, "compute_score")):
         return [metric]
     lenient = deepcopy(metric)
@@ -73,10 +73,7 @@ _GRADERS = {
 class _LiveCodeBench(SampleLevelComputation):
     """Tests the programs of all items in parallel, each in a sandbox."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def compute(self, responses: list[Any], docs: list[Any]) -> dict[str, list[float]]:
+    def compute(self, responses: list[Any], docs: list[Any]) -> list[float]:
         from lighteval.tasks.tasks.lcb.codegen_metrics import import_string
 
         def share_passed(item: tuple[Any, Any]) -> float:
@@ -85,4 +82,4 @@ class _LiveCodeBench(SampleLevelComputation):
             passed = [passes_tests(program_in(text, function), tests, function, import_string) for text in answers]
             return sum(passed) / len(passed)
 
-        return {self._name: in_parallel(share_passed, zip(responses, docs, strict=True))}
+        return in_parallel(share_passed, zip(responses, docs, strict=True))

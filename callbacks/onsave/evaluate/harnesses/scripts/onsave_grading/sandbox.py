@@ -36,7 +36,8 @@ _VARIABLES = {
     **dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1"),
 }
 _PROBE = """
-import _socket
+import _socket, time
+time.sleep(0.05)  # so that the supervisor checks the limits once
 for attempt in (lambda: open(input()), lambda: _socket.socket()):
     try:
         attempt()
@@ -44,6 +45,7 @@ for attempt in (lambda: open(input()), lambda: _socket.socket()):
         continue
     raise RuntimeError("a test program was not confined")
 """
+_SCRATCH = "/onsave-scratch"  # not /tmp, where a mounted environment would count as the program's files
 _MAX_WORKERS = 32
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -89,7 +91,7 @@ class Sandbox:
             command = [os.path.realpath(sys.executable), "-S", "-c", _START.format(str(_PACKAGE.parent))]
             home = str(scratch)
             if self._mechanism == BUBBLEWRAP:
-                command, home = [*_bubblewrap(self._readable, scratch), *command], "/tmp"
+                command, home = [*_bubblewrap(self._readable, scratch), *command], _SCRATCH
             paths = {"PYTHONPATH": _python_path(), "LD_LIBRARY_PATH": _library_path()}
             variables = {name: os.pathsep.join(folders) for name, folders in paths.items() if folders}
             self._process = subprocess.Popen(
@@ -159,12 +161,14 @@ def _bubblewrap(readable: list[str], scratch: Path) -> list[str]:
     if not (program := shutil.which("bwrap")):
         raise SandboxError("bubblewrap is not installed.")
     command = [program, "--unshare-all", "--cap-drop", "ALL", "--as-pid-1", "--new-session", "--die-with-parent"]
-    command += ["--proc", "/proc", "--dev", "/dev", "--bind", str(scratch), "/dev/shm", "--bind", str(scratch), "/tmp"]
+    command += ["--proc", "/proc", "--dev", "/dev"]
+    for path in (_SCRATCH, "/tmp", "/dev/shm"):
+        command += ["--bind", str(scratch), path]
     for path in readable:
         command += ["--ro-bind", path, path]
     for path in ("/proc", "/dev", "/"):
         command += ["--remount-ro", path]
-    return [*command, "--chdir", "/tmp", "--"]
+    return [*command, "--chdir", _SCRATCH, "--"]
 
 
 @cache
