@@ -16,6 +16,7 @@ from onsave.benchmarks.revision import Revision
 from onsave.checks.model import Training, check_model
 from onsave.evaluate.model_folder import whole_model
 from onsave.export.model import export
+from onsave.export.model_files import ModelFindings
 from onsave.export.template import write_template
 from onsave.stores.model_facts import describe_model
 from tests.support import ranks, tiny
@@ -105,7 +106,7 @@ REFUSED_WITH_A_HARNESS = {
     "padded-embeddings": (changed("model.resize_token_embeddings(48, mean_resizing=False)", lora), "resized to 48"),
 }
 WARNED = {
-    "value-head": (Setup(kind=WithValueHead), "without value_head.weight and 1 more or WithValueHead.forward"),
+    "value-head": (Setup(kind=WithValueHead), "without value_head.weight and 1 more. "),
     "probe": (changed("model.model.probe = nn.Linear(2, 2)"), "without model.probe.weight"),
     "untied-in-memory": (SETUPS["untied-in-memory"], "tie_word_embeddings = False"),
     "new-end-token": (changed("model.generation_config.eos_token_id = [1, 5]", lora), "ends an answer at token 5"),
@@ -207,7 +208,7 @@ def commits(hub, tmp_path, monkeypatch):
 @pytest.mark.parametrize("branch", ["main", "v2"])
 def test_the_commit_that_was_loaded_is_pinned(commits, tmp_path, branch):
     model = lora(load("acme/base", revision=branch))
-    write_template(tmp_path / "template", model, None, base_commit=check_model(model, None, Training()))
+    write_template(tmp_path / "template", model, None, findings=check_model(model, None, Training()))
     model.save_pretrained(tmp_path / "checkpoint")
 
     export(tmp_path / "checkpoint", tmp_path / "dest", base=tmp_path / "template")
@@ -221,15 +222,17 @@ def test_commits_that_the_weights_do_not_tell_apart_need_a_revision(commits):
     with pytest.raises(BadInput, match="cannot tell whether"):
         check_model(model, None, Training())
     recipe = type("Arguments", (), {"model_init_kwargs": {"revision": "v2"}})
-    assert check_model(model, None, Training(arguments=recipe)) == commits["v2"]
+    assert check_model(model, None, Training(arguments=recipe)).base_commit == commits["v2"]
 
 
 def test_a_resume_keeps_the_commit_that_the_run_began_on(commits, hub, tmp_path):
-    write_template(tmp_path / "template", lora(load("acme/base")), None, base_commit=commits["main"])
+    write_template(
+        tmp_path / "template", lora(load("acme/base")), None, findings=ModelFindings(base_commit=commits["main"])
+    )
     resumed = Training(resumed_template=tmp_path / "template")
 
     hub.write("acme/base", "main", {"README.md": b"a new model card"})
-    assert check_model(lora(load("acme/base")), None, resumed) == commits["main"]
+    assert check_model(lora(load("acme/base")), None, resumed).base_commit == commits["main"]
     with pytest.raises(BadInput, match=f"began on commit {commits['main']}"):
         check_model(lora(load("acme/base", revision="v2")), None, resumed)
 
@@ -237,7 +240,7 @@ def test_a_resume_keeps_the_commit_that_the_run_began_on(commits, hub, tmp_path)
 def test_a_base_that_is_not_in_the_cache_is_a_warning(bases, warnings):
     model = lora(load(bases / "dense"))
     model.peft_config["default"].base_model_name_or_path = "acme/elsewhere"
-    assert check_model(model, None, Training(uses_harness=True)) is None
+    assert check_model(model, None, Training(uses_harness=True)).base_commit is None
     assert "cannot check them" in warnings[0]
 
 
@@ -245,13 +248,13 @@ def test_a_commit_that_is_named_is_pinned_although_its_files_are_not_found(bases
     model = lora(load(bases / "dense"))
     model.peft_config["default"].base_model_name_or_path = "acme/elsewhere"
     recipe = type("Arguments", (), {"model_init_kwargs": {"revision": "c" * 40}})
-    assert check_model(model, None, Training(arguments=recipe)) == "c" * 40
+    assert check_model(model, None, Training(arguments=recipe)).base_commit == "c" * 40
 
 
 def test_an_old_commit_without_safetensors_is_not_taken_for_the_base(commits):
     (old := Path(constants.HF_HUB_CACHE, "models--acme--base/snapshots", "0" * 40)).mkdir()
     (old / "pytorch_model.bin").touch()
-    assert check_model(lora(load("acme/base")), None, Training()) == commits["main"]
+    assert check_model(lora(load("acme/base")), None, Training()).base_commit == commits["main"]
     exec(NEW_ROW, {"model": (model := load("acme/base"))})
     with pytest.raises(BadInput, match="has other values"):
         check_model(lora(model), None, Training())

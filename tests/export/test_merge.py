@@ -8,6 +8,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+from onsave.export.model_files import ModelFindings
 from onsave.export.template import write_template
 from tests.support import tiny
 from tests.support.exports import assert_same_weights, config_in, save_shards, tensors_in, trained
@@ -125,7 +126,9 @@ def test_the_base_is_taken_at_the_commit_that_the_run_recorded(cli, tmp_path, hu
     commit = HfApi().upload_folder(repo_id="acme/start", folder_path=tiny.save_model(tmp_path / "base")).oid
     model = lora("acme/start")
     model.generation_config.eos_token_id = [1, 7]
-    write_template(tmp_path / "run/_onsave/template", model, tiny.tokenizer(), base_commit=commit)
+    write_template(
+        tmp_path / "run/_onsave/template", model, tiny.tokenizer(), findings=ModelFindings(base_commit=commit)
+    )
     checkpoint = save_shards(tmp_path / "run/checkpoint-1", peft.get_peft_model_state_dict(model))
     model.save_pretrained("unpinned")
     trained(tiny.model()).save_pretrained("base")

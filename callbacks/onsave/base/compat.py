@@ -10,7 +10,6 @@ import inspect
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -208,13 +207,6 @@ def float32_patterns(model: Any, dtype: Any) -> list[str]:
     names = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
     names += (model._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
     return [name.replace("*", ".*") if converts_weights() else rf"(^|\.){name}($|\.)" for name in names]
-
-
-def autocast_on_meta() -> AbstractContextManager[Any]:
-    """Let a model run on the meta device. transformers 4 asks for autocast there, which torch refuses."""
-    from unittest.mock import patch
-
-    return nullcontext() if converts_weights() else patch("torch.autocast", lambda *_, **__: nullcontext())
 
 
 # transformers: the saved form of the weights. Version 5 converts tensors. Version 4 only renames some, mostly those

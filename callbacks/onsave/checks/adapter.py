@@ -20,11 +20,11 @@ from onsave.base.errors import Problem
 from onsave.base.logging import logger
 from onsave.checkpoints.layout import ADAPTER_PREFIX
 from onsave.checks.base_model import BaseFiles, FrozenTensor, FrozenWeights, find_base_files
+from onsave.checks.outputs.probe import PEFT_WRAPPERS
 from onsave.export.loader import compare_with_loader, is_tensor_parallel, some_of
 from onsave.export.model_files import CONFIG, GENERATION_CONFIG, read_config
 from onsave.export.tracing import active_adapters, adapter_name, base_of, trace_mapping, was_resized
 
-_WRAPPED_LAYERS = ("base_layer", "original_module", "token_adapter")  # PEFT inserts these into the base's tensor names
 _REPEATED_ON_LOADING = ("pissa", "olora", "loftq")  # these initializations change the base, and do so again on loading
 # Keys of a config that change what the model computes, and keys that do not. Any other key gets a warning.
 _CHANGES_OUTPUT = re.compile(r"rope|sliding_window|layer_types|num_\w*layers|n_layer|_act\b|num_experts_per_tok")
@@ -49,7 +49,10 @@ class AdapterCheck:
         self._config = model.peft_config[self._name]
         self._base_name = str(self._config.base_model_name_or_path or getattr(self._base, "name_or_path", None) or "")
         self._repeats_layers = bool(getattr(self._config, "layer_replication", None))
-        self.base_commit: str | None = None  # set by `problems`
+        # `problems` sets these.
+        self.base_commit: str | None = None
+        self.base_config: dict[str, Any] | None = None  # the config that the adapter will be loaded on
+        self.base_is_quantized = False  # in its files
 
     def problems(self, load_options: Mapping[str, Any], earlier_commit: str | None) -> Iterator[Problem]:
         loaded = getattr(getattr(self._base, "config", None), "__dict__", {}).get("_commit_hash")
@@ -98,7 +101,7 @@ class AdapterCheck:
         def walk(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Parameter]]:
             if self._name in getattr(module._modules.get("modules_to_save"), "_modules", ()):
                 return
-            wrapped = [layer for name in _WRAPPED_LAYERS if (layer := module._modules.get(name)) is not None]
+            wrapped = [layer for name in PEFT_WRAPPERS if (layer := module._modules.get(name)) is not None]
             if wrapped and (isinstance(module, BaseTunerLayer) or type(module).__module__.startswith("peft.")):
                 yield from walk(wrapped[0], prefix)
                 return
@@ -210,6 +213,7 @@ class AdapterCheck:
                 warning=not self._uses_harness,
             )
             return
+        self.base_is_quantized = files.is_quantized
         if not files.weights:
             yield Problem(
                 f"{self._base_name} has no safetensors, so onsave cannot check that it is the adapter's base model.",
@@ -244,6 +248,7 @@ class AdapterCheck:
     def _changed_config(self, config: PretrainedConfig) -> Iterator[Problem]:
         """Report changes to the model's config. They are lost, because an adapter has no config.json."""
         stored, live = (json.loads(each.to_json_string(use_diff=False)) for each in (config, self._base.config))
+        self.base_config = _with_harmless_changes(stored, live)
         changed = [key for key in _changed_keys(stored, live) if not _HARMLESS.search(key)]
         if not self._base.can_generate() and config.num_labels != self._base.config.num_labels:
             changed.append("num_labels")
@@ -303,6 +308,17 @@ def _changed_keys(stored: Mapping[str, Any], live: Mapping[str, Any], prefix: st
         elif live.get(key, value) != value:
             changed.append(prefix + key)
     return changed
+
+
+def _with_harmless_changes(stored: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
+    """The stored config, with the live values of keys such as the vocabulary's size, which loaders adjust."""
+    config = dict(stored)
+    for key in stored.keys() & live.keys():
+        if isinstance(stored[key], dict) and "model_type" in stored[key] and isinstance(live[key], dict):
+            config[key] = _with_harmless_changes(stored[key], live[key])
+        elif _HARMLESS.search(key):
+            config[key] = live[key]
+    return config
 
 
 def _as_set(ids: int | list[int] | None) -> set[int]:

@@ -1,13 +1,11 @@
 """Checks before step 1 that a revision, loaded in the usual way, will be the model that is being trained.
 
-A revision that would load as another model, or could be scored as one, is an error. One that needs the user's own
-class, or a part of which the usual loader leaves out, is a warning. This runs on rank 0 and starts no collective.
+A revision that would load as another model is an error. If it needs the user's own code and no harness has to load
+it, it is published so that the usual loaders refuse it. This runs on rank 0 and starts no collective.
 """
 
-import random
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +17,13 @@ from onsave.base import compat
 from onsave.base.errors import BadInput, OnsaveError, Problem, warn_or_raise
 from onsave.base.logging import logger
 from onsave.checks.adapter import AdapterCheck
+from onsave.checks.outputs.comparison import OutputComparison, compare_outputs
+from onsave.checks.outputs.probe import fixed_random_state
 from onsave.export.generation_config import require_loadable_generation_config
 from onsave.export.loader import TensorDifferences, compare_with_loader, is_separate, is_tensor_parallel, some_of
 from onsave.export.meta_copy import MetaCopier
-from onsave.export.model_files import trained_adapter
-from onsave.export.tracing import base_of, has_adapter, parameters_behind_logits, trace_mapping
+from onsave.export.model_files import ModelFindings, trained_adapter
+from onsave.export.tracing import base_of, has_adapter, trace_mapping
 
 _SCORE_IT_YOURSELF = "Score it with a command or a function that loads it, in place of a harness."
 
@@ -38,23 +38,156 @@ class Training:
     resumed_template: Path | None = None  # the template of the start that this one resumes
 
 
-def check_model(model: nn.Module, processing_class: Any, training: Training) -> str | None:
-    """Check the model: log warnings, and raise `BadInput` for errors. Returns the Hub commit of an adapter's base."""
-    copier, commit = MetaCopier(model), None
-    problems: list[Problem] = []
-    meta = copier.module(model)
-    load_options = getattr(training.arguments, "model_init_kwargs", None) or {}
-    require_loadable_generation_config(meta)
-    with _same_random_state():
-        for part in _parts_that_are_saved(meta, training):
-            if has_adapter(part):
-                adapter = AdapterCheck(part, copier.originals, processing_class, training.uses_harness)
-                earlier_commit = trained_adapter(training.resumed_template).base_commit
-                problems += _warn_on_crash(adapter.problems(load_options, earlier_commit))
-                commit = adapter.base_commit
-            problems += _warn_on_crash(_model_problems(part, training))
-    warn_or_raise(problems + list(_problems_of_own_save(meta, training)))
-    return commit
+def check_model(model: nn.Module, processing_class: Any, training: Training) -> ModelFindings:
+    """Check the model: log warnings, and raise `BadInput` for errors. Returns what the template has to record."""
+    check = _ModelCheck(model, processing_class, training)
+    with fixed_random_state(torch.device("cpu")):  # building a model can draw random numbers, even on the meta device
+        problems = list(check.problems())
+    warn_or_raise(problems)
+    return check.findings
+
+
+class _ModelCheck:
+    def __init__(self, model: nn.Module, processing_class: Any, training: Training) -> None:
+        self._copier, self._processing_class, self._training = MetaCopier(model), processing_class, training
+        self._whole = self._copier.module(model)
+        self._parts = _parts_that_are_saved(self._whole, training)
+        self._base_config: dict[str, Any] | None = None
+        self.findings = ModelFindings()  # set by `problems`
+
+    def problems(self) -> Iterator[Problem]:
+        require_loadable_generation_config(self._whole)
+        for part in self._parts:
+            problems = list(_warn_on_crash(self._adapter_problems(part))) if has_adapter(part) else []
+            yield from problems
+            yield from _warn_on_crash(self._model_problems(part, is_refused=not all(each.warning for each in problems)))
+        yield from _problems_of_own_save(self._whole, self._training)
+
+    def _adapter_problems(self, part: nn.Module) -> Iterator[Problem]:
+        training = self._training
+        adapter = AdapterCheck(part, self._copier.originals, self._processing_class, training.uses_harness)
+        load_options = getattr(training.arguments, "model_init_kwargs", None) or {}
+        try:
+            yield from adapter.problems(load_options, trained_adapter(training.resumed_template).base_commit)
+        finally:
+            self._base_config = adapter.base_config
+            self.findings = replace(
+                self.findings, base_commit=adapter.base_commit, base_is_quantized=adapter.base_is_quantized
+            )
+
+    def _model_problems(self, part: nn.Module, is_refused: bool) -> Iterator[Problem]:
+        """Problems with loading or scoring a revision. An adapter's tensors are compared by `AdapterCheck` instead."""
+        model, name, uses_harness = base_of(part), type(base_of(part)).__name__, self._training.uses_harness
+        if _is_sentence_transformer(model):
+            yield Problem(
+                f"the checkpoints of this run would not hold the modules of the {name}, so no revision would load. "
+                "Train it with its own Trainer, and without sharded checkpoints."
+            )
+            return
+        try:
+            found = _compare(model, compare_tensors=not has_adapter(part))
+        except BadInput as error:
+            yield Problem(f"the revisions may not load, because {error}", warning=True)
+            return
+        except OnsaveError as error:
+            yield Problem(str(error))
+            return
+        if found is None:
+            if uses_harness:
+                yield Problem(f"a harness cannot load a {name}: transformers has no class for it. {_SCORE_IT_YOURSELF}")
+            elif _trained_models_in(model):
+                yield Problem(
+                    f"transformers has no class for a {name}, so a revision holds its state dict and loads only with "
+                    "your own code.",
+                    warning=True,
+                )
+            return
+        if not is_refused:
+            yield from self._differences(part, found)
+        if untied := _tied_only_in(found.loader, model):
+            yield Problem(
+                f"the config says that {some_of(untied)} is tied to another weight, but it is trained separately. vLLM "
+                "would ignore it. Set model.config.tie_word_embeddings = False.",
+                warning=True,
+            )
+        if uses_harness and not found.count and not found.loader.can_generate():
+            yield Problem(
+                f"a harness would load this {name} as a language model, with a head that was not trained. "
+                + _SCORE_IT_YOURSELF
+            )
+
+    def _differences(self, part: nn.Module, found: TensorDifferences) -> Iterator[Problem]:
+        """How the loaded model differs: in its tensors, or else in its output."""
+        model, loader = base_of(part), found.loader
+        name, loader_name, has_own_class = type(model).__name__, type(loader).__name__, type(model) is not type(loader)
+        removed = [] if found.unexpected else [each for each in found.missing if is_separate(each, model, loader)]
+        added = [each for each in found.unexpected if is_separate(each, loader, model)]
+        faults = {
+            "would have random values": [each for each in found.missing if each not in removed],
+            "would have another shape": found.resized,
+            "would be left out": [each for each in found.unexpected if each not in added],
+        }
+        loaded = f"a revision of this {name} loads as a {loader_name}" if has_own_class else "when a revision is loaded"
+        if detail := ", and ".join(f"{some_of(names)} {fault}" for fault, names in faults.items() if names):
+            if has_own_class:
+                yield self._needs_own_code(f"{loaded}, in which {detail}", name)
+            else:
+                yield Problem(
+                    f"the model is not the one that its config describes: {loaded}, {detail}. Change model.config to "
+                    "match the model (sizes, number of layers, tie_word_embeddings), or leave its layers as they are."
+                )
+            return
+        caller = self._whole if len(self._parts) == 1 and not _is_sentence_transformer(self._whole) else part
+        device = getattr(self._training.arguments, "device", None)
+        outputs = compare_outputs(caller, part, self._copier.live_modules, loader, self._base_config, device)
+        if problem := self._output_problem(outputs, name if has_own_class else None, loader_name, added):
+            yield problem
+        elif added:
+            yield Problem(
+                f"from_pretrained and the harnesses load a revision as a {loader_name}, without {some_of(added)}. "
+                "The revision holds every tensor, so your own code can load these too.",
+                warning=True,
+            )
+        elif removed:
+            yield Problem(f"the model has no {some_of(removed)}, which get random values {loaded}.", warning=True)
+
+    def _output_problem(
+        self, outputs: OutputComparison, own_class: str | None, loader: str, added: list[str]
+    ) -> Problem | None:
+        code = some_of(each.name for each in outputs.own_code) if outputs.own_code else own_class
+        if outputs.failure and outputs.own_code:
+            is_users = not all(each.is_installed for each in outputs.own_code)
+            return Problem(
+                f"a revision loads as a {loader}, without {code}, and onsave could not check that this changes no "
+                f"output: {outputs.failure}. Make the model's forward return logits for input_ids alone, in eval mode "
+                f"and on one rank. Or else: {_SCORE_IT_YOURSELF}",
+                warning=not (is_users and self._training.uses_harness),
+            )
+        if not outputs.difference:
+            return None
+        size = f" by {outputs.difference:.1%} of their size" if outputs.difference < 10 else ""
+        differ = f"on a test input, its outputs differ from those of the model in training{size}"
+        if code:
+            lost = " or ".join([*([some_of(added)] if added else []), code])
+            return self._needs_own_code(
+                f"a revision loads as a {loader}, without {lost}, and its forward pass is then another: {differ}",
+                own_class or f"{loader} and your own changes",
+            )
+        return Problem(
+            f"the model is not the one that its config describes. A revision's forward pass is another: {differ}. "
+            "This happens when the config, a layer or an adapter is changed after the model is built. Give such values "
+            "to from_pretrained or to the PEFT config. An adapter's base model needs them in its config.json."
+        )
+
+    def _needs_own_code(self, reason: str, code: str) -> Problem:
+        if self._training.uses_harness:
+            return Problem(f"{reason}. {_SCORE_IT_YOURSELF}")
+        self.findings = replace(self.findings, own_code=code)
+        return Problem(
+            f"{reason}. So the revisions are published in a form that the Auto classes and vLLM refuse. "
+            f"Load them with {code}.",
+            warning=True,
+        )
 
 
 def _warn_on_crash(problems: Iterator[Problem]) -> Iterator[Problem]:
@@ -64,15 +197,6 @@ def _warn_on_crash(problems: Iterator[Problem]) -> Iterator[Problem]:
     except Exception as error:
         logger.debug("the check of the model failed", exc_info=True)
         yield Problem(f"onsave could not check the model ({error!r}). Try to load the first revision.", warning=True)
-
-
-@contextmanager
-def _same_random_state() -> Iterator[None]:
-    """Restore the random state after the block. Building a model can draw random numbers, even on the meta device."""
-    state = random.getstate()
-    with torch.random.fork_rng(devices=[]):
-        yield
-    random.setstate(state)
 
 
 def _is_library_model(module: nn.Module) -> bool:
@@ -106,41 +230,6 @@ def _is_sentence_transformer(model: nn.Module) -> bool:
     return any(cls.__module__.startswith("sentence_transformers.") for cls in type(model).__mro__)
 
 
-def _model_problems(whole: nn.Module, training: Training) -> Iterator[Problem]:
-    """Problems with loading or scoring a revision. An adapter's tensors are compared by `AdapterCheck` instead."""
-    model, name = base_of(whole), type(base_of(whole)).__name__
-    if _is_sentence_transformer(model):
-        yield Problem(
-            f"the checkpoints of this run would not hold the modules of the {name}, so no revision would load. "
-            "Train it with its own Trainer, and without sharded checkpoints."
-        )
-        return
-    try:
-        comparison = _compare(model, compare_tensors=not has_adapter(whole))
-    except BadInput as error:
-        yield Problem(f"the revisions may not load, because {error}", warning=True)
-        return
-    except OnsaveError as error:
-        yield Problem(str(error))
-        return
-    if comparison is None:
-        if training.uses_harness:
-            yield Problem(f"a harness cannot load a {name}: transformers has no class for it. {_SCORE_IT_YOURSELF}")
-        elif _trained_models_in(model):
-            yield Problem(
-                f"transformers has no class for a {name}, so a revision holds its state dict and loads only with "
-                "your own code.",
-                warning=True,
-            )
-        return
-    yield from _differences(model, comparison, training)
-    if training.uses_harness and not comparison.count and not comparison.loader.can_generate():
-        yield Problem(
-            f"a harness would load this {name} as a language model, with a head that was not trained. "
-            + _SCORE_IT_YOURSELF
-        )
-
-
 def _compare(model: nn.Module, compare_tensors: bool) -> TensorDifferences | None:
     config = getattr(model, "config", None)
     if not isinstance(config, PretrainedConfig):
@@ -169,47 +258,6 @@ def _compare(model: nn.Module, compare_tensors: bool) -> TensorDifferences | Non
         buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)} - parameters
         found.unexpected = [name for name in found.unexpected if name not in buffers and "_extra_state" not in name]
     return found
-
-
-def _differences(model: nn.Module, found: TensorDifferences, training: Training) -> Iterator[Problem]:
-    loader, name, loader_name = found.loader, type(model).__name__, type(found.loader).__name__
-    has_own_code = type(model) is not type(loader)
-    removed = [] if found.unexpected else [each for each in found.missing if is_separate(each, model, loader)]
-    added = [each for each in found.unexpected if is_separate(each, loader, model)]
-    if added and has_own_code and training.uses_harness:
-        used = parameters_behind_logits(model) or ()
-        added = [each for each in added if each not in used]
-    faults = {
-        "would have random values": [each for each in found.missing if each not in removed],
-        "would have another shape": found.resized,
-        "would be left out": [each for each in found.unexpected if each not in added],
-    }
-    loaded = f"a revision of this {name} loads as a {loader_name}" if has_own_code else "when a revision is loaded"
-    if detail := ", and ".join(f"{some_of(names)} {fault}" for fault, names in faults.items() if names):
-        if not has_own_code:
-            yield Problem(
-                f"the model is not the one that its config describes: {loaded}, {detail}. Change model.config to "
-                "match the model (sizes, number of layers, tie_word_embeddings), or leave its layers as they are."
-            )
-        else:
-            advice = _SCORE_IT_YOURSELF if training.uses_harness else f"Load the revisions with {name}."
-            yield Problem(f"{loaded}, in which {detail}. {advice}", warning=not training.uses_harness)
-    elif added or (has_own_code and type(model).forward is not type(loader).forward):
-        lost = [some_of(added)] if added else []
-        lost += [f"{name}.forward"] if type(model).forward is not type(loader).forward else []
-        yield Problem(
-            f"from_pretrained and the harnesses load a revision as a {loader_name}, without {' or '.join(lost)}. "
-            "The revision holds every tensor. If these change the output, load and score it with your own code.",
-            warning=True,
-        )
-    elif removed:
-        yield Problem(f"the model has no {some_of(removed)}, which get random values {loaded}.", warning=True)
-    if untied := _tied_only_in(loader, model):
-        yield Problem(
-            f"the config says that {some_of(untied)} is tied to another weight, but it is trained separately. vLLM "
-            "would ignore it. Set model.config.tie_word_embeddings = False.",
-            warning=True,
-        )
 
 
 def _tied_only_in(loader: PreTrainedModel, model: nn.Module) -> list[str]:

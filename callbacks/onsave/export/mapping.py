@@ -11,7 +11,7 @@ from pathlib import Path
 from onsave.base import versions
 from onsave.base.files import read_json, write_json
 from onsave.checkpoints.formats.errors import parsing
-from onsave.export.model_files import TEMPLATE_FILE, TrainedAdapter
+from onsave.export.model_files import TEMPLATE_FILE, ModelFindings, TrainedAdapter
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,10 +35,15 @@ class TensorMapping:
     adapter: bool
 
 
-def write_mapping(folder: Path, mapping: TensorMapping | None, adapter: TrainedAdapter) -> None:
+def write_mapping(folder: Path, mapping: TensorMapping | None, adapter: str | None, findings: ModelFindings) -> None:
     write_json(
         folder / TEMPLATE_FILE,
-        {"plan": asdict(mapping) if mapping else None, "adapter": asdict(adapter)},
+        {
+            "plan": asdict(mapping) if mapping else None,
+            "adapter": asdict(TrainedAdapter(adapter, findings.base_commit)),
+            "base_is_quantized": findings.base_is_quantized,
+            "own_code": findings.own_code,
+        },
         versions.TEMPLATE,
     )
 

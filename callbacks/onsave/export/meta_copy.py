@@ -27,13 +27,14 @@ class MetaCopier:
         self._copies: dict[int, Any] = {}  # by the original's id, so that shared modules and tied weights stay shared
         self._flattened = _flattened_parameters(model)
         self.originals: dict[int, torch.Tensor] = {}  # by the id of the copy; without FSDP1's flattened parameters
+        self.live_modules: dict[int, nn.Module] = {}  # by the id of the copy
 
     def module(self, live: nn.Module) -> nn.Module:
         live = _unwrapped(live)
         if id(live) in self._copies:
             return self._copies[id(live)]
         meta: nn.Module = object.__new__(_class_before_sharding(live))
-        self._copies[id(live)] = meta
+        self._copies[id(live)], self.live_modules[id(meta)] = meta, live
         flattened = self._flattened.get(id(live), {})
         parameters = {name: self._tensor(value) for name, value in live._parameters.items() if name != _FLAT_PARAMETER}
         vars(meta).update(

@@ -37,9 +37,11 @@ from onsave.export.model_files import (
     ModelFiles,
     allowed_files_in,
     for_inference,
+    model_findings,
     module_files_in,
     read_config,
 )
+from onsave.export.own_code import adapter_config_for_own_code, config_for_own_code
 from onsave.export.saved_form import require_model_names, to_saved_form
 from onsave.export.stored_model import READERS, StoredModel, has_only_modules, model_roots, read_model
 
@@ -159,14 +161,18 @@ def copy_files(files: Mapping[str, Path], folder: Path) -> None:
 
 
 def _write_configs(folder: Path, model: ModelFiles, main_dtype: str | None) -> None:
-    if model.adapter_config:
-        _write_plain_json(folder / ADAPTER_CONFIG, model.adapter_config)
+    own_code = model_findings(model.template).own_code
+    if config := model.adapter_config:
+        _write_plain_json(
+            folder / ADAPTER_CONFIG, adapter_config_for_own_code(config, own_code) if own_code else config
+        )
     if GENERATION_CONFIG in model.files:
         _write_plain_json(folder / GENERATION_CONFIG, for_inference(read_config(model.files[GENERATION_CONFIG])))
     if model.config:
         dtype = TO_TORCH[main_dtype] if main_dtype and not model.config.get("quantization_config") else None
         key = "torch_dtype" if "torch_dtype" in model.config else "dtype"
-        _write_plain_json(folder / CONFIG, for_inference({key: dtype, **model.config}, dtype))
+        config = for_inference({key: dtype, **model.config}, dtype)
+        _write_plain_json(folder / CONFIG, config_for_own_code(config, own_code) if own_code else config)
 
 
 def _link_weights(originals: list[Path], folder: Path, limit: float) -> bool:

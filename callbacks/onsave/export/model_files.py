@@ -84,10 +84,32 @@ class TrainedAdapter:
 
 
 def trained_adapter(template: Path | None) -> TrainedAdapter:
+    return TrainedAdapter(**_template_record(template).get("adapter", {}))
+
+
+def _template_record(template: Path | None) -> dict[str, Any]:
     if template is None or not (template / TEMPLATE_FILE).exists():
-        return TrainedAdapter()
+        return {}
     with parsing(template / TEMPLATE_FILE):
-        return TrainedAdapter(**read_json(template / TEMPLATE_FILE, versions.TEMPLATE).get("adapter", {}))
+        return dict(read_json(template / TEMPLATE_FILE, versions.TEMPLATE))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFindings:
+    """What the check before step 1 has found out, for the template to record."""
+
+    base_commit: str | None = None  # of an adapter's base model. It is stored in `TrainedAdapter`
+    base_is_quantized: bool = False  # in its files, and not only in memory
+    own_code: str | None = None  # the user's code without which a revision would load as another model
+
+
+def model_findings(template: Path | None) -> ModelFindings:
+    record = _template_record(template)
+    return ModelFindings(
+        base_commit=trained_adapter(template).base_commit,
+        base_is_quantized=record.get("base_is_quantized", False),
+        own_code=record.get("own_code"),
+    )
 
 
 @dataclass

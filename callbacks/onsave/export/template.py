@@ -17,7 +17,7 @@ from onsave.export.generation_config import write_generation_config
 from onsave.export.loader import has_remote_code, library_class
 from onsave.export.mapping import TensorMapping, write_mapping
 from onsave.export.meta_copy import meta_copy
-from onsave.export.model_files import TrainedAdapter
+from onsave.export.model_files import ModelFindings
 from onsave.export.tracing import adapter_name, base_of, has_adapter, trace_mapping
 
 
@@ -31,11 +31,11 @@ def write_template(
     model: nn.Module,
     processing_class: Any,
     dtypes: dict[str, str] | None = None,
-    base_commit: str | None = None,
+    findings: ModelFindings | None = None,
 ) -> None:
     """Write the template of the model in training. Call on one rank: it starts no collective and changes no model.
 
-    `base_commit` is the commit of an adapter's base model, which `check_model` finds.
+    `findings` are those of `check_model`.
     """
     meta = meta_copy(model)
     for name, tensor in _tensors_of(meta).items():
@@ -48,8 +48,8 @@ def write_template(
         _save_generation_config(temporary, base_of(meta))
         if processing_class is not None:
             processing_class.save_pretrained(temporary)
-        adapter = TrainedAdapter(adapter_name(meta) if has_adapter(meta) else None, base_commit)
-        write_mapping(temporary, _mapping_or_none(meta), adapter)
+        adapter = adapter_name(meta) if has_adapter(meta) else None
+        write_mapping(temporary, _mapping_or_none(meta), adapter, findings or ModelFindings())
 
 
 def _tensors_of(model: nn.Module) -> dict[str, torch.Tensor]:

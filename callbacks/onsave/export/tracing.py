@@ -74,18 +74,6 @@ def saved_parts(model: PreTrainedModel, state: State) -> dict[str, list[tuple[st
     return parts
 
 
-def parameters_behind_logits(model: nn.Module) -> list[str] | None:
-    """The parameters that a language model's logits depend on. None if the model cannot run on the meta device."""
-    try:
-        with torch.no_grad(), warnings.catch_warnings(action="ignore"), torch.device("meta"):
-            tokens = torch.zeros(1, 2, dtype=torch.long)
-            with _SourceTracker(dict(model.named_parameters())) as tracker, _DryRun(), compat.autocast_on_meta():
-                output = model.eval()(input_ids=tokens, attention_mask=torch.ones_like(tokens))
-        return tracker.origin(output["logits"] if isinstance(output, Mapping) else _tensors_in(output)[0])[0]
-    except Exception:
-        return None
-
-
 def has_adapter(model: nn.Module) -> bool:
     return _is_peft_model(model) or bool(getattr(model, "_hf_peft_config_loaded", False))
 
@@ -188,15 +176,6 @@ class _SourceTracker(TorchFunctionMode):
         given = self._given.get(_storage_id(tensor))
         unchanged = given is not None and given._version == 0 and given.dtype == tensor.dtype
         return sources, tensor.storage_offset() if unchanged and tensor.is_contiguous() else None
-
-
-class _DryRun(TorchFunctionMode):
-    """Lets a forward pass run on one rank and without values: each condition on a tensor counts as true."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if str(getattr(function, "__module__", "")).startswith(("torch.distributed", "torch._ops")):
-            raise NotImplementedError("it may be a collective")
-        return True if function is torch.Tensor.__bool__ else function(*args, **(kwargs or {}))
 
 
 def _tensors_in(value: Any) -> list[torch.Tensor]:

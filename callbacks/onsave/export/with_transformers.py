@@ -111,11 +111,16 @@ def _meta_model(name: str, config: dict[str, Any]) -> Any:
 
 def build_on_meta(cls: Any, config_class: Any, config_json: str) -> Any:
     """The model that `from_pretrained` builds for the text of a config.json, without weights."""
+    with torch.device("meta"):
+        return build_from_config(cls, config_class, config_json)
+
+
+def build_from_config(cls: Any, config_class: Any, config_json: str, attention: str = "eager") -> Any:
     try:
         # Without `set_zero3_state`, ZeRO-3 would shard the new model, which is a collective.
-        with torch.device("meta"), set_zero3_state(), warnings.catch_warnings(action="ignore"):
+        with set_zero3_state(), warnings.catch_warnings(action="ignore"):
             config = config_class.from_dict(json.loads(config_json, object_hook=_decode_float))
-            return compat.with_ties(cls._from_config(config, attn_implementation="eager"))
+            return compat.with_ties(cls._from_config(config, attn_implementation=attention))
     except Exception as error:
         raise BadInput(f"the config does not describe a {cls.__name__}: {error}") from None
 

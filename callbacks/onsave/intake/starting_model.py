@@ -16,7 +16,7 @@ from onsave.export.mapping import write_mapping
 from onsave.export.model import copy_files
 from onsave.export.model_files import (
     CONFIG,
-    TrainedAdapter,
+    ModelFindings,
     allowed_files_in,
     base_folder,
     is_tokenizer_or_processor,
@@ -48,7 +48,7 @@ class StartingModel:
             if self.base:
                 config = self.adapter_config | {"base_model_name_or_path": self.base.name}
                 write_text(template / layout.ADAPTER_CONFIG, json.dumps(config))
-                write_mapping(template, None, TrainedAdapter(base_commit=self.base.commit))
+                write_mapping(template, None, None, ModelFindings(base_commit=self.base.commit))
 
 
 def find_starting_model(ledger: Ledger, name: str | None, revision: str | None) -> StartingModel | None:

@@ -196,6 +196,7 @@ class Result:
     job_id: str | None = None
     measure: Measure
     dtype: str = ""
+    base: str = ""  # for QLoRA: on which base model a harness has measured it, quantized or not
     scores: dict[str, float]
     stderr: dict[str, float] = field(default_factory=dict)  # standard errors, by metric
     metrics: dict[str, Metric] = field(default_factory=dict)

@@ -102,6 +102,8 @@ class Report:
                     f"{benchmark.name}: many answers were cut off at the token limit at {counted(len(many), 'step')}, "
                     f"up to {shares[worst]:.0%} at step {worst}. Those scores may be too low."
                 )
+            bases = {slot.result.base for slot in benchmark.slots.values() if slot.result}
+            notes += [f"{benchmark.name}: the adapter was scored on {base}." for base in sorted(bases) if base]
         for curve in self.main_curves.values():
             if steps := list(refusals := curve.refusals):
                 notes.append(

@@ -61,6 +61,8 @@ def as_lines(view: RunView) -> Iterator[str]:
     lines += ["", f"{_TRAINING[training_state(view)]} {_WORKER[_worker_state(view)]}"]
     if dropped := [name for name, current in view.benchmarks.items() if current.cancelled]:
         lines.append(f"Dropped by onsave cancel: {', '.join(dropped)}.")
+    bases = {job.result.base for save in view.saves for job in save.jobs.values() if job.result}
+    lines += [f"The adapter was scored on {base}." for base in sorted(bases) if base]
     for line in (*lines, *_explanations(view)):
         yield printable(line)
 
@@ -91,6 +93,7 @@ def _job(save: Save, job: BenchmarkJob) -> dict[str, Any]:
         "stderr": result.stderr if result else {},
         "truncated": result.truncated if result else 0,
         "limit": result and result.limit,
+        "base": (result and result.base) or None,
         "outdated": job.is_outdated,
         "error": job.error,
         "log": f"{save.folder}/jobs/{job.folder}/log.txt" if job.folder else None,

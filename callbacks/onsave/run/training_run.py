@@ -91,8 +91,8 @@ class TrainingRun:
                     arguments=training_args,
                     resumed_template=ledger.template if step else None,
                 )
-                base_commit = check_model(model, processing_class, training)
-                template = partial(write_template, ledger.template, model, processing_class, dtypes, base_commit)
+                findings = check_model(model, processing_class, training)
+                template = partial(write_template, ledger.template, model, processing_class, dtypes, findings)
                 settings, self._intake = startup.open_records(
                     ledger, self.settings, step, training_args, describe_training(model, training_args), cwd, template
                 )

@@ -10,6 +10,8 @@ from typing import Any
 from safetensors import safe_open
 
 from onsave.checkpoints.layout import ADAPTER_CONFIG
+from onsave.export.model_files import model_findings
+from onsave.export.own_code import own_code_named_in
 
 _SAFETENSORS_DTYPES = {"F64": "float64", "F32": "float32", "BF16": "bfloat16", "F16": "float16", "F8": "float8"}
 
@@ -23,7 +25,20 @@ def describe_model(folder: Path, template: Path | None) -> Json:
     else:
         config, counts = _read_json(folder / "config.json"), _count_parameters(folder)
     has_template = _has_chat_template([path.name for path in folder.iterdir()], lambda name: _read_json(folder / name))
-    return _facts(config, counts, adapter, has_template)
+    return _facts(config, counts, adapter, has_template) | describe_quantized_base(template)
+
+
+def describe_quantized_base(template: Path | None) -> Json:
+    """For QLoRA: the base model that jobs load, which is the one in its files, and how training had quantized it."""
+    is_adapter = template is not None and (template / ADAPTER_CONFIG).exists()
+    config = _read_json(template / "config.json").get("quantization_config") if template and is_adapter else None
+    if not isinstance(config, dict):
+        return {}
+    bits = 4 if config.get("load_in_4bit") else 8 if config.get("load_in_8bit") else config.get("bits")
+    method = f"{config.get('quant_method', 'quantization')}{f' in {bits} bits' if bits else ''}"
+    if model_findings(template).base_is_quantized:
+        return {"scored_on": f"the quantized base model ({method}), as in training"}
+    return {"scored_on": f"the unquantized base model, although training used {method}"}
 
 
 def describe_base(folder: Path) -> Json:
@@ -94,6 +109,7 @@ def _facts(config: Json, counts: dict[str, int], adapter: Json, has_chat_templat
         "adapter": bool(adapter),
         "base_model": adapter.get("base_model_name_or_path"),
         "base_revision": adapter.get("revision"),
+        "own_code": own_code_named_in(adapter or config),
     }
     return {name: value for name, value in facts.items() if value}
 

@@ -83,6 +83,7 @@ class StoredResult(_Stored):
     grader: _Text = ""
     engine: _Text = ""
     dtype: _Text = ""
+    base: _Text = ""
     sequence: _Count = 0
     scores: dict[_Name, float]
     stderr: dict[_Name, float] = {}
@@ -144,7 +145,7 @@ class StoredStep(_Stored):
         return Publication(place=Place("", self.commit))
 
 
-_RESULT_FIELDS = ("dtype", "sequence", "scores", "stderr", "metrics", "truncated", "limit")
+_RESULT_FIELDS = ("dtype", "base", "sequence", "scores", "stderr", "metrics", "truncated", "limit")
 _SAVE_FIELDS = ("step", "save_id", "sequence", "saved_at", "last", "tokens", "epoch", "loss")
 _ABANDONED = "abandoned"  # in place of the id of a training, so that no other training includes the save
 

@@ -1,0 +1,136 @@
+"""Compares the output of the model in training with that of the model which a revision's configs describe.
+
+Names and shapes do not show a changed `forward`, a hook, a patched library or an attribute that the config lacks.
+Outputs do. Both models get the same input and the same test weights: see `probe.py`.
+"""
+
+import json
+from collections.abc import Mapping
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from onsave.base.errors import OnsaveError
+from onsave.base.logging import logger
+from onsave.checks.outputs.live import LiveOutput, run_live
+from onsave.checks.outputs.loaded import Blueprint, run_loaded, run_loaded_in_new_process
+from onsave.checks.outputs.own_code import OwnCode, own_code_in, watching_for_patches
+from onsave.checks.outputs.probe import fixed_inputs
+from onsave.export.loader import has_remote_code, is_tensor_parallel, some_of
+from onsave.export.tracing import adapter_name, base_of, has_adapter
+
+_TOLERANCE = 1e-3  # of the typical size of an output. Rounding in float32 is usually a hundred times smaller
+_NOISE_MARGIN = 4
+_ROUNDING_16_BITS, _ROUNDING_TF32, _ROUNDING_FLOAT32 = 2**-9, 2**-12, 2**-23  # typical relative errors
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputComparison:
+    own_code: list[OwnCode]  # what runs in training, and not in a job
+    difference: float = 0  # relative to the typical size of an output. 0 if it is only rounding
+    failure: str | None = None  # why the outputs could not be compared
+
+
+def compare_outputs(
+    whole: nn.Module,
+    saved: nn.Module,
+    live_modules: Mapping[int, nn.Module],
+    loader: PreTrainedModel,
+    base_config: dict[str, Any] | None,
+    device: torch.device | None,
+) -> OutputComparison:
+    """`whole` and `saved` are meta-device copies: of what is trained, and of the part of it that a revision holds.
+
+    `loader` is of the class that loads a revision. `base_config` is the config that an adapter is loaded on.
+    """
+    is_remote = has_remote_code(loader)
+    modules = [live_modules[id(module)] for module in saved.modules()]
+    own_code = own_code_in(modules, type(loader).__module__ if is_remote else "")
+    if is_tensor_parallel(base_of(saved)):
+        return OutputComparison(own_code=own_code, failure="one rank cannot run a model with tensor parallelism")
+    device, failures = _device_for(modules, device), []
+    patches: list[OwnCode] = []
+    for dtype in (torch.float32, torch.bfloat16):  # some kernels take no float32
+        try:
+            blueprint = _blueprint(saved, loader, base_config)
+            live = run_live(modules[0], modules[0], fixed_inputs(loader), str(device), dtype)
+            if whole is not saved and (wrapped := _through_wrapper(live_modules[id(whole)], modules[0], live)):
+                live, own_code = wrapped, own_code_in([live_modules[id(whole)]]) + own_code
+            difference = _difference(blueprint, live, loader.can_generate(), None if is_remote else patches)
+            return OutputComparison(own_code=list(dict.fromkeys(own_code + patches)), difference=difference)
+        except Exception as error:
+            logger.debug(f"the model's outputs could not be compared in {dtype}", exc_info=True)
+            failures.append(str(error).strip().partition("\n")[0] or repr(error))
+        finally:
+            if device.type != "cpu":
+                torch.get_device_module(device).empty_cache()
+    return OutputComparison(own_code=list(dict.fromkeys(own_code + patches)), failure=failures[0])
+
+
+def _device_for(modules: list[nn.Module], given: torch.device | None) -> torch.device:
+    """The GPU that the model trains on, because fused kernels run nowhere else."""
+    own = (value.device for module in modules for value in module._parameters.values() if value is not None)
+    return next((each for each in (given, *own) if each and each.type in ("cuda", "xpu")), torch.device("cpu"))
+
+
+def _blueprint(saved: nn.Module, loader: PreTrainedModel, base_config: dict[str, Any] | None) -> Blueprint:
+    live_config = base_of(saved).config
+    config = base_config or json.loads(live_config.to_json_string())
+    blueprint = Blueprint(
+        model_class=type(loader),
+        config_class=type(live_config) if has_remote_code(loader) else loader.config_class,
+        config=json.dumps({key: value for key, value in config.items() if key != "quantization_config"}),
+        attention="sdpa" if live_config._attn_implementation == "sdpa" else "eager",
+    )
+    if not has_adapter(saved):
+        return blueprint
+    name = adapter_name(saved)
+    return replace(
+        blueprint, adapter_name=name, adapter_config=json.dumps(saved.peft_config[name].to_dict(), default=list)
+    )
+
+
+def _through_wrapper(wrapper: nn.Module, saved: nn.Module, inner: LiveOutput) -> LiveOutput | None:
+    """The wrapper's output, if it is of the same kind as the inner model's. It may only add a loss, or pool."""
+    with suppress(Exception):
+        outer = run_live(wrapper, saved, inner.probe.inputs, inner.probe.device, inner.probe.dtype)
+        return outer if outer.output.values.shape == inner.output.values.shape else None
+    return None
+
+
+def _difference(blueprint: Blueprint, live: LiveOutput, are_logits: bool, patches: list[OwnCode] | None) -> float:
+    """How far the outputs differ, or 0 if it is only rounding. Patches of the libraries are added to `patches`.
+
+    That is None for remote code, whose own functions would look like patches.
+    """
+    probe = live.probe
+    with nullcontext() if patches is None else watching_for_patches(patches):
+        loaded = here = run_loaded(blueprint, probe, live.buffers)
+    if patches:  # they have changed both models alike
+        loaded = run_loaded_in_new_process(blueprint, probe, live.buffers)
+    if loaded.output.isnan().any():
+        raise OnsaveError("the test weights give no finite output")
+    if (distance := _distance(live.output.values, loaded.output, are_logits)) <= _TOLERANCE:
+        return 0
+    if loaded.unmatched:  # fused kernels may keep weights in another form, which saving reverses
+        raise OnsaveError(f"the model in memory has no {some_of(loaded.unmatched)}")
+    # How much rounding matters depends on the model's depth. Measure it, with weights that have errors of that size.
+    noise = _ROUNDING_FLOAT32 if probe.device == "cpu" else _ROUNDING_TF32
+    noise = _ROUNDING_16_BITS if live.output.used_16_bits else noise
+    noisy = run_loaded(blueprint, replace(probe, noise=noise), live.buffers)
+    return 0 if distance <= _NOISE_MARGIN * _distance(noisy.output, here.output, are_logits) else distance
+
+
+def _distance(output: torch.Tensor, expected: torch.Tensor, are_logits: bool) -> float:
+    """The largest difference in a row, for the median row. In one row, rounding may have chosen another expert."""
+    if output.shape != expected.shape or output.isnan().any() or (output.isinf() != expected.isinf()).any():
+        return float("inf")
+    output, expected = (each.nan_to_num(posinf=0, neginf=0) for each in (output, expected))
+    if are_logits:  # a shift changes no probability
+        output, expected = (each - each.mean(-1, keepdim=True) for each in (output, expected))
+    size = expected.square().mean().sqrt().clamp(min=1e-12)
+    return float((output - expected).abs().flatten(1).amax(1).median() / size)
