@@ -18,6 +18,7 @@ from onsave.base.errors import BadInput, OnsaveError, Problem, warn_or_raise
 from onsave.base.logging import logger
 from onsave.checks.adapter import AdapterCheck
 from onsave.checks.outputs.comparison import OutputComparison, compare_outputs
+from onsave.checks.outputs.live import LiveModel
 from onsave.checks.outputs.probe import fixed_random_state
 from onsave.export.generation_config import require_loadable_generation_config
 from onsave.export.loader import TensorDifferences, compare_with_loader, is_separate, is_tensor_parallel, some_of
@@ -50,7 +51,7 @@ def check_model(model: nn.Module, processing_class: Any, training: Training) -> 
 class _ModelCheck:
     def __init__(self, model: nn.Module, processing_class: Any, training: Training) -> None:
         self._copier, self._processing_class, self._training = MetaCopier(model), processing_class, training
-        self._whole = self._copier.module(model)
+        self._model, self._whole = model, self._copier.module(model)
         self._parts = _parts_that_are_saved(self._whole, training)
         self._base_config: dict[str, Any] | None = None
         self.findings = ModelFindings()  # set by `problems`
@@ -137,9 +138,7 @@ class _ModelCheck:
                     "match the model (sizes, number of layers, tie_word_embeddings), or leave its layers as they are."
                 )
             return
-        caller = self._whole if len(self._parts) == 1 and not _is_sentence_transformer(self._whole) else part
-        device = getattr(self._training.arguments, "device", None)
-        outputs = compare_outputs(caller, part, self._copier.live_modules, loader, self._base_config, device)
+        outputs = self._compare_outputs(part, loader)
         if problem := self._output_problem(outputs, name if has_own_class else None, loader_name, added):
             yield problem
         elif added:
@@ -150,6 +149,13 @@ class _ModelCheck:
             )
         elif removed:
             yield Problem(f"the model has no {some_of(removed)}, which get random values {loaded}.", warning=True)
+
+    def _compare_outputs(self, part: nn.Module, loader: PreTrainedModel) -> OutputComparison:
+        whole, live = self._whole, self._copier.live_modules
+        is_wrapped = part is not whole and len(self._parts) == 1 and not _is_sentence_transformer(whole)
+        model, wrapper = LiveModel(self._model, live[id(part)]), live[id(whole)] if is_wrapped else None
+        device = getattr(self._training.arguments, "device", None)
+        return compare_outputs(model, wrapper, part, loader, self._base_config, device)
 
     def _output_problem(
         self, outputs: OutputComparison, own_class: str | None, loader: str, added: list[str]

@@ -29,6 +29,7 @@ from onsave.evaluate.engines.setup import engine_setup, load_tokenizer
 from onsave.evaluate.harnesses.harness import Evaluation, Source
 from onsave.evaluate.harnesses.registry import HARNESSES
 from onsave.evaluate.model_folder import on_disk, scratch_folder
+from onsave.evaluate.trained_model import require_usual_code, scored_base
 from onsave.scores.items import Answer, keep_items, read_lines
 from onsave.scores.method import Method, write_method
 from onsave.scores.result import STDERR, TRUNCATED, is_finite, validate_scores
@@ -42,6 +43,7 @@ _ANSWERS = "answers.jsonl"
 def run(job_input: JobInput) -> None:
     benchmark, folder = job_input.benchmark, job_input.result.parent
     assert benchmark.harness and benchmark.python, "jobs are built from resolved entries"
+    require_usual_code(job_input.revision)
     harness, output = HARNESSES[benchmark.harness], folder / benchmark.harness
     for earlier in [*output.rglob("results_*.json"), output / _ANSWERS]:
         earlier.unlink(missing_ok=True)  # from before the job was requeued
@@ -66,6 +68,7 @@ def run(job_input: JobInput) -> None:
         grader=id_of({"harness": benchmark.harness, "tasks": report.get("versions")}),
         engine=engine.name,
         dtype=engine.dtype,
+        base=scored_base(local, benchmark),
         limit=benchmark.limit,
         directions=_directions(sources),
     )

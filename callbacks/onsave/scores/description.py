@@ -13,7 +13,8 @@ def with_method(result: Result, folder: Path) -> Result:
     method = read_method(folder)
     measure = replace(result.measure, decoding=method.decoding, grader=method.grader, engine=method.engine)
     metrics = {name: Metric(direction=way) for name, way in method.directions.items() if name in result.scores}
-    return replace(result, measure=measure, metrics=metrics, dtype=method.dtype or result.dtype, limit=method.limit)
+    dtype = method.dtype or result.dtype
+    return replace(result, measure=measure, metrics=metrics, dtype=dtype, base=method.base, limit=method.limit)
 
 
 def with_answers(result: Result, folder: Path) -> Result:

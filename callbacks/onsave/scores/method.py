@@ -19,6 +19,7 @@ class Method:
     grader: str = ""
     engine: str = ""
     dtype: str = ""
+    base: str = ""  # as in `Result`
     limit: int | None = None  # the entry's, if it scores only a sample of each task
     directions: dict[str, Direction] = field(default_factory=dict)  # by metric
 

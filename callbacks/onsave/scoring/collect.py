@@ -78,10 +78,7 @@ def _result_of(save: Save, attempt: Attempt, benchmark: str) -> Result:
         stderr=output.stderr,
         truncated=output.truncated or 0,
     )
-    result = with_method(result, folder)
-    if result.measure.engine and save.publication:  # a program or a function loads the base model as it likes
-        result = replace(result, base=save.publication.model.get("scored_on", ""))
-    return result
+    return with_method(result, folder)
 
 
 def _failed(save: Save, attempt: Attempt, reason: str) -> Attempt:

@@ -29,16 +29,14 @@ def describe_model(folder: Path, template: Path | None) -> Json:
 
 
 def describe_quantized_base(template: Path | None) -> Json:
-    """For QLoRA: the base model that jobs load, which is the one in its files, and how training had quantized it."""
+    """For QLoRA: how the base model was quantized in training, and whether its files are quantized too."""
     is_adapter = template is not None and (template / ADAPTER_CONFIG).exists()
     config = _read_json(template / "config.json").get("quantization_config") if template and is_adapter else None
     if not isinstance(config, dict):
         return {}
     bits = 4 if config.get("load_in_4bit") else 8 if config.get("load_in_8bit") else config.get("bits")
     method = f"{config.get('quant_method', 'quantization')}{f' in {bits} bits' if bits else ''}"
-    if model_findings(template).base_is_quantized:
-        return {"scored_on": f"the quantized base model ({method}), as in training"}
-    return {"scored_on": f"the unquantized base model, although training used {method}"}
+    return {"quantization": method, "base_is_quantized": model_findings(template).base_is_quantized}
 
 
 def describe_base(folder: Path) -> Json:

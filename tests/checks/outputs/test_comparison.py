@@ -225,7 +225,8 @@ def test_a_quantized_base_is_compared_and_its_revision_says_so(load, compared, t
     model.config.quantization_config = {"quant_method": "bitsandbytes", "load_in_4bit": True}
     assert_same(model, compared)
     facts = describe_model(publish(model, tmp_path), tmp_path / "template")
-    assert facts["scored_on"] == "the unquantized base model, although training used bitsandbytes in 4 bits"
+    assert (facts["quantization"], facts["base_is_quantized"]) == ("bitsandbytes in 4 bits", False)
+    assert compared[0].own_code == []
     with pytest.raises(BadInput, match="outputs differ"):
         check_model(change(model, "layer.mlp.up_proj.register_forward_hook(lambda m, i, out: -out)"), None, HARNESS)
 

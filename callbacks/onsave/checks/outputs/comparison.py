@@ -5,7 +5,6 @@ Outputs do. Both models get the same input and the same test weights: see `probe
 """
 
 import json
-from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,7 +15,7 @@ from transformers import PreTrainedModel
 
 from onsave.base.errors import OnsaveError
 from onsave.base.logging import logger
-from onsave.checks.outputs.live import LiveOutput, run_live
+from onsave.checks.outputs.live import LiveModel, LiveOutput
 from onsave.checks.outputs.loaded import Blueprint, run_loaded, run_loaded_in_new_process
 from onsave.checks.outputs.own_code import OwnCode, own_code_in, watching_for_patches
 from onsave.checks.outputs.probe import fixed_inputs
@@ -36,30 +35,29 @@ class OutputComparison:
 
 
 def compare_outputs(
-    whole: nn.Module,
+    model: LiveModel,
+    wrapper: nn.Module | None,
     saved: nn.Module,
-    live_modules: Mapping[int, nn.Module],
     loader: PreTrainedModel,
     base_config: dict[str, Any] | None,
     device: torch.device | None,
 ) -> OutputComparison:
-    """`whole` and `saved` are meta-device copies: of what is trained, and of the part of it that a revision holds.
+    """`saved` is a meta-device copy of `model.saved`, and `wrapper` the module around that which training calls.
 
     `loader` is of the class that loads a revision. `base_config` is the config that an adapter is loaded on.
     """
     is_remote = has_remote_code(loader)
-    modules = [live_modules[id(module)] for module in saved.modules()]
-    own_code = own_code_in(modules, type(loader).__module__ if is_remote else "")
+    own_code = model.own_code(type(loader).__module__ if is_remote else "")
     if is_tensor_parallel(base_of(saved)):
         return OutputComparison(own_code=own_code, failure="one rank cannot run a model with tensor parallelism")
-    device, failures = _device_for(modules, device), []
+    device, failures = _device_for(model.saved, device), []
     patches: list[OwnCode] = []
     for dtype in (torch.float32, torch.bfloat16):  # some kernels take no float32
         try:
             blueprint = _blueprint(saved, loader, base_config)
-            live = run_live(modules[0], modules[0], fixed_inputs(loader), str(device), dtype)
-            if whole is not saved and (wrapped := _through_wrapper(live_modules[id(whole)], modules[0], live)):
-                live, own_code = wrapped, own_code_in([live_modules[id(whole)]]) + own_code
+            live = model.run(model.saved, fixed_inputs(loader), str(device), dtype)
+            if wrapper is not None and (wrapped := _through_wrapper(model, wrapper, live)):
+                live, own_code = wrapped, own_code_in([wrapper]) + own_code
             difference = _difference(blueprint, live, loader.can_generate(), None if is_remote else patches)
             return OutputComparison(own_code=list(dict.fromkeys(own_code + patches)), difference=difference)
         except Exception as error:
@@ -71,10 +69,11 @@ def compare_outputs(
     return OutputComparison(own_code=list(dict.fromkeys(own_code + patches)), failure=failures[0])
 
 
-def _device_for(modules: list[nn.Module], given: torch.device | None) -> torch.device:
-    """The GPU that the model trains on, because fused kernels run nowhere else."""
-    own = (value.device for module in modules for value in module._parameters.values() if value is not None)
-    return next((each for each in (given, *own) if each and each.type in ("cuda", "xpu")), torch.device("cpu"))
+def _device_for(model: nn.Module, given: torch.device | None) -> torch.device:
+    """The GPU that the model trains on, also if its weights are offloaded. Fused kernels run nowhere else."""
+    current = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None
+    devices = [given] if given else [*(parameter.device for parameter in model.parameters()), current]
+    return next((each for each in devices if each and each.type in ("cuda", "xpu")), torch.device("cpu"))
 
 
 def _blueprint(saved: nn.Module, loader: PreTrainedModel, base_config: dict[str, Any] | None) -> Blueprint:
@@ -94,10 +93,10 @@ def _blueprint(saved: nn.Module, loader: PreTrainedModel, base_config: dict[str,
     )
 
 
-def _through_wrapper(wrapper: nn.Module, saved: nn.Module, inner: LiveOutput) -> LiveOutput | None:
+def _through_wrapper(model: LiveModel, wrapper: nn.Module, inner: LiveOutput) -> LiveOutput | None:
     """The wrapper's output, if it is of the same kind as the inner model's. It may only add a loss, or pool."""
     with suppress(Exception):
-        outer = run_live(wrapper, saved, inner.probe.inputs, inner.probe.device, inner.probe.dtype)
+        outer = model.run(wrapper, inner.probe.inputs, inner.probe.device, inner.probe.dtype)
         return outer if outer.output.values.shape == inner.output.values.shape else None
     return None
 

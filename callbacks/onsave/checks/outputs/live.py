@@ -18,7 +18,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers import PretrainedConfig
 
-from onsave.checks.outputs.own_code import is_hook_of_trainer
+from onsave.checks.outputs.own_code import OwnCode, is_hook_of_trainer, own_code_in
 from onsave.checks.outputs.probe import Probe, ProbeOutput, plain_name, run_probe, weights_of
 from onsave.export.meta_copy import MetaCopier
 
@@ -35,16 +35,24 @@ class LiveOutput:
     buffers: dict[str, torch.Tensor]  # by their names without PEFT's wrappers
 
 
-def run_live(
-    caller: nn.Module, saved: nn.Module, inputs: dict[str, torch.Tensor], device: str, dtype: torch.dtype
-) -> LiveOutput:
-    """Call `caller`, which is `saved` or a wrapper around it. `saved` is the model that a revision holds."""
-    with _temporary_state(caller):
-        weights = weights_of(saved)
-        buffers = {plain_name(name): value.cpu() for name, value in saved.named_buffers(remove_duplicate=False)}
-        names = {id(value): plain_name(name) for model in (caller, saved) for name, value in model.named_parameters()}
-        probe = Probe(inputs=inputs, weights=weights, device=device, dtype=dtype)
-        return LiveOutput(output=run_probe(caller, probe, names), probe=probe, buffers=buffers)
+class LiveModel:
+    """`root` is the model as training has wrapped it. `saved` is the module in it that a revision holds."""
+
+    def __init__(self, root: nn.Module, saved: nn.Module) -> None:
+        self._root, self.saved = root, saved
+
+    def own_code(self, published_module: str) -> list[OwnCode]:
+        with _temporary_state(self._root):
+            return own_code_in(list(self.saved.modules()), published_module)
+
+    def run(self, caller: nn.Module, inputs: dict[str, torch.Tensor], device: str, dtype: torch.dtype) -> LiveOutput:
+        """Call `caller`, which is `saved` or a module around it."""
+        saved = self.saved
+        with _temporary_state(self._root):
+            buffers = {plain_name(name): value.cpu() for name, value in saved.named_buffers(remove_duplicate=False)}
+            names = {id(value): plain_name(name) for each in (caller, saved) for name, value in each.named_parameters()}
+            probe = Probe(inputs=inputs, weights=weights_of(saved), device=device, dtype=dtype)
+            return LiveOutput(output=run_probe(caller, probe, names), probe=probe, buffers=buffers)
 
 
 @contextmanager
