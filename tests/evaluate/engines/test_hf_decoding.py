@@ -109,6 +109,12 @@ def test_the_batch_shrinks_when_memory_runs_out(revision, batch_sizes):
             answers(engine, [Prompt(tokens=[5] * 80, limit=10)])
 
 
+def test_a_model_that_decodes_in_its_own_way_is_refused(revision, monkeypatch):
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "generate", lambda self, input_ids, **_: input_ids)
+    with engine_for(revision) as engine, pytest.raises(OnsaveError, match="does not use logits_processor"):
+        answers(engine, PROMPTS)
+
+
 def test_choices_of_one_token_share_a_pass(revision, batch_sizes):
     with engine_for(revision) as engine:
         batch_sizes.clear()

@@ -99,7 +99,7 @@ def test_vllm_is_found_as_the_harnesses_are(monkeypatch):
 
 def test_a_missing_vllm_is_reported_if_the_job_has_gpus(tmp_path):
     auto = {"name": "gsm8k", "backend": "auto"}
-    sampled = {**auto, "samples": 4, "generation": {"temperature": 1}}
+    sampled = {**auto, "samples": 4, "generation": {"temperature": 1, "max_new_tokens": 8192}}
     (warning,), (error,) = problems(auto, **GPUS), problems({**sampled, "resources": {"gpus": 1}})
     assert (warning.warning, error.warning) == (True, False)
     assert INSTALL in warning.message and INSTALL in error.message

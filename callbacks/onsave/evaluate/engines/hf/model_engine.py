@@ -86,6 +86,11 @@ class ModelEngine:
                 logits_processor=transformers.LogitsProcessorList([ChooseTokens(drafts, drafts[0].prompt.sampling)]),
                 stopping_criteria=transformers.StoppingCriteriaList([HasEnded(drafts)]),
             )
+        if drafts[0].completion is None and len(drafts[0].prompt.tokens) + len(drafts[0].tokens) == len(rows[0]):
+            raise OnsaveError(
+                f"{type(self._model).__name__}.generate does not use logits_processor, so it cannot decode as the "
+                "benchmark says. Score the model with a command or a function."
+            )
 
     def score(self, requests: Sequence[Choices]) -> list[list[Likelihood]]:
         """Continuations that differ only in their last token share a pass."""
