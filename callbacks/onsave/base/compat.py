@@ -209,6 +209,11 @@ def float32_patterns(model: Any, dtype: Any) -> list[str]:
     return [name.replace("*", ".*") if converts_weights() else rf"(^|\.){name}($|\.)" for name in names]
 
 
+def shortest_cached_prompt(config: Any) -> int:
+    """In transformers 4, Mamba's cache is wrong after a prompt that is shorter than its convolution."""
+    return 0 if converts_weights() else getattr(config, "conv_kernel", 0)
+
+
 # transformers: the saved form of the weights. Version 5 converts tensors. Version 4 only renames some, mostly those
 # of vision-language models.
 

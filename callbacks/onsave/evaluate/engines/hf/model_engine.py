@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 
+from onsave.base import compat
 from onsave.base.errors import OnsaveError
 from onsave.evaluate.engines.engine import Choices, Completion, EngineInfo, Likelihood, Prompt, not_finite
 from onsave.evaluate.engines.hf.batches import Batcher
@@ -46,6 +47,7 @@ class ModelEngine:
         self._autocast = (name := setup.model_args.get("mixed_precision_dtype")) and torch_dtype(name)
         arguments = inspect.signature(plain.forward).parameters
         self._keeps_logits = "logits_to_keep" in arguments
+        self._shortest_cached = compat.shortest_cached_prompt(config)
         self._pads_right = not _follows_longest(config)
         self._pads_left = self._pads_right and not prompt_tokens and _ignores_left_padding(plain, config, arguments)
         plain.generation_config = _without_decoding_settings(plain, config)
@@ -83,6 +85,7 @@ class ModelEngine:
                 input_ids=tokens,
                 attention_mask=mask,
                 max_new_tokens=steps,
+                use_cache=tokens.shape[1] >= self._shortest_cached,
                 logits_processor=transformers.LogitsProcessorList([ChooseTokens(drafts, drafts[0].prompt.sampling)]),
                 stopping_criteria=transformers.StoppingCriteriaList([HasEnded(drafts)]),
             )
@@ -188,4 +191,4 @@ def _without_decoding_settings(model: Any, config: Any) -> Any:
         sources = (model.config, model.generation_config)
         starts = (getattr(each, key, None) for key in ("decoder_start_token_id", "bos_token_id") for each in sources)
         needed["decoder_start_token_id"] = next((token for token in starts if token is not None), None)
-    return transformers.GenerationConfig(do_sample=False, use_cache=True, disable_compile=True, **needed)
+    return transformers.GenerationConfig(do_sample=False, disable_compile=True, **needed)
