@@ -103,7 +103,7 @@ def require_all_values(model: Any) -> None:
 def _classes(names: Iterable[str | None], config: Json, options: Json) -> list[Any]:
     """The classes that have these names. A class in the model's own code is loaded through its auto class."""
     in_own_code = {str(target).rpartition(".")[2]: auto for auto, target in (config.get("auto_map") or {}).items()}
-    found = []
+    found: list[Any] = []
     for name in filter(None, names):
         if name in in_own_code and options.get("trust_remote_code"):
             name = in_own_code[name]

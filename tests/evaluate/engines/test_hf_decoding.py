@@ -10,6 +10,7 @@ import transformers
 from onsave.base.errors import OnsaveError
 from onsave.evaluate.engines.engine import Choices, Prompt, Sampling
 from tests.support import tiny
+from tests.support.benchmarks import edit
 from tests.support.engines import answers, engine_for, greedy_answer, next_logits, saved, some_choices, texts
 
 PROMPTS = [Prompt(tokens=tokens, limit=10) for tokens in texts(*range(1, 13))]
@@ -50,7 +51,9 @@ def test_only_the_end_tokens_of_the_generation_config_count(model, tmp_path):
     model.generation_config = transformers.GenerationConfig(eos_token_id=[7, 20], suppress_tokens=[9, 12], **settings)
     expected = [greedy_answer(model, prompt, end_tokens=(1, 7, 20)) for prompt in PROMPTS]
     assert expected != [greedy_answer(model, prompt, end_tokens=(1, 7)) for prompt in PROMPTS]
-    with engine_for(saved(model, tmp_path / "model"), batch_size=5) as engine:
+    revision = saved(model, tmp_path / "model")
+    edit(tmp_path / "model/config.json", '"use_cache": true', '"use_cache": false, "no_repeat_ngram_size": 1')
+    with engine_for(revision, batch_size=5) as engine:
         assert engine.info().end_tokens == {1, 7, 20}
         assert answers(engine, PROMPTS) == expected
 

@@ -1,9 +1,12 @@
 """The engine on transformers gives, in batches, what each kind of model computes for one sequence."""
 
+import json
+
 import peft
 import pytest
 
 from onsave.evaluate.engines.engine import Choices, Prompt
+from onsave.evaluate.model_folder import whole_model
 from tests.support.architectures import LONG_ROPE, MODELS, TEXT, assert_engine_computes, build, lora, train
 from tests.support.engines import answers, engine_for, greedy_answer, log_probability, saved, texts
 
@@ -45,3 +48,16 @@ def test_an_adapter(tmp_path, kind):
     build(stored_as, **MODELS[stored_as]).save_pretrained(base := tmp_path / "base")
     model = train(base, trained_as, config, rows)
     assert_engine_computes(model, saved(model, tmp_path / "adapter", base=base))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", ["multimodal", "text of a multimodal", "no text class", "added tokens"])
+def test_an_adapter_is_merged_for_a_server_in_the_class_that_was_trained(tmp_path, kind):
+    stored_as, trained_as, config, rows = ADAPTERS[kind]
+    build(stored_as, **MODELS[stored_as]).save_pretrained(base := tmp_path / "base")
+    (base / "preprocessor_config.json").write_text("{}")
+    model = train(base, trained_as, config, rows)
+    whole = whole_model(saved(model, tmp_path / "adapter", base=base), tmp_path, trust_remote_code=False)
+    assert json.loads((tmp_path / "merged/config.json").read_text())["architectures"] == [trained_as]
+    assert (tmp_path / "merged/preprocessor_config.json").exists()
+    assert_engine_computes(model, whole, generates=False)

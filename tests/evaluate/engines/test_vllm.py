@@ -10,13 +10,15 @@ from pathlib import Path
 import pytest
 
 from onsave.base.errors import OnsaveError
-from onsave.benchmarks.job import choose_layout, for_trial
+from onsave.benchmarks.job import JobInput, choose_layout, for_trial
 from onsave.benchmarks.revision import Revision
+from onsave.evaluate.engine_choice import chosen_engine
 from onsave.evaluate.engines.setup import engine_setup
 from onsave.evaluate.engines.vllm.command import serve_command, vllm_options
 from onsave.evaluate.model_folder import whole_model
 from onsave.evaluate.vllm import INSTALL, find_vllm
 from tests.support.benchmarks import job_for, kept_answers, problems, resolved, run
+from tests.support.engines import engine_for
 from tests.support.needs import missing
 from tests.support.recipes import ROOT
 from tests.support.serving import SCRIPTED, install_scripted_vllm, scripted_model
@@ -103,7 +105,10 @@ def test_a_missing_vllm_is_reported_if_the_job_has_gpus(tmp_path):
     (warning,), (error,) = problems(auto, **GPUS), problems({**sampled, "resources": {"gpus": 1}})
     assert (warning.warning, error.warning) == (True, False)
     assert INSTALL in warning.message and INSTALL in error.message
-    assert INSTALL in run(job_for(sampled, tmp_path, cluster=GPUS["cluster"]), status=1)
+    job, local = JobInput.from_env(job_for(sampled, tmp_path, cluster=GPUS["cluster"]).env), scripted_model("")
+    for start in (chosen_engine(job, local), engine_for(local, "vllm")):
+        with pytest.raises(OnsaveError, match=re.escape(INSTALL)), start:
+            pass
     assert problems({**sampled, "resources": {"gpus": 0}}, **GPUS) == []
     assert problems({**sampled, "server": SCRIPTED}, **GPUS) == []
     install_scripted_vllm()
