@@ -74,7 +74,7 @@ def whole_model(local: Revision, scratch: Path, trust_remote_code: bool, dtype: 
         return local
     from transformers import AutoTokenizer
 
-    from onsave.export.merge import merged_model, why_not_mergeable
+    from onsave.export.in_memory.merge import merged_model, why_not_mergeable
 
     if reason := why_not_mergeable(Path(local.model)):
         raise OnsaveError(f"the adapter {local.model} cannot be merged for a server: {reason}. Set backend: hf.")
@@ -90,7 +90,7 @@ def whole_model(local: Revision, scratch: Path, trust_remote_code: bool, dtype: 
 
 def load_trained(local: Revision, dtype: Any = None, **options: Any) -> Any:
     """The model in the class that was trained, or the adapter on its base. `options` are for `from_pretrained`."""
-    from onsave.export.pretrained import load_full_model, load_on_base
+    from onsave.export.in_memory.pretrained import load_full_model, load_on_base
 
     is_adapter = local.facts.get("adapter")
     as_trained = local.facts.get("dtype") if is_adapter else None  # the base may be stored in another dtype

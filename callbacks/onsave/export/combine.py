@@ -72,7 +72,7 @@ def _merged(
     source: InputModel, stored: StoredModel, base_model: str | None, dtype: str, scratch: Path
 ) -> tuple[StoredModel, dict[str, str | None]]:
     """The full model, in a folder below `scratch`, and its base."""
-    from onsave.export.merge import find_base, merge_adapter
+    from onsave.export.in_memory.merge import find_base, merge_adapter
 
     base = find_base(stored.model.adapter_config, base_model, source.name)
     logger.info(f"merging {source.name} into {base}")

@@ -9,7 +9,7 @@ import transformers
 from onsave.base.errors import OnsaveError
 from onsave.evaluate.engines.setup import EngineSetup
 from onsave.evaluate.model_folder import load_trained
-from onsave.export.pretrained import require_all_values
+from onsave.export.in_memory.pretrained import require_all_values
 
 # The `model_args` that are not for `from_pretrained`, as they are.
 _USED_HERE = (

@@ -40,7 +40,7 @@ def why_not_vllm(local: Revision) -> str | None:
         return "it is an encoder-decoder"
     if not Path(local.model, ADAPTER_CONFIG).exists():
         return None
-    from onsave.export.merge import why_not_mergeable
+    from onsave.export.in_memory.merge import why_not_mergeable
 
     return why_not_mergeable(Path(local.model))
 

@@ -21,9 +21,9 @@ from onsave.base.files import expanded
 from onsave.base.logging import logger
 from onsave.checkpoints.layout import ADAPTER_CONFIG
 from onsave.export.generation_config import allow_saving_generation_config
+from onsave.export.in_memory.pretrained import DoesNotFit, load_on_base, require_all_values
 from onsave.export.model import MAX_SHARD_SIZE, copy_files
 from onsave.export.model_files import CONFIG, allowed_files_in, module_files_in, read_config
-from onsave.export.pretrained import DoesNotFit, load_on_base, require_all_values
 
 _WRAPPER = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")  # in a name only until the merge
 _GIVE_BASE = "Give --base with the model that the adapter was trained on."
