@@ -10,7 +10,9 @@ from torch.distributed.tensor import DTensor
 
 import onsave
 from onsave.benchmarks.revision import Revision
-from onsave.evaluate.harnesses.lm_eval import _model_args
+from onsave.evaluate.engines.engine import Choices
+from onsave.evaluate.engines.opening import open_engine
+from onsave.settings.benchmarks import BenchmarkSettings
 from onsave.state.live import unwrap
 from onsave.stores.model_facts import describe_model
 from tests.support import ranks, tiny
@@ -136,13 +138,23 @@ def logits(model):
         return model.eval()(input_ids=TOKENS, **decoder).logits
 
 
-def harness_score(**model_args):
+def prompt_of(tokenizer):
+    return tokenizer.apply_chat_template([{"role": "user", "content": "a b c"}], tokenize=False)
+
+
+def harness_score(model, tokenizer):
     from lm_eval.api.instance import Instance
     from lm_eval.models.huggingface import HFLM
 
-    harness = HFLM(device="cpu", **model_args)
-    prompt = harness.apply_chat_template([{"role": "user", "content": "a b c"}])
-    return harness.loglikelihood([Instance("loglikelihood", {}, (prompt, " d e"), 0)], disable_tqdm=True)[0][0]
+    request = Instance("loglikelihood", {}, (prompt_of(tokenizer), " d e"), 0)
+    return HFLM(model, tokenizer=tokenizer, device="cpu").loglikelihood([request], disable_tqdm=True)[0][0]
+
+
+def engine_score(revision, scratch):
+    benchmark = BenchmarkSettings(name="b", harness="lm-eval", tasks=["t"])
+    with open_engine("hf", revision, None, benchmark, scratch) as (engine, tokenizer):
+        request = Choices(tokenizer.encode(prompt_of(tokenizer)), [tokenizer.encode(" d e")])
+        return engine.score([request])[0][0].log_probability
 
 
 @pytest.mark.parametrize(("mode", "name"), [(mode, name) for mode, (_, names) in MODES.items() for name in names])
@@ -166,5 +178,5 @@ def test_revision_score_and_resume_equal_the_live_model(trained, bases, mode, na
         answers = [model.generate(input_ids=TOKENS, generation_config=config) for model in (revision, live)]
         assert torch.equal(*answers)
     if setup.is_scored:
-        for_job = _model_args(Revision(str(folder), "", 4, describe_model(folder, out / "_onsave/template")))
-        assert harness_score(**for_job) == pytest.approx(harness_score(pretrained=live, tokenizer=tokenizer), abs=1e-4)
+        for_job = Revision(str(folder), "", 4, describe_model(folder, out / "_onsave/template"))
+        assert engine_score(for_job, out) == pytest.approx(harness_score(live, tokenizer), abs=1e-4)
