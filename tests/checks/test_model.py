@@ -73,6 +73,7 @@ def with_config(model):
 
 
 NEW_ROW = "model.model.embed_tokens.weight.data[17] = 0"
+UNTIE = "model.lm_head.weight = nn.Parameter(model.lm_head.weight.detach().clone())"
 CLASSIFIER = transformers.AutoModelForSequenceClassification
 # name: the set-up, and a part of the message
 REFUSED = {
@@ -108,7 +109,7 @@ REFUSED_WITH_A_HARNESS = {
 WARNED = {
     "value-head": (Setup(kind=WithValueHead), "without value_head.weight and 1 more. "),
     "probe": (changed("model.model.probe = nn.Linear(2, 2)"), "without model.probe.weight"),
-    "untied-in-memory": (SETUPS["untied-in-memory"], "tie_word_embeddings = False"),
+    "untied-base": (changed(UNTIE, lora, base="tied"), "tie_word_embeddings = False"),
     "new-end-token": (changed("model.generation_config.eos_token_id = [1, 5]", lora), "ends an answer at token 5"),
 }
 PASSED = {name: setup for name, setup in SETUPS.items() if name not in {*WARNED, *REFUSED_WITH_A_HARNESS}} | {

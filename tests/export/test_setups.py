@@ -146,6 +146,7 @@ def harness_score(model, tokenizer):
     from lm_eval.api.instance import Instance
     from lm_eval.models.huggingface import HFLM
 
+    model.tie_weights = lambda: None  # lm-eval calls it, which would replace a head that was trained separately
     request = Instance("loglikelihood", {}, (prompt_of(tokenizer), " d e"), 0)
     return HFLM(model, tokenizer=tokenizer, device="cpu").loglikelihood([request], disable_tqdm=True)[0][0]
 
@@ -169,6 +170,8 @@ def test_revision_score_and_resume_equal_the_live_model(trained, bases, mode, na
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
     assert not torch.allclose(logits(live), untrained, atol=1e-4)
     torch.testing.assert_close(logits(revision), logits(live), rtol=0, atol=1e-5)
+    if name == "untied-in-memory":
+        assert not revision.config.tie_word_embeddings
     published = transformers.AutoTokenizer.from_pretrained(folder)
     assert (published.get_vocab(), published.chat_template) == (tokenizer.get_vocab(), tokenizer.chat_template)
     if setup.generates:

@@ -105,7 +105,11 @@ class _ModelCheck:
             return
         if not is_refused:
             yield from self._differences(part, found)
-        if untied := _tied_only_in(found.loader, model):
+        untied = _tied_only_in(found.loader, model)
+        is_whole_tie = len(untied) == len(compat.tied_parameters(found.loader)) == 1
+        if is_whole_tie and not has_adapter(part) and not model.config.is_encoder_decoder:
+            self.findings = replace(self.findings, is_untied=True)
+        elif untied:
             yield Problem(
                 f"the config says that {some_of(untied)} is tied to another weight, but it is trained separately. vLLM "
                 "would ignore it. Set model.config.tie_word_embeddings = False.",
@@ -142,6 +146,7 @@ class _ModelCheck:
         if problem := self._output_problem(outputs, name if has_own_class else None, loader_name, added):
             yield problem
         elif added:
+            self.findings = replace(self.findings, unused_tensors=() if outputs.failure else tuple(added))
             yield Problem(
                 f"from_pretrained and the harnesses load a revision as a {loader_name}, without {some_of(added)}. "
                 "The revision holds every tensor, so your own code can load these too.",

@@ -97,7 +97,7 @@ def load_trained(local: Revision, dtype: Any = None, **options: Any) -> Any:
     options[compat.dtype_key()] = dtype or (as_trained if as_trained in _LOADABLE_DTYPES else "auto")
     try:
         if not is_adapter:
-            return load_full_model(local.model, **options)
+            return load_full_model(local.model, local.facts.get("unused_tensors", ()), **options)
         return load_on_base(
             Path(local.model), base_model_of(local), revision=local.facts.get("base_revision"), **options
         )

@@ -41,8 +41,7 @@ def write_mapping(folder: Path, mapping: TensorMapping | None, adapter: str | No
         {
             "plan": asdict(mapping) if mapping else None,
             "adapter": asdict(TrainedAdapter(adapter, findings.base_commit)),
-            "base_is_quantized": findings.base_is_quantized,
-            "own_code": findings.own_code,
+            **{name: value for name, value in asdict(findings).items() if name != "base_commit"},
         },
         versions.TEMPLATE,
     )

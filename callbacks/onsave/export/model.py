@@ -29,6 +29,7 @@ from onsave.checkpoints.layout import (
     WeightsFormat,
     weights_format_of,
 )
+from onsave.checkpoints.own_code import adapter_config_for_own_code, config_for_own_code
 from onsave.export.dtypes import choose_casts, most_common_dtype
 from onsave.export.early_copy import EarlyCopy, guess_saved_form, is_worthwhile
 from onsave.export.model_files import (
@@ -41,7 +42,6 @@ from onsave.export.model_files import (
     module_files_in,
     read_config,
 )
-from onsave.export.own_code import adapter_config_for_own_code, config_for_own_code
 from onsave.export.saved_form import require_model_names, to_saved_form
 from onsave.export.stored_model import READERS, StoredModel, has_only_modules, model_roots, read_model
 
@@ -161,7 +161,8 @@ def copy_files(files: Mapping[str, Path], folder: Path) -> None:
 
 
 def _write_configs(folder: Path, model: ModelFiles, main_dtype: str | None) -> None:
-    own_code = model_findings(model.template).own_code
+    findings = model_findings(model.template)
+    own_code = findings.own_code
     if config := model.adapter_config:
         _write_plain_json(
             folder / ADAPTER_CONFIG, adapter_config_for_own_code(config, own_code) if own_code else config
@@ -172,6 +173,9 @@ def _write_configs(folder: Path, model: ModelFiles, main_dtype: str | None) -> N
         dtype = TO_TORCH[main_dtype] if main_dtype and not model.config.get("quantization_config") else None
         key = "torch_dtype" if "torch_dtype" in model.config else "dtype"
         config = for_inference({key: dtype, **model.config}, dtype)
+        if findings.is_untied:  # or else vLLM would ignore the trained head
+            for each in filter(None, (config, config.get("text_config"))):
+                each["tie_word_embeddings"] = False
         _write_plain_json(folder / CONFIG, config_for_own_code(config, own_code) if own_code else config)
 
 

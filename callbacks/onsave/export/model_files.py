@@ -101,6 +101,8 @@ class ModelFindings:
     base_commit: str | None = None  # of an adapter's base model. It is stored in `TrainedAdapter`
     base_is_quantized: bool = False  # in its files, and not only in memory
     own_code: str | None = None  # the user's code without which a revision would load as another model
+    unused_tensors: tuple[str, ...] = ()  # those that the usual class lacks, and that change no output
+    is_untied: bool = False  # the config ties the embeddings, but they are trained separately
 
 
 def model_findings(template: Path | None) -> ModelFindings:
@@ -109,6 +111,8 @@ def model_findings(template: Path | None) -> ModelFindings:
         base_commit=trained_adapter(template).base_commit,
         base_is_quantized=record.get("base_is_quantized", False),
         own_code=record.get("own_code"),
+        unused_tensors=tuple(record.get("unused_tensors", ())),
+        is_untied=record.get("is_untied", False),
     )
 
 

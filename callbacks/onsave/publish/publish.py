@@ -31,7 +31,7 @@ from onsave.publish.outcomes import record_publication
 from onsave.publish.ownership import folder_id, may_replace, writable_head
 from onsave.settings.run import Settings
 from onsave.stores.manifest import Digest, Manifest
-from onsave.stores.model_facts import describe_model, describe_quantized_base
+from onsave.stores.model_facts import describe_findings, describe_model
 from onsave.stores.store import CARD, Head, Store, StoreUnavailable, Upload
 
 _EXPORTED = "exported.json"
@@ -53,7 +53,7 @@ class Publisher:
             # An earlier attempt may have made the commit, although its reply was lost or its process was killed.
             is_this_save = head.manifest.save_id == save.record.save_id
             if is_this_save and not self._differences(branch, head.commit, head.manifest, on_progress):
-                facts = self._store.model_facts(branch, head.commit) | describe_quantized_base(self._template(save))
+                facts = self._store.model_facts(branch, head.commit) | describe_findings(self._template(save))
                 self._record(save, head.commit, head.manifest, model=facts)
                 return
             if self._ledger.read_step(save.step)[-1].folder != save.folder:

@@ -10,8 +10,8 @@ from typing import Any
 from safetensors import safe_open
 
 from onsave.checkpoints.layout import ADAPTER_CONFIG
+from onsave.checkpoints.own_code import own_code_named_in
 from onsave.export.model_files import model_findings
-from onsave.export.own_code import own_code_named_in
 
 _SAFETENSORS_DTYPES = {"F64": "float64", "F32": "float32", "BF16": "bfloat16", "F16": "float16", "F8": "float8"}
 
@@ -25,10 +25,16 @@ def describe_model(folder: Path, template: Path | None) -> Json:
     else:
         config, counts = _read_json(folder / "config.json"), _count_parameters(folder)
     has_template = _has_chat_template([path.name for path in folder.iterdir()], lambda name: _read_json(folder / name))
-    return _facts(config, counts, adapter, has_template) | describe_quantized_base(template)
+    return _facts(config, counts, adapter, has_template) | describe_findings(template)
 
 
-def describe_quantized_base(template: Path | None) -> Json:
+def describe_findings(template: Path | None) -> Json:
+    """The facts that only the check before step 1 knows."""
+    unused = list(model_findings(template).unused_tensors)
+    return _quantized_base(template) | ({"unused_tensors": unused} if unused else {})
+
+
+def _quantized_base(template: Path | None) -> Json:
     """For QLoRA: how the base model was quantized in training, and whether its files are quantized too."""
     is_adapter = template is not None and (template / ADAPTER_CONFIG).exists()
     config = _read_json(template / "config.json").get("quantization_config") if template and is_adapter else None

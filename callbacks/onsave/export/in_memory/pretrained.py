@@ -43,15 +43,15 @@ def config_of(model: str, revision: str | None = None) -> dict[str, Any]:
     return dict(transformers.PretrainedConfig.get_config_dict(model, revision=revision)[0])
 
 
-def load_full_model(folder: str, **options: Any) -> Any:
-    """`options` are those of `from_pretrained`."""
+def load_full_model(folder: str, known_unused: Iterable[str] = (), **options: Any) -> Any:
+    """`known_unused` are tensors that were found to change no output. `options` are those of `from_pretrained`."""
     config = config_of(folder)
     usual = _CLASS_OF_TASK["SEQ_2_SEQ_LM" if config.get("is_encoder_decoder") else "CAUSAL_LM"]
     cls = _classes([*(config.get("architectures") or ()), usual], config, options)[0]
     model, report = cls.from_pretrained(folder, output_loading_info=True, **{"trust_remote_code": False, **options})
     if missing := sorted(report["missing_keys"]):
         raise DoesNotFit(f"it has no {some_of(missing)}, which {type(model).__name__} needs.")
-    if unused := sorted(report["unexpected_keys"]):
+    if unused := sorted({*report["unexpected_keys"]} - {*known_unused}):
         raise DoesNotFit(f"{type(model).__name__} has no place for its {some_of(unused)}.")
     if resized := sorted(key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]):
         raise DoesNotFit(f"its {some_of(resized)} has another shape than {type(model).__name__} needs.")
