@@ -18,7 +18,7 @@ from onsave.settings.benchmarks import BenchmarkSettings
 def sandbox_problems(entry: BenchmarkSettings, package: Path, runs_elsewhere: bool) -> Iterator[Problem]:
     """`package` is the folder of the installed harness."""
     if entry.harness == "lighteval":
-        needs = [False] if any(task.startswith("lcb") for task in entry.tasks or []) else []
+        needs = [False] if _uses_live_code_bench(entry) else []
     else:
         needs = [any(map(may_run_code_itself, files)) for files in _unsafe_tasks(entry, package)]
     if needs and (reason := _why_no_sandbox(str(entry.python), may_fork=any(needs))):
@@ -31,6 +31,12 @@ def _why_no_sandbox(python: str, may_fork: bool) -> str:
     if done.returncode:
         return f"the sandbox for model-written code does not start in {python}: {done.stderr.strip()[-300:]}"
     return done.stdout.strip().rpartition("\n")[2] if "sandbox" in done.stdout else ""
+
+
+def _uses_live_code_bench(entry: BenchmarkSettings) -> bool:
+    own = Path(entry.task_files or "")
+    has_its_metric = own.is_file() and b"lcb_codegen_metric" in own.read_bytes()
+    return has_its_metric or any(task.partition("|")[0].partition(":")[0] == "lcb" for task in entry.tasks or [])
 
 
 def _unsafe_tasks(entry: BenchmarkSettings, package: Path) -> Iterator[list[Path]]:
