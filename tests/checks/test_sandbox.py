@@ -9,7 +9,7 @@ from tests.support.benchmarks import problems
 from tests.support.needs import missing
 from tests.support.projects import lighteval, offline_lighteval, project  # noqa: F401
 
-pytestmark = pytest.mark.usefixtures("project")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
 
 
 def refusals(*entries):
