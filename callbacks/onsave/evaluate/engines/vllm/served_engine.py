@@ -38,6 +38,8 @@ def why_not_vllm(local: Revision) -> str | None:
     """What is known before a start to keep vLLM from running this model."""
     if text_config(local).get("is_encoder_decoder"):
         return "it is an encoder-decoder"
+    if unused := local.facts.get("unused_tensors"):
+        return f"it has tensors that its class does not use, such as {unused[0]}"
     if not Path(local.model, ADAPTER_CONFIG).exists():
         return None
     from onsave.export.in_memory.merge import why_not_mergeable
