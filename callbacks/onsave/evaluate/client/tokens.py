@@ -49,7 +49,8 @@ class Tokens:
         """Usually one for all choices. A choice that changes the tokens of the context starts another."""
         # A word's token includes the space before it.
         stem = context.rstrip()
-        own, groups = self.encode(stem) if stem else [], []
+        own = self.encode(stem) if stem else []
+        groups: list[tuple[list[int], list[list[int]]]] = []
         for choice in choices:
             before, after = self._pair(stem, own, context[len(stem) :] + choice, is_encoder_decoder)
             if not after:
