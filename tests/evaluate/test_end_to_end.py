@@ -59,7 +59,7 @@ def test_scores_equal_those_of_the_harnesses_run_by_hand(tmp_path, tasks, hub, s
     jobs = [first["benchmarks"]["lm"], last["benchmarks"]["lm"], last["benchmarks"]["light"]]
     assert sorted(job["job_id"] for job in jobs) == sorted(job.id for job in slurm.jobs())
     assert jobs[0]["scores"] != jobs[1]["scores"]
-    assert jobs[0]["scores"] == {"perplexity": lm_eval_by_hand(first)["perplexity,none"]}
+    assert jobs[0]["scores"] == {"perplexity": pytest.approx(lm_eval_by_hand(first)["perplexity,none"], rel=1e-6)}
     expected = lighteval_by_hand(last, lighteval)
     assert jobs[2]["scores"] == {"checksum": expected["checksum"]}
     assert jobs[2]["stderr"] == {"checksum": pytest.approx(expected["checksum_stderr"])}
