@@ -1,8 +1,9 @@
 """Which engine a harness job uses. The one that `backend: auto` chose first is kept for the whole curve."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from onsave.base import versions
 from onsave.base.errors import OnsaveError
@@ -10,10 +11,29 @@ from onsave.base.files import read_json, remove_folder, whole_folder, write_json
 from onsave.base.logging import logger
 from onsave.benchmarks.job import JobInput
 from onsave.benchmarks.revision import Revision
-from onsave.evaluate.engines.vllm.served_engine import why_not_vllm
+from onsave.evaluate.engines.setup import engine_setup
+from onsave.evaluate.engines.vllm.served_engine import UnsupportedArchitecture, why_not_vllm
 from onsave.evaluate.vllm import INSTALL, find_vllm
 
+T = TypeVar("T")
+
 _FILE = "engine.json"
+
+
+def start_chosen(job_input: JobInput, local: Revision, start: Callable[[str], T]) -> T:
+    """Calls `start` with the engine's name. Only a start shows whether vLLM has the model's architecture."""
+    curve = job_input.curve
+    try:
+        with chosen_engine(job_input, local) as name:
+            return start(name)
+    except UnsupportedArchitecture as error:
+        if job_input.benchmark.backend == "vllm" or curve.engine:
+            raise OnsaveError(f"{error} Set backend: hf.") from None
+        logger.warning(f"{error} The slower hf back end is used.")
+    if curve.choice and _recorded(curve.choice) != "hf":
+        remove_folder(curve.choice)  # another job may have chosen vLLM, and will fail to start it too
+        _record(curve.choice, "hf")
+    return start("hf")
 
 
 @contextmanager
@@ -39,6 +59,8 @@ def chosen_engine(job_input: JobInput, local: Revision) -> Iterator[str]:
     try:
         yield name
     except Exception as error:
+        if isinstance(error, UnsupportedArchitecture):
+            raise
         if is_first and curve.choice:
             remove_folder(curve.choice)
         if name == "vllm" and isinstance(error, OnsaveError):
@@ -47,7 +69,7 @@ def chosen_engine(job_input: JobInput, local: Revision) -> Iterator[str]:
 
 
 def _best_engine(job_input: JobInput, local: Revision) -> str:
-    if not job_input.gpus or why_not_vllm(local):
+    if not job_input.gpus or why_not_vllm(engine_setup(local, None, job_input.benchmark)):
         return "hf"
     if find_vllm(job_input.benchmark):
         return "vllm"

@@ -1,5 +1,6 @@
 """Inside a job: makes a local folder of the revision, for a harness or a server to load."""
 
+import json
 import shutil
 import signal
 import sys
@@ -74,9 +75,9 @@ def whole_model(local: Revision, scratch: Path, trust_remote_code: bool, dtype: 
         return local
     from transformers import AutoTokenizer
 
-    from onsave.export.in_memory.merge import merged_model, why_not_mergeable
+    from onsave.export.in_memory.merge import merged_model
 
-    if reason := why_not_mergeable(Path(local.model)):
+    if reason := why_not_merged(local):
         raise OnsaveError(f"the adapter {local.model} cannot be merged for a server: {reason}. Set backend: hf.")
     folder = scratch / "merged"
     merged_model(load_trained(local, dtype, trust_remote_code=trust_remote_code)).save_pretrained(folder)
@@ -86,6 +87,19 @@ def whole_model(local: Revision, scratch: Path, trust_remote_code: bool, dtype: 
         if path := file_of(local, name):
             shutil.copyfile(path, folder / name)
     return replace(local, model=str(folder), facts={**local.facts, "adapter": False})
+
+
+def why_not_merged(adapter: Revision) -> str | None:
+    """Why no full model would equal this adapter on its base."""
+    from onsave.export.in_memory.merge import why_not_mergeable
+
+    if reason := why_not_mergeable(Path(adapter.model)):
+        return reason
+    path = _file_of_base(adapter, "config.json")
+    config = json.loads(path.read_bytes()) if path else {}
+    if any(part.get("quantization_config") for part in (config, config.get("text_config") or {})):
+        return f"its base {adapter.base_model} is quantized, and a merge would round the adapter's changes away"
+    return None
 
 
 def load_trained(local: Revision, dtype: Any = None, **options: Any) -> Any:
@@ -113,8 +127,10 @@ def file_of(local: Revision, name: str) -> Path | None:
     """One of the model's small files, if it has it. An adapter that lacks it has that of its base."""
     if (own := Path(local.model, name)).exists():
         return own
-    if not local.facts.get("adapter"):
-        return None
+    return _file_of_base(local, name) if local.facts.get("adapter") else None
+
+
+def _file_of_base(local: Revision, name: str) -> Path | None:
     from transformers.utils import cached_file
 
     revision = local.facts.get("base_revision")

@@ -23,7 +23,7 @@ from onsave.evaluate.client.codec import Codec
 from onsave.evaluate.client.options import ClientOptions
 from onsave.evaluate.client.text_engine import DecodedEngine, TextEngine
 from onsave.evaluate.client.users_server import open_users_server
-from onsave.evaluate.engine_choice import chosen_engine
+from onsave.evaluate.engine_choice import start_chosen
 from onsave.evaluate.engines.opening import open_engine
 from onsave.evaluate.engines.setup import engine_setup, load_tokenizer
 from onsave.evaluate.harnesses.harness import Evaluation, Source
@@ -103,9 +103,12 @@ class _Model:
         setup, benchmark = self._setup, self._input.benchmark
         if benchmark.server:
             return self._stack.enter_context(open_users_server(benchmark.server, setup, self._codec, self._scratch))
-        with chosen_engine(self._input, setup.revision) as name:
+
+        def start(name: str) -> TextEngine:
             opened = open_engine(name, setup.revision, setup.layout, benchmark, self._scratch)
             return DecodedEngine(self._stack.enter_context(opened)[0], self._codec)
+
+        return start_chosen(self._input, setup.revision, start)
 
     @cached_property
     def _codec(self) -> Codec:

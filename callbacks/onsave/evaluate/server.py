@@ -83,6 +83,7 @@ class Server:
     def __init__(self, command: ServerCommand, log: Path) -> None:
         self.key = secrets.token_urlsafe()  # only ever in the environment, which other users cannot read
         self._command, self._log = command, log
+        self._earlier = psutil.Process().children()  # such as the harness, which may go on with another engine
         env = {
             "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # a forked worker cannot use CUDA
             "VLLM_ENGINE_READY_TIMEOUT_S": str(start_timeout()),
@@ -161,10 +162,18 @@ class Server:
             self._process.wait(_STOP_SECONDS)
         with suppress(OSError):
             os.killpg(self._process.pid, signal.SIGKILL)
-        for process in (remaining := psutil.Process().children(recursive=True)):
+        for process in (remaining := self._processes()):
             with suppress(psutil.Error):
                 process.kill()
         psutil.wait_procs(remaining, _STOP_SECONDS)  # the next job needs their GPU memory
+
+    def _processes(self) -> list[psutil.Process]:
+        """All that this process has started or adopted since the server's start."""
+        others = set(self._earlier)
+        for process in self._earlier:
+            with suppress(psutil.Error):
+                others.update(process.children(recursive=True))
+        return [process for process in psutil.Process().children(recursive=True) if process not in others]
 
     def _is_healthy(self, timeout: float) -> bool:
         try:
@@ -186,7 +195,7 @@ class Server:
 
     def _public_address(self) -> str | None:
         with suppress(psutil.Error):
-            for process in psutil.Process().children(recursive=True):
+            for process in self._processes():
                 for connection in process.net_connections("tcp"):
                     host, port = connection.laddr or (_HOST, None)
                     if port == self._command.port and not ipaddress.ip_address(host).is_loopback:
@@ -219,7 +228,7 @@ def _first_error(lines: Iterable[str]) -> str | None:
 
 @contextmanager
 def serving(command: ServerCommand, job_folder: Path) -> Iterator[Server]:
-    """For a job's own process only: at the end, it kills every descendant of this process."""
+    """For a job's own process only: at the end, it kills every descendant that is newer than the server."""
     if sys.platform == "linux":
         # Orphans become children of this process. So a worker is found even if it left a server that was killed.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)

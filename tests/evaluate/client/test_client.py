@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from tokenizers import processors
 
 from onsave.base.errors import OnsaveError
 from onsave.evaluate.client.client import Client
@@ -119,3 +120,24 @@ def test_penalties_for_tokens_of_the_answer_reach_the_model(tmp_path, presence, 
             client, "a b", limit=20, sampling={"presence_penalty": presence, "frequency_penalty": frequency}
         )
         assert answer == tokenizer.decode(expected, skip_special_tokens=True) != graded(client, "a b", limit=20)
+
+
+@pytest.mark.parametrize("text", ["the cat", "<s>the cat", "the cat</s>"])
+def test_an_answer_does_not_follow_an_eos_that_the_tokenizer_appends(text):
+    tokenizer, marks = byte_tokenizer(), [("<s>", 0), ("</s>", 1)]
+    expected = tokenizer.encode(text.removeprefix("<s>"))
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<s> $A </s>", special_tokens=marks)
+    client, engine = client_for("5", tokenizer)
+    graded(client, text)
+    tokens = Codec(tokenizer, ClientOptions()).tokens
+    sent, adds_tokens = tokens.for_server(text, is_encoder_decoder=False)
+    assert engine.prompts[0].tokens == tokenizer.encode(sent, add_special_tokens=adds_tokens) == expected
+    assert tokens.prompt("the cat", is_encoder_decoder=True)[-1] == 1
+
+
+def test_a_metric_over_several_answers_needs_a_temperature():
+    for generation in ({}, {"temperature": 0}):
+        with pytest.raises(OnsaveError, match=r"would all be the same.*generation: \{temperature"):
+            graded(client_for("5", generation=generation)[0], "q", needs_sampling=True)
+        assert graded(client_for("5", generation=generation)[0], "q") == "5"
+    assert graded(client_for("5", generation={"temperature": 0.6})[0], "q", needs_sampling=True) == "5"

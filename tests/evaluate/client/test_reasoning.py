@@ -22,6 +22,9 @@ QUESTION = [{"role": "user", "content": "q"}]
         ("q", "<think>4</think> 5 Q: <think>6</think> 7", "5 "),
         ("q", "5 Q: <think>6</think> 7", "5 "),
         ("q", "4</think>5", "5"),
+        ("q", "Let me see.\n<think>maybe 7", ""),
+        ("q", "Well. <think>4 Q:</think>5", "5"),
+        ("q", "5 Q: <think>6", "5 "),
     ],
 )
 def test_only_the_text_after_the_reasoning_is_graded(prompt, text, expected):
@@ -58,7 +61,9 @@ def test_marks_that_are_special_tokens(start, end):
 )
 def test_only_the_final_channel_is_graded(text, expected):
     tokenizer = byte_tokenizer(["<|channel|>", "<|message|>", "<|end|>", "<|start|>"])
-    assert graded(client_for(text, tokenizer)[0], "q") == expected
+    token = tokenizer.convert_tokens_to_ids("<|message|>")
+    for end in (None, "<|message|>", token, str(token)):
+        assert graded(client_for(text, tokenizer, think_end=end)[0], "q") == expected
 
 
 @pytest.mark.parametrize(
@@ -90,7 +95,7 @@ def test_a_model_without_marks_keeps_its_whole_answer():
 
 def test_the_users_own_end_is_text_or_a_token():
     tokenizer = byte_tokenizer(["<sep>"])
-    for end in ("<sep>", tokenizer.convert_tokens_to_ids("<sep>")):
+    for end in ("<sep>", token := tokenizer.convert_tokens_to_ids("<sep>"), str(token)):
         assert graded(client_for("4<sep> 5", tokenizer, think_end=end)[0], "q") == "5"
     assert graded(client_for("3\n4 So: 5\n6", think_end="So:")[0], "q", stop=["\n"]) == "5"
     assert graded(client_for("<think>4", think_end="</think>")[0], "q") == ""
@@ -99,3 +104,7 @@ def test_the_users_own_end_is_text_or_a_token():
 def test_a_stop_string_before_the_reasoning_does_not_end_the_answer():
     client, _ = client_for("\n[THINK]4[/THINK]5\n6", byte_tokenizer(["[THINK]", "[/THINK]"]))
     assert graded(client, "q", stop=["\n"]) == "5"
+
+
+def test_reasoning_after_other_words_is_continued_past_a_stop_string():
+    assert graded(client_for("Well. <think>4\n</think>5\n6")[0], "q", stop=["\n"]) == "5"

@@ -81,13 +81,14 @@ class Client:
 
     def _prompts(self, question: Question, decoding: Decoding) -> Iterator[TextPrompt]:
         codec, text = self._codec, question.prompt
-        tokens = codec.tokens.encode(text) or [codec.tokens.prefix]
+        info = self._engine().info()
+        tokens = codec.tokens.prompt(text, info.is_encoder_decoder)
         stop = decoding.stop if decoding.stop_in_chats or not codec.template.has_rendered(text) else ()
         prompt = TextPrompt(
             tokens=tokens,
             text=text,
             chat=codec.template.chat_of(text),
-            limit=self._room(len(tokens), decoding.limit, self._engine().info()),
+            limit=self._room(len(tokens), decoding.limit, info),
             sampling=decoding.sampling,
             stop=() if codec.reasoning.starts_at_once(text) else stop,
             ends=stop,
@@ -114,7 +115,7 @@ class Client:
                 index, prompt = asked[written.index]
                 answer = reasoning.answer(prompt.text, written.text, prompt.ends)
                 stopped_early = prompt.stop and not written.reached_limit and not answer.graded.strip()
-                if stopped_early and reasoning.may_precede_answer(prompt.text, written.text):
+                if stopped_early and reasoning.may_precede_answer(prompt.text, written.text, prompt.ends):
                     # Stop strings are meant for the answer. With the same seed, the reasoning is continued.
                     waiting[index] = replace(prompt, stop=())
                     continue

@@ -27,6 +27,7 @@ class Question:
     stop: Sequence[str] = ()
     stop_in_chats: bool = True  # whether `stop` also applies to a prompt with a chat template
     sampling: dict[str, Any] = field(default_factory=dict)
+    needs_sampling: bool = False  # a metric takes several answers together, as pass@k does
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,11 @@ def decoding_of(question: Question, generation: dict[str, Any]) -> Decoding:
             "Copy the task into your task_files, and remove that from it."
         )
     sampling = {key: float(value) for key, value in given.items() if key in _SAMPLING - {"top_k"}}
+    if question.needs_sampling and not sampling.get("temperature"):
+        raise OnsaveError(
+            f"the task {question.item.rpartition(' ')[0]} grades several answers to each item, and without a "
+            "temperature above 0 they would all be the same. Set one, as in generation: {temperature: 0.6}."
+        )
     top_k = given["top_k"] if given.get("top_k", 0) > 0 else None
     stop_in_chats = question.stop_in_chats or "stop" in generation
     return Decoding(limit, tuple(filter(None, stop)), stop_in_chats, Sampling(**sampling, top_k=top_k))

@@ -25,10 +25,12 @@ class Marks:
     start: str  # empty if only the end is marked
     end: str
 
-    def opens(self, prompt: str, text: str) -> bool:
-        """A chat template may open the reasoning, so that the model writes only its end."""
-        start = _pattern(self.start)
-        return bool(self.start and (re.match(rf"\s*{start}", text) or re.search(rf"{start}\s*\Z", prompt[-1000:])))
+    def opens(self, prompt: str, text: str, stop: Sequence[str] = ()) -> bool:
+        """The model may write some words first. A chat template may open the reasoning, and leave only its end."""
+        if not (start := _pattern(self.start)):
+            return False
+        in_text = re.match(rf"\s*{start}", text) or re.search(start, _up_to_stop(text, stop))
+        return bool(in_text or re.search(rf"{start}\s*\Z", prompt[-1000:]))
 
     @cached_property
     def end_pattern(self) -> re.Pattern[str]:
@@ -57,22 +59,22 @@ class Reasoning:
         """Whether the model's first words may be reasoning, with no mark before them."""
         return self._has_no_start or any(marks.opens(prompt, "") for marks in self.marks)
 
-    def may_precede_answer(self, prompt: str, text: str) -> bool:
+    def may_precede_answer(self, prompt: str, text: str, stop: Sequence[str]) -> bool:
         """Whether a text that has no answer may be reasoning, or the white space before it."""
-        return self.is_in(prompt, text) or (self._has_own and not text.strip())
+        return self.is_in(prompt, text, stop) or (self._has_own and not text.strip())
 
-    def is_in(self, prompt: str, text: str) -> bool:
-        return any(marks.opens(prompt, text) or marks.end_pattern.search(text) for marks in self.marks)
+    def is_in(self, prompt: str, text: str, stop: Sequence[str]) -> bool:
+        return any(marks.opens(prompt, text, stop) or marks.end_pattern.search(text) for marks in self.marks)
 
     def answer(self, prompt: str, text: str, stop: Sequence[str] = ()) -> Answer:
         """The text after the reasoning and before the first stop string. Reasoning that never ends is no answer."""
-        if not self.is_in(prompt, text):
+        if not self.is_in(prompt, text, stop):
             graded = _up_to_stop(text, stop)
             return Answer(graded, graded, graded != text)
         if not (marks := next((marks for marks in self.marks if marks.end_pattern.search(text)), None)):
             return Answer("", text, False)
         before, after = marks.end_pattern.split(text, maxsplit=1)
-        is_opened = self._has_no_start or any(each.opens(prompt, text) for each in self.marks)
+        is_opened = self._has_no_start or any(each.opens(prompt, text, stop) for each in self.marks)
         is_first = is_opened or _up_to_stop(before, stop) == before
         # First the stop strings, because the model may go on to reason about a question of its own.
         rest = after.lstrip() if is_first else text
@@ -89,8 +91,10 @@ def find_marks(tokenizer: Any, template: ChatTemplate, users_end: str | int | No
         known.insert(0, own)
     if users_end is None or users_end == "":
         return known
-    end = users_end if isinstance(users_end, str) else tokenizer.decode([users_end])
+    end = tokenizer.decode([int(users_end)]) if str(users_end).isdecimal() else str(users_end)
     starts = [marks.start for marks in [*known, THINK] if marks.end == end.strip()]
+    if not starts and end.strip() and any(marks.end.endswith(end.strip()) for marks in [*known, THINK]):
+        return known  # alone, the last token of a mark may also come before the reasoning, as in gpt-oss
     return [Marks(next(iter(starts), ""), end), *known]
 
 

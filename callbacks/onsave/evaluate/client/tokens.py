@@ -15,6 +15,7 @@ class Tokens:
         self._special = {number: token.content for number, token in added if token.special}
         self._bos = tokenizer.bos_token or ""
         self._adds_bos = bool(self._bos) and tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+        self._adds_eos = tokenizer.encode("a")[-1:] == [tokenizer.eos_token_id] != self._plain("a")[-1:]
 
     @property
     def prefix(self) -> int:
@@ -25,12 +26,20 @@ class Tokens:
         return token
 
     def encode(self, text: str) -> list[int]:
-        if not self._options.add_special_tokens or (self._bos and text.startswith(self._bos)):
+        if self._stays_plain(text):
             return self._plain(text)
         return self._tokenizer.encode(self._missing_bos + text, verbose=False)
 
-    def for_server(self, text: str) -> tuple[str, bool]:
-        """The text of which a server makes the tokens of `encode`, and whether it may add special tokens."""
+    def prompt(self, text: str, is_encoder_decoder: bool) -> list[int]:
+        """The tokens that an answer follows. After an added EOS, a decoder would start another text."""
+        tokens = self.encode(text)
+        return (tokens[:-1] if not is_encoder_decoder and self._has_added_eos(text) else tokens) or [self.prefix]
+
+    def for_server(self, text: str, is_encoder_decoder: bool) -> tuple[str, bool]:
+        """The text of which a server makes the tokens of `prompt`, and whether it may add special tokens."""
+        if self._adds_eos and not is_encoder_decoder:
+            wants_bos = self._options.add_special_tokens and (self._adds_bos or self._options.add_bos)
+            return (self._bos + text.removeprefix(self._bos) if wants_bos else text), False
         if self._bos and text.startswith(self._bos):
             return (text.removeprefix(self._bos) if self._adds_bos else text), True
         if not self._options.add_special_tokens:
@@ -73,14 +82,21 @@ class Tokens:
             return [self.prefix], tokens[1:] if tokens[:1] == [self.prefix] else tokens
         if is_encoder_decoder:
             return own, self._plain(choice)
-        if own[-1] == self._tokenizer.eos_token_id and own[-1:] != self._plain(context)[-1:]:
-            return own[:-1] or [self.prefix], self._plain(choice)  # the tokenizer ends every text with it
+        if self._has_added_eos(context):
+            return own[:-1] or [self.prefix], self._plain(choice)
         if self._options.pairing == "separate":
             return own, self._plain(choice)
         whole = self.encode(context + choice)
         if len(whole) <= len(own):  # the choice has become part of the context's last token
             return (whole[:-1] or [self.prefix], whole[-1:]) if whole != own else (own, [])
         return own if self._options.pairing == "lm-eval" else whole[: len(own)], whole[len(own) :]
+
+    def _stays_plain(self, text: str) -> bool:
+        return not self._options.add_special_tokens or bool(self._bos and text.startswith(self._bos))
+
+    def _has_added_eos(self, text: str) -> bool:
+        """Some tokenizers end every text with it."""
+        return self._adds_eos and not self._stays_plain(text)
 
     @property
     def _missing_bos(self) -> str:

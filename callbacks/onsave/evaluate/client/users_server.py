@@ -14,7 +14,7 @@ from onsave.base.files import write_text
 from onsave.evaluate.client.codec import Codec
 from onsave.evaluate.client.text_engine import TextEngine, TextPrompt, Written
 from onsave.evaluate.engines.engine import Choices, EngineInfo, Likelihood, Sampling, not_finite
-from onsave.evaluate.engines.setup import EngineSetup, context_in, end_tokens, text_config
+from onsave.evaluate.engines.setup import EngineSetup, end_tokens, stored_context, text_config
 from onsave.evaluate.model_folder import whole_model
 from onsave.evaluate.server import RequestRefused, Server, custom_command, serving
 
@@ -33,9 +33,10 @@ def open_users_server(words: list[str], setup: EngineSetup, codec: Codec, scratc
     local = whole_model(setup.revision, scratch, setup.trust_remote_code)
     info = EngineInfo(
         name="server",
-        context=setup.chosen_context or context_in(text_config(local)),
+        context=setup.chosen_context or stored_context(setup),
         end_tokens=end_tokens(local, codec.tokenizer),
         dtype="",  # the command chooses it
+        is_encoder_decoder=bool(text_config(local).get("is_encoder_decoder")),
     )
     folder = scratch / "served"
     link_for_server(Path(local.model), folder, info.end_tokens, codec.marks)
@@ -80,7 +81,7 @@ class UsersServer:
             choice = self._post("chat/completions", {**body, "messages": prompt.chat})
             text = self._with_reasoning(choice["message"])
         else:
-            given, adds_tokens = self._codec.tokens.for_server(prompt.text)
+            given, adds_tokens = self._codec.tokens.for_server(prompt.text, self._info.is_encoder_decoder)
             options = {} if adds_tokens else {"add_special_tokens": False}
             choice = self._post("completions", {**body, "prompt": given, **options})
             text = choice["text"]

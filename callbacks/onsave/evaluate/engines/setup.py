@@ -1,12 +1,13 @@
 """What an engine is started with, and what the engines read from a model's small files."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from onsave.benchmarks.job import GpuLayout
 from onsave.benchmarks.revision import Revision
-from onsave.evaluate.model_folder import file_of, tokenizer_of
+from onsave.evaluate.model_folder import base_model_of, file_of, tokenizer_of
 from onsave.settings.benchmarks import BenchmarkSettings
 
 Json = dict[str, Any]
@@ -92,6 +93,25 @@ def text_config(local: Revision) -> Json:
     """The content of config.json. A multimodal model nests the keys of its language model, which count first."""
     config = _read("config.json", local)
     return config | {key: value for key, value in (config.get("text_config") or {}).items() if value is not None}
+
+
+def stored_context(setup: EngineSetup) -> int | None:
+    """The context of a model that is not loaded. config.json may leave out what is the default of its class."""
+    from transformers import AutoConfig
+
+    local, stored = setup.revision, text_config(setup.revision)
+    if "model_type" in stored:
+        is_adapter = local.facts.get("adapter")
+        name, revision = (base_model_of(local), local.facts.get("base_revision")) if is_adapter else (local.model, None)
+        with suppress(ValueError, ImportError, OSError):  # only the server's environment may know the class
+            config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=setup.trust_remote_code)
+            return context_of(config)
+    return context_in(stored)
+
+
+def context_of(config: Any) -> int | None:
+    """Of a config of transformers."""
+    return context_in(config.get_text_config(decoder=True).to_dict())
 
 
 def context_in(config: Json) -> int | None:

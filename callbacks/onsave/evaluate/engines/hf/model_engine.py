@@ -16,7 +16,7 @@ from onsave.evaluate.engines.engine import Choices, Completion, EngineInfo, Like
 from onsave.evaluate.engines.hf.batches import Batcher
 from onsave.evaluate.engines.hf.decoding import ChooseTokens, Draft, HasEnded
 from onsave.evaluate.engines.hf.loading import torch_dtype, without_adapter
-from onsave.evaluate.engines.setup import EngineSetup, context_in, end_tokens
+from onsave.evaluate.engines.setup import EngineSetup, context_of, end_tokens
 
 Tokens = tuple[int, ...]
 # What the model reads in one pass: its input, and for an encoder-decoder the labels.
@@ -34,7 +34,7 @@ class ModelEngine:
         self._model, self._tokenizer, plain = model, tokenizer, without_adapter(model)
         config = plain.config.get_text_config(decoder=True)
         prompt_tokens = 0 if model is plain else getattr(model.active_peft_config, "num_virtual_tokens", 0)
-        context = setup.chosen_context or context_in(config.to_dict())
+        context = setup.chosen_context or context_of(plain.config)
         self._info = EngineInfo(
             name="hf",
             context=context and context - prompt_tokens,

@@ -16,13 +16,23 @@ _WEIGHT_DTYPES = ("float32", "bfloat16", "float16")
 _FOR_HF = (
     *("device", "parallelize", "model_parallel", "max_memory_per_gpu", "max_cpu_memory", "offload_folder"),
     *("attn_implementation", "use_fast_tokenizer", "logits_cache", "softmax_dtype", "mixed_precision_dtype"),
+    *("compile", "continuous_batching", "low_cpu_mem_usage"),
 )
+# These say how transformers loads the model, and may change its scores. Each is the start of a name.
+_ONLY_FOR_HF = ("load_in_", "bnb_", "llm_int8_", "device_map", "model_loading_kwargs")
+
+
+def args_only_for_hf(setup: EngineSetup) -> list[str]:
+    """The `model_args` that vLLM cannot follow. One that is false or empty asks for nothing."""
+    names = [name for name, value in setup.model_args.items() if value and name.startswith(_ONLY_FOR_HF)]
+    return [*names, f"dtype: {setup.chosen_dtype}"] if setup.chosen_dtype in ("4bit", "8bit") else names
 
 
 def vllm_options(setup: EngineSetup) -> dict[str, Any]:
     """By the names of vLLM's flags. The revision is a whole model."""
     layout, config = setup.layout or GpuLayout(), text_config(setup.revision)
-    given = setup.other_args("max_batch_size", *_FOR_HF)
+    unused = [name for name in setup.model_args if name.startswith(_ONLY_FOR_HF)]
+    given = setup.other_args("max_batch_size", *_FOR_HF, *unused)
     # If the user chooses the split, the copies fill the GPUs that remain.
     split = given.get("tensor_parallel_size", layout.split)
     # vLLM's own "auto" casts float32 to 16 bits.

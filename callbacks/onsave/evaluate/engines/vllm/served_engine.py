@@ -1,16 +1,16 @@
 """Starts vLLM, and asks it for answers and likelihoods with token ids."""
 
 import math
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from onsave.base.errors import OnsaveError
 from onsave.benchmarks.interpreters import require_right_reader
-from onsave.benchmarks.revision import Revision
 from onsave.checkpoints.layout import ADAPTER_CONFIG
 from onsave.evaluate.engines.engine import (
     Choices,
@@ -22,51 +22,62 @@ from onsave.evaluate.engines.engine import (
     holds_stop,
     not_finite,
 )
-from onsave.evaluate.engines.setup import EngineSetup, context_in, end_tokens, text_config
-from onsave.evaluate.engines.vllm.command import serve_command, vllm_options
-from onsave.evaluate.model_folder import whole_model
-from onsave.evaluate.server import RequestRefused, Server, serving
+from onsave.evaluate.engines.setup import EngineSetup, end_tokens, stored_context, text_config
+from onsave.evaluate.engines.vllm.command import args_only_for_hf, serve_command, vllm_options
+from onsave.evaluate.model_folder import whole_model, why_not_merged
+from onsave.evaluate.server import LOG, RequestRefused, Server, serving
 
 Json = dict[str, Any]
 
 _REQUESTS_PER_COPY = 256
 _MINUS_INFINITY = -9999.0  # as vLLM writes it
 _NAN_IN_JSON = "Out of range float values"
+_UNSUPPORTED = re.compile(
+    r"Model architectures? .* (are not supported for now|is not supported (in-tree )?anymore)"
+    r"|The Transformers implementation of .* is not compatible with vLLM"
+)
 
 
-def why_not_vllm(local: Revision) -> str | None:
+class UnsupportedArchitecture(OnsaveError):
+    pass
+
+
+def why_not_vllm(setup: EngineSetup) -> str | None:
     """What is known before a start to keep vLLM from running this model."""
+    local = setup.revision
+    if names := args_only_for_hf(setup):
+        return f"only transformers takes {', '.join(names)} in model_args"
     if text_config(local).get("is_encoder_decoder"):
         return "it is an encoder-decoder"
     if unused := local.facts.get("unused_tensors"):
         return f"it has tensors that its class does not use, such as {unused[0]}"
-    if not Path(local.model, ADAPTER_CONFIG).exists():
-        return None
-    from onsave.export.in_memory.merge import why_not_mergeable
-
-    return why_not_mergeable(Path(local.model))
+    return why_not_merged(local) if Path(local.model, ADAPTER_CONFIG).exists() else None
 
 
 @contextmanager
 def open_vllm(setup: EngineSetup, tokenizer: Any, python: str, scratch: Path) -> Iterator[Engine]:
-    config = text_config(setup.revision)
-    if reason := why_not_vllm(setup.revision):
+    if reason := why_not_vllm(setup):
         raise OnsaveError(f"vLLM cannot run {setup.revision.model}: {reason}. Set backend: hf.")
     whole = whole_model(setup.revision, scratch, setup.trust_remote_code, setup.chosen_dtype)
     require_right_reader(python, Path(whole.model))
     options = vllm_options(replace(setup, revision=whole))
     info = EngineInfo(
         name="vllm",
-        context=setup.chosen_context or context_in(config),
+        context=setup.chosen_context or stored_context(setup),
         end_tokens=end_tokens(setup.revision, tokenizer),
         dtype=options.get("dtype", ""),
     )
     in_flight = options.get("max_num_seqs", _REQUESTS_PER_COPY) * options["data_parallel_size"]
     # Only its owner can open this folder. It is not in the job's folder, because a socket's path must be short.
-    with (
-        tempfile.TemporaryDirectory(prefix="onsave-") as private,
-        serving(serve_command(python, whole.model, options, Path(private, "vllm.sock")), scratch.parent) as server,
-    ):
+    with tempfile.TemporaryDirectory(prefix="onsave-") as private, ExitStack() as stack:
+        command = serve_command(python, whole.model, options, Path(private, "vllm.sock"))
+        try:
+            server = stack.enter_context(serving(command, scratch.parent))
+        except OnsaveError:
+            log = scratch.parent / LOG
+            if found := log.exists() and _UNSUPPORTED.search(log.read_text(errors="replace")):
+                raise UnsupportedArchitecture(f"vLLM cannot run {setup.revision.model}: {found[0]}.") from None
+            raise
         yield VllmEngine(server, info, tokenizer, in_flight)
 
 

@@ -41,6 +41,7 @@ class ClientModel(LightevalModel):
                 "prompt": self._prompt(doc),
                 "item": f"{doc.task_name} {name}",
                 "samples": list(range(samples * doc.num_samples)),
+                "needs_sampling": doc.num_samples > 1,
                 "limit": None if doc.generation_size == -1 else doc.generation_size,
                 "stop": list(doc.stop_sequences or []),
                 "stop_in_chats": False,  # as in lighteval's own models
