@@ -4,6 +4,7 @@ A revision that would load as another model is an error. If it needs the user's 
 it, it is published so that the usual loaders refuse it. This runs on rank 0 and starts no collective.
 """
 
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,13 +20,14 @@ from onsave.base.logging import logger
 from onsave.checks.adapter import AdapterCheck
 from onsave.checks.outputs.comparison import OutputComparison, compare_outputs
 from onsave.checks.outputs.live import LiveModel
-from onsave.checks.outputs.probe import fixed_random_state
+from onsave.checks.outputs.probe import fixed_random_state, is_text_model
 from onsave.export.generation_config import require_loadable_generation_config
 from onsave.export.loader import TensorDifferences, compare_with_loader, is_separate, is_tensor_parallel, some_of
 from onsave.export.meta_copy import MetaCopier
 from onsave.export.model_files import ModelFindings, trained_adapter
 from onsave.export.tracing import base_of, has_adapter, trace_mapping
 
+_TIME_LIMIT = 480  # seconds, for all comparisons. The other ranks wait meanwhile, and NCCL's own limit is 600
 _SCORE_IT_YOURSELF = "Score it with a command or a function that loads it, in place of a harness."
 
 
@@ -54,6 +56,7 @@ class _ModelCheck:
         self._model, self._whole = model, self._copier.module(model)
         self._parts = _parts_that_are_saved(self._whole, training)
         self._base_config: dict[str, Any] | None = None
+        self._deadline = time.monotonic() + _TIME_LIMIT
         self.findings = ModelFindings()  # set by `problems`
 
     def problems(self) -> Iterator[Problem]:
@@ -143,6 +146,13 @@ class _ModelCheck:
                 )
             return
         outputs = self._compare_outputs(part, loader)
+        if outputs.failure and not outputs.own_code and is_text_model(loader):
+            yield Problem(
+                "onsave could not check that a revision gives the outputs of the model in training: "
+                f"{outputs.failure}. If you changed the config or a layer after the model was built, compare the "
+                "outputs of the first revision yourself.",
+                warning=True,
+            )
         if problem := self._output_problem(outputs, name if has_own_class else None, loader_name, added):
             yield problem
         elif added:
@@ -160,7 +170,7 @@ class _ModelCheck:
         is_wrapped = part is not whole and len(self._parts) == 1 and not _is_sentence_transformer(whole)
         model, wrapper = LiveModel(self._model, live[id(part)]), live[id(whole)] if is_wrapped else None
         device = getattr(self._training.arguments, "device", None)
-        return compare_outputs(model, wrapper, part, loader, self._base_config, device)
+        return compare_outputs(model, wrapper, part, loader, self._base_config, device, self._deadline)
 
     def _output_problem(
         self, outputs: OutputComparison, own_class: str | None, loader: str, added: list[str]
@@ -174,10 +184,11 @@ class _ModelCheck:
                 f"and on one rank. Or else: {_SCORE_IT_YOURSELF}",
                 warning=not (is_users and self._training.uses_harness),
             )
-        if not outputs.difference:
+        if not outputs.difference and not outputs.changed:
             return None
         size = f" by {outputs.difference:.1%} of their size" if outputs.difference < 10 else ""
         differ = f"on a test input, its outputs differ from those of the model in training{size}"
+        differ = differ if outputs.difference else str(outputs.changed)
         if code:
             lost = " or ".join([*([some_of(added)] if added else []), code])
             return self._needs_own_code(

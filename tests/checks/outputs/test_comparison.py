@@ -1,6 +1,7 @@
 """The comparison of outputs before step 1: what it catches, what it lets pass, and that it changes nothing."""
 
 import json
+import subprocess
 
 import peft
 import pytest
@@ -204,6 +205,125 @@ def test_a_wrapper_counts_although_its_trainer_saves_the_inner_model(load, compa
 def test_own_code_that_cannot_be_run_gets_no_harness(load):
     with pytest.raises(BadInput, match=r"could not check .*weights"):
         check_model(load(NeedsWeights), None, HARNESS)
+
+
+class AlwaysLoss(LlamaForCausalLM):
+    def forward(self, input_ids, labels=None):
+        logits = super().forward(input_ids=input_ids).logits
+        return nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten()), logits
+
+
+class AlwaysLossWrapper(Wrapper):
+    factor = 1
+
+    def forward(self, input_ids, labels=None):
+        logits = self.lm(input_ids=input_ids).logits * self.factor
+        return nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten()), logits
+
+
+class WrapperThatNeedsWeights(Wrapper):
+    def forward(self, input_ids, weights):
+        return self.lm(input_ids=input_ids).logits * weights
+
+
+def test_a_forward_that_always_computes_its_loss_gets_labels(load, compared):
+    assert_same(load(AlwaysLoss), compared)
+    compared.clear()
+    own_save = Training(uses_harness=True, saves_own_way=True)
+    assert_same(wrapper := AlwaysLossWrapper(load()), compared, own_save)
+    wrapper.factor = 3
+    with pytest.raises(BadInput, match=r"without AlwaysLossWrapper\.forward.*outputs differ"):
+        check_model(wrapper, None, own_save)
+    with pytest.raises(BadInput, match=r"without WrapperThatNeedsWeights\.forward.*could not check"):
+        check_model(WrapperThatNeedsWeights(load()), None, own_save)
+
+
+def test_a_wider_teacher_in_the_model_changes_no_output(load, compared):
+    model = load()
+    model.teacher = tiny.model(hidden_size=64, num_hidden_layers=4).requires_grad_(False)
+    assert_same(model, compared)
+
+
+@pytest.fixture
+def warned(monkeypatch):
+    monkeypatch.setattr("onsave.base.errors.logger.warning", (logged := []).append)
+    return logged
+
+
+def test_a_failed_comparison_is_a_warning_for_a_text_model(load, warned, monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError("out of memory")
+
+    monkeypatch.setattr(comparison, "run_loaded", full)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+    check_model(transformers.ViTModel(transformers.ViTConfig(intermediate_size=8, **sizes)), None, Training())
+    assert not warned
+    check_model(load(), None, HARNESS)
+    assert ["out of memory" in each for each in warned] == [True]
+
+
+@pytest.mark.parametrize(("error", "last"), [(torch.OutOfMemoryError, "cpu"), (ValueError, "cuda")])
+def test_only_a_full_gpu_is_replaced_by_the_cpu(error, last):
+    def attempt(device, dtype):
+        tried.append(device.type)
+        if device.type == "cuda":
+            raise error("no")
+        return 0.5, None
+
+    tried = []
+    found = comparison._first_that_runs(attempt, torch.device("cuda"))
+    assert (tried[-1], found.difference) == (last, 0.5 if last == "cpu" else 0)
+
+
+def test_a_missing_tensor_that_the_output_does_not_need_hides_no_difference():
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    model = transformers.BertModel(transformers.BertConfig(vocab_size=32, **sizes), add_pooling_layer=False)
+    model.encoder.layer[0].intermediate.intermediate_act_fn = nn.Tanh()
+    with pytest.raises(BadInput, match="outputs differ"):
+        check_model(model, None, Training())
+
+
+def test_nothing_is_tried_again_after_the_deadline(load, warned, compared, monkeypatch):
+    def too_slow(command, timeout, **_):
+        limits.append(timeout)
+        raise subprocess.TimeoutExpired(command, timeout)
+
+    limits, model, rotate = [], load(), modeling_llama.rotate_half
+    with monkeypatch.context() as patch:
+        patch.setattr(checks, "_TIME_LIMIT", 0)
+        check_model(model, None, HARNESS)
+    assert ["took too long" in each for each in warned] == [True]
+    monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: rotate(x))
+    monkeypatch.setattr(subprocess, "run", too_slow)
+    check_model(model, None, Training())
+    assert len(limits) == 1 and limits[0] < checks._TIME_LIMIT
+    assert "took too long" in compared[-1].failure
+
+
+def test_a_hook_on_the_last_token_is_seen():
+    model = tiny.model(vocab_size=5000)
+    model.model.embed_tokens.register_forward_hook(lambda m, ids, out: out * (ids[0] != 4999)[..., None])
+    with pytest.raises(BadInput, match="outputs differ"):
+        check_model(model, None, HARNESS)
+
+
+def qwen2(**more):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
+    return transformers.Qwen2ForCausalLM(transformers.Qwen2Config(vocab_size=32, num_hidden_layers=1, **sizes, **more))
+
+
+def test_what_only_a_long_input_would_show_is_refused(load):
+    (model := load()).config.rope_parameters |= {"rope_type": "dynamic", "factor": 2.0}
+    with pytest.raises(BadInput, match="rope_type is 'default' in training, but would be 'dynamic'"):
+        check_model(model, None, Training())
+    (model := qwen2(use_sliding_window=True, sliding_window=64, max_window_layers=0)).config.sliding_window = 128
+    with pytest.raises(BadInput, match="sliding_window is 64 in training, but would be 128"):
+        check_model(model, None, Training())
+
+
+def test_a_window_that_is_not_used_and_a_longer_context_pass(compared):
+    (model := qwen2()).config.update({"sliding_window": 64, "max_position_embeddings": 65536})
+    assert_same(model, compared)
 
 
 class PackedLinear(nn.Module):

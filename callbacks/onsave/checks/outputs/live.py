@@ -9,7 +9,7 @@ import copy
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers import PretrainedConfig
 
+from onsave.base.logging import logger
 from onsave.checks.outputs.own_code import OwnCode, is_hook_of_trainer, own_code_in
 from onsave.checks.outputs.probe import Probe, ProbeOutput, plain_name, run_probe, weights_of
 from onsave.export.meta_copy import MetaCopier
@@ -45,14 +46,32 @@ class LiveModel:
         with _temporary_state(self._root):
             return own_code_in(list(self.saved.modules()), published_module)
 
-    def run(self, caller: nn.Module, inputs: dict[str, torch.Tensor], device: str, dtype: torch.dtype) -> LiveOutput:
-        """Call `caller`, which is `saved` or a module around it."""
+    def run(self, caller: nn.Module, probe: Probe) -> LiveOutput:
+        """Call `caller`, which is `saved` or a module around it. The result's probe has the names of the weights."""
+        try:
+            return self._run(caller, probe, {})
+        except (TimeoutError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception:
+            # A `forward` may always compute its loss. It needs a label for each token, or for each row.
+            tokens = probe.inputs.get("input_ids")
+            for labels in () if tokens is None else (tokens, torch.zeros_like(tokens[:, 0])):
+                try:
+                    return self._run(caller, probe, {"labels": labels})
+                except (TimeoutError, MemoryError, torch.OutOfMemoryError):
+                    raise
+                except Exception:
+                    logger.debug("the model does not run with these labels either", exc_info=True)
+            raise
+
+    def _run(self, caller: nn.Module, probe: Probe, labels: dict[str, torch.Tensor]) -> LiveOutput:
         saved = self.saved
         with _temporary_state(self._root):
             buffers = {plain_name(name): value.cpu() for name, value in saved.named_buffers(remove_duplicate=False)}
             names = {id(value): plain_name(name) for each in (caller, saved) for name, value in each.named_parameters()}
-            probe = Probe(inputs=inputs, weights=weights_of(saved), device=device, dtype=dtype)
-            return LiveOutput(output=run_probe(caller, probe, names), probe=probe, buffers=buffers)
+            probe = replace(probe, weights=weights_of(saved))
+            output = run_probe(caller, replace(probe, inputs=probe.inputs | labels), names)
+            return LiveOutput(output=output, probe=probe, buffers=buffers)
 
 
 @contextmanager

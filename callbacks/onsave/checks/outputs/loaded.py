@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+import time
 import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,11 +19,11 @@ from torch import nn
 from onsave.base.errors import OnsaveError
 from onsave.base.processes import module_command
 from onsave.checks.outputs.live import use_plain_kernels
-from onsave.checks.outputs.probe import Probe, fixed_random_state, plain_name, run_probe
+from onsave.checks.outputs.long_inputs import long_input_attributes
+from onsave.checks.outputs.probe import TOO_SLOW, Probe, Weight, fixed_random_state, plain_name, run_probe
 from onsave.export.loader import name_variants
 from onsave.export.with_transformers import build_from_config
 
-_TIMEOUT = 480  # seconds. The other ranks wait meanwhile, and NCCL's own limit is 600
 _OF_THE_TRAINER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "ACCELERATE_", "FSDP_")
 
 
@@ -41,7 +42,8 @@ class Blueprint:
 @dataclass(frozen=True, kw_only=True)
 class LoadedOutput:
     output: torch.Tensor
-    unmatched: list[str]  # the parameters that the model in training does not have
+    unmatched: list[Weight]  # the parameters that the model in training does not have
+    attributes: dict[str, Any]  # see `long_inputs.py`
 
 
 def run_loaded(blueprint: Blueprint, probe: Probe, buffers: dict[str, torch.Tensor]) -> LoadedOutput:
@@ -67,8 +69,9 @@ def run_loaded(blueprint: Blueprint, probe: Probe, buffers: dict[str, torch.Tens
             name = plain_name(f"{path}.{key}".lstrip("."))
             known = [probe.weights.get((each, tuple(value.shape))) for each in name_variants(name, base)]
             names[id(own)] = next(filter(None, known), name)
-            unmatched += [] if any(known) else [name]
-    return LoadedOutput(output=run_probe(model, probe, names).values, unmatched=unmatched)
+            unmatched += [] if any(known) else [(name, tuple(value.shape))]
+    attributes = long_input_attributes(model)
+    return LoadedOutput(output=run_probe(model, probe, names).values, unmatched=unmatched, attributes=attributes)
 
 
 def run_loaded_in_new_process(blueprint: Blueprint, probe: Probe, buffers: dict[str, torch.Tensor]) -> LoadedOutput:
@@ -76,10 +79,13 @@ def run_loaded_in_new_process(blueprint: Blueprint, probe: Probe, buffers: dict[
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_OF_THE_TRAINER)}
     with TemporaryDirectory(prefix="onsave-") as folder:
         (path := Path(folder, "probe.pkl")).write_bytes(pickle.dumps((blueprint, probe, buffers)))
-        command = module_command(__name__, str(path))
-        done = subprocess.run(
-            command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_TIMEOUT
-        )
+        command, seconds = module_command(__name__, str(path)), probe.deadline - time.monotonic()
+        try:
+            done = subprocess.run(
+                command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=seconds
+            )
+        except subprocess.TimeoutExpired:
+            raise TimeoutError(TOO_SLOW) from None
         if done.returncode:
             raise OnsaveError(done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}")
         return LoadedOutput(**pickle.loads(path.read_bytes()))

@@ -6,6 +6,7 @@ reading, gathering or copying the real ones, and a fresh LoRA is not zero.
 
 import inspect
 import random
+import time
 import warnings
 import zlib
 from collections import Counter
@@ -24,7 +25,10 @@ from torch.utils._pytree import tree_leaves
 from onsave.checkpoints.layout import ADAPTER_PREFIX
 
 PEFT_WRAPPERS = ("base_layer", "original_module", "token_adapter")  # PEFT inserts these into the base's tensor names
+TOO_SLOW = "the comparison took too long"
 _ROWS, _TOKENS = 3, 24
+_FIRST_IDS, _LAST_IDS = 1000, 4  # special tokens are at the start of a vocabulary, and added ones at its end
+_MEDIA = ("image", "video", "audio", "vision")
 _PERIOD = 262_139  # of the random numbers. It is prime, so the rows of a matrix differ
 _ALIGNMENT = 64  # elements. Fused kernels need aligned addresses
 _OFFSETS = 4093  # how many places a weight can start at
@@ -39,6 +43,8 @@ class Probe:
 
     inputs: dict[str, torch.Tensor]
     weights: dict[Weight, str]  # the name from which each one's values follow. Tied weights have the same
+    scale: float  # of the test weights
+    deadline: float  # on the clock of `time.monotonic`
     device: str
     dtype: torch.dtype = torch.float32
     noise: float = 0  # a relative error to add to the weights, to measure how much rounding changes the output
@@ -60,6 +66,18 @@ def weights_of(model: nn.Module) -> dict[Weight, str]:
     return {(plain_name(name), tuple(value.shape)): first[id(value)] for name, value in every}
 
 
+def weight_scale(model: nn.Module) -> float:
+    """The size of test weights that keeps the activations of this model near 1."""
+    widths = Counter(each.shape[-1] for each in model.parameters() if each.dim() == 2 and each.shape[-1] >= 8)
+    return float(max(widths, key=lambda width: (widths[width], width), default=64) ** -0.5)
+
+
+def is_text_model(model: Any) -> bool:
+    """Whether tokens alone are enough input for this model of transformers. They are not for Whisper or CLIP."""
+    has_other_towers = any(hasattr(model.config, f"{kind}_config") for kind in _MEDIA)
+    return model.main_input_name == "input_ids" and (model.can_generate() or not has_other_towers)
+
+
 def fixed_inputs(model: Any) -> dict[str, torch.Tensor]:
     """Tokens or an image, for a model of transformers. A multimodal model gets only tokens, as in a benchmark."""
     generator, config = torch.Generator().manual_seed(0), model.config.get_text_config()
@@ -69,9 +87,18 @@ def fixed_inputs(model: Any) -> dict[str, torch.Tensor]:
     rows = _ROWS if model.can_generate() else 1  # a classifier without a padding token takes only one
     positions = getattr(config, "max_position_embeddings", None) or 0
     length = min(_TOKENS, positions // 2) if positions > 1 else _TOKENS
-    tokens = torch.randint(min(config.vocab_size, 1000), (rows, length), generator=generator)
+    low = torch.randint(min(config.vocab_size, _FIRST_IDS), (rows, length), generator=generator)
+    # A model can have several tables of tokens. An id must be in each.
+    sizes = [size for name, size in vars(config).items() if "vocab_size" in name and isinstance(size, int)]
+    end = min([config.vocab_size, *(size for size in sizes if size >= _FIRST_IDS)])
+    tokens = torch.where(torch.arange(length) % 2 == 0, low, torch.randint(end, low.shape, generator=generator))
+    last = min(_LAST_IDS, length // 2, end)
+    tokens[:, 1 : 1 + last] = torch.arange(end - last, end)  # in every row, because the median row is compared
+    for name, value in vars(model.config).items():
+        if name.startswith(_MEDIA) and name.endswith(("token_id", "token_index")) and isinstance(value, int):
+            tokens = torch.where(tokens == value, low, tokens)  # it stands for an input that is not there
     inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
-    return inputs | ({"decoder_input_ids": tokens.flip(1)} if model.config.is_encoder_decoder else {})
+    return inputs | ({"decoder_input_ids": low.flip(1)} if model.config.is_encoder_decoder else {})
 
 
 def run_probe(model: nn.Module, probe: Probe, weights: Mapping[int, str]) -> ProbeOutput:
@@ -91,7 +118,7 @@ def run_probe(model: nn.Module, probe: Probe, weights: Mapping[int, str]) -> Pro
         torch.autocast(device.type, enabled=False),
         torch.compiler.set_stance("force_eager"),  # a graph for this input would change how the next is compiled
         precision,
-        _OperatorWatch() as operators,
+        _OperatorWatch(probe.deadline) as operators,
     ):
         output = model(**inputs)
     logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
@@ -120,12 +147,9 @@ def fixed_random_state(device: torch.device) -> Iterator[None]:
 
 
 def _arguments(model: nn.Module, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """A user's `forward` may take no attention mask, or may require labels."""
+    """A user's `forward` may take no attention mask."""
     known = inspect.signature(type(model).forward).parameters
-    arguments = {name: value for name, value in inputs.items() if name != "attention_mask" or name in known}
-    if "labels" in known and known["labels"].default is inspect.Parameter.empty and "input_ids" in inputs:
-        arguments["labels"] = inputs["input_ids"]
-    return arguments
+    return {name: value for name, value in inputs.items() if name != "attention_mask" or name in known}
 
 
 def _replace_tensors(model: nn.Module, probe: Probe, weights: Mapping[int, str]) -> None:
@@ -159,8 +183,7 @@ class _TestWeights:
     def __init__(self, shapes: list[torch.Size], probe: Probe) -> None:
         generator = torch.Generator().manual_seed(0)
         numbers, errors = torch.randn(2, _PERIOD, generator=generator, dtype=torch.float32, device="cpu")
-        widths = Counter(shape[-1] for shape in shapes if len(shape) == 2 and shape[-1] >= 8)
-        self._scale = max(widths, key=lambda width: (widths[width], width), default=64) ** -0.5
+        self._scale = probe.scale
         size = max(map(self._extent, shapes), default=0) + _OFFSETS * _ALIGNMENT
         block = (numbers * self._scale * (1 + probe.noise * errors)).to(probe.device, probe.dtype)
         self._array = block.repeat(size // _PERIOD + 1)
@@ -196,11 +219,20 @@ class _NoAutocast(TorchFunctionMode):
 
 
 class _OperatorWatch(TorchDispatchMode):
-    """Notes results in 16 bits, and refuses collectives: only one rank runs the probe, so they would hang."""
+    """Notes results in 16 bits, and stops what would harm training. A collective would hang: only one rank is here."""
 
-    used_16_bits = False
+    def __init__(self, deadline: float) -> None:
+        super().__init__()
+        self._deadline, self.used_16_bits = deadline, False
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if time.monotonic() > self._deadline:
+            raise TimeoutError(TOO_SLOW)
+        # On a GPU, an index that is out of range would end the training too.
+        if function is torch.ops.aten.embedding.default and (args[1] >= len(args[0])).any():
+            raise IndexError("a test token has no embedding")
+        if "nll_loss" in function.name() and (args[1] >= args[0].shape[min(1, args[0].dim() - 1)]).any():
+            raise IndexError("a test label is not one of the classes")
         if "c10d" in function.namespace:
             raise RuntimeError("its forward communicates with other ranks, also in eval mode")
         result = function(*args, **(kwargs or {}))
