@@ -24,6 +24,11 @@ NUMBERS = [
     *("The answer is 60 for one day.\nSo she earns 1800.", "The answer is 60.\n**1800**", "$1 800"),
     *("So 60 * 30 = 1800 pens fill 9 shelves.", r"\boxed{1800} A common mistake is 60."),
     *("Answer: She sells 1800 pens in 7 days.", "The answer is **1800** for all 7 days.", "x = 1900-100 = 1800"),
+    *("\\boxed{1800}\n\nShe actually sells only 9.", "#### 1800\nNo correction for 2 days.", "ANSWER: 1800\n9"),
+    *("\\boxed{60}\nActually, the answer is 1800.", "So she makes **$1800**, which is 2 per egg."),
+    *("She makes $1800.\n\nCheck: 1800 / 2 = 900 eggs.", "It is 1800.\n**Verification:**\n1800 / 2 = 900\n9 + 1 = 10"),
+    *("Let's check: 60 / 5 = 12.\nShe makes $1800.", "It is 60. Check: 6 * 5 = 30. So she makes 60 * 30 = 1800."),
+    *(r"\boxed{1800} \boxed{\$1,800}", "The answer is 1800, 2 for each egg.", "#### 1.8 thousand"),
 ]
 
 
@@ -45,6 +50,10 @@ def test_the_final_number_is_found(text):
         ("We get **18**, so the result is 19.", 19),
         ("The answer is 18 or 19.", None),
         ("The answer is not 18.", None),
+        *((text, None) for text in (r"\boxed{18, 19, 20}", r"\boxed{18} \boxed{17}", "#### 18,19", "#### 18 and 19")),
+        *((text, None) for text in ("ANSWER: 5 factorial", "ANSWER: 2 times 3", r"\boxed{2 \times 3}")),
+        ("ANSWER: 5 million", 5_000_000),
+        ("ANSWER: 3 times a day", 3),
         ("I do not know.", None),
         ("9" * 5000, None),
     ],
@@ -60,10 +69,20 @@ def test_signs_working_and_texts_without_one_answer(text, number):
         *("Answer: C", "**Answer:** C", "Answer: **C**", "Answer: $C$", "Answer: $C", "ANSWER: (C)", "answer: c"),
         *(r"\boxed{C}", r"Answer: $\boxed{\text{C}}$", "The answer is C) iron.", "C", "**C**", "C) iron"),
         *("So option C is right.", "Answer: C\nA is a trap.", "Answer: C, because A fails", "Final answer:\n\nC"),
+        *("The correct option is C.", "The best choice is **C**.\nIt is hard.", "Answer: C, A is too soft"),
     ],
 )
 def test_the_final_letter_is_found(text):
     assert final_letter(f"A metal is needed, and B is none.\n{text}") == "C"
+
+
+@pytest.mark.parametrize("letters", ["A, B, C, D", "A/B", "(A), (B)", "A B C D", r"\boxed{A} \boxed{B}", "**A** & B"])
+def test_several_letters_are_no_answer(letters):
+    assert final_letter(f"Answer: A\nOr rather:\nAnswer: {letters}") is None
+
+
+def test_a_number_keeps_the_unit_that_the_question_asks_for():
+    assert final_number("#### 5 million", "How much is it, in millions?") == 5
 
 
 def test_only_the_last_single_letter_counts():
@@ -86,6 +105,10 @@ EXPRESSIONS = [
     ("x^2+3x", ["3x + x^2", "x(x+3)"], ["x^2"]),
     ("(1,6]", ["(1, 6]"], ["[1,6]"]),
     (r"t \in [0,4]", ["[0, 4]"], [r"t \in [1,4]"]),
+    ("10", [r"10\%", "10%", "10 percent"], [r"11\%", "10, 11, 12"]),
+    (r"10\%", ["10", "10%"], ["11", "1000"]),
+    ("5", ["5 times", "5 cm squared"], ["5 million", r"5\text{ million}", "5 factorial", "5 times 3", "5 root 2"]),
+    ("120", ["5 factorial", "40 times 3", "10 dozen eggs"], ["120 squared", "120 plus x", "120 thirds"]),
     (".0000125", ["0.0000125"], ["0.0000126"]),
 ]
 FORMS = [
@@ -95,6 +118,7 @@ FORMS = [
     "**{}**",
     r"So $\boxed{{{}}}$. I hope it is correct",
     "#### {}",
+    "\\boxed{{{}}}\n\nThis is actually the minimum, as n = 3 shows.",
 ]
 
 

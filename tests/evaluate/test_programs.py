@@ -50,6 +50,23 @@ def test_the_program_is_the_last_block_of_code():
     assert program_in("```python\ncut off") == ""
 
 
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "I use ```python fences``` here.\n```python\nCODE\n```",
+        "Put it between ``` marks.\n```python\nCODE\n```",
+        "```x``` is the input.\n```\nCODE\n```",
+        "Here: ```python\nCODE```",
+        "```python\nCODE\n``` That is all.",
+        "```python\r\nCODE\r\n```\r\nDone.",
+        "```python\nprint(input())\n```\nCorrected:\n```\nCODE\n```",
+        "```python\nCODE\n```\nOutput:\n```\nYES\n[1, 2]\n```\nTry:\n```\nprint(3)\n```\n```\ninput: 3 4\n```",
+    ],
+)
+def test_the_program_is_found_however_it_is_fenced(answer):
+    assert program_in(answer.replace("CODE", RIGHT[0])) == RIGHT[0] + "\n"
+
+
 def test_code_eval_needs_the_tests_to_be_reached():
     programs = ["def f(): return 1", "def f(): return 2", "exit()", "import os; os._exit(0)"]
     scores, _ = CodeEval().compute([programs, programs[:1] * 4], ["assert f() == 1"] * 2, k=[1, 2, 5])

@@ -8,7 +8,7 @@ from latex2sympy2_extended.latex2sympy2 import normalize_latex
 from lighteval.metrics.utils.extractive_match_utils import LatexExtractionConfig, parse_latex_with_timeout
 from lighteval.metrics.utils.math_comparison import compare_gold_target
 
-from .final_answers import final_number, last_bold, last_box, last_sentence, statements
+from .final_answers import SCALES, final_number, last_bold, last_box, last_sentence, statements, without_check
 
 _SECONDS = 5
 _NAMES = "sqrt|pi|sin|cos|tan|cot|sec|csc|log|ln"
@@ -25,6 +25,25 @@ _SYMBOLS = {
     "\N{UNION}": r"\cup ",
 }
 _MATH = re.compile(r"(?<!\\)\$+(?:\\\$|[^$])+\$+|\\\(.+?\\\)|\\\[.+?\\\]")
+# Words that change the value, so they must not be cut off like a unit.
+_OPERAND = r"(?= [$(\\]*-?(?:\d|[a-z]\b(?! [a-z]{2})|sqrt|pi\b|frac))"
+_OPERATIONS = {
+    **{word: rf"\cdot {scale} " for word, scale in SCALES.items()},
+    "halves": "/2 ",
+    "thirds": "/3 ",
+    "fourths": "/4 ",
+    "fifths": "/5 ",
+    "tenths": "/10 ",
+    "factorial": r"!\cdot 1 ",
+    "squared": "^2 ",
+    "cubed": "^3 ",
+    f"(?:times|multiplied by){_OPERAND}": r"\cdot ",
+    f"(?:over|divided by){_OPERAND}": "/",
+    f"plus{_OPERAND}": "+",
+    f"minus{_OPERAND}": "-",
+    f"to the power(?: of)?{_OPERAND}": "^",
+    f"root{_OPERAND}": r"\sqrt",
+}
 _WORDS = re.compile(r"(?<=[\d$)}\]*,])\s+(?!(?:and|or)\b)(?:[A-Za-z]{3,}|cm|mm|km|kg|ft|in)\b(?![^{]*\}).*")
 
 
@@ -34,6 +53,12 @@ def is_right(text: str, solution: str) -> bool:
     expected, answer = _latex(box[1] if box else solution), _latex(_final_expression(text))
     if not answer:
         return False
+    if answer.endswith("%") != expected.endswith("%"):  # "What percent ...?" is answered with or without the sign
+        return _is_equal(answer, expected) or _is_equal(*(each.rstrip("\\% ") for each in (answer, expected)))
+    return _is_equal(answer, expected)
+
+
+def _is_equal(answer: str, expected: str) -> bool:
     if _spelling(answer) == _spelling(expected):
         return True
     if re.search(r"\d_", expected):  # a number in another base. The parser drops the base
@@ -48,6 +73,7 @@ def _final_expression(text: str) -> str:
             return statement
         if expression := _expression_in(statement):
             return expression
+    text = without_check(text)
     last_line = text.strip().rpartition("\n")[2]
     if last_line.startswith("**") and (bold := last_bold(last_line)):
         return bold
@@ -70,6 +96,9 @@ def _expression_in(sentence: str) -> str:
 
 def _latex(statement: str) -> str:
     """The expression alone: without Markdown, delimiters and the words after it, and with LaTeX for plain symbols."""
+    for words, operation in _OPERATIONS.items():
+        pattern = rf"(?<=[\d)}}])[$* ]*(?:\\(?:text|mbox)\{{ *{words} *\}}| {words}\b)"
+        statement = operation.join(re.split(pattern, statement))
     for symbol, command in _SYMBOLS.items():
         statement = statement.replace(symbol, command)
     statement = re.sub(rf"(?<![\\A-Za-z])({_NAMES})(?![A-Za-z])", r"\\\1", statement)

@@ -24,6 +24,12 @@ _ANSWER_ALONE = re.compile(  # a last line without words
 )
 _CONCLUSION = re.compile(r"(?:So|Therefore|Thus|Hence|Finally|In total)\b.*[\d$]")
 _GOES_ON = re.compile(r"=|\b(?:so|but|then|thus|therefore|hence|or|and|is|giv\w+|mak\w+|leav\w+|total)\b.*\d")
+_REPLACES_BOLD = re.compile(r"=|\b(?:or|(?:so|but|thus|therefore|hence),? the (?:result|total) is)\b.*\d")
+_CHECK = re.compile(
+    r"(?:\n|(?<=[.!] ))[ *_#(]*(?:(?:let's|let us|let me|we can|to|as a|quick|sanity) )*"
+    r"(?:(?:double.)?check(?:ing)?|verify(?:ing)?|verification)(?: this| it| (?:the|our|my) \w+)?[*_]*[:.,\n]",
+    re.IGNORECASE,
+)
 _BOLD = re.compile(r"\*\*(.+?)\*\*")
 
 _NUMBER = re.compile(
@@ -32,12 +38,22 @@ _NUMBER = re.compile(
 )
 _LEAD_IN = re.compile(r"[\s*_`\"'(\[{$:]*(?:(?:about|approximately|exactly|therefore|thus|then|just)\W+?)?")
 _ALTERNATIVES = re.compile(r"\d[\s*$]*,? or (?:maybe |perhaps )?[\s*$]*-?\d")
+_LIST = re.compile(r"(?:(?:(?: +[A-Za-z]+)?[\s*$%}]*(?:[,;&]|,? and )|[*$]* )[\s*$]*-?\d[\d./]*)+(?: +[A-Za-z]+)?\W*")
+SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_SCALE = re.compile(rf"[ *$]+({'|'.join(SCALES)})\b")
+_OPERATION = re.compile(r"[ *$]+(?:factorial|squared|cubed|(?:times|plus|minus|divided by|multiplied by) \W*\d)")
 _RULED_OUT = re.compile(r"\b(?:not|rather than|instead of) [*$]*-?[\d,.]*\d")
 _CIRCUMSTANCE = re.compile(
     r"\b(?:in|for|over|after|per|within|during|across|every|each|on|from|with|at|among|out of|of the)"
     r"(?: the| all| all the| these| those| his| her| their)? $"
 )
-_LETTER = re.compile(r"(?:(?i:option|choice|letter) )?[(\[]?([A-D]|[a-d](?=\W*$))(?!\w)(?!\W*(?:or|and) \W*[A-D]\b)")
+_LETTER = re.compile(r"(?:(?i:option|choice|letter) )?[(\[]?([A-D]|[a-d](?=\W*$))(?!\w)")
+_MORE_LETTERS = re.compile(
+    r"(?:\W*(?:or|and)\b|[)\] ]*[/&|])\W*(?:(?i:option|choice) \W*)?[A-D]\b"
+    r"|[)\] ]*[,;][ (\[]*[A-D]\b(?!\)? (?!or\b|and\b|are\b)[a-z])"  # not "C, A is too small"
+    r"|\)?(?: \(?[A-D]\)?)+\W*$"
+)
+_RIGHT_CHOICE = re.compile(r"\b(?:correct|right|best) (?:option|choice)[ *_]*(?:is\b|:)", re.IGNORECASE)
 
 
 def last_box(text: str) -> tuple[int, str] | None:
@@ -64,7 +80,7 @@ def _closing_brace(text: str, start: int) -> int | None:
 
 def statements(text: str) -> list[str]:
     """What the text marks as its answer, last first: a box, or the sentence after `####`, `Answer:` or `answer is`."""
-    found = [box] if (box := last_box(text)) else []
+    found = [(*box, False)] if (box := last_box(text)) else []
     for mark in _MARK.finditer(text):
         rest = re.sub(r"^(?:[\s*_:]|\$\$|\\\[)+", "", text[mark.end() :])
         sentence = _SENTENCE_END.split(rest, maxsplit=1)[0]
@@ -75,11 +91,24 @@ def statements(text: str) -> list[str]:
         if mark["prose"] and _CONCLUSION.match(_SENTENCE_END.split(later.strip())[-1]):
             continue  # it was a step on the way
         if sentence and not _BOX.search(sentence):
-            found.append((mark.end(), sentence))
+            found.append((mark.end(), sentence, bool(mark["prose"])))
     found.sort(reverse=True)
-    if found and any(pattern.search(text.rstrip(), found[0][0]) for pattern in (_CORRECTION, _ANSWER_ALONE)):
-        return []  # a later answer has no mark
-    return [statement for _, statement in found]
+    if found:
+        end, _, is_prose = found[0]
+        if is_prose and any(each.search(without_check(text).rstrip(), end) for each in (_CORRECTION, _ANSWER_ALONE)):
+            return []  # a later answer has no mark
+    return [statement for _, statement, _ in found]
+
+
+def without_check(text: str) -> str:
+    """Without a closing "Check: 18 / 2 = 9". A check that leads to a correction or a conclusion stays."""
+    for check in _CHECK.finditer(text):
+        before, rest = text[: check.start()], text[check.end() :].strip("*_ \n")
+        last = last_sentence(rest, r"\d")
+        is_closing = ("=" in last or rest.startswith(last)) and not _CONCLUSION.match(last.lstrip("* "))
+        if is_closing and re.search(r"\d", before) and not _CORRECTION.search(rest):
+            return before
+    return text
 
 
 def last_sentence(text: str, pattern: str) -> str:
@@ -88,24 +117,29 @@ def last_sentence(text: str, pattern: str) -> str:
 
 
 def last_bold(sentence: str) -> str | None:
-    """What a sentence stresses, unless it is a heading or a calculation follows."""
+    """What a sentence stresses, unless it is a heading, or an equation or another result follows."""
     spans = [span for span in _BOLD.finditer(sentence) if not re.match(r"Step\b|.*:$", span[1])]
-    is_final = spans and not _GOES_ON.search(sentence, spans[-1].end())
+    is_final = spans and not _REPLACES_BOLD.search(sentence, spans[-1].end())
     return spans[-1][1] if is_final else None
 
 
 def final_number(text: str, question: str = "") -> Fraction | None:
     """The number that the text gives as its answer. None if it gives none, or several."""
+    for unit in re.findall(rf"\b(?:in|many) ({'|'.join(SCALES)})", question):  # "How many dozens ...?"
+        text = re.sub(rf" {unit}\b", "", text)
     for statement in map(_plain, statements(text)[:3]):
         if _ALTERNATIVES.search(statement):
             return None
         statement = _without_asides(statement).rpartition("=")[2]
         lead_in = _LEAD_IN.match(statement)
         if lead_in and (number := _NUMBER.match(statement, lead_in.end())):
-            return _value(number)
+            more = _LIST.fullmatch(statement, number.end())
+            is_list = more and len(set(map(_value, _NUMBER.finditer(statement)))) > 1
+            return None if is_list else _value(number)
         if _NUMBER.search(statement):
             return _number_in(statement, question)
-    return _number_in(last_sentence(_RULED_OUT.sub("", _plain(text)), r"(?<![\w^])\d"), question)
+    text = _RULED_OUT.sub("", _plain(without_check(text)))
+    return _number_in(last_sentence(text, r"(?<![\w^])\d"), question)
 
 
 def _number_in(sentence: str, question: str) -> Fraction | None:
@@ -141,7 +175,11 @@ def _plain(text: str) -> str:
 def _value(number: re.Match[str]) -> Fraction | None:
     if len(number[0]) > 100:  # Python refuses to convert thousands of digits
         return None
+    if _OPERATION.match(number.string, number.end()):  # "5 factorial" is not 5
+        return None
     value = Fraction(number["digits"].replace(",", "")) / int(number["divisor"] or 1)
+    if scale := _SCALE.match(number.string, number.end()):
+        value *= SCALES[scale[1]]
     return -value if number["sign"] else value
 
 
@@ -149,13 +187,13 @@ def final_letter(text: str) -> str | None:
     """The choice from A to D that the text gives as its answer."""
     last_line = text.strip().rpartition("\n")[2]
     alone = re.fullmatch(r"\W*[A-D](?:\W*|[).].*)", last_line)
-    stressed = re.findall(r"\*\*\(?[A-D]\b|\([A-D]\)|(?:[Oo]ption|[Cc]hoice(?: is)?) \W*[A-D]\b", last_line)
-    marked = [mark.end() for mark in _MARK.finditer(text)]
+    stressed = re.findall(r"\*\*\(?[A-D]\b|\([A-D]\)|(?:[Oo]ption|[Cc]hoice)(?: is)? \W*[A-D]\b", last_line)
+    marked = [mark.end() for pattern in (_MARK, _RIGHT_CHOICE) for mark in pattern.finditer(text)]
     box = last_box(text)
     found = sorted([*((end, text[end : end + 200]) for end in marked), *([box] if box else [])], reverse=True)
     unmarked = [last_line] if alone else [each.replace(" is", "") for each in stressed[-1:]]
     for statement in [*(statement for _, statement in found), *unmarked]:
         plain = re.sub(r"\\[a-z]+|\\[()\[\]]|[*_$`{}:\"']", "", statement).strip().partition("\n")[0]
         if letter := _LETTER.match(plain):
-            return letter[1].upper()
+            return None if _MORE_LETTERS.match(plain, letter.end()) else letter[1].upper()
     return None

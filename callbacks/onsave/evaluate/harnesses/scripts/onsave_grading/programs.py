@@ -1,9 +1,10 @@
 """Tests model-written programs in the sandbox, by the rules of LiveCodeBench and of HumanEval."""
 
+import ast
 import json
 import re
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal, InvalidOperation
 from math import comb
 from statistics import fmean
@@ -12,7 +13,10 @@ from typing import Any
 from .sandbox import Sandbox, SandboxLimits, in_parallel
 
 _SECONDS_FOR_A_TEST = 6  # as in LiveCodeBench
-_BLOCK = re.compile(r"```[ \t]*(\S*)[^\n]*\n(.*?)```[ \t]*$", re.DOTALL | re.MULTILINE)
+_OPENING = re.compile(r"[ \t]*`{3,}[ \t]*([^\s`]*)[^`]*|(?:(?!```).)*```(py\w*)\s*", re.IGNORECASE)
+_CLOSING = re.compile(r"[ \t]*```.*|([^#]*?)`{3,}\s*")
+_STATEMENT = re.compile(r"\b(?:def|import) |\b(?:print|input)\(")
+_READS_INPUT = r"\binput\b|\bstdin\b|\b(?:open|read)\(0"
 _CALL = """
 def _call(name):
     import builtins, json, os, sys
@@ -28,10 +32,37 @@ _call({!r})
 
 def program_in(answer: str, function: str | None = None) -> str:
     """The last block of code. A later block that shows the output, or a call of `function`, is passed over."""
-    blocks = _BLOCK.findall(answer)
-    blocks = [block for block in blocks if block[0].lower().startswith("py")] or blocks
-    blocks = [block for block in blocks if function and f"def {function}" in block[1]] or blocks
-    return textwrap.dedent(blocks[-1][1]) if blocks else ""
+    blocks = list(_blocks(answer))
+    programs = [code for label, code in blocks if label.startswith("py") or (not label and _is_python(code))]
+    programs = programs or [code for _, code in blocks]
+    needed = rf"def {re.escape(function)}\b" if function else _READS_INPUT
+    return ([code for code in programs if re.search(needed, code)] or programs or [""])[-1]
+
+
+def _blocks(answer: str) -> Iterator[tuple[str, str]]:
+    """The label and the text of each closed block."""
+    label: str | None = None
+    lines: list[str] = []
+    for line in re.split(r"\r?\n", answer):
+        opening = _OPENING.fullmatch(line)
+        new = (opening[1] or opening[2] or "").lower() if opening else None
+        if label is None or (new or "").startswith("py"):  # what opened the block before was a fence in prose
+            label, lines = new, []
+        elif closing := _CLOSING.fullmatch(line):
+            last = [closing[1]] if closing[1] else []
+            yield label, textwrap.dedent("\n".join([*lines, *last, ""]))
+            label = None
+        else:
+            lines.append(line)
+
+
+def _is_python(code: str) -> bool:
+    """Sample output, such as `7` or `YES`, may be valid Python too."""
+    try:
+        ast.parse(code)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return False
+    return bool(_STATEMENT.search(code))
 
 
 def passes_tests(program: str, tests: Iterable[tuple[str, str]], function: str | None, prelude: str = "") -> bool:
