@@ -155,6 +155,36 @@ def test_files_that_it_may_read_do_not_count_as_its_own(tmp_path):
         assert sandbox.run("import time; time.sleep(0.2)").error is None
 
 
+@pytest.mark.parametrize(
+    ("source", "size"),
+    [
+        ("print('x' * 2**21)", 0),
+        ("import tempfile\nwith tempfile.TemporaryFile(buffering=0) as f:\n    while f.write(bytes(9999)): pass", 0),
+        ("input()", 2 * MIB),
+    ],
+)
+def test_a_full_disk_is_an_error_of_the_sandbox(source, size, tmp_path):
+    runner(BUBBLEWRAP, may_fork=False), runner(LANDLOCK, may_fork=False)
+    (disk := tmp_path / "disk").mkdir()
+    code = (
+        "from onsave_grading.sandbox import *\n"
+        f"with Sandbox(SandboxLimits(5), mechanism=LANDLOCK) as box: box.run({source!r}, stdin='x' * {size})"
+    )
+    small = ["bwrap", "--dev-bind", "/", "/", "--size", str(MIB), "--tmpfs", disk, "--setenv", "TMPDIR", disk]
+    scripts = Path(module.__file__).parents[1]
+    done = subprocess.run([*small, sys.executable, "-c", code], cwd=scripts, capture_output=True, text=True)
+    assert f"SandboxError: the sandbox cannot write to {disk}: No space left" in done.stderr
+
+
+def test_an_extension_that_loads_only_outside_is_an_error_of_the_sandbox(without_bubblewrap, tmp_path, monkeypatch):
+    runner(LANDLOCK, may_fork=False)
+    (tmp_path / "only_outside.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(module, "_EXTENSIONS", ("nowhere_at_all", "only_outside"))
+    with pytest.raises(SandboxError, match=r"only_outside.*LD_LIBRARY_PATH"):
+        working_mechanism(may_fork=False)
+
+
 def test_a_program_starts_no_process(run_alone):
     assert succeeded(run_alone, "os.fork() or os._exit(0)", "os.execv('/bin/true', ['true'])") == []
 

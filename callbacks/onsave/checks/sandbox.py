@@ -11,7 +11,7 @@ import yaml
 from onsave.base.errors import Problem
 from onsave.benchmarks.sources import task_files_in
 from onsave.evaluate.harnesses.harness import SCRIPTS
-from onsave.evaluate.harnesses.scripts.onsave_grading.own_code import may_run_code_itself
+from onsave.evaluate.harnesses.scripts.onsave_grading.own_code import may_start_processes
 from onsave.settings.benchmarks import BenchmarkSettings
 
 
@@ -20,7 +20,7 @@ def sandbox_problems(entry: BenchmarkSettings, package: Path, runs_elsewhere: bo
     if entry.harness == "lighteval":
         needs = [False] if _uses_live_code_bench(entry) else []
     else:
-        needs = [any(map(may_run_code_itself, files)) for files in _unsafe_tasks(entry, package)]
+        needs = [any(map(may_start_processes, files)) for files in _unsafe_tasks(entry, package)]
     if needs and (reason := _why_no_sandbox(str(entry.python), may_fork=any(needs))):
         yield Problem(reason, warning=runs_elsewhere)  # the job checks again, before it asks the model
 

@@ -6,7 +6,7 @@ import io
 import json
 import pickle
 import sys
-from functools import wraps
+from functools import lru_cache, wraps
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import MethodWrapperType
@@ -16,27 +16,16 @@ import lm_eval
 from lm_eval.filters import build_filter_ensemble
 
 from .final_answers import VERSION, final_number
-from .own_code import is_cruxeval, may_run_code_itself
+from .own_code import is_cruxeval, may_start_processes, needs_no_sandbox
 from .programs import CodeEval
 from .sandbox import Sandbox, SandboxError, SandboxLimits, in_parallel, working_mechanism
 
-_GRADER_LIMITS = SandboxLimits(seconds=120, memory=8 * 2**30, may_fork=True)
+_MAX_CODE_EVAL_CALLS = 200  # in one call of a task's function
 _NO_FUNCTION = (
     "a task with unsafe_code uses {}, which cannot be put into the sandbox. Define the task in YAML, with plain "
     "functions as its metrics and filters."
 )
-_CALL_GRADER = """
-import base64, importlib.util, json, os, pickle, sys
-file, name, arguments, keywords = pickle.loads(base64.b64decode(sys.stdin.read()))
-reply = os.fdopen(os.dup(1), "w")
-os.dup2(2, 1)
-sys.path.append(os.path.dirname(file))
-spec = importlib.util.spec_from_file_location("task", file)
-sys.modules["task"] = module = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(module)
-json.dump(getattr(module, name)(*arguments, **keywords), reply, default=lambda value: value.tolist())
-reply.close()
-"""
+_CALL_GRADER = "from onsave_grading.grader_call import main; main()"  # the supervisor has imported the package
 
 
 def replace_code_eval() -> None:
@@ -109,24 +98,51 @@ def _confined(function: Any) -> Any:
     file, harness = Path(plain.__code__.co_filename).resolve(), Path(lm_eval.__file__).resolve().parent
     if is_cruxeval(file) and function.__name__ == "pass_at_k":
         return _cruxeval
-    if (file.is_relative_to(harness) and not file.is_relative_to(harness / "tasks")) or not may_run_code_itself(file):
+    if needs_no_sandbox(file, harness):
         return function
-    working_mechanism(may_fork=True)
-    files = sorted(map(str, file.parent.glob("*.py")))  # not the folder, which may be the whole project
+    try:
+        working_mechanism(may_fork := True)
+    except SandboxError:
+        if may_start_processes(file):
+            raise
+        may_fork = False
 
     @wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        _PlainPickler(request := io.BytesIO()).dump((str(file), function.__name__, arguments, keywords))
-        with Sandbox(_GRADER_LIMITS, files=files) as sandbox:
-            run = sandbox.run(_CALL_GRADER, stdin=base64.b64encode(request.getvalue()).decode())
-        if run.error or not run.finished:
-            raise SandboxError(
-                f"{function.__name__} in {file} failed in the sandbox: {run.error or 'it called exit'}. It must catch "
-                "the errors of the model's code, and can read only the Python files in its folder."
-            )
-        return json.loads(run.output)  # never a pickle, which the model's code could have written
+        return _call_in_sandbox(file, function.__name__, arguments, keywords, may_fork)
 
     return call
+
+
+def _call_in_sandbox(file: Path, name: str, arguments: Any, keywords: Any, may_fork: bool) -> Any:
+    files = sorted(map(str, file.parent.glob("*.py")))  # not the folder, which may be the whole project
+    results: dict[str, Any] = {}
+    while len(results) <= _MAX_CODE_EVAL_CALLS:
+        _PlainPickler(request := io.BytesIO()).dump((str(file), name, arguments, keywords, results, may_fork))
+        with Sandbox(SandboxLimits(seconds=120, memory=8 * 2**30, may_fork=may_fork), files=files) as sandbox:
+            run = sandbox.run(_CALL_GRADER, stdin=base64.b64encode(request.getvalue()).decode())
+        if run.error or not run.output:
+            raise SandboxError(
+                f"{name} in {file} failed in the sandbox: {run.error or 'it called exit'}. It must catch "
+                "the errors of the model's code, and can read only the Python files in its folder."
+            )
+        reply = json.loads(run.output)  # never a pickle, which the model's code could have written
+        if "value" in reply:
+            return reply["value"]
+        if "needs_processes" in reply:
+            raise SandboxError(
+                f"{name} in {file} starts processes, which only the sandbox with bubblewrap allows. Install it "
+                "(`apt install bubblewrap`), and allow user namespaces."
+            )
+        if reply["code_eval"] in results:
+            break
+        results[reply["code_eval"]] = _code_eval(reply["code_eval"])
+    raise SandboxError(f"{name} in {file} calls code_eval too often. Give it the same programs each time, in one call.")
+
+
+@lru_cache(maxsize=64)  # a task may try `code_eval` whenever it is imported
+def _code_eval(request: str) -> Any:
+    return CodeEval().compute(*json.loads(request))
 
 
 class _PlainPickler(pickle.Pickler):

@@ -4,6 +4,8 @@ Files and other processes are hidden by bubblewrap, or else by Landlock. Both ge
 Run as a module, it prints why no sandbox works in this interpreter, or nothing.
 """
 
+import errno
+import importlib
 import json
 import os
 import shutil
@@ -37,6 +39,7 @@ _VARIABLES = {
 }
 _PROBE = """
 import _socket, time
+{imports}
 time.sleep(0.05)  # so that the supervisor checks the limits once
 for attempt in (lambda: open(input()), lambda: _socket.socket()):
     try:
@@ -45,6 +48,7 @@ for attempt in (lambda: open(input()), lambda: _socket.socket()):
         continue
     raise RuntimeError("a test program was not confined")
 """
+_EXTENSIONS = ("hashlib", "decimal", "zlib", "ctypes")  # they load shared libraries, which the sandbox must show
 _SCRATCH = "/onsave-scratch"  # not /tmp, where a mounted environment would count as the program's files
 _MAX_WORKERS = 32
 _Item = TypeVar("_Item")
@@ -84,6 +88,14 @@ class Sandbox:
         self._settings["has_namespaces"] = self._mechanism == BUBBLEWRAP
 
     def __enter__(self) -> "Sandbox":
+        try:
+            return self._start()
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise _no_room(error.errno) from error
+            raise
+
+    def _start(self) -> "Sandbox":
         with ExitStack() as stack:
             private = stack.enter_context(tempfile.TemporaryDirectory(prefix="onsave-", ignore_cleanup_errors=True))
             (scratch := Path(private, "scratch")).mkdir()
@@ -120,13 +132,22 @@ class Sandbox:
             status = self._process.wait()
             reason = self._log.read_text(errors="replace").strip().rpartition("\n")[2] or f"status {status}"
             raise SandboxError(f"the sandbox with {self._mechanism} failed: {reason.rstrip('.')}.")
-        return ProgramRun(**json.loads(reply))
+        if "no_room" in (fields := json.loads(reply)):
+            raise _no_room(fields["no_room"])
+        return ProgramRun(**fields)
 
     def _send(self, message: dict[str, Any]) -> None:
         assert self._process.stdin
         with suppress(BrokenPipeError):  # `run` reports it, with the reason
             self._process.stdin.write(json.dumps(message).encode() + b"\n")
             self._process.stdin.flush()
+
+
+def _no_room(number: int) -> SandboxError:
+    return SandboxError(
+        f"the sandbox cannot write to {tempfile.gettempdir()}: {os.strerror(number)}. Make room there, or set TMPDIR "
+        "to another folder."
+    )
 
 
 @cache
@@ -138,17 +159,30 @@ def working_mechanism(may_fork: bool) -> str:
     for mechanism in [BUBBLEWRAP] if may_fork else [BUBBLEWRAP, LANDLOCK]:
         try:
             with tempfile.NamedTemporaryFile() as hidden, Sandbox(SandboxLimits(5), mechanism=mechanism) as sandbox:
-                run = sandbox.run(_PROBE, stdin=hidden.name)
+                run = sandbox.run(_probe(), stdin=hidden.name)
             if run.finished:
                 return mechanism
             reasons.append(f"the sandbox with {mechanism} failed: {run.error}.")
         except (SandboxError, OSError) as error:
             reasons.append(str(error))
+    if any("ImportError" in reason or "ModuleNotFoundError" in reason for reason in reasons):
+        raise SandboxError(
+            f"model-written code needs a sandbox, and Python misses a library there ({' '.join(reasons)}) Add the "
+            "library's folder, `lib` or `lib64`, to LD_LIBRARY_PATH."
+        )
     other = "" if may_fork else " Linux 5.13 or later with Landlock turned on works too, also in a container."
     raise SandboxError(
         f"model-written code needs a sandbox, and none works here ({' '.join(reasons)}) Install bubblewrap and "
         f"libseccomp (`apt install bubblewrap libseccomp2`), and allow user namespaces.{other}"
     )
+
+
+def _probe() -> str:
+    imports = []
+    for name in _EXTENSIONS:
+        with suppress(ImportError):
+            imports.append(f"import {importlib.import_module(name).__name__}")
+    return _PROBE.format(imports="\n".join(imports))
 
 
 def in_parallel(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:

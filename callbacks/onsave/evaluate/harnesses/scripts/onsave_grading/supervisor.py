@@ -4,6 +4,7 @@ It reads JSON lines, first the settings and then the requests, and answers each 
 interpreter, so the children inherit nothing of the harness's memory.
 """
 
+import errno
 import json
 import os
 import signal
@@ -22,6 +23,7 @@ MAX_SCRATCH_BYTES = 256 * 2**20
 _WALL_TIME_FACTOR = 10  # the limit is on CPU time, so that a busy machine does not change a score
 _CHECK_EVERY = 0.02  # seconds
 _ORDINARY_MEMORY_KIB = 2**20
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _MARKS = 3  # the descriptor on which the child says how far it came
 _CONFINED, _FINISHED, _EXITED = b"c", b"f", b"e"
 
@@ -36,7 +38,13 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
     for line in requests:
         request = json.loads(line)
-        files = [_unnamed_file(text) for text in (request.pop("stdin"), "", "", "")]
+        try:
+            files = [_unnamed_file(text) for text in (request.pop("stdin"), "", "", "")]
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+            print(json.dumps({"no_room": error.errno}), file=replies, flush=True)
+            return
         if not (child := os.fork()):
             requests.close()
             replies.close()
@@ -44,8 +52,15 @@ def main() -> None:
             _execute([settings["prelude"], *request["sources"]], request["module"])
             return  # Python's normal exit waits for the program's threads, and flushes its output
         limit, status, usage = _wait(child, settings)
+        no_room = _try_to_write()  # while the program's output still takes its room
         os.close(files[0])
         output, errors, marks = map(_read_and_close, files[1:])
+        no_room = no_room or next((each for each in _NO_ROOM if status and b"[Errno %d]" % each in errors), None)
+        if no_room and not limit and _is_scratch_full():
+            limit = "files"
+        if no_room and limit != "files":
+            print(json.dumps({"no_room": no_room}), file=replies, flush=True)
+            return
         if not marks.startswith(_CONFINED):
             sys.exit(_last_line(errors) or "the child ended before it was confined")
         if status == -signal.SIGKILL and not limit:
@@ -72,6 +87,15 @@ def _unnamed_file(text: str) -> int:
         file.write(text.encode(errors="replace"))
         file.seek(0)
     return descriptor
+
+
+def _try_to_write() -> int | None:
+    """The error number, if the disk is full. The program may have had no room to say so."""
+    try:
+        os.close(_unnamed_file("x" * 4096))
+    except OSError as error:
+        return error.errno if error.errno in _NO_ROOM else None
+    return None
 
 
 def _read_and_close(descriptor: int) -> bytes:
