@@ -119,6 +119,7 @@ FORMS = [
     r"So $\boxed{{{}}}$. I hope it is correct",
     "#### {}",
     "\\boxed{{{}}}\n\nThis is actually the minimum, as n = 3 shows.",
+    r"\boxed{{{}}} So our answer is correct.",
 ]
 
 

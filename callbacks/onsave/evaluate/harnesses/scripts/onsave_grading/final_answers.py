@@ -10,7 +10,8 @@ _BETWEEN_BOXES = re.compile(r"(?:[\s$,;]|\\[()\[\], ]|\\q?quad|\\text|[{}]|and|o
 _MARK = re.compile(
     r"####(?![ \t*]*(?:\d+[.):][ *]+\w|[A-Za-z]{2}).*\n+.)"  # not a heading
     r"|(?P<label>\banswer[ \t*_]*(?::|=|(?=\n)))"
-    r"|(?P<prose>\banswer(?: to [^.\n]{1,60}?)?[ *_]+(?:is|would be|should be|will be|must be)\b[ *_]*:?)",
+    r"|(?P<prose>\banswer(?: to [^.\n]{1,60}?)?[ *_]+(?:is|would be|should be|will be|must be)\b"
+    r"(?! (?:indeed )?(?:correct|valid|consistent|reasonable|confirmed|verified)[.!])[ *_]*:?)",
     re.IGNORECASE,
 )
 _SENTENCE_END = re.compile(r"(?<=[.!?])[*_]*\s+(?=[*_(]*[A-Z])|\n")
