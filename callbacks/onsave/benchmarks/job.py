@@ -25,8 +25,7 @@ from onsave.settings.jobs import ClusterSettings, Resources
 from onsave.settings.parse import validation_problems
 from onsave.settings.types import STORED
 
-# Holds the JobInput for the run_* modules. Queued job scripts contain this name, so it cannot change.
-_INPUT_VARIABLE = "ONSAVE_ASSIGNMENT"
+_INPUT_VARIABLE = "ONSAVE_ASSIGNMENT"  # holds the JobInput for the run_* modules
 
 _ASSUMED_GPU_MEMORY = 40 * 10**9  # Slurm does not report the memory of GPUs
 # The share of a GPU's memory that weights may take. The rest holds activations and the key-value cache.
@@ -90,7 +89,7 @@ class JobInput:
         revision = Revision(
             model=model,
             commit=commit,
-            path=folder_in(env) or _local_folder(model, commit),  # older job scripts do not set the variable
+            path=folder_in(env) or _local_folder(model, commit),
             step=int(env["ONSAVE_STEP"]),
             facts=details["facts"],
             system_prompt=benchmark.system_prompt or "",
