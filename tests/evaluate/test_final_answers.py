@@ -29,6 +29,7 @@ NUMBERS = [
     *("She makes $1800.\n\nCheck: 1800 / 2 = 900 eggs.", "It is 1800.\n**Verification:**\n1800 / 2 = 900\n9 + 1 = 10"),
     *("Let's check: 60 / 5 = 12.\nShe makes $1800.", "It is 60. Check: 6 * 5 = 30. So she makes 60 * 30 = 1800."),
     *(r"\boxed{1800} \boxed{\$1,800}", "The answer is 1800, 2 for each egg.", "#### 1.8 thousand"),
+    "\\boxed{1800}\nWe check our answer: 1800 / 2 = 900.",
 ]
 
 
@@ -92,7 +93,7 @@ def test_only_the_last_single_letter_counts():
 
 # The solution's answer, answers that are equal to it, and answers that are not.
 EXPRESSIONS = [
-    ("073", ["73", "73 ways", "$73.00", "n = 73"], ["74", "73 or 74", "-73"]),
+    ("073", ["73", "73 ways", "$73.00", "n = 73"], ["74", "73 or 74", "73 ways or 74 ways", "-73"]),
     (r"\frac{7}{4}", ["7/4", "1.75", r"\dfrac74", r"1\frac{3}{4}"], ["4/7", "1.7"]),
     (r"5\sqrt{11}", ["5√11", "5*sqrt(11)", r"\sqrt{275}"], ["5", r"5\sqrt{12}"]),
     (r"\left( 2, \frac{\pi}{3} \right)", ["(2, π/3)", "(2, pi/3)"], [r"(\pi/3, 2)", "2"]),
@@ -131,6 +132,7 @@ def test_expressions_are_compared_by_their_value(lighteval):
         for answer in right + wrong
         for form in FORMS
     ]
+    cases += [(r"\boxed{5!}", "5", False), (r"\boxed{5!}", "120", True), ("The answer is 5!", "5", True)]
     code = (
         "import json; from onsave_grading.expressions import is_right\n"
         "print(json.dumps([case for case in json.loads(input()) if is_right(*case[:2]) != case[2]]))"

@@ -70,7 +70,8 @@ def _is_equal(answer: str, expected: str) -> bool:
 def _final_expression(text: str) -> str:
     for statement in statements(text)[:3]:
         if not re.match(r"[A-Za-z]{2,},? [A-Za-z]{2,}", statement):  # not a sentence, such as "correct, as we saw"
-            return statement
+            is_factorial = statement.endswith("!") and f"{{{statement}}}" in text  # in a box, it ends no sentence
+            return f"({statement})" if is_factorial else statement
         if expression := _expression_in(statement):
             return expression
     text = without_check(text)
@@ -96,6 +97,7 @@ def _expression_in(sentence: str) -> str:
 
 def _latex(statement: str) -> str:
     """The expression alone: without Markdown, delimiters and the words after it, and with LaTeX for plain symbols."""
+    statement = re.sub(r"(?<=\d)( [A-Za-z]{2,})(?=,? or [$\d.-]+\1)", "", statement)  # "18 ways or 19 ways"
     for words, operation in _OPERATIONS.items():
         pattern = rf"(?<=[\d)}}])[$* ]*(?:\\(?:text|mbox)\{{ *{words} *\}}| {words}\b)"
         statement = operation.join(re.split(pattern, statement))

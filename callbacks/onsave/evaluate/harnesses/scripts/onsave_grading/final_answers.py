@@ -31,6 +31,7 @@ _CHECK = re.compile(
     r"(?:(?:double.)?check(?:ing)?|verify(?:ing)?|verification)(?: this| it| (?:the|our|my) \w+)?[*_]*[:.,\n]",
     re.IGNORECASE,
 )
+_CHECKED = re.compile(r"\b(?:check|verify)(?:ing)? (?:the|our|my|this) \Z", re.IGNORECASE)
 _BOLD = re.compile(r"\*\*(.+?)\*\*")
 
 _NUMBER = re.compile(
@@ -89,6 +90,8 @@ def statements(text: str) -> list[str]:
         is_working = re.search(r"=|(?:[A-Za-z]+ ){4}", sentence) and re.search(r"\d", later)
         if mark["label"] and is_working and not text[: mark.start()].strip("*# \n"):
             continue  # the text repeats the prompt's "Answer:", and then begins to work
+        if mark["label"] and _CHECKED.search(text, max(mark.start() - 20, 0), mark.start()):
+            continue  # "We check our answer: ..."
         if mark["prose"] and _CONCLUSION.match(_SENTENCE_END.split(later.strip())[-1]):
             continue  # it was a step on the way
         if sentence and not _BOX.search(sentence):
