@@ -113,12 +113,13 @@ class World:
 
     def advance(self, name):
         rig = self.rig
+        ledger = Ledger(rig.out)  # as in a new process
         lane = {
-            "upload": lambda: reconcile.PublishLane(rig.ledger, rig.settings, rig.store),
-            "dispatch": lambda: reconcile.DispatchLane(rig.ledger, lambda settings: rig.queue),
-            "maintain": lambda: reconcile.MaintenanceLane(rig.ledger, rig.settings),
+            "upload": lambda: reconcile.PublishLane(ledger, rig.settings, rig.store),
+            "dispatch": lambda: reconcile.DispatchLane(ledger, lambda settings: rig.queue),
+            "maintain": lambda: reconcile.MaintenanceLane(ledger, rig.settings),
         }[name]()
-        self.lease = (thread := reconcile._LaneThread(Ledger(rig.out), lane)).lease  # as in a new process
+        self.lease = (thread := reconcile._LaneThread(ledger, lane)).lease
         with logging_to(rig.ledger.worker_log):
             thread._advance(last_pass=True)
 

@@ -23,10 +23,14 @@ _HEAD = "lm_head.weight"
 def is_worthwhile(stored: Mapping[str, LazyTensor]) -> bool:
     """Whether the tensors can be copied as plain bytes, by a child that this process can fork safely.
 
-    A fork is safe only if no other thread holds a lock that the child needs. The child never uses tqdm's lock.
+    A fork is safe only if no other thread holds a lock that the child needs. The child uses neither tqdm's lock
+    nor the lease of the destination.
     """
-    threads = [thread for thread in threading.enumerate() if not type(thread).__module__.startswith("tqdm.")]
-    is_safe = len(threads) == 1 and "torch" not in sys.modules
+    harmless = sum(
+        type(thread).__module__.startswith("tqdm.") or thread.name.startswith("filelock-")
+        for thread in threading.enumerate()
+    )
+    is_safe = threading.active_count() - harmless == 1 and "torch" not in sys.modules
     return is_safe and all(tensor.only_spans for tensor in stored.values())
 
 
