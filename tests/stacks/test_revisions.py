@@ -111,7 +111,7 @@ def test_a_loop_with_fsdp2_resumes_from_whole_files_and_from_shards(tmp_path):
 
 def test_a_layer_that_a_harness_would_leave_out_is_refused():
     model = WithExtraLayer(tiny.model().config)
-    with pytest.raises(BadInput, match="would be left out"):
+    with pytest.raises(BadInput, match=r"without value_head\.weight.*in place of a harness"):
         check_model(model, tiny.tokenizer(), Training(uses_harness=True))
 
 
